@@ -1,0 +1,1 @@
+"""Finding a checkpoint, and reading a range of its layers."""

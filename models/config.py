@@ -1,0 +1,90 @@
+"""What every family's `config.json` has in common. Fields carry that file's names."""
+
+import math
+from abc import abstractmethod
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+
+if TYPE_CHECKING:
+    from models.checkpoint.weights import Weights
+    from models.layers.decoder import DecoderLayer
+
+
+class Rope(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    rope_type: Literal["default", "llama3"] = "default"
+    rope_theta: PositiveFloat
+    partial_rotary_factor: PositiveFloat
+    # Llama 3's scaling.
+    factor: PositiveFloat = 1.0
+    low_freq_factor: PositiveFloat = 1.0
+    high_freq_factor: PositiveFloat = 4.0
+    original_max_position_embeddings: PositiveInt = 8192
+
+    def frequencies(self, head_dim: int) -> np.ndarray:
+        """Radians per position of each rotated pair, rounded as transformers rounds them."""
+        rotated = round(head_dim * self.partial_rotary_factor)
+        exponents = np.arange(0, rotated, 2, dtype=np.float32) / np.float32(rotated)
+        plain = 1 / (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+        if self.rope_type == "default":
+            return plain
+        turns = self.original_max_position_embeddings * plain / (2 * math.pi)
+        kept = np.clip((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor), 0, 1)
+        return (plain * kept + plain / self.factor * (1 - kept)).astype(np.float32)
+
+
+class ModelConfig(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    model_type: str
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt
+    head_dim: PositiveInt
+    max_position_embeddings: PositiveInt
+    rms_norm_eps: PositiveFloat
+    rope_parameters: Rope
+    hidden_act: Literal["silu"] = "silu"
+    tie_word_embeddings: bool = False
+    dtype: str = "bfloat16"
+
+    @abstractmethod
+    def layer(self, weights: "Weights", index: int) -> "DecoderLayer":
+        """Builds one of the family's layers."""
+
+    @classmethod
+    def rope_defaults(cls) -> dict[str, float]:
+        return {"rope_theta": 10000.0, "partial_rotary_factor": 1.0}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _respell(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Brings the spellings of older transformers to the current ones, and fills in what is derived."""
+        fields = {name: value for name, value in given.items() if value is not None}
+        if "torch_dtype" in fields:
+            fields.setdefault("dtype", fields["torch_dtype"])
+        heads, hidden = fields.get("num_attention_heads"), fields.get("hidden_size")
+        if isinstance(heads, int) and isinstance(hidden, int) and heads > 0:
+            fields.setdefault("num_key_value_heads", heads)
+            fields.setdefault("head_dim", hidden // heads)
+        rope: dict[str, Any] = cls.rope_defaults()
+        if isinstance(fields.get("rotary_dim"), int) and fields.get("head_dim"):
+            rope["partial_rotary_factor"] = fields["rotary_dim"] / fields["head_dim"]
+        rope |= {name: fields[name] for name in rope if name in fields}
+        rope |= fields.get("rope_scaling", {}) | fields.get("rope_parameters", {})
+        rope.setdefault("rope_type", rope.get("type", "default"))
+        return fields | {"rope_parameters": rope}
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
+        if 2 * len(self.rope_parameters.frequencies(self.head_dim)) > self.head_dim:
+            raise ValueError("the rotated features do not fit in head_dim")
+        return self

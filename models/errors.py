@@ -1,0 +1,2 @@
+class ModelError(Exception):
+    """A model cannot be found, read or run. The message is one line that names the cause."""

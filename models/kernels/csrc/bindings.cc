@@ -1,0 +1,140 @@
+// Hands XLA's buffers to the kernels. Every handler's first argument is the number of live rows;
+// the rows past it are padding, which is neither read nor written.
+#include "attention.h"
+#include "matmul.h"
+#include "sampling.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace farstage {
+namespace {
+
+namespace ffi = xla::ffi;
+
+// A call's buffers and attributes. The Python side of each kernel fixes their order and types.
+struct Call {
+  ffi::RemainingArgs arguments;
+  ffi::RemainingRets results;
+  ffi::Dictionary attributes;
+
+  ffi::AnyBuffer argument(int index) const { return *arguments.get<ffi::AnyBuffer>(index); }
+  ffi::AnyBuffer result(int index) const { return **results.get<ffi::AnyBuffer>(index); }
+  template <class T = float>
+  const T* in(int index) const { return static_cast<const T*>(argument(index).untyped_data()); }
+  template <class T = float>
+  T* out(int index) const { return static_cast<T*>(result(index).untyped_data()); }
+  template <class T>
+  T attribute(const char* name) const { return *attributes.get<T>(name); }
+  int64_t live() const { return *in<int32_t>(0); }
+
+  // Arguments 1 to 5, for the kernels that read a row's context.
+  Rows rows() const {
+    return {live(), in<int32_t>(1), in<int32_t>(2), in<int32_t>(3), in<int32_t>(4), in<int32_t>(5),
+            argument(4).dimensions()[1], argument(5).dimensions()[1]};
+  }
+
+  // Calls `body` with a value of the type in which an argument is stored.
+  template <class Body>
+  void with_storage(int index, Body body) const {
+    if (argument(index).element_type() == ffi::F32) body(float{});
+    else body(Bfloat16{});
+  }
+};
+
+int64_t size(ffi::AnyBuffer buffer, int axis) {
+  const auto shape = buffer.dimensions();
+  return shape[axis < 0 ? shape.size() + axis : axis];
+}
+
+// How many vectors, each as long as the last axis, the live rows hold.
+int64_t live_vectors(const Call& call, ffi::AnyBuffer buffer) {
+  return call.live() * (buffer.element_count() / size(buffer, 0) / size(buffer, -1));
+}
+
+void call_matmul(const Call& call) {
+  call.with_storage(2, [&](auto type) {
+    using T = decltype(type);
+    const Panels<T> weights{call.in<T>(2), size(call.argument(1), -1), size(call.result(0), -1)};
+    matmul(call.in(1), weights, call.live(), call.out(0));
+  });
+}
+
+void call_grouped_matmul(const Call& call) {
+  call.with_storage(2, [&](auto type) {
+    using T = decltype(type);
+    const Panels<T> weights{call.in<T>(2), size(call.argument(1), -1), size(call.result(0), -1)};
+    const int64_t picks = size(call.argument(3), 1), sharing = picks / size(call.argument(1), 1);
+    grouped_matmul(call.in(1), weights, call.in<int32_t>(3), call.live() * picks, sharing, call.out(0));
+  });
+}
+
+void call_rms_norm(const Call& call) {
+  const auto y = call.result(0);
+  rms_norm(call.in(1), call.in(2), live_vectors(call, y), size(y, -1), call.attribute<float>("epsilon"), call.out(0));
+}
+
+void call_swiglu(const Call& call) {
+  swiglu(call.in(1), live_vectors(call, call.result(0)), size(call.result(0), -1), call.out(0));
+}
+
+void call_rotary_turns(const Call& call) {
+  rotary_turns(call.in<int32_t>(1), call.in(2), call.live(), size(call.argument(2), 0), call.out(0));
+}
+
+void call_route(const Call& call) {
+  const Routing routing{size(call.argument(1), 1), size(call.result(0), 1), call.attribute<bool>("normalise"),
+                        call.attribute<float>("scale")};
+  route(call.in(1), call.in(2), call.live(), routing, call.out<int32_t>(0), call.out(1));
+}
+
+void call_mix(const Call& call) {
+  mix(call.in(1), call.in(2), call.live(), size(call.argument(1), 1), size(call.argument(1), 2), call.out(0));
+}
+
+void call_attention(const Call& call) {
+  call.with_storage(8, [&](auto type) {
+    using T = decltype(type);
+    const auto keys = call.result(1);  // The pool's results alias its arguments.
+    const int64_t kv_heads = size(keys, 2), head_size = size(keys, 3);
+    const int64_t layer = call.attribute<int64_t>("layer") * (keys.element_count() / size(keys, 0));
+    const Heads heads{call.in(6), call.in(7), size(call.result(0), 1) / head_size, kv_heads, head_size,
+                      size(call.argument(7), -1)};
+    attention(heads, Pool<T>{call.out<T>(1) + layer, call.out<T>(2) + layer, kv_heads, head_size}, call.rows(),
+              call.out(0));
+  });
+}
+
+void call_sample(const Call& call) {
+  const Sampler sampler{call.in<Settings>(7), call.in<int32_t>(8), call.in(9), call.in<int32_t>(10),
+                        size(call.argument(6), 1), size(call.argument(8), 1), size(call.result(2), 1)};
+  sample(call.in(6), call.rows(), sampler, {call.out<int32_t>(0), call.out<int32_t>(2), call.out(1), call.out(3)});
+}
+
+template <void (*Kernel)(const Call&)>
+ffi::Error handle(ffi::RemainingArgs arguments, ffi::RemainingRets results, ffi::Dictionary attributes) {
+  Kernel({arguments, results, attributes});
+  return ffi::Error::Success();
+}
+
+}  // namespace
+}  // namespace farstage
+
+#pragma GCC visibility push(default)
+
+#define EXPORT(name)                                                                    \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(farstage_##name, farstage::handle<farstage::call_##name>, \
+                                xla::ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs())
+
+EXPORT(matmul);
+EXPORT(grouped_matmul);
+EXPORT(rms_norm);
+EXPORT(swiglu);
+EXPORT(rotary_turns);
+EXPORT(route);
+EXPORT(mix);
+EXPORT(attention);
+EXPORT(sample);
+
+extern "C" int farstage_vector_width() { return farstage::kWidth; }
+extern "C" void farstage_set_threads(int count) { farstage::Threads::shared().resize(count); }
+
+#pragma GCC visibility pop

@@ -1,0 +1,174 @@
+// One vector type for AVX-512, AVX2 and NEON, and the arithmetic that the kernels share.
+//
+// Every lane of every function here depends on that lane alone, and the build turns off implicit
+// fused multiply-adds. So a value's result does not depend on which tile or thread computed it.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace farstage {
+
+#if defined(__AVX512F__)
+constexpr int kWidth = 16, kRegisters = 32;
+#elif defined(__AVX2__) && defined(__FMA__)
+constexpr int kWidth = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kWidth = 4, kRegisters = 32;
+#else
+constexpr int kWidth = 4, kRegisters = 16;
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * kWidth)));
+typedef int32_t Ints __attribute__((vector_size(4 * kWidth)));
+typedef uint32_t Words __attribute__((vector_size(4 * kWidth)));
+using Bfloat16 = uint16_t;
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+template <class To>
+INLINE To read(const void* from) {
+  To value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+INLINE Vec load(const float* from) { return read<Vec>(from); }
+INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+
+INLINE Vec load(const Bfloat16* from) {
+#if defined(__AVX512F__)
+  return (Vec)((Words)_mm512_cvtepu16_epi32(read<__m256i>(from)) << 16);
+#elif defined(__AVX2__) && defined(__FMA__)
+  return (Vec)((Words)_mm256_cvtepu16_epi32(read<__m128i>(from)) << 16);
+#elif defined(__aarch64__)
+  return (Vec)vshll_n_u16(vld1_u16(from), 16);
+#else
+  return (Vec)(Words{from[0], from[1], from[2], from[3]} << 16);
+#endif
+}
+
+// Loads and stores that may meet the end of a row, `left` values away.
+template <class T>
+INLINE Vec load_some(const T* from, int64_t left) {
+  if (left >= kWidth) return load(from);
+  T padded[kWidth] = {};
+  std::memcpy(padded, from, left * sizeof(T));
+  return load(padded);
+}
+
+INLINE void store_some(float* to, Vec v, int64_t left) {
+  if (left >= kWidth) return store(to, v);
+  float all[kWidth];
+  store(all, v);
+  if (left > 0) std::memcpy(to, all, left * sizeof(float));
+}
+
+INLINE void narrow(float x, float* to) { *to = x; }
+INLINE void narrow(float x, Bfloat16* to) {  // To nearest, ties to even.
+  const uint32_t bits = read<uint32_t>(&x);
+  *to = std::isnan(x) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+INLINE Vec fma(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__) && defined(__FMA__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return (Vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+#else
+  return a * b + c;
+#endif
+}
+
+INLINE Vec where(Ints mask, Vec yes, Vec no) { return (Vec)((mask & (Ints)yes) | (~mask & (Ints)no)); }
+
+INLINE float sum(Vec v) {
+  float total = 0;
+  for (int i = 0; i < kWidth; ++i) total += v[i];
+  return total;
+}
+
+// The largest of `size` values, `size` being a multiple of the width.
+INLINE float largest(const float* values, int64_t size) {
+  Vec best = splat(-INFINITY);
+  for (int64_t i = 0; i < size; i += kWidth) best = where(load(values + i) > best, load(values + i), best);
+  float top = best[0];
+  for (int i = 1; i < kWidth; ++i) top = std::max(top, float(best[i]));
+  return top;
+}
+
+// e^x = 2^n e^r with |r| <= ln(2)/2, and Taylor's series for e^r. Zero below -87.
+INLINE Vec exp(Vec x) {
+  const Ints tiny = x < splat(-87.f);
+  x = where(x > splat(88.f), splat(88.f), x);
+  const Vec shifter = splat(12582912.f);  // Adding 1.5 * 2^23 leaves an integer in the low bits.
+  const Vec shifted = fma(x, splat(1.44269504f), shifter), n = shifted - shifter;
+  const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
+  Vec series = splat(1.f / 5040);
+  UNROLL for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f})
+    series = fma(series, r, splat(term));
+  return where(tiny, Vec{}, series * (Vec)(((Words)shifted + 127) << 23));
+}
+
+// ln(2^n m) = n ln(2) + 2 atanh((m - 1) / (m + 1)) with m near 1, for positive normal numbers.
+INLINE Vec log(Vec x) {
+  const Ints n = ((Ints)x - 0x3f3504f3) >> 23;
+  const Vec m = (Vec)((Words)x - ((Words)n << 23));
+  const Vec s = (m - 1.f) / (m + 1.f);
+  Vec series = splat(2.f / 9);
+  UNROLL for (float term : {2.f / 7, 2.f / 5, 2.f / 3, 2.f}) series = fma(series, s * s, splat(term));
+  return fma(__builtin_convertvector(n, Vec), splat(0.693147181f), series * s);
+}
+
+// The register tile behind every product: sums[r][n] += rows[r][k] * columns(k)[n], in order of k.
+template <int R, int N, class Columns>
+INLINE void accumulate(Vec (&sums)[R][N], const float* const* rows, int64_t begin, int64_t end,
+                       Columns columns) {
+  const float* row[R];
+  UNROLL for (int r = 0; r < R; ++r) row[r] = rows[r];
+  for (int64_t k = begin; k < end; ++k) {
+    Vec column[N];
+    columns(k, column);
+    UNROLL for (int r = 0; r < R; ++r) {
+      const Vec x = splat(row[r][k]);
+      UNROLL for (int n = 0; n < N; ++n) sums[r][n] = fma(x, column[n], sums[r][n]);
+    }
+  }
+}
+
+// Calls `body` with `size`, from 1 to Most, as a compile-time constant.
+template <int Most, class Body>
+INLINE void with_constant(int64_t size, Body body) {
+  if constexpr (Most > 1) {
+    if (size < Most) return with_constant<Most - 1>(size, body);
+  }
+  body(std::integral_constant<int, Most>{});
+}
+
+// Cuts `count` rows into even tiles of at most Most, and calls body(first row, constant tile size).
+template <int Most, class Body>
+INLINE void for_tiles(int64_t count, Body body) {
+  for (int64_t first = 0, left = ceil_div(count, Most); left > 0; --left) {
+    const int64_t size = ceil_div(count - first, left);
+    with_constant<Most>(size, [&](auto constant) { body(first, constant); });
+    first += size;
+  }
+}
+
+}  // namespace farstage

@@ -1,0 +1,42 @@
+from typing import Literal
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from models.checkpoint.weights import Weights
+from models.config import ModelConfig
+from models.kernels.attention import Pool, attention
+from models.kernels.rows import Rows
+from models.layers.linear import Linear
+from models.layers.norm import RmsNorm
+
+
+class Attention(nnx.Module):
+    """Grouped-query attention. `qk_norm` normalises queries and keys, by head or whole, before they are rotated."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        config: ModelConfig,
+        *,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        qk_norm: Literal["head", "projection"] | None = None,
+    ) -> None:
+        hidden, size, epsilon = config.hidden_size, config.head_dim, config.rms_norm_eps
+        self.q_width, self.kv_width = q, kv = config.num_attention_heads * size, config.num_key_value_heads * size
+        self.qkv = Linear(weights, hidden, {"q_proj": q, "k_proj": kv, "v_proj": kv}, bias=qkv_bias)
+        self.out = Linear(weights, q, {"o_proj": hidden}, bias=out_bias)
+        self.q_norm = RmsNorm(weights / "q_norm", size if qk_norm == "head" else q, epsilon) if qk_norm else None
+        self.k_norm = RmsNorm(weights / "k_norm", size if qk_norm == "head" else kv, epsilon) if qk_norm else None
+
+    def __call__(
+        self, x: Float[Array, "rows hidden"], turns: Float[Array, "rows 2 pairs"], pool: Pool, layer: int, rows: Rows
+    ) -> tuple[Float[Array, "rows hidden"], Pool]:
+        qkv = self.qkv(x, rows.live)
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k, v = jnp.split(qkv, [self.q_width, self.q_width + self.kv_width], axis=1)
+            qkv = jnp.concatenate([self.q_norm(q, rows.live), self.k_norm(k, rows.live), v], axis=1)
+        y, pool = attention(qkv, turns, pool, layer, rows)
+        return self.out(y, rows.live), pool

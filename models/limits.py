@@ -1,0 +1,6 @@
+"""The fixed sizes that the kernels and the scheduler agree on. Importing them does not import JAX."""
+
+PAGE_SIZE = 16  # Slots in a page; `kPage` in the C++.
+MAX_BRANCH = 32  # A row's ancestors, itself included, that may lie outside its pages.
+MAX_BIASES = 1024  # Entries of one request's `logit_bias`.
+MAX_TOP_LOGPROBS = 20

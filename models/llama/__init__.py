@@ -1,0 +1,1 @@
+"""Llama, for small real models: the default, and drafters."""

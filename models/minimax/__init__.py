@@ -1,0 +1,1 @@
+"""MiniMax-M2.x (`minimax_m2`)."""

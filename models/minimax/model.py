@@ -1,0 +1,40 @@
+"""Sigmoid-routed experts in every layer, and one norm over all of a row's query heads or key heads."""
+
+from typing import Literal, Self
+
+from pydantic import PositiveInt, model_validator
+
+from models.checkpoint.weights import Weights
+from models.config import ModelConfig
+from models.layers.attention import Attention
+from models.layers.decoder import DecoderLayer
+from models.layers.experts import Experts, MixtureOfExperts, Router
+
+
+class MiniMaxConfig(ModelConfig):
+    num_local_experts: PositiveInt
+    num_experts_per_tok: PositiveInt
+    # Switches in the released configs, of which only these values have been released.
+    use_qk_norm: Literal[True] = True
+    qk_norm_type: Literal["per_layer"] = "per_layer"
+    scoring_func: Literal["sigmoid"] = "sigmoid"
+    use_routing_bias: Literal[True] = True
+    shared_intermediate_size: Literal[0] = 0
+    attn_type_list: tuple[Literal[1], ...] = ()
+
+    @classmethod
+    def rope_defaults(cls) -> dict[str, float]:
+        return super().rope_defaults() | {"rope_theta": 5e6}
+
+    @model_validator(mode="after")
+    def _check_picks(self) -> Self:
+        if self.num_experts_per_tok > self.num_local_experts:
+            raise ValueError("num_experts_per_tok exceeds num_local_experts")
+        return self
+
+    def layer(self, weights: Weights, index: int) -> DecoderLayer:
+        block, hidden, count = weights / "block_sparse_moe", self.hidden_size, self.num_local_experts
+        router = Router(block, bias="e_score_correction_bias", hidden=hidden, experts=count, picks=self.num_experts_per_tok)
+        experts = Experts(block / "experts", count, hidden, self.intermediate_size, gate="w1", up="w3", down="w2")
+        attention = Attention(weights / "self_attn", self, qk_norm="projection")
+        return DecoderLayer(weights, self, attention, MixtureOfExperts(router, experts))
