@@ -14,11 +14,12 @@ from models.layers.norm import RmsNorm
 
 
 class Trunk(nnx.Module):
-    def __init__(self, weights: Weights, config: ModelConfig, layers: range) -> None:
+    def __init__(self, weights: Weights, config: ModelConfig, layers: range, embeds: bool = False) -> None:
+        """`embeds` asks for the embedding wherever the layers are, for an MTP head."""
         self.config = config
         self.first, self.last = layers.start == 0, layers.stop == config.num_hidden_layers
         hidden, vocab, tied = config.hidden_size, config.vocab_size, config.tie_word_embeddings
-        has_embedding = self.first or (self.last and tied)
+        has_embedding = embeds or self.first or (self.last and tied)
         self.embedding = Linear(weights, hidden, {"model.embed_tokens": vocab}) if has_embedding else None
         self.layers = nnx.List([config.layer(weights / f"model.layers.{index}", index) for index in layers])
         self.final_norm = RmsNorm(weights / "model.norm", hidden, config.rms_norm_eps) if self.last else None

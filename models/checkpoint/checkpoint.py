@@ -68,6 +68,9 @@ class Checkpoint:
             raise ModelError(f"{self.files.origin(name)} is not a JSON object")
         return fields
 
+    def has(self, name: str) -> bool:
+        return name in (self._header(SINGLE) if self._index is None else self._index)
+
     def tensor(self, name: str) -> Tensor:
         file = self._file_of(name)
         if name not in (header := self._header(file)):

@@ -54,22 +54,23 @@ def attention(
     _, pages, kv_heads, size, _ = pool.keys.shape
     if rows.live.library:
         results = floats(len(qkv), qkv.shape[1] - 2 * kv_heads * size), *pool
+        operands = *rows.operands, qkv, turns, *pool
         y, keys, values = rows.live.call(
-            "attention", results, *rows.operands, qkv, turns, *pool, aliases={7: 1, 8: 2}, layer=np.int64(layer)
+            "attention", results, *operands, aliases={7: 1, 8: 2}, layer=np.int64(layer), skip_first=rows.skip_first
         )
         return y, Pool(keys, values)
     heads = qkv.reshape(len(qkv), -1, size)
     q, k, v = heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads : -kv_heads], heads[:, -kv_heads:]
     page, slot = divmod(rows.own_slots(pages * PAGE_SIZE), PAGE_SIZE)
     pool = Pool(
-        pool.keys.at[layer, page, :, :, slot].set(narrow(_rotate(k, turns), pool.keys.dtype), mode="drop"),
+        pool.keys.at[layer, page, :, :, slot].set(narrow(rotate(k, turns), pool.keys.dtype), mode="drop"),
         pool.values.at[layer, page, :, slot].set(narrow(v, pool.values.dtype), mode="drop"),
     )
-    grouped = _rotate(q, turns).reshape(len(q), kv_heads, -1, size)
+    grouped = rotate(q, turns).reshape(len(q), kv_heads, -1, size)
     return _attend(grouped * size**-0.5, pool, layer, rows).reshape(len(q), -1), pool
 
 
-def _rotate(x: Float[Array, "rows heads size"], turns: Array) -> Float[Array, "rows heads size"]:
+def rotate(x: Float[Array, "rows heads size"], turns: Array) -> Float[Array, "rows heads size"]:
     """Turns the pairs (j, j + pairs) of each head; any further features pass through."""
     pairs = turns.shape[-1]
     cos, sin = turns[:, None, 0], turns[:, None, 1]
@@ -87,7 +88,9 @@ def _attend(q: Float[Array, "rows heads group size"], pool: Pool, layer: int, ro
         page, slot = divmod(rows.slots(jnp.minimum(positions, rows.positions[:, None])), PAGE_SIZE)
         keys, values = widen(pool.keys[layer, page, :, :, slot]), widen(pool.values[layer, page, :, slot])
         scores = jnp.einsum("rhgs,rnhs->rhgn", q, keys, precision=lax.Precision.HIGHEST)
-        scores = jnp.where((positions <= rows.positions[:, None])[:, None, None], scores, -jnp.inf)
+        own = rows.positions[:, None]
+        visible = (positions <= own) & (positions >= jnp.minimum(own, int(rows.skip_first)))
+        scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
         new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
         weights, fade = jnp.exp(scores - new_top), jnp.exp(top - new_top)
         weighted = jnp.einsum("rhgn,rnhs->rhgs", weights, values, precision=lax.Precision.HIGHEST)

@@ -25,6 +25,8 @@ class Rows:
     paged: Int[Array, "rows"]
     branch: Int[Array, "rows branch"]
     page_table: Int[Array, "lanes lane_pages"]
+    # An MTP head has nothing at position 0, which has no state before it, so later rows must not attend there.
+    skip_first: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def real(self) -> Bool[Array, "rows"]:

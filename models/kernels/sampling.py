@@ -41,13 +41,14 @@ class Sampled(NamedTuple):
     logprobs: Float[Array, "rows"]
     top_tokens: Int[Array, "rows top"]
     top_logprobs: Float[Array, "rows top"]
+    confidences: Float[Array, "rows"]  # The winner's share of a softmax over the final scores, noise included.
 
 
 def sample(logits: Float[Array, "rows vocab"], lanes: Lanes, history: Int[Array, "slots"], rows: Rows) -> Sampled:
     """Chooses the token after each row. `history` holds each slot's token, for the penalties."""
     count, top = len(logits), min(MAX_TOP_LOGPROBS, logits.shape[1])
     if rows.live.library:
-        results = integers(count), floats(count), integers(count, top), floats(count, top)
+        results = integers(count), floats(count), integers(count, top), floats(count, top), floats(count)
         return Sampled(*rows.live.call("sample", results, *rows.operands, logits, *lanes, history))
     words = lanes.settings[rows.lanes]
     settings = {
@@ -77,7 +78,7 @@ def sample(logits: Float[Array, "rows vocab"], lanes: Lanes, history: Int[Array,
         lambda: (jnp.zeros((count, top)), jnp.zeros((count, top), jnp.int32)),
     )
     chosen = jnp.where(jnp.isfinite(logits).all(axis=1), logprobs[each, tokens], jnp.nan)
-    return Sampled(tokens, chosen, top_tokens, top_logprobs)
+    return Sampled(tokens, chosen, top_tokens, top_logprobs, jax.nn.softmax(scores).max(axis=1))
 
 
 def _penalise(logits: Array, settings: dict[str, Array], history: Array, rows: Rows) -> Array:

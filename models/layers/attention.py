@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 from models.checkpoint.weights import Weights
 from models.config import ModelConfig
 from models.kernels.attention import Pool, attention
+from models.kernels.library import Live
 from models.kernels.rows import Rows
 from models.layers.linear import Linear
 from models.layers.norm import RmsNorm
@@ -34,9 +35,12 @@ class Attention(nnx.Module):
     def __call__(
         self, x: Float[Array, "rows hidden"], turns: Float[Array, "rows 2 pairs"], pool: Pool, layer: int, rows: Rows
     ) -> tuple[Float[Array, "rows hidden"], Pool]:
-        qkv = self.qkv(x, rows.live)
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k, v = jnp.split(qkv, [self.q_width, self.q_width + self.kv_width], axis=1)
-            qkv = jnp.concatenate([self.q_norm(q, rows.live), self.k_norm(k, rows.live), v], axis=1)
-        y, pool = attention(qkv, turns, pool, layer, rows)
+        y, pool = attention(self.project(x, rows.live), turns, pool, layer, rows)
         return self.out(y, rows.live), pool
+
+    def project(self, x: Float[Array, "rows hidden"], live: Live) -> Float[Array, "rows all_heads*size"]:
+        qkv = self.qkv(x, live)
+        if self.q_norm is None or self.k_norm is None:
+            return qkv
+        q, k, v = jnp.split(qkv, [self.q_width, self.q_width + self.kv_width], axis=1)
+        return jnp.concatenate([self.q_norm(q, live), self.k_norm(k, live), v], axis=1)

@@ -163,8 +163,11 @@ void attend_run(const Heads& heads, const Pool<T>& pool, const Rows& rows, int64
     });
   }
   std::vector<float> totals(count);
-  for (int64_t q = 0; q < count; ++q)
-    totals[q] = exponentiate(scores[q], rows.length(first + q / group), 1 / std::sqrt(float(size)));
+  for (int64_t q = 0; q < count; ++q) {
+    const int64_t length = rows.length(first + q / group);
+    if (rows.skip_first && length > 1) scores[q][0] = -INFINITY;
+    totals[q] = exponentiate(scores[q], length, 1 / std::sqrt(float(size)));
+  }
   weigh(context, size, scores.data(), count, 0, shortest, out.data());
   for (int64_t q = group; q < count; q += group)
     weigh(context, size, &scores[q], group, shortest, rows.length(first + q / group), &out[q]);

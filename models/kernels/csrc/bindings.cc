@@ -98,15 +98,17 @@ void call_attention(const Call& call) {
     const int64_t layer = call.attribute<int64_t>("layer") * (keys.element_count() / size(keys, 0));
     const Heads heads{call.in(6), call.in(7), size(call.result(0), 1) / head_size, kv_heads, head_size,
                       size(call.argument(7), -1)};
-    attention(heads, Pool<T>{call.out<T>(1) + layer, call.out<T>(2) + layer, kv_heads, head_size}, call.rows(),
-              call.out(0));
+    Rows rows = call.rows();
+    rows.skip_first = call.attribute<bool>("skip_first");
+    attention(heads, Pool<T>{call.out<T>(1) + layer, call.out<T>(2) + layer, kv_heads, head_size}, rows, call.out(0));
   });
 }
 
 void call_sample(const Call& call) {
   const Sampler sampler{call.in<Settings>(7), call.in<int32_t>(8), call.in(9), call.in<int32_t>(10),
                         size(call.argument(6), 1), size(call.argument(8), 1), size(call.result(2), 1)};
-  sample(call.in(6), call.rows(), sampler, {call.out<int32_t>(0), call.out<int32_t>(2), call.out(1), call.out(3)});
+  const Sampled sampled{call.out<int32_t>(0), call.out<int32_t>(2), call.out(1), call.out(3), call.out(4)};
+  sample(call.in(6), call.rows(), sampler, sampled);
 }
 
 template <void (*Kernel)(const Call&)>

@@ -11,6 +11,7 @@ struct Rows {
   int64_t count;
   const int32_t *positions, *lanes, *paged, *branch, *page_table;
   int64_t branch_size, lane_pages;
+  bool skip_first = false;
 
   int64_t length(int64_t row) const { return positions[row] + 1; }
   bool branches(int64_t row) const { return paged[row] < length(row); }

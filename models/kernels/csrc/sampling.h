@@ -25,7 +25,7 @@ struct Sampler {
 
 struct Sampled {
   int32_t *tokens, *top_tokens;
-  float *logprobs, *top_logprobs;
+  float *logprobs, *top_logprobs, *confidences;
 };
 
 template <class Word>
@@ -95,6 +95,12 @@ inline void filter_and_perturb(std::vector<float>& scores, const Settings& setti
   }
 }
 
+inline float sum_of_exponentials(const std::vector<float>& scores, float top) {
+  Vec total = {};
+  for (size_t i = 0; i < scores.size(); i += kWidth) total += exp(load(&scores[i]) - top);
+  return sum(total);
+}
+
 // Writes the likeliest tokens with their logprobs, and returns the log of the softmax's denominator.
 inline float rank(const std::vector<float>& logits, int64_t most, int32_t* tokens, float* logprobs) {
   std::fill_n(logprobs, most, -INFINITY);
@@ -105,9 +111,7 @@ inline float rank(const std::vector<float>& logits, int64_t most, int32_t* token
     }
     if (place < most) tokens[place] = token, logprobs[place] = logits[token];
   }
-  Vec total = {};
-  for (size_t i = 0; i < logits.size(); i += kWidth) total += exp(load(&logits[i]) - logprobs[0]);
-  const float denominator = logprobs[0] + std::log(sum(total));
+  const float denominator = logprobs[0] + std::log(sum_of_exponentials(logits, logprobs[0]));
   for (int64_t place = 0; place < most; ++place) logprobs[place] -= denominator;
   return denominator;
 }
@@ -126,6 +130,7 @@ inline void sample(const float* all_logits, const Rows& rows, const Sampler& sam
     for (int64_t i = 0; i < sampler.vocabulary; i += kWidth) poison += load_some(logits + i, sampler.vocabulary - i) * 0.f;
     out.tokens[row] = 0;
     out.logprobs[row] = NAN;
+    out.confidences[row] = 0;
     if (sum(poison) != 0) return;
 
     const float denominator =
@@ -134,7 +139,9 @@ inline void sample(const float* all_logits, const Rows& rows, const Sampler& sam
       scores[sampler.bias_tokens[i]] += sampler.bias_values[i];
     penalise(scores, settings, rows, row, sampler.history);
     if (settings.temperature > 0) filter_and_perturb(scores, settings, rows.length(row));
-    const auto best = std::find(scores.begin(), scores.end(), largest(scores.data(), scores.size()));
+    const float highest = largest(scores.data(), scores.size());
+    const auto best = std::find(scores.begin(), scores.end(), highest);
+    out.confidences[row] = 1 / sum_of_exponentials(scores, highest);
     out.tokens[row] = std::min<int64_t>(best - scores.begin(), sampler.vocabulary - 1);
     out.logprobs[row] = settings.logprobs ? logits[out.tokens[row]] - denominator : 0;
   });

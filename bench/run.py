@@ -1,0 +1,125 @@
+"""Measure generated tokens per second over HTTP, by workload, round trip and strategy."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+from rich.console import Console
+from rich.progress import track
+
+from bench import report
+from bench.client import Client
+from bench.report import Row
+from bench.server import Server
+from bench.workloads import WORKLOADS
+from engine import flags
+from engine.corpus import Conversation, read_corpus
+from engine.errors import SettingsError
+from engine.settings import flag
+from engine.speculation.config import Strategy
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SERVER_FLAGS = ("dtype", "mtp_head", "draft_model", "cache_dir", "threads")
+
+
+class Target(NamedTuple):
+    client: Client
+    rtt_ms: float | None
+    strategy: str
+    fields: dict[str, Any]
+
+
+def main() -> None:
+    parser = flags.Parser("bench.run", __doc__)
+    add = parser.add_argument
+    add("--model", help=f"start this model's stages (default, unless --url is given: {DEFAULT_MODEL})")
+    add("--url", action="append", default=[], metavar="[NAME=]URL", help="measure a running OpenAI server; repeatable")
+    add("--rtt-ms", type=flags.list_of(float), metavar="MS,…", help="emulated round trips (default: 0,25,100)")
+    add("--speculation", type=flags.list_of(str), metavar="STRATEGY,…", help="default: off,ngram")
+    add("--stages", type=_positive, metavar="N", help="default: 2")
+    add("--workloads", type=flags.list_of(str), metavar="NAME,…", help=f"default: {','.join(WORKLOADS)}")
+    add("--corpus", type=Path, metavar="FILE", help="your own prompts: JSON Lines, JSON or text")
+    add("--prompts", type=_positive, default=8, metavar="N", help="the most of a workload, evenly spaced (default: 8)")
+    add("--repeats", type=_positive, default=3, metavar="N", help="default: 3")
+    add("--max-tokens", type=_positive, default=128, metavar="N", help="default: 128")
+    add("--temperature", type=float, default=0.0, help="default: 0")
+    add("--out", type=Path, default=Path("bench-results"), metavar="DIR", help="default: bench-results")
+    for name in SERVER_FLAGS:
+        add(flag(name), help="as for engine.serve")
+    with flags.command():
+        _benchmark(vars(parser.parse_args()))
+
+
+def _benchmark(given: dict[str, Any]) -> None:
+    workloads, strategies = _workloads(given), given.get("speculation", ("off", "ngram"))
+    if unknown := set(strategies) - set(get_args(Strategy)):
+        raise SettingsError(f"--speculation: there is no strategy {min(unknown)!r}")
+    starts_servers = "model" in given or not given["url"]
+    if not starts_servers and (foreign := [name for name in ("rtt_ms", "stages", *SERVER_FLAGS) if name in given]):
+        raise SettingsError(f"{flag(foreign[0])} applies to the stages of a --model, not to a --url")
+    given["out"].mkdir(parents=True, exist_ok=True)
+    sampling = {"max_tokens": given["max_tokens"], "temperature": given["temperature"], "top_p": 1, "top_k": 0, "min_p": 0}
+    others = []
+    for entry in given["url"]:
+        name, _, url = entry.partition("=") if "=" in entry.partition("://")[0] else ("", "", entry)
+        if "speculation" in given and not starts_servers:
+            others += [Target(Client(url), None, f"{name} {s}".strip(), sampling | {"speculation": s}) for s in strategies]
+        else:
+            others.append(Target(Client(url), None, name or url, sampling))
+
+    rows, servers = [] if starts_servers else _measure(others, workloads, given["repeats"]), []
+    for rtt in given.get("rtt_ms", (0.0, 25.0, 100.0)) if starts_servers else ():
+        with Server(_server_arguments(given, rtt)) as server, contextlib.closing(Client(server.url)) as client:
+            ours = [Target(client, rtt, strategy, sampling | {"speculation": strategy}) for strategy in strategies]
+            rows += _measure(ours + others, workloads, given["repeats"])
+            others = []  # Each has a link of its own, so it is measured once, beside the first of ours.
+            facts = {"start_seconds": server.start_seconds, "resident_bytes": server.resident_bytes()}
+            servers.append({"rtt_ms": rtt, "summary": server.summary, **facts})
+    summaries = report.summarise(sorted(rows, key=lambda row: list(workloads).index(row.workload)))
+    Console(width=None if sys.stdout.isatty() else 160).print(report.table(summaries))
+    report.write(given["out"] / "driver-result.json", sys.argv[1:], servers, summaries)
+
+
+def _measure(targets: Sequence[Target], workloads: Mapping[str, list[Conversation]], repeats: int) -> list[Row]:
+    """Every target answers a prompt before any gets the next, and they take turns at going first."""
+    rows = {(name, n): Row(name, t.rtt_ms, t.strategy) for name in workloads for n, t in enumerate(targets)}
+    for row in rows.values():
+        row.repeats = [[] for _ in range(repeats)]
+    for target in targets:
+        target.client.measure([{"role": "user", "content": "Hello"}], target.fields | {"max_tokens": 8})
+    rounds = [(repeat, name, prompt) for repeat in range(repeats) for name in workloads for prompt in workloads[name]]
+    shown = {"console": Console(stderr=True), "transient": True, "auto_refresh": False}
+    for turn, (repeat, name, prompt) in enumerate(track(rounds, "measuring", **shown)):  # type: ignore[arg-type]
+        for n in ((turn + offset) % len(targets) for offset in range(len(targets))):
+            rows[name, n].repeats[repeat].append(targets[n].client.measure(prompt, targets[n].fields | {"seed": turn}))
+    return list(rows.values())
+
+
+def _workloads(given: dict[str, Any]) -> dict[str, list[Conversation]]:
+    names = given.get("workloads", () if "corpus" in given else tuple(WORKLOADS))
+    if unknown := set(names) - set(WORKLOADS):
+        raise SettingsError(f"--workloads: {min(unknown)!r} is not one of {', '.join(WORKLOADS)}")
+    workloads = {name: WORKLOADS[name] for name in names}
+    if "corpus" in given:
+        workloads[given["corpus"].name] = read_corpus(given["corpus"])
+    counts = {name: min(given["prompts"], len(prompts)) for name, prompts in workloads.items()}
+    return {name: [all[n * len(all) // counts[name]] for n in range(counts[name])] for name, all in workloads.items()}
+
+
+def _server_arguments(given: dict[str, Any], rtt: float) -> list[str]:
+    arguments = ["--model", given.get("model", DEFAULT_MODEL), "--local-stages", str(given.get("stages", 2))]
+    arguments += ["--link-rtt-ms", str(rtt)] if rtt else []
+    return arguments + [f"{flag(name)}={given[name]}" for name in SERVER_FLAGS if name in given]
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
+    return int(text)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,22 @@
+"""Farstage serves a model whose layers are split over hosts, and guesses ahead so that one trip commits many tokens."""
+
+from typing import TYPE_CHECKING
+
+from engine.errors import BusyError, RequestError, SettingsError, StageError
+from engine.sampling import Sampling
+from engine.speculation.config import Speculation
+from models.errors import ModelError
+
+if TYPE_CHECKING:
+    from engine.engine import Engine
+
+__all__ = ["BusyError", "Engine", "ModelError", "RequestError", "Sampling", "SettingsError", "Speculation", "StageError"]
+
+
+def __getattr__(name: str) -> object:
+    """`Engine` brings in JAX, which `--help` should not wait for."""
+    if name != "Engine":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from engine.engine import Engine
+
+    return Engine

@@ -1,0 +1,58 @@
+"""Runs the endpoint. It answers from the start, so that /health can say what the stages are waiting for."""
+
+import asyncio
+import errno
+import logging
+import os
+import socket
+
+import uvicorn
+
+from engine.api.routes import build_app
+from engine.errors import SettingsError
+from engine.service import Service
+from engine.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Takes the port before anything loads, so that a wrong one is refused at once."""
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OverflowError:
+        raise SettingsError(f"--port {port} is not between 0 and 65535") from None
+    except OSError as error:
+        cause = os.strerror(error.errno).lower() if (error.errno or 0) > 0 else "the name does not resolve"
+        cure = "; choose another --port" if error.errno == errno.EADDRINUSE else ""
+        raise SettingsError(f"cannot listen on {host}:{port}: {cause}{cure}") from None
+
+
+def serve(settings: Settings, listener: socket.socket, name: str) -> None:
+    # Accepted sockets inherit this. Without it a streamed chunk can wait 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    host, port = listener.getsockname()[:2]
+    service = Service(settings)
+    try:
+        config = uvicorn.Config(build_app(service, name), log_level="warning", lifespan="off", timeout_graceful_shutdown=3)
+        _Server(config, service, f"http://{f'[{host}]' if ':' in host else host}:{port}/v1").run([listener])
+    finally:
+        service.close()
+    if service.loop.fatal:
+        raise service.loop.fatal
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, service: Service, url: str) -> None:
+        super().__init__(config)
+        self._service, self._url, self._announced = service, url, False
+
+    async def on_tick(self, counter: int) -> bool:
+        if not self._announced and not self._service.loop.trouble:
+            self._announced = True
+            log.info("ready at %s: %s", self._url, self._service.summary())
+        return await super().on_tick(counter) or self._service.loop.fatal is not None
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await asyncio.to_thread(self._service.close)  # Ends open replies with an error, which lets them close.
+        await super().shutdown(sockets)

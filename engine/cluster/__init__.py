@@ -1,0 +1,1 @@
+"""Joining hosts into a pipeline, planning the split, and noticing a loss."""

@@ -1,0 +1,62 @@
+"""Between the engine's values and the protocol's messages, which have the same field names."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from engine.stage.assignment import Assignment
+from engine.stage.batching import MalformedWindowError
+from engine.window import Answer, LaneSettings, Reply, Segment, Window
+from transport import stage_pb2 as pb
+
+Value = TypeVar("Value", Window, Segment, LaneSettings, Reply, Answer)
+FIELDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in Value.__constraints__}
+
+
+def work_frame(window: Window, activations: np.ndarray, seconds: Sequence[float]) -> pb.Frame:
+    segments = [_fields(s, settings=s.settings and _fields(s.settings)) for s in window.segments]
+    message = pb.Window(**_fields(window, segments=segments))
+    return pb.Frame(work=pb.Work(window=message, activations=activations.astype("<f4", copy=False).tobytes(), seconds=seconds))
+
+
+def read_work(work: pb.Work, hidden: int) -> tuple[Window, np.ndarray]:
+    segments = [
+        _value(Segment, s, settings=_value(LaneSettings, s.settings) if s.HasField("settings") else None)
+        for s in work.window.segments
+    ]
+    window = _value(Window, work.window, segments=segments)
+    if len(activations := work.activations) != 4 * window.rows * hidden:
+        raise MalformedWindowError("malformed window: its activations do not match its rows")
+    return window, np.frombuffer(activations, "<f4").reshape(window.rows, hidden)
+
+
+def reply_frame(reply: Reply) -> pb.Frame:
+    return pb.Frame(reply=pb.Reply(**_fields(reply, answers=[_fields(answer) for answer in reply.answers])))
+
+
+def read_reply(message: pb.Reply) -> Reply:
+    return _value(Reply, message, answers=[_value(Answer, answer) for answer in message.answers])
+
+
+def assign_frame(assignment: Assignment, next_address: str, timeout: float) -> pb.Frame:
+    fields = dataclasses.asdict(assignment)
+    layers = fields.pop("layers")
+    ends = {"first_layer": layers.start, "end_layer": layers.stop}
+    return pb.Frame(assign=pb.Assign(**fields, **ends, next_address=next_address, timeout=timeout))
+
+
+def read_assign(message: pb.Assign) -> Assignment:
+    layers = range(message.first_layer, message.end_layer)
+    return Assignment(layers, message.dtype, message.pages, message.lanes, message.max_context, message.mtp)
+
+
+def _fields(value: Any, **replaced: Any) -> dict[str, Any]:
+    return {name: getattr(value, name) for name in FIELDS[type(value)]} | replaced
+
+
+def _value(kind: type[Value], message: Any, **replaced: Any) -> Value:
+    fields = {name: getattr(message, name) for name in FIELDS[kind] if name not in replaced}
+    lists = {name: value[:] for name, value in fields.items() if not isinstance(value, int | float | bytes)}
+    return kind(**(fields | lists | replaced))

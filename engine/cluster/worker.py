@@ -1,0 +1,174 @@
+"""A stage after the first. It does what stage 0 assigns, and keeps its weights for the next stage 0."""
+
+import contextlib
+import dataclasses
+import logging
+import threading
+import time
+from collections.abc import Iterator
+
+from engine.cluster import wire
+from engine.progress import Bars
+from engine.stage.assignment import Assignment
+from engine.stage.batching import MalformedWindowError
+from engine.stage.host import Host
+from engine.stage.stage import Stage
+from engine.window import pages_for
+from models.errors import ModelError
+from models.kernels.storage import STORAGE
+from transport import stage_pb2 as pb
+from transport.address import parse_address
+from transport.streams import LinkError, Listener, Stream, dial
+
+log = logging.getLogger(__name__)
+
+PROGRESS_SECONDS = 0.2
+GRACE_SECONDS = 1.0
+
+
+@dataclasses.dataclass
+class Epoch:
+    """One joining of the stages, from stage 0's Open until any of its streams ends."""
+
+    opening: pb.Open
+    control: Stream
+    streams: list[Stream] = dataclasses.field(default_factory=list)
+    onward: Stream | None = None  # To the next stage.
+    stage: Stage | None = None
+
+    def end(self) -> None:
+        self.stage = None
+        for stream in [self.control, *self.streams]:
+            stream.close()
+
+
+class Worker:
+    def __init__(self, host: Host, address: str, bars: Bars | None = None) -> None:
+        self._host, self._bars = host, bars
+        self._epoch: Epoch | None = None
+        self._stage: Stage | None = None
+        self._joining, self._device = threading.Lock(), threading.Lock()
+        self._listener = Listener(address, host.checkpoint.fingerprint, self._serve)
+        self.address = f"{address.rpartition(':')[0]}:{self._listener.port}"
+
+    def close(self) -> None:
+        self._listener.close()
+
+    def _serve(self, opening: pb.Open, stream: Stream) -> None:
+        epoch = self._join(opening, stream)
+        stream.send(pb.Frame(welcome=pb.Welcome(memory_bytes=self._host.memory_bytes, cores=self._host.cores)))
+        with self._reporting(epoch):
+            if stream is epoch.control:
+                self._take_assignment(epoch)
+                stream.receive()
+                raise LinkError("it got a second frame on its control stream")
+            while True:
+                try:
+                    frame = stream.receive()
+                except LinkError:
+                    # If the stage before has died, stage 0 should hear of that first, and name the right one.
+                    time.sleep(GRACE_SECONDS)
+                    raise LinkError("its link from the stage before closed") from None
+                self._run(epoch, frame)
+
+    def _join(self, opening: pb.Open, stream: Stream) -> Epoch:
+        with self._joining:
+            current = self._epoch
+            if opening.purpose == pb.Open.CONTROL:
+                if current and current.opening.owner != opening.owner:
+                    raise LinkError("it is busy serving another stage 0")
+                if current and current.opening.epoch >= opening.epoch:
+                    raise LinkError("it is already a stage of this pipeline; name each worker once", permanent=True)
+                if current:
+                    current.end()
+                self._epoch = Epoch(opening, stream)
+                return self._epoch
+            if opening.purpose != pb.Open.ACTIVATIONS:
+                raise LinkError("Open names no purpose", permanent=True)
+            if not current or (current.opening.owner, current.opening.epoch) != (opening.owner, opening.epoch):
+                raise LinkError("the stream belongs to no current epoch")
+            current.streams.append(stream)
+            return current
+
+    @contextlib.contextmanager
+    def _reporting(self, epoch: Epoch) -> Iterator[None]:
+        """Whatever stops the work ends the epoch, and stage 0 is told why."""
+        try:
+            yield
+        except LinkError as error:
+            epoch.control.fail(error)
+        except (ModelError, MalformedWindowError) as error:
+            log.error("%s", error)
+            epoch.control.fail(LinkError(str(error), permanent=True))
+        except Exception as error:
+            log.exception("the stage failed")
+            self._stage = None  # A failed step may have consumed the donated cache.
+            epoch.control.fail(LinkError(f"{type(error).__name__}: {error}".splitlines()[0], permanent=True))
+        finally:
+            epoch.end()
+            with self._joining:
+                if self._epoch is epoch:
+                    self._epoch = None
+
+    def _take_assignment(self, epoch: Epoch) -> None:
+        message = epoch.control.receive().assign
+        assignment = wire.read_assign(message)
+        self._check(assignment, message)
+        with self._device:
+            if not self._stage or self._stage.assignment != assignment:
+                self._stage = None  # Frees the old weights first.
+                self._stage = self._load(assignment, epoch.control)
+            stage = self._stage
+        if message.next_address:
+            opening = pb.Open()
+            opening.CopyFrom(epoch.opening)
+            opening.purpose = pb.Open.ACTIVATIONS
+            try:
+                epoch.onward, _ = dial(message.next_address, opening, message.timeout)
+            except LinkError as error:
+                raise LinkError(f"it cannot reach the next stage at {message.next_address}: {error}") from None
+            epoch.streams.append(epoch.onward)
+        epoch.stage = stage
+        epoch.control.send(pb.Frame(loaded=pb.Loaded(digest=self._host.checkpoint.layer_digest(assignment.layers[0]))))
+        log.info("serving layers %d to %d", assignment.layers[0], assignment.layers[-1])
+
+    def _check(self, assignment: Assignment, message: pb.Assign) -> None:
+        config, layers = self._host.checkpoint.config, assignment.layers
+        sound = 0 < layers.start < layers.stop <= config.num_hidden_layers and assignment.dtype in STORAGE
+        sound &= 0 < pages_for(assignment.max_context) <= assignment.pages and assignment.lanes > 0 < message.timeout
+        sound &= bool(message.next_address) == (layers.stop < config.num_hidden_layers)
+        if not sound:
+            raise LinkError("it got no valid assignment", permanent=True)
+        try:
+            if message.next_address:
+                parse_address(message.next_address)
+        except ValueError as error:
+            raise LinkError(str(error), permanent=True) from None
+
+    def _load(self, assignment: Assignment, control: Stream) -> Stage:
+        told_at = 0.0
+
+        def progress(activity: str, done: int, total: int) -> None:
+            nonlocal told_at
+            if self._bars:
+                self._bars.of("this stage")(activity, done, total)
+            if time.monotonic() - told_at > PROGRESS_SECONDS or done == total:
+                told_at = time.monotonic()
+                control.send(pb.Frame(progress=pb.Progress(activity=activity, done=done, total=total)))
+
+        try:
+            return Stage(self._host, self._host.checkpoint, assignment, progress)
+        finally:
+            if self._bars:
+                self._bars.close()
+
+    def _run(self, epoch: Epoch, frame: pb.Frame) -> None:
+        with self._device:
+            if not (stage := epoch.stage):
+                raise LinkError("it got a window outside its epoch")
+            window, x = wire.read_work(frame.work, stage.config.hidden_size)
+            if epoch.onward:
+                y, seconds = stage.forward(window, x)
+                epoch.onward.send(wire.work_frame(window, y, [*frame.work.seconds, seconds]))
+            else:
+                epoch.control.send(wire.reply_frame(stage.reply(window, x, frame.work.seconds)))

@@ -1,0 +1,67 @@
+"""The Python API."""
+
+import os
+import queue
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, Self
+
+from engine.generation import Piece
+from engine.sampling import Sampling
+from engine.service import Service
+from engine.settings import DEFAULT_MODEL, Settings
+from engine.speculation.config import Speculation
+
+Pieces = Generator[Piece, None, None]
+
+
+class Engine:
+    """Stage 0 in this process. The keywords are the flags of `engine.serve`; any thread may call it."""
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
+        self._service = Service(Settings.parse(model=model, **settings))
+        try:
+            self._service.wait_until_ready(self._service.settings.stage_timeout)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._service.close()
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        sampling: Sampling | None = None,
+        speculation: Speculation | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Pieces:
+        prompt = self._service.chat_prompt(messages, chat_template_kwargs or {})
+        return self._generate(prompt, sampling, speculation, "messages")
+
+    def complete(
+        self, prompt: str | Sequence[int], sampling: Sampling | None = None, speculation: Speculation | None = None
+    ) -> Pieces:
+        return self._generate(self._service.text_prompt(prompt), sampling, speculation, "prompt")
+
+    def _generate(
+        self, prompt: list[int], sampling: Sampling | None, speculation: Speculation | None, field: str
+    ) -> Pieces:
+        """Starts when first read. Closing it, or dropping it, cancels the request."""
+        inbox: queue.SimpleQueue[Piece | Exception] = queue.SimpleQueue()
+        (generation,) = self._service.submit(prompt, sampling or Sampling(), speculation, [inbox.put], field=field)
+        try:
+            while True:
+                if isinstance(piece := inbox.get(), Exception):
+                    raise piece
+                yield piece
+                if piece.finish_reason:
+                    return
+        finally:
+            self._service.loop.cancel(generation)

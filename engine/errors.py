@@ -1,0 +1,34 @@
+"""What can go wrong. Each message is one line that names the cause."""
+
+from pydantic import ValidationError
+
+
+class SettingsError(ValueError):
+    """The engine cannot start with these settings."""
+
+
+class RequestError(ValueError):
+    """A request cannot be served as it stands."""
+
+    def __init__(self, field: str | None, message: str, code: str | None = None) -> None:
+        super().__init__(f"{field}: {message}" if field else message)
+        self.field, self.code = field, code
+
+
+class BusyError(RuntimeError):
+    """The queue is full."""
+
+
+class StageError(RuntimeError):
+    """A stage is missing, or has failed. If `permanent`, trying again cannot help."""
+
+    def __init__(self, message: str, permanent: bool = False) -> None:
+        super().__init__(message)
+        self.permanent = permanent
+
+
+def first_fault(error: ValidationError) -> tuple[str, str]:
+    """The path of the first bad field, and what is wrong with it."""
+    fault = error.errors()[0]
+    message = fault["msg"].removeprefix("Value error, ")
+    return ".".join(map(str, fault["loc"])), message[0].lower() + message[1:]

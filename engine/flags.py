@@ -1,0 +1,98 @@
+"""The flags that the commands share, and how a command reports a failure: in one line."""
+
+import argparse
+import contextlib
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, TypeVar, get_args
+
+from engine.errors import RequestError, SettingsError, StageError
+from engine.settings import DEFAULT_MODEL, Settings
+from engine.speculation.config import DEFAULTS, Speculation, Strategy
+from models.errors import ModelError
+
+Item = TypeVar("Item")
+
+
+class Parser(argparse.ArgumentParser):
+    """A flag that is not given is absent from the result, so that defaults live in one place."""
+
+    def __init__(self, module: str, description: str | None) -> None:
+        super().__init__(f"python -m {module}", None, description, argument_default=argparse.SUPPRESS, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}\n")
+
+
+def list_of(kind: Callable[[str], Item]) -> Callable[[str], tuple[Item, ...]]:
+    def parse(text: str) -> tuple[Item, ...]:
+        return tuple(kind(item.strip()) for item in text.split(","))
+
+    parse.__name__ = f"comma-separated {kind.__name__}"
+    return parse
+
+
+def add_host_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("this host").add_argument
+    add("--model", help=f"a Hugging Face id or a folder (default: {DEFAULT_MODEL})")
+    add("--revision", help="a branch, tag or commit of the Hugging Face model")
+    add("--cache-dir", metavar="DIR", help="for kernels, compiled steps and partial downloads (default: ~/.cache/farstage)")
+    add("--threads", type=int, metavar="N", help="for the CPU kernels (default: one for each core)")
+
+
+def add_pipeline_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("stages").add_argument
+    add("--peers", type=list_of(str), metavar="HOST:PORT,…", help="the workers, in pipeline order")
+    add("--local-stages", type=int, metavar="N", help="run N stages as processes on this machine")
+    add("--link-rtt-ms", type=float, metavar="MS", help="emulate this round trip between local stages")
+    add("--link-jitter-ms", type=float, metavar="MS", help="vary each crossing of that link by up to this much")
+    add("--link-mbps", type=float, metavar="MBPS", help="limit that link's bandwidth")
+    add("--split", type=list_of(int), metavar="N,…", help="layers per stage (default: even)")
+    add("--stage-timeout", type=float, metavar="SECONDS", help="give up on a silent stage after this long (default: 120)")
+    add = parser.add_argument_group("numbers and capacity").add_argument
+    add("--dtype", choices=["auto", "float32", "bfloat16"], help="of weights and KV (default: auto, which never rounds weights)")
+    add("--max-context", type=int, metavar="TOKENS", help="default: the model's, if the KV pool holds that")
+    add("--max-batch", type=int, metavar="N", help="requests decoding at once")
+    add("--kv-cache-gib", type=float, metavar="GIB", help="each stage's KV pool (default: at most an eighth of its memory)")
+
+
+def add_speculation_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("speculation").add_argument
+
+    def knob(flag: str, name: str, text: str) -> None:
+        add(flag, dest=name, type=int, metavar="N", help=f"{text} (default: {DEFAULTS[name]})")
+
+    add("--speculation", dest="strategy", choices=get_args(Strategy), help="default: auto, the best of what is loaded")
+    knob("--speculative-window", "window", "the most draft tokens in a window")
+    add("--fixed-window", action="store_true", help="send every draft that fits, whatever it costs")
+    knob("--max-in-flight", "max_in_flight", "the most windows in flight for one request")
+    knob("--ngram-size", "ngram_size", "the longest suffix matched")
+    knob("--ngram-min-match", "ngram_min_match", "the shortest match that may draft")
+    add("--draft-model", metavar="MODEL", help="a small model with the same tokenizer, run on stage 0")
+    add("--mtp-head", metavar="DIR", help="a trained head, or the GLM checkpoint whose MTP layer to use; on every host")
+
+
+def read_settings(given: dict[str, Any]) -> Settings:
+    speculation = {name: given[name] for name in Speculation.model_fields if name in given}
+    return Settings.parse(**{name: given[name] for name in Settings.model_fields if name in given}, speculation=speculation)
+
+
+@contextlib.contextmanager
+def command() -> Iterator[None]:
+    """Sets up the log, and turns what a user can cause into one line and an exit status."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(message)s"))
+    for package in "engine", "models", "bench", "__main__":
+        logger = logging.getLogger(package)
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+    try:
+        yield
+    except (SettingsError, ModelError, StageError, RequestError) as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,1 @@
+"""Sequences, pages and windows in flight. No JAX, no sockets, and no clock of its own."""

@@ -1,0 +1,26 @@
+"""Running counts of what speculation did."""
+
+import collections
+import dataclasses
+
+from engine.speculation.proposer import Draft, Source
+
+DEEPEST = 16  # Deeper drafts are counted at this depth.
+
+
+@dataclasses.dataclass
+class Tally:
+    proposed: collections.Counter[tuple[Source, int]] = dataclasses.field(default_factory=collections.Counter)
+    accepted: collections.Counter[tuple[Source, int]] = dataclasses.field(default_factory=collections.Counter)
+    anchors_verified: int = 0
+    anchors_rejected: int = 0
+
+    def sent(self, draft: Draft) -> None:
+        self.proposed[draft.source, min(draft.depth, DEEPEST)] += 1
+
+    def judged(self, draft: Draft, right: bool) -> None:
+        if right:
+            self.accepted[draft.source, min(draft.depth, DEEPEST)] += 1
+        if draft.source == "mtp" and draft.depth == 1:
+            self.anchors_verified += right
+            self.anchors_rejected += not right

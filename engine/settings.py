@@ -1,0 +1,95 @@
+"""Everything that can be set at start-up. Each field is a flag of `engine.serve`, and an argument of `Engine`."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from engine.errors import SettingsError, first_fault
+from engine.speculation.config import Location, Speculation
+from transport.address import parse_address
+from transport.emulator import Link
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_FLAGS = {"strategy": "speculation", "window": "speculative_window"}
+
+
+class HostSettings(BaseModel):
+    """Each host's own."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    model: Location = Field(default=DEFAULT_MODEL, min_length=1)
+    revision: str | None = None
+    cache_dir: Path = Path("~/.cache/farstage")
+    threads: int | None = Field(default=None, ge=1, le=512)
+
+    @classmethod
+    def parse(cls, **fields: Any) -> Self:
+        try:
+            return cls(**fields)
+        except ValidationError as error:
+            path, message = first_fault(error)
+            names = [name for name in path.split(".") if not name.isdecimal()]
+            raise SettingsError(f"{flag(names[-1])}: {message}" if path else message) from None
+
+
+class Settings(HostSettings):
+    """Stage 0's, which tells the workers what they need of them."""
+
+    peers: tuple[str, ...] = ()
+    local_stages: int | None = Field(default=None, ge=1, le=64)
+    link_rtt_ms: NonNegativeFloat | None = None
+    link_jitter_ms: NonNegativeFloat | None = None
+    link_mbps: PositiveFloat | None = None
+    split: tuple[PositiveInt, ...] = ()
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    max_context: int | None = Field(default=None, ge=2)
+    max_batch: int = Field(default=16, ge=1, le=1024)
+    kv_cache_gib: PositiveFloat | None = None
+    stage_timeout: float = Field(default=120.0, gt=0, le=1e6)
+    speculation: Speculation = Speculation()
+
+    @property
+    def stages(self) -> int:
+        return self.local_stages or 1 + len(self.peers)
+
+    @property
+    def link(self) -> Link | None:
+        """The emulated link between local stages."""
+        link = Link(self.link_rtt_ms or 0.0, self.link_jitter_ms or 0.0, self.link_mbps)
+        return None if link == Link() else link
+
+    @field_validator("peers")
+    @classmethod
+    def _check_peers(cls, peers: tuple[str, ...]) -> tuple[str, ...]:
+        if len({parse_address(peer) for peer in peers}) < len(peers):
+            raise ValueError("a worker is named twice, and can be only one stage")
+        return peers
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.peers and self.local_stages:
+            raise ValueError("--peers and --local-stages are two ways to get stages; give one")
+        for name in "link_rtt_ms", "link_jitter_ms", "link_mbps":
+            if getattr(self, name) is not None and (self.local_stages or 1) < 2:
+                raise ValueError(f"{flag(name)} emulates the link between local stages; give --local-stages 2 or more")
+        if self.split and len(self.split) != self.stages:
+            raise ValueError(f"--split has {len(self.split)} numbers, and the pipeline has {self.stages} stages")
+        if self.speculation.strategy == "draft" and not self.speculation.draft_model:
+            raise ValueError("--speculation draft needs a --draft-model")
+        return self
+
+
+def flag(name: str) -> str:
+    return "--" + _FLAGS.get(name, name).replace("_", "-")

@@ -1,0 +1,1 @@
+"""Guessing ahead: the configuration, the proposers, and the controller that prices their drafts."""

@@ -1,0 +1,1 @@
+"""One stage: its weights, its cache, and the compiled step that takes a window through them."""

@@ -1,0 +1,90 @@
+"""This machine's cores and memory, and how stages that share the cores take turns.
+
+A step is bound by memory bandwidth and its threads spin, so two stages on the same cores are far
+faster one after the other than at once.
+"""
+
+import concurrent.futures
+import contextlib
+import fcntl
+import hashlib
+import math
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+PATIENCE = 5.0  # Seconds to wait for a turn. Whoever holds it may have been suspended.
+
+
+def usable_cores() -> int:
+    """Physical cores, within this process's affinity and its container's quota."""
+    cores = min(len(_affinity()), max(psutil.cpu_count(logical=False) or 1, 2))
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def usable_memory() -> int:
+    memory: int = psutil.virtual_memory().total
+    with contextlib.suppress(OSError, ValueError):
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return memory
+
+
+class Turns:
+    """A fair lock across the processes that share a cache folder and a set of cores."""
+
+    def __init__(self, cache_dir: Path) -> None:
+        self.name = hashlib.sha256(repr((socket.gethostname(), sorted(_affinity()))).encode()).hexdigest()[:16]
+        folder = cache_dir / "turns"
+        folder.mkdir(parents=True, exist_ok=True)
+        self._door, self._room = (open(folder / f"{self.name}.{part}", "wb") for part in ("door", "room"))  # noqa: SIM115
+        self._waiter = concurrent.futures.ThreadPoolExecutor(1)
+        self._late: concurrent.futures.Future[None] | None = None
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        held = self._acquire()
+        try:
+            yield
+        finally:
+            if held:
+                self._leave()
+
+    def close(self) -> None:
+        self._waiter.shutdown(wait=False)
+        self._door.close()
+        self._room.close()
+
+    def _acquire(self) -> bool:
+        if self._late and not self._late.done():
+            return False
+        with contextlib.suppress(BlockingIOError):
+            self._enter(fcntl.LOCK_NB)
+            return True
+        entering = self._waiter.submit(self._enter, 0)
+        try:
+            entering.result(PATIENCE)
+        except TimeoutError:
+            self._late = self._waiter.submit(self._leave)
+            return False
+        return True
+
+    def _enter(self, flags: int) -> None:
+        # Whoever waits holds the door, so the one who leaves the room cannot walk straight back in.
+        fcntl.flock(self._door, fcntl.LOCK_EX | flags)
+        try:
+            fcntl.flock(self._room, fcntl.LOCK_EX | flags)
+        finally:
+            fcntl.flock(self._door, fcntl.LOCK_UN)
+
+    def _leave(self) -> None:
+        fcntl.flock(self._room, fcntl.LOCK_UN)
+
+
+def _affinity() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))

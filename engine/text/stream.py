@@ -1,0 +1,36 @@
+"""Turns tokens into text that is safe to send: whole characters, and nothing that may begin a stop string."""
+
+import codecs
+from collections.abc import Sequence
+
+
+class TextStream:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._pending = ""
+        self.stopped = False
+        self.length = 0  # Characters so far, sent or not.
+
+    def add(self, data: bytes, final: bool = False) -> None:
+        text = self._decoder.decode(data, final)
+        self._pending += text
+        self.length += len(text)
+        # Of stops that this token completes, the one that ends first wins, however the text is cut.
+        found = [(start + len(stop), start) for stop in self._stops if (start := self._pending.find(stop)) >= 0]
+        if found:
+            self._pending, self.stopped = self._pending[: min(found)[1]], True
+
+    def take(self, final: bool) -> str:
+        if final and not self.stopped:
+            self.add(b"", final=True)
+        end = len(self._pending) if final else min(map(self._could_start, self._stops), default=len(self._pending))
+        text, self._pending = self._pending[:end], self._pending[end:]
+        return text
+
+    def _could_start(self, stop: str) -> int:
+        """The first place from which the pending text is a beginning of `stop`."""
+        start = self._pending.find(stop[0], max(0, len(self._pending) - len(stop) + 1))
+        while start >= 0 and not stop.startswith(self._pending[start:]):
+            start = self._pending.find(stop[0], start + 1)
+        return start if start >= 0 else len(self._pending)

@@ -1,0 +1,1 @@
+"""Teaching an MTP head from a frozen trunk's own replies."""

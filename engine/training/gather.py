@@ -1,0 +1,91 @@
+"""Has the trunk answer prompts through the engine, however it is split, and stores its states."""
+
+import functools
+import itertools
+import logging
+import queue
+import random
+from collections.abc import Iterator, Sequence
+
+import ml_dtypes
+import numpy as np
+
+from engine.corpus import Conversation
+from engine.errors import RequestError, SettingsError
+from engine.generation import Generation, Piece
+from engine.sampling import Sampling
+from engine.service import Service
+from engine.training.store import Store
+
+log = logging.getLogger(__name__)
+
+REPLY_TOKENS = 224, 640  # The range of the limit on a reply.
+TEMPERATURES = 0.3, 1.0
+HELD_OUT = 24  # One prompt in this many is never trained on.
+
+
+class Gatherer:
+    """Keeps the batch full. `asked` counts the requests so far, in this run and earlier ones."""
+
+    def __init__(self, service: Service, corpus: Sequence[Conversation], train: Store, held_out: Store, asked: int) -> None:
+        self._service, self._corpus, self._train, self._held_out, self.asked = service, corpus, train, held_out, asked
+        self._order = random.Random(0).sample(range(len(corpus)), len(corpus))
+        self._inbox: queue.SimpleQueue[tuple[int, Piece | Exception]] = queue.SimpleQueue()
+        self._open: dict[int, tuple[Generation, list[int]]] = {}
+        self._skipped: set[int] = set()
+        self.tokens = 0  # Generated in this run.
+
+    def pieces(self) -> Iterator[None]:
+        """Yields after each piece, for as long as it is read."""
+        while True:
+            while len(self._open) < self._service.settings.max_batch:
+                self._ask()
+            number, piece = self._inbox.get()
+            if isinstance(piece, Exception):
+                raise piece
+            self._open[number][1].extend(piece.token_ids)
+            self.tokens += len(piece.token_ids)
+            if piece.finish_reason:
+                self._keep(number)
+            yield
+
+    def finish(self) -> None:
+        """Keeps the unfinished replies too, as far as they have come. Call it once the service is closed."""
+        for number in list(self._open):
+            self._keep(number)
+        if self._skipped:
+            log.warning("%d prompts were longer than the context, and were left out", len(self._skipped))
+
+    def _ask(self) -> None:
+        for number in itertools.count(self.asked):
+            index, choose = self._order[number % len(self._order)], random.Random(number)
+            if index in self._skipped:
+                continue
+            temperature, limit = choose.uniform(*TEMPERATURES), choose.randint(*REPLY_TOKENS)
+            sampling = Sampling(temperature=temperature, top_p=1, top_k=0, min_p=0.02, seed=number, max_tokens=limit)
+            reader = functools.partial(lambda number, piece: self._inbox.put((number, piece)), number)
+            try:
+                prompt = self._prompt(self._corpus[index])
+                (generation,) = self._service.submit(prompt, sampling, None, [reader], wants_states=True)
+            except RequestError as error:
+                self._skipped.add(index)
+                if error.code != "context_length_exceeded" or len(self._skipped) == len(self._corpus):
+                    raise SettingsError(f"prompt {index + 1} of the data: {error}") from None
+                continue
+            self._open[number], self.asked = (generation, list(prompt)), number + 1
+            return
+
+    def _prompt(self, conversation: Conversation) -> list[int]:
+        if self._service.template.exists:
+            return self._service.chat_prompt(conversation, {})
+        return self._service.text_prompt("\n\n".join(str(message.get("content") or "") for message in conversation))
+
+    def _keep(self, number: int) -> None:
+        generation, tokens = self._open.pop(number)
+        hidden, prompt_length = self._service.checkpoint.config.hidden_size, len(generation.request.prompt)
+        states = np.frombuffer(generation.states, ml_dtypes.bfloat16).reshape(-1, hidden)
+        # The newest token has had no row, so it has no state.
+        if (length := min(len(tokens) - 1, len(states))) > prompt_length:
+            rank = number % len(self._order) if len(self._order) > 1 else number
+            store = self._held_out if rank % HELD_OUT == 1 else self._train
+            store.append(tokens[:length], prompt_length, states[:length])

@@ -1,0 +1,57 @@
+"""The trunk's states on disk, in TensorStore: sequences end to end, one line for each token."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+import tensorstore
+from jaxtyping import Bool, Int, Shaped
+
+CHUNK = 256  # Lines in a file.
+CAPACITY = 1 << 40  # Only the chunks that are written exist.
+CACHE_BYTES = 1 << 30
+
+
+class Lines(NamedTuple):
+    states: Shaped[np.ndarray, "... hidden"]  # bfloat16: what the trunk's head reads after this token.
+    tokens: Int[np.ndarray, "..."]
+    positions: Int[np.ndarray, "..."]
+    replied: Bool[np.ndarray, "..."]  # The trunk wrote this token.
+
+
+class Store:
+    """`size` is how many lines are whole. The caller records it, so lines past it are just overwritten."""
+
+    def __init__(self, folder: Path, hidden: int, size: int) -> None:
+        context = tensorstore.Context({"cache_pool": {"total_bytes_limit": CACHE_BYTES}, "file_io_sync": False})
+
+        def opened(name: str, width: int, dtype: type) -> tensorstore.TensorStore:
+            spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": f"{folder.resolve() / name}/"}}
+            layout = tensorstore.ChunkLayout(chunk_shape=[CHUNK, width])
+            options = {"dtype": dtype, "shape": [CAPACITY, width], "chunk_layout": layout, "context": context}
+            return tensorstore.open(spec | {"recheck_cached_data": False}, create=True, open=True, **options).result()
+
+        self._states, self._facts = opened("states", hidden, ml_dtypes.bfloat16), opened("tokens", 3, np.int32)
+        self.size = size
+
+    def append(self, tokens: Sequence[int], prompt_length: int, states: np.ndarray) -> None:
+        positions = np.arange(len(tokens))
+        facts = np.stack([tokens, positions, positions >= prompt_length], axis=1).astype(np.int32)
+        place = slice(self.size, self.size + len(tokens))
+        for write in self._states[place].write(states), self._facts[place].write(facts):
+            write.result()
+        self.size += len(tokens)
+
+    def facts(self) -> Lines:
+        """Every line, without its state."""
+        tokens, positions, replied = self._facts[: self.size].read().result().T
+        return Lines(np.empty(0), tokens, positions, replied > 0)
+
+    def read(self, starts: Sequence[int], length: int) -> Lines:
+        """A batch of runs of lines. Past the end they are zeros, which no one replied."""
+        reads = [[array[start : start + length].read() for start in starts] for array in (self._states, self._facts)]
+        states, facts = (np.stack([read.result() for read in column]) for column in reads)
+        whole = np.add.outer(starts, np.arange(length)) < self.size
+        return Lines(states, facts[..., 0], facts[..., 1], (facts[..., 2] > 0) & whole)

@@ -1,0 +1,127 @@
+"""The head being taught: its starting weights, its loss, one step of Optax, and how often it agrees with the trunk."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Bool, Float, Int
+
+from engine.training.rollout import Tensors, build, rollout
+from engine.training.store import Lines, Store
+from models.config import ModelConfig
+
+LENGTH = 128  # Origins in a stretch.
+STEPS = 3
+BATCHES = (4, 1, 1)  # Stretches at each step: the first guess matters most, and the others only if it is right.
+STEP_WEIGHTS = (1.0, 0.4, 0.3)
+SHARPNESS = 1.5  # Multiplies the teacher's logits. A draft counts only when it is the very token.
+STATE_WEIGHT = 1.0  # Of matching the trunk's state, which is a far richer signal than its token.
+LONGEST_GAP = 4096
+
+
+class Batch(NamedTuple):
+    embedded: Float[Array, "batch length+steps-1 hidden"]
+    states: Float[Array, "batch length+steps hidden"]  # From the line before the first origin.
+    positions: Int[Array, "batch length"]
+    visible: Bool[Array, "batch length length"]
+    counted: Bool[Array, "steps batch length"]  # The step stays within its origin's reply.
+
+
+@dataclasses.dataclass(frozen=True)
+class Teacher:
+    """The trunk's two ends, which are all of it that training needs."""
+
+    embedding: np.ndarray
+    head: np.ndarray
+
+    def batch(self, lines: Lines, gaps: np.ndarray | int = 0) -> Batch:
+        positions = lines.positions[:, 1 : 1 + LENGTH]
+        offsets = positions - np.arange(LENGTH)  # Equal along one sequence.
+        visible = np.tril(offsets[:, :, None] == offsets[:, None]) & (positions > 0)[:, None] | np.eye(LENGTH, dtype=bool)
+        spans = [slice(1 + step, 1 + step + LENGTH) for step in range(STEPS)]
+        counted = [lines.replied[:, span] & (lines.positions[:, span] == positions + step) for step, span in enumerate(spans)]
+        arrays = self.embedding[lines.tokens[:, 1:]].astype(np.float32), lines.states.astype(np.float32)
+        return Batch(*jax.device_put((*arrays, (positions + gaps).astype(np.int32), visible, np.stack(counted))))
+
+
+class Student:
+    def __init__(
+        self, config: ModelConfig, width: int | None, frozen: Tensors, teacher: Teacher, tokens: np.ndarray
+    ) -> None:
+        """`tokens` are those that the head learns to choose among."""
+        self._config, self._width, self._teacher = config, width, teacher
+        self._fixed = frozen, jnp.asarray(teacher.head[tokens].astype(np.float32))
+        self.optimiser = optax.chain(
+            optax.clip_by_global_norm(1.0),
+            optax.scale_by_adam(b2=0.95),
+            optax.add_decayed_weights(0.1, mask=lambda tensors: {name: x.ndim > 1 for name, x in tensors.items()}),
+        )
+        self._update = jax.jit(self._updated, donate_argnums=(0, 1))
+        self._guess = jax.jit(functools.partial(self._rollout, batches=(BATCHES[0],) * STEPS))
+
+    def step(self, tensors: Tensors, moments: Any, store: Store, seed: int, rate: float) -> tuple[Tensors, Any, Array]:
+        choose = np.random.default_rng(seed)
+        starts = choose.integers(0, max(store.size - LENGTH, 1), BATCHES[0]).tolist()
+        # Half the stretches jump ahead part-way, so that the head meets the distances of a long context.
+        jumps = choose.integers(0, LONGEST_GAP, (BATCHES[0], 1)) * choose.integers(0, 2, (BATCHES[0], 1))
+        gaps = jumps * (np.arange(LENGTH) >= choose.integers(0, LENGTH, (BATCHES[0], 1)))
+        batch = self._teacher.batch(store.read(starts, LENGTH + STEPS), gaps)
+        result: tuple[Tensors, Any, Array] = self._update(tensors, moments, self._fixed, batch, rate)
+        return result
+
+    def examiner(self, store: Store, tokens: np.ndarray, most: int) -> "Examiner":
+        stride = BATCHES[0] * LENGTH
+        starts = [range(start, start + stride, LENGTH) for start in range(0, store.size, stride)][: -(-most // stride)]
+        batches = [self._teacher.batch(store.read(list(run), LENGTH + STEPS)) for run in starts]
+        return Examiner(lambda tensors, batch: self._guess(tensors, self._fixed[0], batch), batches, self._teacher, tokens)
+
+    def _rollout(self, tensors: Tensors, frozen: Tensors, batch: Batch, batches: Sequence[int]) -> list[Array]:
+        head, before = build({**frozen, **tensors}, self._config, self._width), batch.states[:, :LENGTH]
+        return rollout(head, self._config, batch.embedded, before, batch.positions, batch.visible, batches)
+
+    def _loss(self, tensors: Tensors, fixed: tuple[Tensors, Array], batch: Batch) -> Array:
+        frozen, head = fixed
+        wanted = jax.nn.softmax(SHARPNESS * batch.states[:, 1:] @ head.T)
+        total = jnp.float32(0)
+        for step, guessed in enumerate(self._rollout(tensors, frozen, batch, BATCHES)):
+            own = slice(len(guessed)), slice(step, step + LENGTH)
+            states, counted = batch.states[:, 1:][own], batch.counted[step, : len(guessed)]
+            choice = optax.softmax_cross_entropy(guessed @ head.T, wanted[own])
+            distance = jnp.square(guessed - states).mean(axis=-1) / (batch.states.var(axis=(0, 1)).mean() + 1e-9)
+            total += STEP_WEIGHTS[step] * ((choice + STATE_WEIGHT * distance) * counted).sum() / (counted.sum() + 1)
+        return total
+
+    def _updated(
+        self, tensors: Tensors, moments: Any, fixed: tuple[Tensors, Array], batch: Batch, rate: Array
+    ) -> tuple[Tensors, Any, Array]:
+        loss, gradients = jax.value_and_grad(self._loss)(tensors, fixed, batch)
+        directions, moments = self.optimiser.update(gradients, moments, tensors)
+        return {name: x - rate * directions[name] for name, x in tensors.items()}, moments, loss
+
+
+class Examiner:
+    """By depth: how often the head's first choice is the trunk's, on held-out text, given the true tokens before."""
+
+    def __init__(self, guess: Any, batches: list[Batch], teacher: Teacher, tokens: np.ndarray) -> None:
+        self._guess, self._batches, self._tokens = guess, batches, tokens
+        self._head, whole = jnp.asarray(teacher.head[tokens].astype(np.float32)), jnp.asarray(teacher.head.astype(np.float32))
+        self._right = [np.asarray(_first_choices(batch.states[:, 1:], whole)) for batch in batches]
+
+    def agreement(self, tensors: Tensors) -> list[float]:
+        hits, counts = np.zeros(STEPS), np.zeros(STEPS)
+        for batch, right in zip(self._batches, self._right, strict=True):
+            for step, guessed in enumerate(self._guess(tensors, batch)):
+                agrees = self._tokens[np.asarray(_first_choices(guessed, self._head))] == right[:, step : step + LENGTH]
+                hits[step] += (agrees & np.asarray(batch.counted[step])).sum()
+                counts[step] += np.asarray(batch.counted[step]).sum()
+        return [round(float(share), 4) for share in hits / counts] if counts.all() else []
+
+
+@jax.jit
+def _first_choices(states: Float[Array, "... hidden"], head: Float[Array, "vocab hidden"]) -> Int[Array, "..."]:
+    return jnp.argmax(states @ head.T, axis=-1)

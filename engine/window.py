@@ -1,0 +1,107 @@
+"""The vocabulary: what stage 0 sends through the stages, and what the last stage answers.
+
+A *row* is one token at one position. A *window* is the rows that cross the stages together, and a
+*segment* is one sequence's share of it. A running sequence has a *lane*, under which every stage
+keeps its page table, and the last stage its sampling settings. A *slot* holds one row's KV, and
+position p of a lane is at home in slot `pages[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE`.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from models.limits import PAGE_SIZE
+
+BUCKETS = (1, 8, 24, 64)  # A window is padded to the first of these that holds it.
+MAX_ROWS = BUCKETS[-1]
+MAX_DRAFT_DEPTH = 8  # Of an MTP chain.
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class LaneSettings:
+    temperature: float = 0.0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    top_k: int = 0
+    prompt_length: int = 0
+    logprobs: bool = False
+    top_logprobs: int = 0
+    key: int = 0  # Of the noise: 64 bits made from the seed and the choice's index.
+    bias_tokens: Sequence[int] = ()
+    bias_values: Sequence[float] = ()
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Segment:
+    """A tree of rows. A row outside its home slot is on a branch, and so are its descendants."""
+
+    lane: int
+    tokens: Sequence[int]
+    positions: Sequence[int]
+    parents: Sequence[int]  # An earlier row of this segment, or -1 to follow the stem.
+    slots: Sequence[int]
+    sampled: int  # How many of the last rows want the token after them.
+    stem: Sequence[int] = ()  # The slots of the ancestors that earlier windows left on a branch, oldest first.
+    first_page: int = 0
+    pages: Sequence[int] = ()  # New entries of the lane's page table, from `first_page` on.
+    settings: LaneSettings | None = None  # Sent once, when the lane changes hands.
+    draft_depth: int = 0  # The most MTP drafts to return.
+    draft_floor: float = 0.0  # The MTP chain ends once its confidence is below this.
+    wants_states: bool = False  # For training a head.
+
+    @staticmethod
+    def chain(lane: int, tokens: Sequence[int], start: int, table: Sequence[int], **fields: Any) -> "Segment":
+        """Rows that follow each other from position `start`, each in its home slot."""
+        positions = range(start, start + len(tokens))
+        slots = [home_slot(table, position) for position in positions]
+        return Segment(lane, tokens, positions, range(-1, len(tokens) - 1), slots, **fields)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Window:
+    id: int
+    segments: Sequence[Segment]
+    # Slots to copy, in order, before any row runs: an accepted branch goes home this way.
+    move_sources: Sequence[int] = ()
+    move_targets: Sequence[int] = ()
+
+    @property
+    def rows(self) -> int:
+        return sum(len(segment.tokens) for segment in self.segments)
+
+    @property
+    def context(self) -> int:
+        """The positions that all rows attend to, which is what attention costs."""
+        return sum(sum(segment.positions) for segment in self.segments)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Answer:
+    """What the model chose after each sampled row of a segment."""
+
+    tokens: Sequence[int]
+    logprobs: Sequence[float]  # Zero unless the lane asks. NaN marks non-finite logits.
+    top_tokens: Sequence[int] = ()  # The lane's `top_logprobs` for each row in turn.
+    top_logprobs: Sequence[float] = ()
+    drafts: Sequence[int] = ()  # What MTP expects after the token that ends the segment's accepted path.
+    confidences: Sequence[float] = ()
+    states: bytes = b""  # bfloat16 [rows, hidden], for every row.
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Reply:
+    id: int
+    answers: Sequence[Answer]
+    seconds: Sequence[float]  # Each stage's compute.
+    draft_seconds: float = 0.0
+
+
+def home_slot(table: Sequence[int], position: int) -> int:
+    return table[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
+
+
+def pages_for(positions: int) -> int:
+    return -(-positions // PAGE_SIZE)

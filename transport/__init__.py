@@ -1,0 +1,1 @@
+"""The streams between stages, and a link emulator to put under them."""
