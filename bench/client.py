@@ -34,7 +34,8 @@ class Client:
         # A fresh salt, or a server that remembers could copy its last answer to the same prompt.
         body = {"model": self.model, "messages": messages, "cache_salt": uuid.uuid4().hex, **fields}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-        start, times, text, totals = time.perf_counter(), [], "", {}
+        totals: dict[str, Any] = {}
+        start, times, text = time.perf_counter(), [], ""
         try:
             with self._http.stream("POST", f"{self._url}/v1/chat/completions", json=body) as response:
                 if response.is_error:

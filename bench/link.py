@@ -1,4 +1,4 @@
-"""Put the link emulator in front of a port on this machine, so that another engine can be measured over the same link."""
+"""Put the link emulator in front of a local port, to measure another engine over the same link."""
 
 import threading
 

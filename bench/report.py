@@ -41,7 +41,11 @@ def summarise(rows: list[Row]) -> list[dict[str, Any]]:
     summaries = []
     for row in rows:
         every = [measurement for run in row.repeats for measurement in run]
-        plain, trips, drafts = plain_rows.get((row.workload, row.rtt_ms)), row.total("round_trips"), row.total("draft_n")
+        plain, trips, drafts = (
+            plain_rows.get((row.workload, row.rtt_ms)),
+            row.total("round_trips"),
+            row.total("draft_n"),
+        )
         # Neighbouring runs share the machine's noise, so the ratio is taken within each repeat.
         ratios = [ours / its for ours, its in zip(row.speeds(), plain.speeds(), strict=True) if its] if plain else []
         summaries.append(
@@ -79,7 +83,9 @@ def table(summaries: list[dict[str, Any]]) -> Table:
     for summary in summaries:
         speeds = summary["tokens_per_second_by_repeat"]
         values = summary | {"range": (min(speeds), max(speeds))}
-        result.add_row(*(Text("" if values[name] is None else form.format(values[name])) for name, (_, form) in forms.items()))
+        result.add_row(
+            *(Text("" if values[name] is None else form.format(values[name])) for name, (_, form) in forms.items())
+        )
     return result
 
 

@@ -61,12 +61,20 @@ def _benchmark(given: dict[str, Any]) -> None:
     if not starts_servers and (foreign := [name for name in ("rtt_ms", "stages", *SERVER_FLAGS) if name in given]):
         raise SettingsError(f"{flag(foreign[0])} applies to the stages of a --model, not to a --url")
     given["out"].mkdir(parents=True, exist_ok=True)
-    sampling = {"max_tokens": given["max_tokens"], "temperature": given["temperature"], "top_p": 1, "top_k": 0, "min_p": 0}
+    sampling = {
+        "max_tokens": given["max_tokens"],
+        "temperature": given["temperature"],
+        "top_p": 1,
+        "top_k": 0,
+        "min_p": 0,
+    }
     others = []
     for entry in given["url"]:
         name, _, url = entry.partition("=") if "=" in entry.partition("://")[0] else ("", "", entry)
         if "speculation" in given and not starts_servers:
-            others += [Target(Client(url), None, f"{name} {s}".strip(), sampling | {"speculation": s}) for s in strategies]
+            others += [
+                Target(Client(url), None, f"{name} {s}".strip(), sampling | {"speculation": s}) for s in strategies
+            ]
         else:
             others.append(Target(Client(url), None, name or url, sampling))
 

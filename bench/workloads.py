@@ -11,13 +11,14 @@ the inspector arrived in spring he noted only that the brass was polished and th
 left on the afternoon boat without staying for tea."""
 
 NOTICE = """\
-Starting on Monday, the east entrance will be closed while contractors replace the lift. Visitors should use the doors \
-on Mill Street, where a temporary ramp has been installed. Deliveries must be booked a day ahead and left with the \
-porter, who will store parcels for up to one week. The work is expected to last until the end of October, and there may \
-be some drilling between nine and four. If the noise disturbs a meeting, rooms on the fifth floor can be reserved at no \
-charge. We are sorry for the inconvenience, and we thank all tenants for their patience during these repairs."""
+Starting on Monday, the east entrance will be closed while contractors replace the lift. Visitors should use the \
+doors on Mill Street, where a temporary ramp has been installed. Deliveries must be booked a day ahead and left \
+with the porter, who will store parcels for up to one week. The work is expected to last until the end of \
+October, and there may be some drilling between nine and four. If the noise disturbs a meeting, rooms on the \
+fifth floor can be reserved at no charge. We are sorry for the inconvenience, and we thank all tenants for their \
+patience during these repairs."""
 
-INVENTORY = '''\
+INVENTORY = """\
 class Inventory:
     def __init__(self):
         self.items = {}
@@ -35,7 +36,7 @@ class Inventory:
     def report(self):
         lines = [f"{name}: {count}" for name, count in sorted(self.items.items())]
         return "\\n".join(lines)
-'''
+"""
 
 SCORES = """\
 def summarize(path):

@@ -10,7 +10,16 @@ from models.errors import ModelError
 if TYPE_CHECKING:
     from engine.engine import Engine
 
-__all__ = ["BusyError", "Engine", "ModelError", "RequestError", "Sampling", "SettingsError", "Speculation", "StageError"]
+__all__ = [
+    "BusyError",
+    "Engine",
+    "ModelError",
+    "RequestError",
+    "Sampling",
+    "SettingsError",
+    "Speculation",
+    "StageError",
+]
 
 
 def __getattr__(name: str) -> object:

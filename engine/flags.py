@@ -19,7 +19,9 @@ class Parser(argparse.ArgumentParser):
     """A flag that is not given is absent from the result, so that defaults live in one place."""
 
     def __init__(self, module: str, description: str | None) -> None:
-        super().__init__(f"python -m {module}", None, description, argument_default=argparse.SUPPRESS, allow_abbrev=False)
+        super().__init__(
+            f"python -m {module}", None, description, argument_default=argparse.SUPPRESS, allow_abbrev=False
+        )
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}\n")
@@ -37,7 +39,11 @@ def add_host_flags(parser: Parser) -> None:
     add = parser.add_argument_group("this host").add_argument
     add("--model", help=f"a Hugging Face id or a folder (default: {DEFAULT_MODEL})")
     add("--revision", help="a branch, tag or commit of the Hugging Face model")
-    add("--cache-dir", metavar="DIR", help="for kernels, compiled steps and partial downloads (default: ~/.cache/farstage)")
+    add(
+        "--cache-dir",
+        metavar="DIR",
+        help="for kernels, compiled steps and partial downloads (default: ~/.cache/farstage)",
+    )
     add("--threads", type=int, metavar="N", help="for the CPU kernels (default: one for each core)")
 
 
@@ -49,12 +55,26 @@ def add_pipeline_flags(parser: Parser) -> None:
     add("--link-jitter-ms", type=float, metavar="MS", help="vary each crossing of that link by up to this much")
     add("--link-mbps", type=float, metavar="MBPS", help="limit that link's bandwidth")
     add("--split", type=list_of(int), metavar="N,…", help="layers per stage (default: even)")
-    add("--stage-timeout", type=float, metavar="SECONDS", help="give up on a silent stage after this long (default: 120)")
+    add(
+        "--stage-timeout",
+        type=float,
+        metavar="SECONDS",
+        help="give up on a silent stage after this long (default: 120)",
+    )
     add = parser.add_argument_group("numbers and capacity").add_argument
-    add("--dtype", choices=["auto", "float32", "bfloat16"], help="of weights and KV (default: auto, which never rounds weights)")
+    add(
+        "--dtype",
+        choices=["auto", "float32", "bfloat16"],
+        help="of weights and KV (default: auto, which never rounds weights)",
+    )
     add("--max-context", type=int, metavar="TOKENS", help="default: the model's, if the KV pool holds that")
     add("--max-batch", type=int, metavar="N", help="requests decoding at once")
-    add("--kv-cache-gib", type=float, metavar="GIB", help="each stage's KV pool (default: at most an eighth of its memory)")
+    add(
+        "--kv-cache-gib",
+        type=float,
+        metavar="GIB",
+        help="each stage's KV pool (default: at most an eighth of its memory)",
+    )
 
 
 def add_speculation_flags(parser: Parser) -> None:
@@ -75,7 +95,9 @@ def add_speculation_flags(parser: Parser) -> None:
 
 def read_settings(given: dict[str, Any]) -> Settings:
     speculation = {name: given[name] for name in Speculation.model_fields if name in given}
-    return Settings.parse(**{name: given[name] for name in Settings.model_fields if name in given}, speculation=speculation)
+    return Settings.parse(
+        **{name: given[name] for name in Settings.model_fields if name in given}, speculation=speculation
+    )
 
 
 @contextlib.contextmanager

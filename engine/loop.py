@@ -113,17 +113,22 @@ class Loop:
 
     def _join(self, peers: list[str]) -> tuple[Scheduler, Drafting | None]:
         config, draft_model = self._host.checkpoint.config, self._draft_model
-        self.pipeline.join(peers, self._mtp, draft_model and draft_model.config, self._progress("stage 0"))
+        self.pipeline.join(peers, self._mtp, draft_model.config if draft_model else None, self._progress("stage 0"))
         own = self.pipeline.assignments[0]
         if draft_model and (not self._drafter or self._drafter.assignment.pages != own.pages):
-            layers, dtype = range(draft_model.config.num_hidden_layers), storage_dtype(draft_model.config, self._settings)
+            layers, dtype = (
+                range(draft_model.config.num_hidden_layers),
+                storage_dtype(draft_model.config, self._settings),
+            )
             whole = dataclasses.replace(own, layers=layers, dtype=dtype, mtp="")
             self._drafter = Stage(self._host, draft_model, whole, self._progress("draft model"))
         self._bars.close()
         costs = measure(self.pipeline.trip, self.pipeline.machines, config.vocab_size, own.max_context)
         scheduler, drafting = Scheduler(own.lanes, own.pages, costs, time.monotonic, self.tally), None
         if self._drafter:
-            draft_costs = measure(lambda window: (self._draft(window), 0.0), ["stage 0"], config.vocab_size, own.max_context)
+            draft_costs = measure(
+                lambda window: (self._draft(window), 0.0), ["stage 0"], config.vocab_size, own.max_context
+            )
             drafting = Drafting(scheduler, draft_costs, self._draft)
         with self.changed:
             if self.scheduler:
@@ -151,7 +156,9 @@ class Loop:
                 self.pipeline.send(window)
             elif not scheduler.flights:
                 self._woken.wait()
-            elif (left := max(heard, scheduler.flights[0].sent_at) + self._settings.stage_timeout - time.monotonic()) > 0:
+            elif (
+                left := max(heard, scheduler.flights[0].sent_at) + self._settings.stage_timeout - time.monotonic()
+            ) > 0:
                 self._woken.wait(left)
             else:
                 raise self.pipeline.silence()

@@ -24,7 +24,11 @@ def main() -> None:
     add("--served-model-name", metavar="NAME", help="default: --model, as typed")
     add = parser.add_argument_group("worker").add_argument
     add("--listen", metavar="HOST:PORT", help="be a worker; stage 0 says which layers to load")
-    add("--insecure", action="store_true", help="listen beyond loopback, though links are neither encrypted nor authenticated")
+    add(
+        "--insecure",
+        action="store_true",
+        help="listen beyond loopback, though links are neither encrypted nor authenticated",
+    )
     flags.add_pipeline_flags(parser)
     flags.add_speculation_flags(parser)
     given = vars(parser.parse_args())

@@ -1,6 +1,7 @@
 """A model being served: checks what it is given, and hands requests to the loop. `Engine` and the routes share it."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -54,15 +55,17 @@ class Service:
         self.loop.close()
         self.host.close()
 
-    def wait_until_ready(self, patience: float | None = None) -> None:
+    def wait_until_ready(self, patience: float, interrupted: threading.Event | None = None) -> None:
         """Gives up once a stage has been out of reach for `patience` seconds."""
         loop = self.loop
         with loop.changed:
             while loop.trouble:
                 if loop.fatal:
                     raise loop.fatal
+                if interrupted and interrupted.is_set():
+                    raise KeyboardInterrupt
                 since = loop.unreachable_since
-                if patience and since and time.monotonic() - since > patience:
+                if since and time.monotonic() - since > patience:
                     raise StageError(loop.trouble)
                 loop.changed.wait(0.5)
 
@@ -112,7 +115,9 @@ class Service:
         if not prompt:
             raise RequestError(field, "it has no tokens")
         if len(prompt) >= context:
-            message = f"this model's maximum context length is {context} tokens, and the prompt has {len(prompt)} tokens"
+            message = (
+                f"this model's maximum context length is {context} tokens, and the prompt has {len(prompt)} tokens"
+            )
             raise RequestError(field, f"{message}, which leaves none for a reply", "context_length_exceeded")
         for name, tokens in (field, prompt), ("logit_bias", sampling.logit_bias):
             if (wrong := next((t for t in tokens if not isinstance(t, int) or not 0 <= t < size), None)) is not None:

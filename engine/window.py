@@ -84,10 +84,11 @@ class Answer:
 
     tokens: Sequence[int]
     logprobs: Sequence[float]  # Zero unless the lane asks. NaN marks non-finite logits.
+    confidences: Sequence[float] = ()  # How clearly each token won, which matters when the model is a drafter.
     top_tokens: Sequence[int] = ()  # The lane's `top_logprobs` for each row in turn.
     top_logprobs: Sequence[float] = ()
     drafts: Sequence[int] = ()  # What MTP expects after the token that ends the segment's accepted path.
-    confidences: Sequence[float] = ()
+    draft_confidences: Sequence[float] = ()
     states: bytes = b""  # bfloat16 [rows, hidden], for every row.
 
 

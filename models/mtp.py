@@ -42,7 +42,9 @@ class MtpHead(nnx.Module):
     def pair(
         self, embedded: Float[Array, "rows hidden"], before: Float[Array, "rows hidden"], live: Live
     ) -> Float[Array, "rows hidden"]:
-        return self.join(jnp.concatenate([self.token_norm(embedded, live), self.state_norm(before, live)], axis=1), live)
+        return self.join(
+            jnp.concatenate([self.token_norm(embedded, live), self.state_norm(before, live)], axis=1), live
+        )
 
     def __call__(
         self,

@@ -32,7 +32,9 @@ class Trunk(nnx.Module):
     def turns(self, rows: Rows) -> Float[Array, "rows 2 pairs"]:
         return rotary_turns(jnp.asarray(self.config.rope_parameters.frequencies(self.config.head_dim)), rows)
 
-    def __call__(self, x: Float[Array, "rows hidden"], pool: Pool, rows: Rows) -> tuple[Float[Array, "rows hidden"], Pool]:
+    def __call__(
+        self, x: Float[Array, "rows hidden"], pool: Pool, rows: Rows
+    ) -> tuple[Float[Array, "rows hidden"], Pool]:
         """Returns the residual stream or, at the model's end, the normalised state that the head reads."""
         turns = self.turns(rows)
         for index, layer in enumerate(self.layers):

@@ -1,6 +1,8 @@
 """`HOST:PORT`, with an IPv6 host in brackets."""
 
 import ipaddress
+import os
+import socket
 
 
 def parse_address(address: str) -> tuple[str, int]:
@@ -16,3 +18,14 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def listen_on(host: str, port: int) -> socket.socket:
+    """Raises ValueError with the cause in a few words."""
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OverflowError:
+        raise ValueError("a port is between 0 and 65535") from None
+    except OSError as error:
+        known = error.errno and error.errno > 0
+        raise ValueError(os.strerror(error.errno or 0).lower() if known else "the name does not resolve") from None

@@ -5,7 +5,7 @@ The protocol between stages. It is internal: any change raises `PROTOCOL` in str
 `engine/window.py` explains the fields of windows and replies.
 
 Regenerate the stubs from the repository's root:
-  python -m grpc_tools.protoc -I. --python_out=. --mypy_out=. transport/stage.proto
+  PATH=.venv/bin:$PATH python -m grpc_tools.protoc -I. --python_out=. --mypy_out=. transport/stage.proto
 """
 
 from collections import abc as _abc
@@ -478,10 +478,11 @@ class Answer(_message.Message):
 
     TOKENS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
+    CONFIDENCES_FIELD_NUMBER: _builtins.int
     TOP_TOKENS_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
-    CONFIDENCES_FIELD_NUMBER: _builtins.int
+    DRAFT_CONFIDENCES_FIELD_NUMBER: _builtins.int
     STATES_FIELD_NUMBER: _builtins.int
     states: _builtins.bytes
     @_builtins.property
@@ -489,27 +490,30 @@ class Answer(_message.Message):
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
+    def confidences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
     def top_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def top_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
     def drafts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def confidences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def draft_confidences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     def __init__(
         self,
         *,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        confidences: _abc.Iterable[_builtins.float] | None = ...,
         top_tokens: _abc.Iterable[_builtins.int] | None = ...,
         top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
         drafts: _abc.Iterable[_builtins.int] | None = ...,
-        confidences: _abc.Iterable[_builtins.float] | None = ...,
+        draft_confidences: _abc.Iterable[_builtins.float] | None = ...,
         states: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confidences", b"confidences", "drafts", b"drafts", "logprobs", b"logprobs", "states", b"states", "tokens", b"tokens", "top_logprobs", b"top_logprobs", "top_tokens", b"top_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confidences", b"confidences", "draft_confidences", b"draft_confidences", "drafts", b"drafts", "logprobs", b"logprobs", "states", b"states", "tokens", b"tokens", "top_logprobs", b"top_logprobs", "top_tokens", b"top_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

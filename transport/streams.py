@@ -3,7 +3,6 @@
 import os
 import queue
 import re
-import socket
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,7 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC reads this on import; it
 
 import grpc
 
-from transport.address import parse_address
+from transport.address import listen_on, parse_address
 from transport.stage_pb2 import Failure, Frame, Open, Welcome
 
 PROTOCOL = 1
@@ -164,9 +163,9 @@ def _explain(error: Exception) -> str:
 
 
 def _why_not_bound(address: str) -> str:
-    host, port = parse_address(address)
+    """gRPC does not say."""
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except OSError as error:
-        return os.strerror(error.errno).lower() if (error.errno or 0) > 0 else "the name does not resolve"
+        listen_on(*parse_address(address)).close()
+    except ValueError as error:
+        return str(error)
     return "the address is not available"

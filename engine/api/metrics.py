@@ -19,12 +19,21 @@ class Metrics(Collector):
             for (source, depth), count in sorted(counts.copy().items()):
                 drafts.add_metric([source, str(depth)], count)
             yield drafts
-        yield CounterMetricFamily("farstage_anchors_verified", "First MTP drafts that were right.", tally.anchors_verified)
-        yield CounterMetricFamily("farstage_anchors_rejected", "First MTP drafts that were wrong.", tally.anchors_rejected)
+        yield CounterMetricFamily("farstage_windows", "Windows sent.", tally.windows)
+        yield CounterMetricFamily(
+            "farstage_anchors_verified", "First MTP drafts that were right.", tally.anchors_verified
+        )
+        yield CounterMetricFamily(
+            "farstage_anchors_rejected", "First MTP drafts that were wrong.", tally.anchors_rejected
+        )
         if scheduler := self._loop.scheduler:
             roster = scheduler.roster
             yield GaugeMetricFamily("farstage_requests_running", "Requests that hold a lane.", len(roster.running))
             yield GaugeMetricFamily("farstage_requests_waiting", "Requests in the queue.", len(roster.waiting))
-            yield GaugeMetricFamily("farstage_pages_used", "KV pages held by requests.", roster.pages - len(roster.free_pages))
+            yield GaugeMetricFamily(
+                "farstage_pages_used", "KV pages held by requests.", roster.pages - len(roster.free_pages)
+            )
             yield GaugeMetricFamily("farstage_pages", "KV pages in the pool.", roster.pages)
-            yield CounterMetricFamily("farstage_preemptions", "Requests sent back to the queue for pages.", roster.preemptions)
+            yield CounterMetricFamily(
+                "farstage_preemptions", "Requests sent back to the queue for pages.", roster.preemptions
+            )

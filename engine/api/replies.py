@@ -42,7 +42,9 @@ class Writer:
             choice["delta" if self._body.stream else "message"] = role | {"content": piece.text}
         else:
             choice["text"] = piece.text
-        logprobs = (self._chat_logprobs if self._chat else self._text_logprobs)(piece.logprobs) if piece.logprobs else None
+        logprobs = (
+            (self._chat_logprobs if self._chat else self._text_logprobs)(piece.logprobs) if piece.logprobs else None
+        )
         choice |= {"logprobs": logprobs, "finish_reason": piece.finish_reason}
         if self._body.return_token_ids:
             choice["token_ids"] = piece.token_ids
@@ -55,13 +57,22 @@ class Writer:
         """Usage counts every choice, and the timings are the first one's."""
         prompt, output = self._timings[0].prompt_n, sum(timings.predicted_n for timings in self._timings.values())
         usage = {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
-        return {"usage": usage | {"prompt_tokens_details": {"cached_tokens": 0}}, "timings": dataclasses.asdict(self._timings[0])}
+        return {
+            "usage": usage | {"prompt_tokens_details": {"cached_tokens": 0}},
+            "timings": dataclasses.asdict(self._timings[0]),
+        }
 
     def _chat_logprobs(self, entries: Sequence[Logprob]) -> Json:
         def described(token: int, logprob: float) -> Json:
-            return {"token": self._spelled(token), "logprob": logprob, "bytes": list(self._tokenizer.token_bytes(token))}
+            return {
+                "token": self._spelled(token),
+                "logprob": logprob,
+                "bytes": list(self._tokenizer.token_bytes(token)),
+            }
 
-        content = [described(e.token_id, e.logprob) | {"top_logprobs": [described(*top) for top in e.top]} for e in entries]
+        content = [
+            described(e.token_id, e.logprob) | {"top_logprobs": [described(*top) for top in e.top]} for e in entries
+        ]
         return {"content": content}
 
     def _text_logprobs(self, entries: Sequence[Logprob]) -> Json:

@@ -1,4 +1,4 @@
-"""The bodies of the two completion routes. Unknown fields are tolerated; known ones that we cannot honour are refused."""
+"""The bodies of the two completion routes. Unknown fields pass; known ones that we cannot honour are refused."""
 
 import json
 from typing import Any, ClassVar, Self
@@ -57,7 +57,7 @@ class Body(BaseModel):
 
 
 class ChatBody(Body):
-    UNSUPPORTED = {  # noqa: RUF012
+    UNSUPPORTED = {
         "tools": ([],),
         "tool_choice": ("none", "auto"),
         "functions": ([],),
@@ -81,7 +81,7 @@ class ChatBody(Body):
 
 
 class TextBody(Body):
-    UNSUPPORTED = {"echo": (False,), "suffix": ("",), "best_of": (1,)}  # noqa: RUF012
+    UNSUPPORTED = {"echo": (False,), "suffix": ("",), "best_of": (1,)}
 
     prompt: str | list[StrictInt]
     max_tokens: int = Field(default=16, ge=1)  # OpenAI's default on this route.

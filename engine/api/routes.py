@@ -35,7 +35,8 @@ def build_app(service: Service, name: str) -> FastAPI:
             raise RequestError("model", f"{model!r} is not served here; the model is {name!r}", "model_not_found")
 
     def described() -> Json:
-        limits = {"max_model_len": own.max_context for own in service.loop.pipeline.assignments[:1]}
+        planned = service.loop.pipeline.assignments
+        limits = {"max_model_len": planned[0].max_context} if planned else {}
         return {"id": name, "object": "model", "created": created, "owned_by": "farstage", **limits}
 
     @app.get("/health")
@@ -137,7 +138,10 @@ class _EventStream(StreamingResponse):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Always listens for the client's leaving: a queued request writes nothing that could fail."""
-        tasks = [asyncio.create_task(self.stream_response(send)), asyncio.create_task(self.listen_for_disconnect(receive))]
+        tasks = [
+            asyncio.create_task(self.stream_response(send)),
+            asyncio.create_task(self.listen_for_disconnect(receive)),
+        ]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             with contextlib.suppress(OSError):

@@ -1,9 +1,7 @@
 """Runs the endpoint. It answers from the start, so that /health can say what the stages are waiting for."""
 
 import asyncio
-import errno
 import logging
-import os
 import socket
 
 import uvicorn
@@ -12,6 +10,7 @@ from engine.api.routes import build_app
 from engine.errors import SettingsError
 from engine.service import Service
 from engine.settings import Settings
+from transport.address import listen_on
 
 log = logging.getLogger(__name__)
 
@@ -19,13 +18,9 @@ log = logging.getLogger(__name__)
 def bind(host: str, port: int) -> socket.socket:
     """Takes the port before anything loads, so that a wrong one is refused at once."""
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OverflowError:
-        raise SettingsError(f"--port {port} is not between 0 and 65535") from None
-    except OSError as error:
-        cause = os.strerror(error.errno).lower() if (error.errno or 0) > 0 else "the name does not resolve"
-        cure = "; choose another --port" if error.errno == errno.EADDRINUSE else ""
-        raise SettingsError(f"cannot listen on {host}:{port}: {cause}{cure}") from None
+        return listen_on(host, port)
+    except ValueError as error:
+        raise SettingsError(f"cannot listen on {host}:{port}: {error}") from None
 
 
 def serve(settings: Settings, listener: socket.socket, name: str) -> None:
@@ -34,7 +29,9 @@ def serve(settings: Settings, listener: socket.socket, name: str) -> None:
     host, port = listener.getsockname()[:2]
     service = Service(settings)
     try:
-        config = uvicorn.Config(build_app(service, name), log_level="warning", lifespan="off", timeout_graceful_shutdown=3)
+        config = uvicorn.Config(
+            build_app(service, name), log_level="warning", lifespan="off", timeout_graceful_shutdown=3
+        )
         _Server(config, service, f"http://{f'[{host}]' if ':' in host else host}:{port}/v1").run([listener])
     finally:
         service.close()

@@ -23,7 +23,9 @@ class LocalStages:
         self.emulators: list[Emulator] = []
         # In a session of its own a child does not get the terminal's Ctrl-C; it ends when its stdin does.
         self.processes = [
-            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True)
+            subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True
+            )
             for _ in range(settings.stages - 1)
         ]
 

@@ -53,7 +53,9 @@ class Pipeline:
         opened = [self._dial(stage, pb.Open.CONTROL) for stage in range(1, 1 + len(peers))]
         self.machines = [host.cores, *(welcome.cores for _, welcome in opened)]
         memories = [host.memory_bytes, *(welcome.memory_bytes for _, welcome in opened)]
-        shares = [memory // self.machines.count(machine) for memory, machine in zip(memories, self.machines, strict=True)]
+        shares = [
+            memory // self.machines.count(machine) for memory, machine in zip(memories, self.machines, strict=True)
+        ]
         self.assignments = plan(checkpoint.config, self._settings, shares, mtp, drafter)
         for stage, (control, _) in enumerate(opened, 1):
             next_address = peers[stage] if stage < len(peers) else ""
@@ -109,7 +111,9 @@ class Pipeline:
 
     def _dial(self, stage: int, purpose: "pb.Open.Purpose.ValueType") -> tuple[Stream, pb.Welcome]:
         fingerprint = self._host.checkpoint.fingerprint
-        opening = pb.Open(protocol=PROTOCOL, fingerprint=fingerprint, purpose=purpose, owner=self._owner, epoch=self._epoch)
+        opening = pb.Open(
+            protocol=PROTOCOL, fingerprint=fingerprint, purpose=purpose, owner=self._owner, epoch=self._epoch
+        )
         try:
             stream, welcome = dial(self._peers[stage - 1], opening, self._settings.stage_timeout)
         except LinkError as error:

@@ -44,7 +44,11 @@ def plan(
     config: ModelConfig, settings: Settings, memories: Sequence[int], mtp: str, drafter: ModelConfig | None
 ) -> list[Assignment]:
     """`memories` has each stage's bytes, and `mtp` the identity of the head to load."""
-    split, dtype, context = split_layers(config, settings), storage_dtype(config, settings), longest_context(config, settings)
+    split, dtype, context = (
+        split_layers(config, settings),
+        storage_dtype(config, settings),
+        longest_context(config, settings),
+    )
     values = [len(layers) * _kv_values(config) for layers in split]  # Kept for each slot.
     if mtp:
         values[-1] += _kv_values(config) + config.hidden_size
@@ -56,14 +60,19 @@ def plan(
             raise SettingsError(f"--kv-cache-gib is more than the {min(memories) / 2**30:.1f} GiB that a stage has")
         pages = int(settings.kv_cache_gib * 2**30 / (max(sizes) * PAGE_SIZE))
     else:
-        pages = min(int(memory * MEMORY_SHARE / (size * PAGE_SIZE)) for memory, size in zip(memories, sizes, strict=True))
+        pages = min(
+            int(memory * MEMORY_SHARE / (size * PAGE_SIZE)) for memory, size in zip(memories, sizes, strict=True)
+        )
         pages = min(pages, min(FULL_CONTEXTS, settings.max_batch) * pages_for(context))
     if pages < pages_for(settings.max_context or 1):
         held = f"the KV pool holds {pages * PAGE_SIZE} tokens"
         raise SettingsError(f"{held}, too few for a context of {context}; raise --kv-cache-gib or lower --max-context")
     context = min(context, pages * PAGE_SIZE)
     pages = min(pages, settings.max_batch * pages_for(context))  # More could never be used.
-    return [Assignment(layers, dtype, pages, settings.max_batch, context, mtp if layers is split[-1] else "") for layers in split]
+    return [
+        Assignment(layers, dtype, pages, settings.max_batch, context, mtp if layers is split[-1] else "")
+        for layers in split
+    ]
 
 
 def _kv_values(config: ModelConfig) -> int:

@@ -18,7 +18,9 @@ FIELDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in V
 def work_frame(window: Window, activations: np.ndarray, seconds: Sequence[float]) -> pb.Frame:
     segments = [_fields(s, settings=s.settings and _fields(s.settings)) for s in window.segments]
     message = pb.Window(**_fields(window, segments=segments))
-    return pb.Frame(work=pb.Work(window=message, activations=activations.astype("<f4", copy=False).tobytes(), seconds=seconds))
+    return pb.Frame(
+        work=pb.Work(window=message, activations=activations.astype("<f4", copy=False).tobytes(), seconds=seconds)
+    )
 
 
 def read_work(work: pb.Work, hidden: int) -> tuple[Window, np.ndarray]:

@@ -29,7 +29,11 @@ class Drafting:
         sequences, segments, free = [], [], MAX_ROWS
         decoding = [sequence for sequence in self._scheduler.roster.running if sequence.decoding]
         for sequence in decoding:
-            if free and sequence.policy.strategy == "draft" and (path := self._path(sequence, len(decoding))) is not None:
+            if (
+                free
+                and sequence.policy.strategy == "draft"
+                and (path := self._path(sequence, len(decoding))) is not None
+            ):
                 sequences.append(sequence)
                 segments.append(self._segment(sequence, path, free))
                 free -= len(segments[-1].tokens)

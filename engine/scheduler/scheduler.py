@@ -44,7 +44,6 @@ class Scheduler:
         self.flights: collections.deque[Flight] = collections.deque()
         self._tally = tally
         self._sequences: dict[Request, Sequence] = {}
-        self._windows = 0
 
     def submit(self, request: Request) -> None:
         self._sequences[request] = Sequence(request)
@@ -84,8 +83,8 @@ class Scheduler:
                 free -= len(share.segment.tokens)
         if not shares:
             return None
-        self._windows += 1
-        window = Window(self._windows, [share.segment for share in shares])
+        self._tally.windows += 1
+        window = Window(self._tally.windows, [share.segment for share in shares])
         self.flights.append(Flight(window, shares, self.clock(), not self.flights, window.rows, window.context))
         return window
 
@@ -187,14 +186,18 @@ class Scheduler:
                 self._tally.judged(draft, draft.token == token)
             top = slice(row * width, (row + 1) * width)
             source = draft.source if draft and draft.token == token else None
-            tokens.append(Token(token, source, logprob, [*zip(answer.top_tokens[top], answer.top_logprobs[top], strict=True)]))
-            finish = "stop" if token in request.stop_tokens else "length" if len(sequence.tokens) >= sequence.limit else None
+            tokens.append(
+                Token(token, source, logprob, [*zip(answer.top_tokens[top], answer.top_logprobs[top], strict=True)])
+            )
+            finish = (
+                "stop" if token in request.stop_tokens else "length" if len(sequence.tokens) >= sequence.limit else None
+            )
             if finish or not source:
                 break
         if finish:
             self.cancel(request)
         elif answer.drafts:
-            sequence.proposer.hear(answer.drafts, answer.confidences)
+            sequence.proposer.hear(answer.drafts, answer.draft_confidences)
         assert sequence.started is not None
         states = share.segment.positions[0] * len(answer.states) // len(share.segment.tokens), answer.states
         return Update(request, tokens, finish, sequence.started, sequence.drafted, sequence.trips, states)

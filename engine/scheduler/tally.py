@@ -1,4 +1,4 @@
-"""Running counts of what speculation did."""
+"""Running counts of what the scheduler did."""
 
 import collections
 import dataclasses
@@ -12,6 +12,7 @@ DEEPEST = 16  # Deeper drafts are counted at this depth.
 class Tally:
     proposed: collections.Counter[tuple[Source, int]] = dataclasses.field(default_factory=collections.Counter)
     accepted: collections.Counter[tuple[Source, int]] = dataclasses.field(default_factory=collections.Counter)
+    windows: int = 0
     anchors_verified: int = 0
     anchors_rejected: int = 0
 

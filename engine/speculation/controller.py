@@ -62,4 +62,6 @@ def follow(costs: Costs, position: int, chances: Sequence[float], reach: float, 
 def break_even(costs: Costs, load: Load, position: int, seconds: float) -> float:
     """The chance that one more draft needs, if guessing it takes `seconds`."""
     more = load.plus(position, 0) if load.rows < MAX_ROWS else load
-    return rate(costs, load) * (seconds + costs.latency(more.rows, more.context) - costs.latency(load.rows, load.context))
+    return rate(costs, load) * (
+        seconds + costs.latency(more.rows, more.context) - costs.latency(load.rows, load.context)
+    )

@@ -78,7 +78,9 @@ class LaneBook:
         """The row that starts an MTP chain in the lane's scratch page, and how deep the chain has room to go."""
         depth = min(depth, MAX_BRANCH - len(after.branch), self._assignment.max_context - after.position - 1)
         scratch = self._slots + after.lane * PAGE_SIZE
-        return Row(token, after.position + 1, after.lane, after.paged, [*after.branch, *range(scratch, scratch + depth)]), depth
+        return Row(
+            token, after.position + 1, after.lane, after.paged, [*after.branch, *range(scratch, scratch + depth)]
+        ), depth
 
     def _rows(self, segment: Segment) -> list[Row]:
         self._check(segment)
@@ -103,7 +105,9 @@ class LaneBook:
 
     def _check(self, segment: Segment) -> None:
         count, assignment = len(segment.tokens), self._assignment
-        _require(0 < count == len(segment.positions) == len(segment.parents) == len(segment.slots), "its columns differ")
+        _require(
+            0 < count == len(segment.positions) == len(segment.parents) == len(segment.slots), "its columns differ"
+        )
         _require(0 <= segment.lane < assignment.lanes, "no such lane")
         _require(0 <= segment.sampled <= count, "more rows are sampled than there are")
         _require(0 <= segment.draft_depth <= MAX_DRAFT_DEPTH, "too many drafts are asked for")

@@ -24,7 +24,7 @@ class Host:
         self.cache_dir = cache_dir
         self.checkpoint = Checkpoint(settings.model, cache_dir, settings.revision)
         self.head: Head | None = find_head(self.checkpoint, mtp_head, cache_dir)
-        if not jax.config.jax_compilation_cache_dir:  # A program that uses `Engine` may have its own.
+        if not jax.config.values["jax_compilation_cache_dir"]:  # A program that uses `Engine` may have its own.
             jax.config.update("jax_compilation_cache_dir", str(cache_dir / "compiled"))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         jax.config.update("jax_cpu_enable_async_dispatch", False)  # Every step's result is needed at once.

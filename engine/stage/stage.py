@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from engine.stage.assignment import Assignment
 from engine.stage.batching import LaneBook, Row, pack
 from engine.stage.host import Host
 from engine.stage.step import Cache, Model
-from engine.window import BUCKETS, MAX_ROWS, Answer, Reply, Segment, Window
+from engine.window import BUCKETS, Answer, Reply, Segment, Window
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.files import Progress
 from models.checkpoint.loader import load
@@ -35,17 +36,7 @@ class Stage:
         self._leaves, self._structure = jax.tree.flatten(model)
         self._book = LaneBook(assignment, self.config.vocab_size)
         self._cache = self._empty_cache()
-        self._steps: dict[int, Any] = {}
-        self._drafts: dict[int, Any] = {}
-        for done, bucket in enumerate(BUCKETS):
-            progress("compiling", done, len(BUCKETS))
-            batch = pack([Row(0, 0, 0, 1, ())] * bucket, ())
-            x = None if self.first else np.zeros((bucket, self.config.hidden_size), np.float32)
-            self._steps[bucket] = self._compile(step.step, batch, x)
-            if self._has_head and max(self._drafts, default=0) < min(assignment.lanes, MAX_ROWS):
-                self._drafts[bucket] = self._compile(step.draft, batch, np.zeros(bucket, np.float32))
-        self._move = jax.jit(step.move, donate_argnums=0).lower(self._cache, np.int32(0), np.int32(0)).compile()
-        progress("compiling", len(BUCKETS), len(BUCKETS))
+        self._compile(progress)
 
     def forward(self, window: Window, x: np.ndarray | None) -> tuple[np.ndarray, float]:
         """Any stage but the last: the activations for the next, and the seconds that they took."""
@@ -71,8 +62,9 @@ class Stage:
             top = span, slice(self._book.top_logprobs[segment.lane])
             tops = sampled.top_tokens[top].ravel().tolist(), sampled.top_logprobs[top].ravel().tolist()
             kept = np.asarray(states)[own].astype(ml_dtypes.bfloat16).tobytes() if segment.wants_states else b""
-            guesses, confidences = drafts.get(segment.lane, ((), ()))
-            answers.append(Answer(tokens, sampled.logprobs[span].tolist(), *tops, guesses, confidences, kept))
+            scores = sampled.logprobs[span].tolist(), sampled.confidences[span].tolist()
+            guesses, confidences = drafts.get(segment.lane, ([], []))
+            answers.append(Answer(tokens, *scores, *tops, guesses, confidences, kept))
         return Reply(window.id, answers, [*seconds, computed - start], draft_seconds)
 
     def _run(self, window: Window, rows: list[list[Row]], x: np.ndarray | None) -> tuple[jax.Array, Sampled]:
@@ -108,13 +100,27 @@ class Stage:
         chains = zip(starts, *jax.device_get(results), strict=False)
         return {row.lane: (ids[sure > 0].tolist(), sure[sure > 0].tolist()) for row, ids, sure in chains}
 
-    def _compile(self, function: Callable[..., Any], batch: np.ndarray, operand: np.ndarray | None) -> Any:
-        """Ahead of time: a shape that was not compiled is an error, never a pause."""
+    def _compile(self, progress: Progress) -> None:
+        """Ahead of time, so that a shape that was not compiled is an error and never a pause."""
 
-        def flat(leaves: list[jax.Array], *arguments: Any) -> Any:
-            return function(jax.tree.unflatten(self._structure, leaves), *arguments, self._host.library)
+        def start(function: Callable[..., Any], bucket: int, operand: np.ndarray | None) -> Future[Any]:
+            def flat(leaves: list[jax.Array], *arguments: Any) -> Any:
+                return function(jax.tree.unflatten(self._structure, leaves), *arguments, self._host.library)
 
-        return jax.jit(flat, donate_argnums=1).lower(self._leaves, self._cache, self._book.tables, batch, operand).compile()
+            arguments = self._leaves, self._cache, self._book.tables, pack([Row(0, 0, 0, 1, ())] * bucket, ()), operand
+            return threads.submit(jax.jit(flat, donate_argnums=1).lower(*arguments).compile)
+
+        steps, drafts = {}, {}
+        with ThreadPoolExecutor(2) as threads:
+            for done, bucket in enumerate(BUCKETS):
+                progress("compiling", done, len(BUCKETS) + 1)
+                x = None if self.first else np.zeros((bucket, self.config.hidden_size), np.float32)
+                steps[bucket] = start(step.step, bucket, x)
+                if self._has_head and (not done or BUCKETS[done - 1] < self.assignment.lanes):
+                    drafts[bucket] = start(step.draft, bucket, np.zeros(bucket, np.float32))
+            self._move = jax.jit(step.move, donate_argnums=0).lower(self._cache, np.int32(0), np.int32(0)).compile()
+        self._steps, self._drafts = ({bucket: job.result() for bucket, job in jobs.items()} for jobs in (steps, drafts))
+        progress("compiling", 1, 1)
 
     def _empty_cache(self) -> Cache:
         config, assignment, storage = self.config, self.assignment, STORAGE[self.assignment.dtype]

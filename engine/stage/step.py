@@ -42,7 +42,12 @@ class Tables(NamedTuple):
 
 
 def step(
-    model: Model, cache: Cache, tables: Tables, batch: Batch, x: Float[Array, "rows hidden"] | None, library: Library | None
+    model: Model,
+    cache: Cache,
+    tables: Tables,
+    batch: Batch,
+    x: Float[Array, "rows hidden"] | None,
+    library: Library | None,
 ) -> tuple[Cache, Float[Array, "rows hidden"], Sampled | None]:
     """Runs a window. EXTRA lists the rows to sample."""
     trunk, rows, tokens = model.trunk, _rows(batch, tables, library), batch[1:, TOKEN]
@@ -86,14 +91,24 @@ def draft(
         return depth + 1, cache, jnp.where(going, sampled.tokens, 0), state, going, drafts, confidences
 
     empty = jnp.zeros((len(depths), MAX_DRAFT_DEPTH))
-    start = jnp.int32(0), cache, batch[1:, TOKEN], _states_before(cache, first), first.real, empty.astype(jnp.int32), empty
+    start = (
+        jnp.int32(0),
+        cache,
+        batch[1:, TOKEN],
+        _states_before(cache, first),
+        first.real,
+        empty.astype(jnp.int32),
+        empty,
+    )
     _, cache, *_, drafts, confidences = lax.while_loop(lambda carried: carried[4].any(), guess, start)
     return cache, drafts, confidences
 
 
 def move(cache: Cache, source: Int[Array, ""], target: Int[Array, ""]) -> Cache:
     """Copies all that is kept for one slot to another."""
-    history, states = (None if kept is None else kept.at[target].set(kept[source]) for kept in (cache.history, cache.states))
+    history, states = (
+        None if kept is None else kept.at[target].set(kept[source]) for kept in (cache.history, cache.states)
+    )
     mtp_pool = None if cache.mtp_pool is None else cache.mtp_pool.move(source, target)
     return Cache(cache.pool.move(source, target), history, mtp_pool, states)
 

@@ -19,8 +19,12 @@ ROLES = {"system": "system", "developer": "system", "user": "user", "assistant":
 class ChatTemplate:
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = checkpoint.json("tokenizer_config.json")
-        named = {name: value for name, value in config.items() if name.endswith("_token") and isinstance(value, str | dict)}
-        self.special_tokens = {name: value if isinstance(value, str) else value.get("content") for name, value in named.items()}
+        named = {
+            name: value for name, value in config.items() if name.endswith("_token") and isinstance(value, str | dict)
+        }
+        self.special_tokens = {
+            name: value if isinstance(value, str) else value.get("content") for name, value in named.items()
+        }
         source = checkpoint.text("chat_template.jinja") or config.get("chat_template")
         if isinstance(source, list):
             source = next((entry.get("template") for entry in source if entry.get("name") == "default"), None)
@@ -42,7 +46,9 @@ class ChatTemplate:
             raise RequestError("chat_template_kwargs", "it cannot replace the messages")
         plain = [_plain(message, f"messages.{index}") for index, message in enumerate(messages)]
         try:
-            return self._template.render({**self.special_tokens, "add_generation_prompt": True, **variables, "messages": plain})
+            return self._template.render(
+                {**self.special_tokens, "add_generation_prompt": True, **variables, "messages": plain}
+            )
         except Exception as error:  # A template is a program, and fails as any program does.
             raise RequestError("messages", f"the model's chat template refused them: {error}") from None
 
@@ -86,9 +92,16 @@ def _compile(source: str) -> jinja2.Template:
     def raise_exception(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
 
-    sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
     sandbox.filters["tojson"] = to_json
-    sandbox.globals |= {"raise_exception": raise_exception, "strftime_now": lambda form: datetime.datetime.now().strftime(form)}
+    sandbox.globals |= {
+        "raise_exception": raise_exception,
+        "strftime_now": lambda form: datetime.datetime.now().strftime(form),
+    }
     # `generation` blocks only mark the assistant's text for training.
     tags = {"generation": "if true", "endgeneration": "endif"}
-    return sandbox.from_string(re.sub(r"(\{%-?\s*)(\w*generation)(?=\s*-?%\})", lambda m: m[1] + tags.get(m[2], m[2]), source))
+    return sandbox.from_string(
+        re.sub(r"(\{%-?\s*)(\w*generation)(?=\s*-?%\})", lambda m: m[1] + tags.get(m[2], m[2]), source)
+    )

@@ -27,7 +27,9 @@ HELD_OUT = 24  # One prompt in this many is never trained on.
 class Gatherer:
     """Keeps the batch full. `asked` counts the requests so far, in this run and earlier ones."""
 
-    def __init__(self, service: Service, corpus: Sequence[Conversation], train: Store, held_out: Store, asked: int) -> None:
+    def __init__(
+        self, service: Service, corpus: Sequence[Conversation], train: Store, held_out: Store, asked: int
+    ) -> None:
         self._service, self._corpus, self._train, self._held_out, self.asked = service, corpus, train, held_out, asked
         self._order = random.Random(0).sample(range(len(corpus)), len(corpus))
         self._inbox: queue.SimpleQueue[tuple[int, Piece | Exception]] = queue.SimpleQueue()

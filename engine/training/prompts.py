@@ -5,22 +5,23 @@ import random
 from engine.corpus import Conversation
 
 SUBJECTS = """
-acid rain, air travel, ancient Egypt, antibiotics, archaeology, artificial intelligence, astronomy, baking bread, banking,
-basketball, bees, bicycles, black holes, board games, Buddhism, budgeting, camping, cancer research, cats, chess,
-childhood, climate change, cloud computing, coffee, the Cold War, colour theory, computer networks, cooking rice,
-copyright, coral reefs, courage, cryptography, customer service, dance, databases, democracy, deserts, dinosaurs, DNA,
-dogs, dreams, earthquakes, electric cars, electricity, the Enlightenment, evolution, exercise, farming, fashion,
-film making, fishing, football, forests, free trade, the French Revolution, friendship, gardening, genetics, geometry,
-grammar, gravity, Greek myths, grief, happiness, the human brain, human rights, immigration, the immune system, India,
-the Industrial Revolution, inflation, insurance, the internet, investing, Italy, Japan, jazz, job interviews, journalism,
-leadership, learning a language, libraries, logic, machine learning, marketing, marriage, Mars, meditation, memory,
-the Middle Ages, mountains, museums, negotiation, nuclear power, nutrition, the oceans, online privacy,
-operating systems, painting, parenting, philosophy, photography, photosynthesis, the piano, pirates, plastic waste, poetry,
-poverty, prime numbers, probability, project management, psychology, public speaking, quantum physics, railways,
-recycling, remote work, the Renaissance, retirement, rivers, robots, the Roman Empire, running, sailing, school,
-science fiction, Shakespeare, sleep, small businesses, smartphones, social media, software testing, solar power,
-space travel, statistics, stress, swimming, taxes, tea, teamwork, theatre, time management, tourism, universities,
-urban planning, vaccines, video games, the Vikings, volcanoes, volunteering, war, the weather, whales, winter, wolves
+acid rain, air travel, ancient Egypt, antibiotics, archaeology, artificial intelligence, astronomy, baking bread,
+banking, basketball, bees, bicycles, black holes, board games, Buddhism, budgeting, camping, cancer research, cats,
+chess, childhood, climate change, cloud computing, coffee, the Cold War, colour theory, computer networks,
+cooking rice, copyright, coral reefs, courage, cryptography, customer service, dance, databases, democracy, deserts,
+dinosaurs, DNA, dogs, dreams, earthquakes, electric cars, electricity, the Enlightenment, evolution, exercise,
+farming, fashion, film making, fishing, football, forests, free trade, the French Revolution, friendship, gardening,
+genetics, geometry, grammar, gravity, Greek myths, grief, happiness, the human brain, human rights, immigration,
+the immune system, India, the Industrial Revolution, inflation, insurance, the internet, investing, Italy, Japan,
+jazz, job interviews, journalism, leadership, learning a language, libraries, logic, machine learning, marketing,
+marriage, Mars, meditation, memory, the Middle Ages, mountains, museums, negotiation, nuclear power, nutrition,
+the oceans, online privacy, operating systems, painting, parenting, philosophy, photography, photosynthesis,
+the piano, pirates, plastic waste, poetry, poverty, prime numbers, probability, project management, psychology,
+public speaking, quantum physics, railways, recycling, remote work, the Renaissance, retirement, rivers, robots,
+the Roman Empire, running, sailing, school, science fiction, Shakespeare, sleep, small businesses, smartphones,
+social media, software testing, solar power, space travel, statistics, stress, swimming, taxes, tea, teamwork,
+theatre, time management, tourism, universities, urban planning, vaccines, video games, the Vikings, volcanoes,
+volunteering, war, the weather, whales, winter, wolves
 """
 REQUESTS = (
     "Explain {} in detail.",
@@ -47,11 +48,12 @@ REQUESTS = (
     "Think carefully about the hardest open question in {}, and reason toward an answer.",
 )
 TASKS = """
-parses a date, merges two sorted lists, counts the words in a file, retries a failed request, walks a directory tree,
-validates an email address, implements an LRU cache, finds the shortest path in a graph, reads a CSV file and sums a column,
-reverses a linked list, limits the rate of calls, flattens nested JSON, searches a sorted array, runs jobs in parallel,
-formats a table, removes duplicates, stores users in a database, multiplies two matrices, tokenises arithmetic,
-serves a small REST API, logs errors to a file, checks for balanced brackets, loads a configuration, hashes a password
+parses a date, merges two sorted lists, counts the words in a file, retries a failed request,
+walks a directory tree, validates an email address, implements an LRU cache, finds the shortest path in a graph,
+reads a CSV file and sums a column, reverses a linked list, limits the rate of calls, flattens nested JSON,
+searches a sorted array, runs jobs in parallel, formats a table, removes duplicates, stores users in a database,
+multiplies two matrices, tokenises arithmetic, serves a small REST API, logs errors to a file,
+checks for balanced brackets, loads a configuration, hashes a password
 """
 LANGUAGES = ("Python", "Python", "Python", "TypeScript", "JavaScript", "Rust", "Go", "Java", "C++", "Bash")
 CODE_REQUESTS = (

@@ -75,10 +75,14 @@ def rollout(
     return states
 
 
-def _attend(q: Float[Array, "batch heads group length size"], keys: list[Array], values: list[Array], visible: Array) -> Array:
+def _attend(
+    q: Float[Array, "batch heads group length size"], keys: list[Array], values: list[Array], visible: Array
+) -> Array:
     shared = jnp.where(visible[:, None, None], jnp.einsum("bhgqs,bhks->bhgqk", q, keys[0]), -1e30)
     own = [(q * key[:, :, None]).sum(axis=-1, keepdims=True) for key in keys[1:]]
-    top = lax.stop_gradient(jnp.concatenate([shared.max(axis=-1, keepdims=True), *own], axis=-1).max(axis=-1, keepdims=True))
+    top = lax.stop_gradient(
+        jnp.concatenate([shared.max(axis=-1, keepdims=True), *own], axis=-1).max(axis=-1, keepdims=True)
+    )
     weights = jnp.exp(shared - top)
     y, total = jnp.einsum("bhgqk,bhks->bhgqs", weights, values[0]), weights.sum(axis=-1, keepdims=True)
     for score, value in zip(own, values[1:], strict=True):
@@ -86,7 +90,9 @@ def _attend(q: Float[Array, "batch heads group length size"], keys: list[Array],
     return y / total
 
 
-def _feed_forward(mlp: Mlp | MixtureOfExperts, x: Float[Array, "rows hidden"], live: Live) -> Float[Array, "rows hidden"]:
+def _feed_forward(
+    mlp: Mlp | MixtureOfExperts, x: Float[Array, "rows hidden"], live: Live
+) -> Float[Array, "rows hidden"]:
     """The serving kernels loop over the experts in use, and such a loop has no gradient."""
     if isinstance(mlp, Mlp):
         return mlp(x, live)
@@ -95,7 +101,9 @@ def _feed_forward(mlp: Mlp | MixtureOfExperts, x: Float[Array, "rows hidden"], l
     sizes = jnp.bincount(chosen.ravel(), length=len(mlp.experts.down[...]))
 
     def product(inputs: Array, stack: Array) -> Array:
-        return lax.ragged_dot(inputs.astype(stack.dtype), stack.swapaxes(1, 2), sizes, preferred_element_type=jnp.float32)
+        return lax.ragged_dot(
+            inputs.astype(stack.dtype), stack.swapaxes(1, 2), sizes, preferred_element_type=jnp.float32
+        )
 
     rows = order // chosen.shape[1]
     outputs = product(swiglu(product(x[rows], mlp.experts.gate_and_up[...]), live), mlp.experts.down[...])

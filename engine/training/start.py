@@ -16,6 +16,8 @@ from models.checkpoint.weights import Parts, Weights
 from models.mtp import MtpHead
 
 WIDTH = 2  # Of a new head's MLP, in hidden sizes.
+SPREAD = 0.5
+SOLVED_RUNS, RIDGE = 32, 0.02
 
 
 class Start(NamedTuple):
@@ -32,7 +34,7 @@ def read_teacher(trunk: Checkpoint, progress: Progress) -> Teacher:
     return Teacher(matrices[0], matrices[-1])
 
 
-def starting_point(trunk: Checkpoint, head: Head | None, progress: Progress) -> Start:
+def starting_point(trunk: Checkpoint, head: Head | None, teacher: Teacher, store: Store, progress: Progress) -> Start:
     config = trunk.config
     if isinstance(head, NativeHead):
         shapes = tensors_of(lambda weights: MtpHead(weights / head.prefix, config))
@@ -44,12 +46,33 @@ def starting_point(trunk: Checkpoint, head: Head | None, progress: Progress) -> 
     width, choose = WIDTH * config.hidden_size, np.random.default_rng(0)
     tensors = {}
     for name, shape in tensors_of(lambda weights: MtpHead(weights, config, width)).items():
-        drawn = choose.normal(0, 0.5 * shape[-1] ** -0.5, shape) if len(shape) > 1 else np.ones(shape)
+        drawn = choose.normal(0, SPREAD * shape[-1] ** -0.5, shape) if len(shape) > 1 else np.ones(shape)
         tensors[name] = drawn.astype(np.float32)
-    # The trunk's own last norm puts the head's states on the scale that the trunk's head reads.
+    # A new head starts as the best linear map from its inputs to the trunk's next state, which takes
+    # seconds to solve and minutes to learn. The trunk's own last norm puts that on the right scale.
     trunk.fetch({"model.norm.weight": (config.hidden_size,)}, progress)
-    tensors["shared_head.norm.weight"] = trunk.read("model.norm.weight").astype(np.float32)
+    scale = tensors["shared_head.norm.weight"] = trunk.read("model.norm.weight").astype(np.float32)
+    tensors["eh_proj.weight"] = _least_squares(teacher, store, scale)
+    for name in "self_attn.o_proj.weight", "mlp.down_proj.weight":
+        tensors[name][...] = 0
     return Start(tensors, width, True)
+
+
+def _least_squares(teacher: Teacher, store: Store, scale: np.ndarray) -> np.ndarray:
+    def normalised(x: np.ndarray) -> np.ndarray:
+        x = x.astype(np.float32)
+        return x / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + 1e-9)
+
+    hidden, run = len(scale), 2048
+    gram, cross = np.zeros((2 * hidden, 2 * hidden)), np.zeros((2 * hidden, hidden))
+    for start in range(0, store.size, max(run, store.size // SOLVED_RUNS)):
+        lines = store.read([start], run + 1)
+        states, used = lines.states[0], lines.replied[0, 1:]
+        inputs = np.hstack([normalised(teacher.embedding[lines.tokens[0, 1:]]), normalised(states[:-1])])[used]
+        gram += inputs.T @ inputs
+        cross += inputs.T @ normalised(states[1:][used] / np.where(np.abs(scale) > 1e-3, scale, np.inf))
+    ridge = RIDGE * np.trace(gram) / len(gram) + 1e-6
+    return np.linalg.solve(gram + ridge * np.eye(len(gram)), cross).T.astype(np.float32)
 
 
 def divide(start: Start, trunk: Checkpoint) -> tuple[Tensors, Tensors]:
@@ -70,5 +93,5 @@ def divide(start: Start, trunk: Checkpoint) -> tuple[Tensors, Tensors]:
 
 
 def likeliest_tokens(store: Store, vocabulary: int) -> np.ndarray:
-    """Every token, commonest first. Among equals the lower id goes first, since tokenizers merge in order of frequency."""
+    """Every token, commonest first. Among equals the lower id leads: tokenizers merge in order of frequency."""
     return np.argsort(-np.bincount(store.facts().tokens, minlength=vocabulary), kind="stable").astype(np.int32)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -30,7 +30,12 @@ class Store:
         def opened(name: str, width: int, dtype: type) -> tensorstore.TensorStore:
             spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": f"{folder.resolve() / name}/"}}
             layout = tensorstore.ChunkLayout(chunk_shape=[CHUNK, width])
-            options = {"dtype": dtype, "shape": [CAPACITY, width], "chunk_layout": layout, "context": context}
+            options: dict[str, Any] = {
+                "dtype": dtype,
+                "shape": [CAPACITY, width],
+                "chunk_layout": layout,
+                "context": context,
+            }
             return tensorstore.open(spec | {"recheck_cached_data": False}, create=True, open=True, **options).result()
 
         self._states, self._facts = opened("states", hidden, ml_dtypes.bfloat16), opened("tokens", 3, np.int32)

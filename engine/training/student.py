@@ -42,9 +42,13 @@ class Teacher:
     def batch(self, lines: Lines, gaps: np.ndarray | int = 0) -> Batch:
         positions = lines.positions[:, 1 : 1 + LENGTH]
         offsets = positions - np.arange(LENGTH)  # Equal along one sequence.
-        visible = np.tril(offsets[:, :, None] == offsets[:, None]) & (positions > 0)[:, None] | np.eye(LENGTH, dtype=bool)
+        visible = np.tril(offsets[:, :, None] == offsets[:, None]) & (positions > 0)[:, None] | np.eye(
+            LENGTH, dtype=bool
+        )
         spans = [slice(1 + step, 1 + step + LENGTH) for step in range(STEPS)]
-        counted = [lines.replied[:, span] & (lines.positions[:, span] == positions + step) for step, span in enumerate(spans)]
+        counted = [
+            lines.replied[:, span] & (lines.positions[:, span] == positions + step) for step, span in enumerate(spans)
+        ]
         arrays = self.embedding[lines.tokens[:, 1:]].astype(np.float32), lines.states.astype(np.float32)
         return Batch(*jax.device_put((*arrays, (positions + gaps).astype(np.int32), visible, np.stack(counted))))
 
@@ -78,7 +82,9 @@ class Student:
         stride = BATCHES[0] * LENGTH
         starts = [range(start, start + stride, LENGTH) for start in range(0, store.size, stride)][: -(-most // stride)]
         batches = [self._teacher.batch(store.read(list(run), LENGTH + STEPS)) for run in starts]
-        return Examiner(lambda tensors, batch: self._guess(tensors, self._fixed[0], batch), batches, self._teacher, tokens)
+        return Examiner(
+            lambda tensors, batch: self._guess(tensors, self._fixed[0], batch), batches, self._teacher, tokens
+        )
 
     def _rollout(self, tensors: Tensors, frozen: Tensors, batch: Batch, batches: Sequence[int]) -> list[Array]:
         head, before = build({**frozen, **tensors}, self._config, self._width), batch.states[:, :LENGTH]
@@ -109,7 +115,10 @@ class Examiner:
 
     def __init__(self, guess: Any, batches: list[Batch], teacher: Teacher, tokens: np.ndarray) -> None:
         self._guess, self._batches, self._tokens = guess, batches, tokens
-        self._head, whole = jnp.asarray(teacher.head[tokens].astype(np.float32)), jnp.asarray(teacher.head.astype(np.float32))
+        self._head, whole = (
+            jnp.asarray(teacher.head[tokens].astype(np.float32)),
+            jnp.asarray(teacher.head.astype(np.float32)),
+        )
         self._right = [np.asarray(_first_choices(batch.states[:, 1:], whole)) for batch in batches]
 
     def agreement(self, tensors: Tensors) -> list[float]:

@@ -63,7 +63,9 @@ class TrainedHead:
         self._folder, self._config, self.manifest = folder, trunk.config, _read_manifest(folder / MANIFEST)
         self.identity = self.manifest.weights
         if (self.manifest.fingerprint, self.manifest.digest) != identify(trunk):
-            raise ModelError(f"the MTP head in {folder} was trained for {self.manifest.model}, which is not {trunk.name}")
+            raise ModelError(
+                f"the MTP head in {folder} was trained for {self.manifest.model}, which is not {trunk.name}"
+            )
 
     def tensors(self) -> dict[str, np.ndarray]:
         import orbax.checkpoint as orbax  # Slow to import, and few stages need it.
@@ -121,7 +123,12 @@ def save_head(
 
     fingerprint, digest = identify(trunk)
     manifest = Manifest(
-        model=trunk.name, fingerprint=fingerprint, digest=digest, width=width, weights=_name(tensors), agreement=agreement
+        model=trunk.name,
+        fingerprint=fingerprint,
+        digest=digest,
+        width=width,
+        weights=_name(tensors),
+        agreement=agreement,
     )
     if not (folder / manifest.weights).exists():
         with orbax.PyTreeCheckpointer() as checkpointer:

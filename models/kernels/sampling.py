@@ -109,7 +109,7 @@ def _filter_and_perturb(logits: Array, settings: dict[str, Array], rows: Rows) -
     floor = jnp.maximum(floor, jnp.log(settings["min_p"]))
 
     first = _scramble(settings["key_low"] ^ _scramble(rows.positions[:, None].astype(jnp.uint32) + 1))
-    second = _scramble(settings["key_high"] + first)
+    second = _scramble(settings["key_high"] + _scramble(first))
     bits = _scramble(_scramble(jnp.arange(scores.shape[1], dtype=jnp.uint32) + first) ^ second) >> 9
     uniform = (bits.astype(jnp.float32) + 0.5) * 2.0**-23
     return jnp.where(scores >= floor, scores - jnp.log(-jnp.log(uniform)), -jnp.inf)

@@ -5,7 +5,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-STORAGE = {"float32": np.dtype(np.float32), "bfloat16": np.dtype(np.uint16)}
+STORAGE: dict[str, np.dtype] = {"float32": np.dtype(np.float32), "bfloat16": np.dtype(np.uint16)}
 
 
 def widen(stored: Array) -> Array:

@@ -12,7 +12,9 @@ from models.layers.norm import RmsNorm
 
 
 class DecoderLayer(nnx.Module):
-    def __init__(self, weights: Weights, config: ModelConfig, attention: Attention, mlp: Mlp | MixtureOfExperts) -> None:
+    def __init__(
+        self, weights: Weights, config: ModelConfig, attention: Attention, mlp: Mlp | MixtureOfExperts
+    ) -> None:
         self.attention_norm = RmsNorm(weights / "input_layernorm", config.hidden_size, config.rms_norm_eps)
         self.attention = attention
         self.mlp_norm = RmsNorm(weights / "post_attention_layernorm", config.hidden_size, config.rms_norm_eps)

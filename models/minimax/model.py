@@ -34,7 +34,9 @@ class MiniMaxConfig(ModelConfig):
 
     def layer(self, weights: Weights, index: int) -> DecoderLayer:
         block, hidden, count = weights / "block_sparse_moe", self.hidden_size, self.num_local_experts
-        router = Router(block, bias="e_score_correction_bias", hidden=hidden, experts=count, picks=self.num_experts_per_tok)
+        router = Router(
+            block, bias="e_score_correction_bias", hidden=hidden, experts=count, picks=self.num_experts_per_tok
+        )
         experts = Experts(block / "experts", count, hidden, self.intermediate_size, gate="w1", up="w3", down="w2")
         attention = Attention(weights / "self_attn", self, qk_norm="projection")
         return DecoderLayer(weights, self, attention, MixtureOfExperts(router, experts))

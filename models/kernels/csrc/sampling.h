@@ -85,7 +85,8 @@ inline void filter_and_perturb(std::vector<float>& scores, const Settings& setti
   }
   floor = std::max(floor, std::log(settings.min_p));
 
-  const uint32_t first = scramble(settings.key[0] ^ scramble(position)), second = scramble(settings.key[1] + first);
+  const uint32_t first = scramble(settings.key[0] ^ scramble(position));
+  const uint32_t second = scramble(settings.key[1] + scramble(first));
   Words tokens;
   for (int i = 0; i < kWidth; ++i) tokens[i] = i;
   for (size_t i = 0; i < scores.size(); i += kWidth, tokens += kWidth) {

@@ -1,0 +1,188 @@
+"""One training run: gather, then teach, within a budget of minutes that spans any number of interrupts.
+
+All that is needed to resume is under `OUT/training`, which can be deleted once the head is good enough.
+"""
+
+import dataclasses
+import logging
+import math
+import os
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import numpy as np
+import orbax.checkpoint as orbax
+from pydantic import BaseModel, ValidationError
+
+from engine.corpus import Conversation
+from engine.errors import SettingsError
+from engine.progress import Bars
+from engine.service import Service
+from engine.settings import Settings
+from engine.training.gather import Gatherer
+from engine.training.rollout import Tensors
+from engine.training.start import divide, likeliest_tokens, read_teacher, starting_point
+from engine.training.store import Store
+from engine.training.student import Student
+from models.checkpoint.checkpoint import Checkpoint
+from models.checkpoint.heads import Head, identify, save_head
+
+log = logging.getLogger(__name__)
+
+GATHERING_SHARE = 0.5
+NEW_RATE, TUNING_RATE = 2e-3, 2e-4  # At a hidden size of 512; wider models get less.
+WARM_UP_STEPS, DECAY_SHARE = 20, 0.7
+TAUGHT_SHARE, DRAFT_SHARE = 1 / 12, 1 / 6  # Of the vocabulary: what the loss ranks, and what the head may guess.
+SMALLEST_VOCABULARY = 2048
+LEAST_TOKENS = 500  # Gathering goes on past its time until it has this many.
+EXAM_TOKENS = 6000
+SAVE_SECONDS = 120.0
+
+
+class Journal(BaseModel):
+    """How far the run has come."""
+
+    format: Literal[1] = 1
+    model: str
+    identity: tuple[str, str]
+    gathering_seconds: float = 0.0
+    teaching_seconds: float = 0.0
+    asked: int = 0
+    sizes: tuple[int, int] = (0, 0)  # Of the training store, and the held-out one.
+
+
+@dataclasses.dataclass
+class Run:
+    trunk: Checkpoint
+    out: Path
+    seconds: float
+    interrupted: threading.Event
+
+    def __post_init__(self) -> None:
+        self._folder, self._bars = self.out / "training", Bars()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self.journal = self._read_journal()
+        names, hidden = ("train", "held-out"), self.trunk.config.hidden_size
+        self._train, self._held_out = (
+            Store(self._folder / n, hidden, s) for n, s in zip(names, self.journal.sizes, strict=True)
+        )
+
+    def gather(self, settings: Settings, corpus: Sequence[Conversation]) -> None:
+        """Loading the model is not counted: for a big one it would be most of a short budget."""
+        journal, budget = self.journal, GATHERING_SHARE * self.seconds
+        if journal.gathering_seconds >= budget and self._train.size:
+            return
+        service = Service(settings)
+        gatherer = Gatherer(service, corpus, self._train, self._held_out, journal.asked)
+        try:
+            service.wait_until_ready(settings.stage_timeout, self.interrupted)
+            log.info("gathering the model's own replies: %s", service.summary())
+            began, saved = time.monotonic() - journal.gathering_seconds, time.monotonic()
+            for _ in gatherer.pieces():
+                journal.gathering_seconds, journal.asked = time.monotonic() - began, gatherer.asked
+                self._bars.of("gathering")(
+                    f"{gatherer.tokens:,} tokens", int(journal.gathering_seconds), math.ceil(budget)
+                )
+                if self.interrupted.is_set() or (
+                    journal.gathering_seconds >= budget and gatherer.tokens > LEAST_TOKENS
+                ):
+                    break
+                if time.monotonic() - saved > SAVE_SECONDS:
+                    saved = self._write_journal()
+        finally:
+            self._bars.close()
+            service.close()
+            gatherer.finish()
+            self._write_journal()
+
+    def teach(self, head: Head | None) -> None:
+        if not self._train.size:
+            raise SettingsError("the model wrote no replies to learn from; give more --minutes or other --data")
+        journal, config = self.journal, self.trunk.config
+        began, budget = time.monotonic() - journal.teaching_seconds, self.seconds - journal.gathering_seconds
+        teacher = read_teacher(self.trunk, self._bars.of("trainer"))
+        start = starting_point(self.trunk, head, teacher, self._train, self._bars.of("trainer"))
+        tokens = likeliest_tokens(self._train, config.vocab_size)
+        taught, drafted = (
+            tokens[: max(int(share * len(tokens)), SMALLEST_VOCABULARY)] for share in (TAUGHT_SHARE, DRAFT_SHARE)
+        )
+        tensors, frozen = divide(start, self.trunk)
+        student = Student(config, start.width, frozen, teacher, taught)
+        examiner = student.examiner(self._held_out, drafted, EXAM_TOKENS)
+        peak = (NEW_RATE if start.new else TUNING_RATE) * min(1, 512 / config.hidden_size)
+        self._bars.close()
+        log.info("%s on %s tokens", "training a new head" if start.new else "tuning the head", f"{self._train.size:,}")
+
+        with orbax.CheckpointManager((self._folder / "checkpoints").resolve(), options=_KEEP_ONE) as checkpoints:
+            state: Any = tensors, student.optimiser.init(tensors)
+            if step := checkpoints.latest_step() or 0:
+                state = _restore(checkpoints, step, state)
+                log.info("resuming from step %d", step)
+
+            def save(tensors: Tensors) -> float:
+                """Returns the seconds that it took."""
+                before = time.monotonic()
+                if step > (checkpoints.latest_step() or 0):
+                    checkpoints.save(step, args=orbax.args.StandardSave(state))
+                agreement = examiner.agreement(tensors)
+                stored = start.tensors | jax.device_get(dict(tensors))
+                stored |= {"draft_tokens": drafted, "draft_head.weight": teacher.head[drafted]}
+                save_head(self.out, self.trunk, stored, start.width, agreement)
+                journal.teaching_seconds = time.monotonic() - began
+                self._write_journal()
+                self._bars.close()
+                by_depth = ", ".join(f"{share:.1%}" for share in agreement) or "too little text to tell"
+                log.info("step %d: held-out agreement by depth: %s", step, by_depth)
+                return time.monotonic() - before
+
+            closing, saved, first = save(state[0]), time.monotonic(), step
+            while not self.interrupted.is_set() and (left := budget - closing - (time.monotonic() - began)) > 0:
+                step += 1
+                rate = peak * min((step - first) / WARM_UP_STEPS, 1, left / (DECAY_SHARE * budget))
+                *updated, loss = student.step(state[0], state[1], self._train, step, rate)
+                if not np.isfinite(loss):
+                    raise SettingsError(f"the loss is not finite at step {step}; {self.out} has the last good head")
+                state = tuple(updated)
+                self._bars.of("training")(f"step {step}, loss {loss:.2f}", int(budget - left), math.ceil(budget))
+                if time.monotonic() - saved > max(SAVE_SECONDS, 30 * closing) and left > SAVE_SECONDS / 2:
+                    closing, saved = save(state[0]), time.monotonic()
+            if step > first:
+                save(state[0])
+
+    def _read_journal(self) -> Journal:
+        path, identity = self._folder / "journal.json", identify(self.trunk)
+        if not path.exists():
+            return Journal(model=self.trunk.name, identity=identity)
+        try:
+            journal = Journal.model_validate_json(path.read_bytes())
+        except ValidationError:
+            raise SettingsError(
+                f"{path} is damaged or from a newer Farstage; delete {self._folder} to start anew"
+            ) from None
+        if journal.identity != identity:
+            raise SettingsError(f"{self.out} holds a run for {journal.model}; choose another --out")
+        return journal
+
+    def _write_journal(self) -> float:
+        self.journal.sizes = self._train.size, self._held_out.size
+        partial = self._folder / "journal.partial"
+        partial.write_text(self.journal.model_dump_json(indent=2), encoding="utf-8")
+        os.replace(partial, self._folder / "journal.json")
+        return time.monotonic()
+
+
+_KEEP_ONE = orbax.CheckpointManagerOptions(
+    max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
+)
+
+
+def _restore(checkpoints: orbax.CheckpointManager, step: int, like: Any) -> Any:
+    try:
+        return checkpoints.restore(step, args=orbax.args.StandardRestore(like))
+    except (ValueError, OSError):
+        cause = "is damaged, or is of a run that started from another --mtp-head"
+        raise SettingsError(f"the checkpoint in {checkpoints.directory} {cause}") from None

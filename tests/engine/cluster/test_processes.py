@@ -1,0 +1,136 @@
+"""`engine.serve` as users start it: in any order, with wrong settings, and with stages that vanish."""
+
+import json
+import os
+import signal
+import socket
+import threading
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from engine import Engine, Sampling, SettingsError, StageError
+from tests import tiny
+from tests.helpers import Process, finish, free_port, health, run_module, wait_for
+from transport.emulator import Emulator, Link
+
+GREEDY = Sampling(temperature=0, max_tokens=26)
+
+
+@pytest.fixture(scope="module")
+def common(alphabet_model, cache_dir):
+    return "--model", alphabet_model, "--cache-dir", cache_dir
+
+
+@pytest.fixture(scope="module")
+def worker(common):
+    with Process(*common, "--listen", "127.0.0.1:0") as process:
+        yield process.says(r"listening on (\S+),")[1]
+
+
+def digits(url):
+    return httpx.post(f"{url}/v1/completions", json={"prompt": "0", "temperature": 0}).json()["choices"][0]["text"]
+
+
+def test_three_stages_start_in_any_order_and_outlast_the_loss_of_one(common):
+    port, peers = free_port(), [f"127.0.0.1:{free_port()}" for _ in range(2)]
+    url = f"http://127.0.0.1:{port}"
+    with Process(*common, "--port", port, "--peers", ",".join(peers), "--split", "1,1,2") as first:
+        first.says(rf"stage 1 \({peers[0]}\): connection refused; trying again")
+        assert (health(url).status_code, peers[0] in health(url).text) == (503, True)
+        with Process(*common, "--listen", peers[1]):
+            with Process(*common, "--listen", peers[0]) as middle:
+                first.says(r"ready at .*: 1\+1\+2 layers .* speculation mtp-ngram")
+                assert digits(url) == "123456789"
+                client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+                stream = client.completions.create(
+                    model="", prompt=":", max_tokens=500, stream=True, extra_body={"speculation": "off"}
+                )
+                next(stream)
+                middle.popen.kill()
+                with pytest.raises(openai.APIError, match=rf"stage 1 \({peers[0]}\)"):
+                    list(stream)
+            assert (
+                health(url).status_code == httpx.post(f"{url}/v1/completions", json={"prompt": "0"}).status_code == 503
+            )
+            with Process(*common, "--listen", peers[0]):
+                wait_for(lambda: health(url).status_code == 200)
+                assert digits(url) == "123456789"
+
+
+def test_a_short_stall_changes_nothing_and_a_long_one_is_an_error(alphabet_model, cache_dir, worker):
+    link = Emulator(worker, Link(rtt_ms=20))
+    with Engine(alphabet_model, cache_dir=cache_dir, peers=[link.address], stage_timeout=5, speculation="off") as llm:
+        pieces = llm.complete(":", GREEDY)
+        text = next(pieces).text
+        link.flowing.clear()
+        threading.Timer(2, link.flowing.set).start()
+        assert text + "".join(piece.text for piece in pieces) == "abcdefghijklmnopqrstuvwxyz"
+        link.flowing.clear()
+        with pytest.raises(StageError, match=r"no reply for 5 s from stage 1"):
+            list(llm.complete(":", GREEDY))
+    link.close()
+
+
+def test_a_worker_serves_one_stage_0_at_a_time(alphabet_model, cache_dir, worker):
+    with Engine(alphabet_model, cache_dir=cache_dir, peers=[worker]) as llm:
+        with pytest.raises(StageError, match="busy serving another stage 0"):
+            Engine(alphabet_model, cache_dir=cache_dir, peers=[worker], stage_timeout=1)
+        assert len(finish(llm.complete(":", GREEDY))[0]) == 26
+
+
+def test_a_worker_with_another_model_is_refused_in_words(checkpoint, alphabet_model, cache_dir, worker, tmp_path):
+    with pytest.raises(StageError, match=r"stage 1 .* it has another model"):
+        Engine(checkpoint("llama")[1], cache_dir=cache_dir, peers=[worker])
+    same_shape = tiny.oracle("glm", seed=1, hidden_size=tiny.VOCAB, num_attention_heads=2, tie_word_embeddings=False)
+    with pytest.raises(StageError, match="its weights are not ours"):
+        Engine(tiny.save(same_shape, tmp_path), cache_dir=cache_dir, peers=[worker])
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_process_is_left_behind(common, ending):
+    with Process(*common, "--port", 0, "--local-stages", 3) as server:
+        server.url()
+        children = psutil.Process(server.popen.pid).children()
+        assert len(children) == 2
+        os.killpg(server.popen.pid, ending)  # As a terminal does, to the group that this test started.
+        server.ended()
+        wait_for(lambda: not any(child.is_running() and child.status() != psutil.STATUS_ZOMBIE for child in children))
+        assert "Traceback" not in "".join(server.log)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--model ./nowhere", "./nowhere: no such folder"),
+        ("--local-stages 2 --split 1,1", "--split adds up to 2 layers"),
+        ("--split 2,2", "--split has 2 numbers, and the pipeline has 1"),
+        ("--split two", "invalid comma-separated int"),
+        ("--peers nowhere", "--peers: 'nowhere' is not HOST:PORT"),
+        ("--link-rtt-ms 5", "give --local-stages 2 or more"),
+        ("--port 70000", "70000: a port is between"),
+        ("--port {taken}", "address already in use"),
+        ("--listen 127.0.0.1:{taken}", "address already in use"),
+        ("--listen 0.0.0.0:0", "add --insecure"),
+        ("--listen 127.0.0.1:0 --speculation off", "--speculation is stage 0's to set"),
+        ("--kv-cache-gib 1e-4 --max-context 500", "raise --kv-cache-gib"),
+    ],
+)
+def test_a_wrong_setting_is_one_line(common, arguments, message):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = [] if "--listen" in arguments else ["--port", 0]
+        done = run_module("engine.serve", *common, *port, *arguments.format(taken=taken.getsockname()[1]).split())
+    assert done.returncode != 0
+    assert done.stderr.count("\n") == 1, done.stderr
+    assert message in done.stderr
+
+
+def test_sampling_defaults_and_stop_tokens_come_from_the_checkpoint(tmp_path, cache_dir):
+    folder = tiny.save(tiny.successor_model({97: 98, 98: 99, 99: 100}), tmp_path)
+    (folder / "generation_config.json").write_text(json.dumps({"top_k": 1, "eos_token_id": [99]}))
+    with Engine(folder, cache_dir=cache_dir) as llm:
+        assert finish(llm.complete("a", Sampling(temperature=99)))[0] == [98, 99]
+    with pytest.raises(SettingsError, match="--max-batch"):
+        Engine(folder, max_batch=0)

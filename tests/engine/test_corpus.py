@@ -1,0 +1,45 @@
+import json
+
+import pytest
+
+from engine import SettingsError
+from engine.corpus import read_corpus
+
+RECORDS = [{"prompt": "Café?"}, {"turns": ["a\u2028b", "later"]}, {"messages": [{"role": "user", "content": "c"}]}]
+FORMS = {
+    "a.jsonl": "\n\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS) + "\n",
+    "a.json": json.dumps(RECORDS, indent=2),
+    "a.txt": "Café?\n\n a\u2028b \nc",
+    "no-suffix": "\n".join(map(json.dumps, RECORDS)),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
+)
+def test_every_form_reads_alike(tmp_path, name, encoding, newline):
+    (tmp_path / name).write_text(FORMS[name], encoding, newline=newline)
+    assert read_corpus(tmp_path / name) == [[{"role": "user", "content": text}] for text in ("Café?", "a\u2028b", "c")]
+
+
+def test_a_conversation_gives_a_prompt_for_each_answer(tmp_path):
+    messages = [{"role": role, "content": "x"} for role in ("system", "user", "assistant", "user", "assistant")]
+    (tmp_path / "a.json").write_text(json.dumps({"messages": messages}))
+    assert read_corpus(tmp_path / "a.json") == [messages[:2], messages[:4]]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b'{"prompt": "a"}\n\n{"prompt": \n', "line 3: not valid JSON"),
+        (b'{"prompt": "a"}\n{"text": "b"}\n', "line 2: a record needs"),
+        (b'[\n{"prompt": "a"},\n]', "line 3: not valid JSON"),
+        (b'{"prompt": "a"}\n{"prompt": "\xe9"}', "line 2: not UTF-8"),
+        (b"\n", "holds no prompts"),
+    ],
+)
+def test_a_bad_record_is_named(tmp_path, data, message):
+    (tmp_path / "a.jsonl").write_bytes(data)
+    with pytest.raises(SettingsError, match=message):
+        read_corpus(tmp_path / "a.jsonl")

@@ -1,0 +1,176 @@
+"""The Python API over real stage processes: speculation changes the trips, and never the tokens."""
+
+import concurrent.futures
+import json
+import shutil
+
+import jax
+import pytest
+import safetensors.torch
+import torch
+
+from engine import Engine, ModelError, RequestError, Sampling, SettingsError, Speculation, StageError
+from tests import tiny
+from tests.helpers import SMOL, finish, random_tokens
+
+PROMPT = random_tokens(35) * 2
+GREEDY = Sampling(temperature=0, max_tokens=60, ignore_eos=True)
+SEEDED = Sampling(
+    temperature=0.4,
+    top_k=4,
+    top_p=0.9,
+    repetition_penalty=1.05,
+    frequency_penalty=0.02,
+    seed=3,
+    max_tokens=60,
+    ignore_eos=True,
+)
+KNOBS = [
+    {},
+    {"window": 1, "fixed_window": True},
+    {"window": 5, "fixed_window": True},
+    {"window": 63, "fixed_window": True},
+]
+STRATEGIES = ["ngram", "mtp", "mtp-ngram", "draft"]
+
+
+@pytest.fixture(scope="module", params=[1, 2, 3], ids=lambda stages: f"{stages}-stages")
+def glm(request, checkpoint, cache_dir):
+    """Its draft model is itself, in a copy with one layer fewer, so that it is right only some of the time."""
+    folder = checkpoint("glm")[1]
+    shallow = shutil.copytree(folder, folder.with_name(f"shallow-{request.param}"))
+    (shallow / "config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text()) | {"num_hidden_layers": 3})
+    )
+    link = {"link_rtt_ms": 2, "link_jitter_ms": 1} if request.param > 1 else {}
+    with Engine(
+        folder,
+        cache_dir=cache_dir,
+        local_stages=request.param,
+        speculation=Speculation.auto(draft_model=shallow),
+        **link,
+    ) as llm:
+        yield llm
+
+
+def test_greedy_text_is_what_transformers_generates(glm, checkpoint):
+    expected = checkpoint("glm")[0].generate(
+        torch.tensor([PROMPT]), do_sample=False, max_new_tokens=60, eos_token_id=None
+    )
+    assert finish(glm.complete(PROMPT, GREEDY, Speculation.off()))[0] == expected[0, len(PROMPT) :].tolist()
+
+
+@pytest.mark.parametrize("sampling", [GREEDY, SEEDED], ids=["greedy", "seeded"])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_speculative_equals_plain(glm, strategy, sampling):
+    plain, _ = finish(glm.complete(PROMPT, sampling, Speculation.off()))
+    for knobs, in_flight in zip(KNOBS, [None, 6, 1, 3], strict=True):
+        speculation = Speculation(strategy=strategy, max_in_flight=None if strategy == "mtp" else in_flight, **knobs)
+        tokens, timings = finish(glm.complete(PROMPT, sampling, speculation))
+        assert tokens == plain
+        assert timings.draft_n > 0 or not knobs
+
+
+def test_batched_equals_alone_and_nothing_compiles(glm):
+    compiles = []
+    jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compiles.append(event))
+
+    def reply(number):
+        sampling = SEEDED.model_copy(update={"seed": number, "logprobs": 2, "logit_bias": {number: 1.0}})
+        pieces = glm.complete(
+            random_tokens(5 + 9 * number, number), sampling, Speculation(strategy=STRATEGIES[number % 4])
+        )
+        return [(entry.token_id, entry.logprob, entry.top) for piece in pieces for entry in piece.logprobs]
+
+    with concurrent.futures.ThreadPoolExecutor(20) as threads:
+        assert list(threads.map(reply, range(20))) == list(map(reply, range(20)))
+    assert not compiles
+    jax.jit(lambda x: x + 1)(1)
+    assert compiles, "the listener would have heard a compile"
+
+
+def test_seeds_differ_and_a_reply_stops_at_the_end_of_the_context(glm):
+    replies = [finish(glm.complete([1] * 490, Sampling(seed=seed, ignore_eos=True)))[0] for seed in (1, 2, None, None)]
+    assert {len(reply) for reply in replies} == {22}
+    assert len(set(map(tuple, replies))) == 4
+    with pytest.raises(RequestError, match="maximum context length is 512 tokens, and the prompt has 512"):
+        next(glm.complete([1] * 512))
+
+
+@pytest.mark.parametrize("family", ["llama", "minimax"])
+def test_other_families_split_speculate_and_are_pre_empted(checkpoint, cache_dir, family):
+    folder, prompts = checkpoint(family)[1], [random_tokens(20, seed) * 2 for seed in range(4)]
+    with Engine(folder, cache_dir=cache_dir, dtype="bfloat16", speculation="off") as whole:
+        expected = [finish(whole.complete(prompt, SEEDED))[0] for prompt in prompts]
+    cramped = {
+        "local_stages": 2,
+        "split": [1, 3],
+        "kv_cache_gib": 1e-4,
+        "speculation": Speculation.ngram(fixed_window=True),
+    }
+    with (
+        Engine(folder, cache_dir=cache_dir, dtype="bfloat16", **cramped) as split,
+        concurrent.futures.ThreadPoolExecutor() as threads,
+    ):
+        assert list(threads.map(lambda prompt: finish(split.complete(prompt, SEEDED))[0], prompts)) == expected
+
+
+def test_every_strategy_saves_trips(alphabet_model, cache_dir):
+    """The first 26 letters are new text, which only a model can guess; the rest repeat them."""
+    speculation = Speculation.auto(draft_model=alphabet_model)
+    with Engine(alphabet_model, cache_dir=cache_dir, local_stages=2, link_rtt_ms=40, speculation=speculation) as llm:
+
+        def trips(strategy, count):
+            tokens, timings = finish(
+                llm.complete(":", Sampling(temperature=0, max_tokens=count), Speculation(strategy=strategy))
+            )
+            assert bytes(tokens) == (b"abcdefghijklmnopqrstuvwxyz" * 5)[:count]
+            return timings.round_trips
+
+        assert trips("off", 26) == trips("ngram", 26) == 25
+        assert max(trips(strategy, 26) for strategy in ("mtp", "mtp-ngram", "draft")) < 13
+        assert trips("ngram", 130) < 45
+
+
+def test_a_real_model_copies_in_few_trips(cache_dir):
+    text = "The ferry leaves at nine, calls at both islands, and is back before the evening tide turns."
+    messages, sampling = (
+        [{"role": "user", "content": f"Repeat this exactly: {text}"}],
+        Sampling(temperature=0, max_tokens=40),
+    )
+    with Engine(SMOL, cache_dir=cache_dir, local_stages=2, link_rtt_ms=25) as llm:
+        plain, fast = (
+            list(llm.chat(messages, sampling, how)) for how in (Speculation.off(), Speculation.ngram(fixed_window=True))
+        )
+    assert "".join(piece.text for piece in plain) == "".join(piece.text for piece in fast)
+    assert fast[-1].timings.round_trips < plain[-1].timings.round_trips / 2
+
+
+def test_a_copy_without_its_mtp_layer_can_borrow_the_originals(alphabet_model, checkpoint, cache_dir, tmp_path):
+    copy = shutil.copytree(alphabet_model, tmp_path / "copy")
+    index = json.loads((copy / "model.safetensors.index.json").read_text())
+    index["weight_map"] = {name: file for name, file in index["weight_map"].items() if file != "mtp.safetensors"}
+    (copy / "model.safetensors.index.json").write_text(json.dumps(index))
+    (copy / "mtp.safetensors").unlink()
+    with pytest.raises(SettingsError, match="ships no MTP weights; give --mtp-head"):
+        Engine(copy, cache_dir=cache_dir, speculation=Speculation.mtp())
+    with pytest.raises(ModelError, match="was made for that model"):
+        Engine(copy, cache_dir=cache_dir, speculation=Speculation.mtp(checkpoint("glm")[1]))
+    with Engine(copy, cache_dir=cache_dir, speculation=Speculation.mtp(alphabet_model, fixed_window=True)) as llm:
+        assert finish(llm.complete(":", Sampling(temperature=0, max_tokens=19)))[1].round_trips == 2
+
+
+def test_a_draft_model_with_another_vocabulary_is_refused(checkpoint, cache_dir, tmp_path):
+    other = shutil.copytree(checkpoint("llama")[1], tmp_path / "other")
+    tiny.write_tokenizer(other, extra=["<new>"])
+    with pytest.raises(SettingsError, match="has another vocabulary"):
+        Engine(checkpoint("glm")[1], cache_dir=cache_dir, speculation=Speculation.draft(other))
+
+
+def test_damaged_weights_give_an_error_and_no_text(checkpoint, cache_dir, tmp_path):
+    folder = shutil.copytree(checkpoint("llama")[1], tmp_path / "damaged")
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    tensors["model.layers.1.mlp.down_proj.weight"][0, 0] = torch.nan
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    with Engine(folder, cache_dir=cache_dir) as llm, pytest.raises(StageError, match="non-finite"):
+        next(llm.complete("Hello"))

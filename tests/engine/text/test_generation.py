@@ -1,0 +1,68 @@
+"""What a reader sees when several tokens are accepted at once."""
+
+import itertools
+
+import pytest
+
+from engine.generation import Generation
+from engine.scheduler.sequence import Request, Token, Update
+from engine.window import LaneSettings
+
+EOS = b"<eos>"
+
+
+class Spelling:
+    """A tokenizer whose tokens are their own bytes."""
+
+    token_bytes = staticmethod(bytes)
+    is_special = staticmethod(lambda token: False)
+
+
+def read(windows, stops=(), finish="length"):
+    request, pieces = Request([1], 99, frozenset([EOS]), LaneSettings(logprobs=True), None), []
+    generation = Generation(request, stops, Spelling, pieces.append)
+    for number, window in enumerate(windows, 1):
+        tokens = [Token(token, "ngram", -1.0, ()) for token in window]
+        if generation.advance(
+            Update(request, tokens, finish if number == len(windows) else None, 0, 0, 0, (0, b"")), 1
+        ):
+            break
+    return pieces
+
+
+def test_nothing_past_a_stop_is_sent_or_counted():
+    (piece,) = read([[b"a", b";", b"b", b"c", b"d"], [b"e"]], [";"])
+    assert (piece.text, piece.finish_reason) == ("a", "stop")
+    assert (
+        len(piece.logprobs) == len(piece.token_ids) == piece.timings.predicted_n == piece.timings.draft_n_accepted == 2
+    )
+
+
+def test_the_start_of_a_stop_is_never_streamed():
+    assert [piece.text for piece in read([[b"x", b"EN"], [b"D", b"y"]], ["END"])] == ["x", ""]
+
+
+def test_a_false_start_is_released():
+    assert [piece.text for piece in read([[b"xEN"], [b"E"], [b"NE"]], ["END"])] == ["x", "EN", "ENE"]
+
+
+@pytest.mark.parametrize("cut", range(7))
+def test_overlapping_stops_give_the_same_text_however_it_is_cut(cut):
+    pieces = read([[b"xabcde"[:cut]], [b"xabcde"[cut:]]], ["abcd", "bc"])
+    assert "".join(piece.text for piece in pieces) == "xa"
+
+
+def test_the_end_token_has_no_text():
+    (piece,) = read([[b"ok", EOS]], finish="stop")
+    assert (piece.text, piece.finish_reason) == ("ok", "stop")
+
+
+def test_characters_cut_anywhere_arrive_whole():
+    data = "鬱🦩é".encode()
+    for first, second in itertools.combinations(range(len(data) + 1), 2):
+        pieces = read([[data[:first]], [data[first:second]], [data[second:]]])
+        assert "".join(piece.text for piece in pieces) == "鬱🦩é"
+
+
+def test_a_character_that_never_completes_is_marked():
+    assert read([[b"a\xe9"]])[0].text == "a\ufffd"

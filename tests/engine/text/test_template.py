@@ -1,0 +1,43 @@
+import pytest
+import transformers
+
+from engine import RequestError
+from engine.text.template import ChatTemplate
+from engine.text.tokenizer import Tokenizer
+from models.checkpoint.checkpoint import Checkpoint
+from tests.helpers import SMOL
+
+MESSAGES = [
+    {"role": "system", "content": "Be {{ brief }} & <kind>."},
+    {"role": "user", "content": "鬱🦩é\r\n\t  tabs"},
+    {"role": "assistant", "content": ""},
+    {"role": "user", "content": "More"},
+]
+
+
+@pytest.fixture(scope="module")
+def smol(cache_dir):
+    return Checkpoint(SMOL, cache_dir)
+
+
+@pytest.mark.parametrize("messages", [MESSAGES, MESSAGES[1:2]])
+def test_prompts_and_their_bytes_match_transformers(smol, messages):
+    expected = transformers.AutoTokenizer.from_pretrained(SMOL).apply_chat_template(
+        messages, add_generation_prompt=True
+    )
+    text, tokenizer = ChatTemplate(smol).render(messages, {}), Tokenizer(smol)
+    assert tokenizer.encode(text, add_special_tokens=False) == expected["input_ids"]
+    assert b"".join(map(tokenizer.token_bytes, expected["input_ids"])).decode() == text
+
+
+def test_parts_and_developer_messages_are_plain_ones(smol):
+    parts = [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief."}]
+    render = ChatTemplate(smol).render
+    assert render([{"role": "developer", "content": parts}], {}) == render(
+        [{"role": "system", "content": "Be brief."}], {}
+    )
+
+
+def test_an_image_is_refused_by_name(smol):
+    with pytest.raises(RequestError, match=r"messages\.0\.content\.0"):
+        ChatTemplate(smol).render([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], {})

@@ -1,0 +1,140 @@
+"""What many tests do: run a stage, read a reply, start a process, wait for something."""
+
+import contextlib
+import queue
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import httpx
+import numpy as np
+
+from engine.settings import HostSettings
+from engine.stage.assignment import Assignment
+from engine.stage.host import Host
+from engine.stage.stage import Stage
+from engine.window import LaneSettings, Segment, Window, pages_for
+
+ROOT = Path(__file__).parents[1]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PATIENCE = 120
+
+
+class Stages:
+    """A pipeline in this process, with no links."""
+
+    def __init__(self, model, cache_dir, cuts=(), dtype="float32", tuned=True, mtp=False, pages=64):
+        host = Host(HostSettings(model=model, cache_dir=cache_dir), None)
+        if not tuned:
+            host.library = None
+        ends = [0, *cuts, host.checkpoint.config.num_hidden_layers]
+        self.stages = []
+        for start, end in zip(ends, ends[1:], strict=False):  # noqa: RUF007
+            head = "native" if mtp and end == ends[-1] else ""
+            assignment = Assignment(range(start, end), dtype, pages, 4, 256, head)
+            self.stages.append(Stage(host, host.checkpoint, assignment, lambda *_: None))
+
+    def run(self, *segments, **moves):
+        window, x = Window(0, segments, **moves), None
+        for stage in self.stages[:-1]:
+            x, _ = stage.forward(window, x)
+        return self.stages[-1].reply(window, x).answers
+
+    def top(self, tokens, chunks):
+        """The 20 likeliest tokens after each token, and their logprobs, from windows of these sizes."""
+        table, start, answers = list(range(40, 40 - pages_for(len(tokens)), -1)), 0, []
+        for size in chunks:
+            answers += self.run(chain(tokens[start : start + size], start, table, lane=1))
+            start += size
+        ids, logprobs = (
+            [value for a in answers for value in getattr(a, name)] for name in ("top_tokens", "top_logprobs")
+        )
+        return np.reshape(ids, (-1, 20)), np.reshape(logprobs, (-1, 20))
+
+
+def chain(tokens, start, table, lane=0, settings=None, **fields):
+    settings = settings or LaneSettings(logprobs=True, top_logprobs=20)
+    return Segment.chain(
+        lane, tokens, start, table, **{"sampled": len(tokens), "pages": table, "settings": settings} | fields
+    )
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, count).tolist()
+
+
+def finish(pieces):
+    """A reply's tokens, and its timings."""
+    pieces = list(pieces)
+    return [token for piece in pieces for token in piece.token_ids], pieces[-1].timings
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def run_module(module, *arguments):
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=3 * PATIENCE)
+
+
+class Process:
+    """A command of ours, and what it logs."""
+
+    def __init__(self, *arguments, module="engine.serve"):
+        command = [sys.executable, "-m", module, *map(str, arguments)]
+        self.popen = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=ROOT, start_new_session=True)
+        self.log, self._lines = [], queue.SimpleQueue()
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.popen.kill()
+        self.popen.wait()
+
+    def _read(self):
+        for line in self.popen.stderr:
+            self.log.append(line)
+            self._lines.put(line)
+        self._lines.put(None)
+
+    def says(self, pattern):
+        while (line := self._lines.get(timeout=PATIENCE)) is not None:
+            if found := re.search(pattern, line):
+                return found
+        raise AssertionError(f"it ended without saying {pattern!r}: {''.join(self.log)}")
+
+    def url(self):
+        return self.says(r"ready at (\S+)/v1")[1]
+
+    def ended(self):
+        status = self.popen.wait(PATIENCE)
+        self._reader.join(PATIENCE)
+        return status
+
+
+def health(url):
+    with contextlib.suppress(httpx.TransportError):
+        return httpx.get(f"{url}/health")
+
+
+def metric(url, name):
+    """The sum of the series that start with this."""
+    lines = httpx.get(f"{url}/metrics").text.splitlines()
+    return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(name))

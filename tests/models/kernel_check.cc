@@ -1,0 +1,80 @@
+// Holds the kernels against plain loops without JAX, so that they can run under an emulator.
+#include <cstdio>
+#include <random>
+
+#include "attention.h"
+#include "matmul.h"
+#include "sampling.h"
+
+using namespace farstage;
+
+static std::mt19937 generator;
+static int faults = 0;
+
+// Values that bfloat16 holds exactly.
+static std::vector<float> drawn(size_t count) {
+  std::vector<float> values(count);
+  for (float& value : values) value = (int(generator() % 257) - 128) / 128.f;
+  return values;
+}
+
+static void expect(const char* what, double ours, double right) {
+  if (!(std::abs(ours - right) < 1e-4) && faults++ < 5) std::printf("%s: %g, not %g\n", what, ours, right);
+}
+
+template <class T>
+void check_matmul() {
+  const int rows = 13, inputs = 37, outputs = 21;
+  const auto x = drawn(rows * inputs), matrix = drawn(outputs * inputs);
+  std::vector<T> packed(round_up(outputs, kPanel) * inputs);
+  for (int o = 0; o < outputs; ++o) {
+    const int place = sizeof(T) == 4 ? o % kPanel : o % kWidth * 2 + o / kWidth % 2;
+    for (int i = 0; i < inputs; ++i) narrow(matrix[o * inputs + i], &packed[(o / kPanel * inputs + i) * kPanel + place]);
+  }
+  std::vector<float> y(rows * outputs);
+  matmul(x.data(), Panels<T>{packed.data(), inputs, outputs}, rows, y.data());
+  for (int n = 0; n < rows * outputs; ++n)
+    expect("matmul", y[n], std::inner_product(&x[n / outputs * inputs], &x[n / outputs * inputs] + inputs,
+                                              &matrix[n % outputs * inputs], 0.));
+}
+
+template <class T>
+void check_attention() {
+  const int count = 40, size = 22, width = 3 * size;
+  const auto qkv = drawn(count * width);
+  std::vector<int32_t> positions(count), lanes(count), paged(count), pages = {2, 0, 1};
+  std::iota(positions.begin(), positions.end(), 0);
+  std::iota(paged.begin(), paged.end(), 1);
+  std::vector<T> keys(3 * kPage * size), values(keys.size());
+  std::vector<float> y(count * size);
+  const Rows rows{count, positions.data(), lanes.data(), paged.data(), nullptr, pages.data(), 0, 3};
+  attention(Heads{qkv.data(), nullptr, 1, 1, size, 0}, Pool<T>{keys.data(), values.data(), 1, size}, rows, y.data());
+  for (int n = 0; n < count * size; ++n) {
+    const float* query = &qkv[n / size * width];
+    double total = 0, weighted = 0;
+    for (int other = 0; other <= n / size; ++other) {
+      const double weight = std::exp(std::inner_product(query, query + size, &qkv[other * width + size], 0.) / std::sqrt(size));
+      total += weight, weighted += weight * qkv[other * width + 2 * size + n % size];
+    }
+    expect("attention", y[n], weighted / total);
+  }
+}
+
+void check_rowwise() {
+  const int size = 19;
+  const auto x = drawn(2 * size), scale = drawn(size);
+  std::vector<float> y(size);
+  rms_norm(x.data(), scale.data(), 1, size, 0, y.data());
+  const double rms = std::sqrt(std::inner_product(&x[0], &x[size], &x[0], 0.) / size);
+  for (int i = 0; i < size; ++i) expect("norm", y[i], x[i] / rms * scale[i]);
+  swiglu(x.data(), 1, size, y.data());
+  for (int i = 0; i < size; ++i) expect("swiglu", y[i], x[i] / (1 + std::exp(-x[i])) * x[size + i]);
+  for (float value : {1e-7f, .3f, 1.f, 77.f}) expect("log", farstage::log(splat(value))[0], std::log(value));
+}
+
+int main() {
+  Threads::shared().resize(3);
+  check_matmul<float>(), check_matmul<Bfloat16>(), check_attention<float>(), check_attention<Bfloat16>(), check_rowwise();
+  if (!faults) std::printf("width %d: all agree\n", kWidth);
+  return faults > 0;
+}

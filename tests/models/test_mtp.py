@@ -1,0 +1,70 @@
+"""A mistake in the head only lowers acceptance, so its drafts are held against transformers' MTP module."""
+
+import numpy as np
+import pytest
+import torch
+
+from engine.window import LaneSettings
+from tests import tiny
+from tests.helpers import Stages, chain, random_tokens
+
+TABLE = [9, 3, 7, 1, 5, 2, 8]
+
+
+def oracle_chain(model, tokens, depth):
+    """The logits of each draft after `tokens`, whose last is the trunk's newest choice."""
+    layer = tiny.mtp_oracle(model).layers[0]
+    with torch.no_grad():
+        before, after, steps = model.model(torch.tensor([tokens[:-1]])).last_hidden_state, tokens[1:], []
+        for _ in range(depth):
+            embedded, positions = model.model.embed_tokens(torch.tensor([after])), torch.arange(1, len(after) + 1)[None]
+            mask = torch.full((len(after), len(after)), -torch.inf).triu(1)[None, None]
+            state = layer(embedded, before, model.model.rotary_emb(embedded, positions), mask, positions, None)[:, -1:]
+            steps.append(model.lm_head(state)[0, 0])
+            before, after = torch.cat([before, state], dim=1), [*after, int(steps[-1].argmax())]
+    return torch.stack(steps)
+
+
+def assert_drafts(answer, model, tokens):
+    logits = oracle_chain(model, tokens, 4)
+    assert answer.drafts == logits.argmax(-1).tolist()
+    # The winner's probability depends on every logit.
+    np.testing.assert_allclose(answer.draft_confidences, logits.softmax(-1).max(-1).values, rtol=3e-4)
+
+
+@pytest.mark.parametrize(("cuts", "tuned"), [((), True), ((2,), True), ((), False)])
+def test_drafts_match_transformers_after_prefill_and_after_rejects(checkpoint, cache_dir, cuts, tuned):
+    model, folder = checkpoint("glm")
+    stages, tokens = Stages(folder, cache_dir, cuts, tuned=tuned, mtp=True), random_tokens(78)
+    stages.run(chain(tokens[:50], 0, TABLE, sampled=0))
+    (answer,) = stages.run(chain(tokens[50:], 50, TABLE, sampled=1, draft_depth=4))
+    tokens += answer.tokens
+    assert_drafts(answer, model, tokens)
+
+    for right in 2, 0, 3:
+        future = list(tokens)
+        for _ in range(right + 1):
+            future.append(int(tiny.logprobs_of(model, future)[-1].argmax()))
+        wrong = [(future[-1] + 1) % 256, 5, 6]
+        start = len(tokens) - 1
+        (answer,) = stages.run(chain(future[start:-1] + wrong, start, TABLE, draft_depth=4))
+        tokens = future
+        assert_drafts(answer, model, tokens)
+
+
+def test_a_chain_ends_at_its_floor_and_lanes_do_not_mix(checkpoint, cache_dir):
+    stages = Stages(checkpoint("glm")[1], cache_dir, mtp=True)
+    first = chain(random_tokens(20), 0, [0, 1], sampled=1, draft_depth=5)
+    second = chain(random_tokens(9, seed=1), 0, [4], lane=2, sampled=1, draft_depth=5, draft_floor=0.9)
+    (alone,), (other,) = stages.run(first), stages.run(second)
+    assert (len(alone.drafts), len(other.drafts)) == (5, 1)
+    assert [answer.drafts for answer in stages.run(second, first)] == [other.drafts, alone.drafts]
+
+
+def test_drafts_use_the_targets_noise(alphabet_model, cache_dir):
+    """So hot that the noise alone picks the token: a drafter with other noise would never agree."""
+    stages, settings = Stages(alphabet_model, cache_dir, mtp=True), LaneSettings(temperature=50.0, key=11)
+    (first,) = stages.run(chain([97], 0, [0], settings=settings, draft_depth=6))
+    (second,) = stages.run(chain([*first.tokens, *first.drafts[:-1]], 1, [0], settings=settings))
+    assert second.tokens == first.drafts
+    assert len(set(first.drafts) - set(range(97, 123))) >= 4

@@ -1,0 +1,100 @@
+"""The sampler keeps the tokens that transformers' processors keep, and draws them as often as it should."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from models.kernels.library import Live, native_library
+from models.kernels.rows import Rows
+from models.kernels.sampling import SETTINGS, Lanes, sample
+
+VOCAB, DRAWS = 37, 6000
+LOGITS = np.random.default_rng(0).normal(0, 1.5, VOCAB).astype(np.float32)
+CONTEXT = [int(token) for token in np.argsort(-LOGITS)[[0, 1, 1, 2, 2, 2, 30]]]
+
+
+def draw(library, logits=LOGITS, biases=(), keys=None, positions=None, **settings):
+    """One row for each key, all after CONTEXT."""
+    keys = np.arange(DRAWS) if keys is None else keys
+    table, count = np.zeros(len(keys), SETTINGS), len(keys)
+    for name, value in ({"temperature": 1, "top_p": 1, "repetition_penalty": 1, "key_low": keys} | settings).items():
+        table[name] = value
+    table["biases"] = len(biases)
+    tokens, values = (np.tile(column, (count, 1)) for column in zip(*biases, (0, 0.0), strict=True))
+    lanes = Lanes(table.view(np.uint32).reshape(count, -1), tokens.astype(np.int32), values.astype(np.float32))
+    positions = jnp.full(count, len(CONTEXT) - 1) if positions is None else jnp.asarray(positions)
+    zeros = jnp.zeros((count, 1), jnp.int32)
+    rows = Rows(Live(jnp.int32(count), library), positions, jnp.arange(count), positions + 1, zeros, zeros)
+    return jax.device_get(
+        jax.jit(sample)(np.tile(logits, (count, 1)), lanes, np.resize(CONTEXT, 16).astype(np.int32), rows)
+    )
+
+
+@pytest.fixture(params=["tuned", "reference"])
+def sampler(request, cache_dir):
+    return functools.partial(draw, native_library(cache_dir) if request.param == "tuned" else None)
+
+
+def assert_distribution(tokens, logits):
+    expected, seen = torch.as_tensor(logits).softmax(-1).numpy(), np.bincount(tokens, minlength=VOCAB) / len(tokens)
+    assert not seen[expected == 0].any()
+    assert (np.abs(seen - expected) <= 4.5 * np.sqrt(expected / len(tokens)) + 1e-3).all()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"temperature": 0.6, "top_k": 5},
+        {"temperature": 1.4, "top_p": 0.7},
+        {"min_p": 0.2},
+        {"top_k": 1000, "top_p": 1e-9},
+        {"repetition_penalty": 1.7, "temperature": 0.9, "top_k": 12, "top_p": 0.9, "min_p": 0.05},
+    ],
+)
+def test_distribution_matches_transformers(sampler, settings):
+    processors = {
+        "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
+        "temperature": transformers.TemperatureLogitsWarper,
+        "top_k": transformers.TopKLogitsWarper,
+        "top_p": transformers.TopPLogitsWarper,
+        "min_p": transformers.MinPLogitsWarper,
+    }
+    scores = torch.tensor(LOGITS)[None]
+    for name, processor in processors.items():
+        if name in settings:
+            scores = processor(settings[name])(torch.tensor([CONTEXT]), scores)
+    assert_distribution(sampler(**settings).tokens, scores[0])
+
+
+def test_openai_penalties_count_the_output_alone_and_biases_add(sampler):
+    counts, expected = np.bincount(CONTEXT[2:], minlength=VOCAB), LOGITS.copy()
+    expected -= 0.5 * (counts > 0) + 0.4 * counts
+    expected[3] += 2
+    sampled = sampler(presence_penalty=0.5, frequency_penalty=0.4, prompt_length=2, biases=[(3, 2.0)], logprobs=1)
+    assert_distribution(sampled.tokens, expected)
+    own = torch.tensor(LOGITS).log_softmax(-1).numpy()
+    np.testing.assert_allclose(sampled.logprobs, own[sampled.tokens], atol=1e-5)
+    np.testing.assert_array_equal(sampled.top_tokens[0], np.argsort(-LOGITS)[:20])
+
+
+def test_each_position_has_noise_of_its_own(sampler):
+    assert_distribution(sampler(keys=np.zeros(DRAWS), positions=np.arange(DRAWS, dtype=np.int32)).tokens, LOGITS)
+
+
+def test_tuned_and_reference_draw_the_same_tokens(cache_dir):
+    tuned, plain = (draw(library, top_p=0.9) for library in (native_library(cache_dir), None))
+    assert (tuned.tokens != plain.tokens).sum() <= 1
+    np.testing.assert_allclose(tuned.confidences, plain.confidences, atol=1e-3)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_non_finite_logits_are_marked(sampler, poison):
+    assert np.isnan(
+        sampler(np.where(np.arange(VOCAB) == 36, poison, LOGITS).astype(np.float32), keys=[0]).logprobs
+    ).all()

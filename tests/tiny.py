@@ -1,0 +1,134 @@
+"""Tiny checkpoints, written by transformers, with every parameter random."""
+
+import json
+
+import safetensors.torch
+import tokenizers
+import torch
+import transformers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers.modeling_layers import MtpModel
+
+FAMILIES = ("llama", "glm", "minimax")
+VOCAB, LAYERS, EOS = 300, 4, 257
+TEMPLATE = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}<s>:"
+# No size is a multiple of a vector or a panel, so that every kernel meets its ragged edge.
+COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 54,
+    "intermediate_size": 44,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 20,
+    "max_position_embeddings": 512,
+    "bos_token_id": 256,
+    "eos_token_id": EOS,
+}
+
+
+def config_of(family, **changes):
+    half = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.4}
+    if family == "glm":
+        experts = {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 28}
+        own = {"attention_bias": True, "use_qk_norm": True, "first_k_dense_replace": 1, "routed_scaling_factor": 2.5}
+        return transformers.Glm4MoeConfig(**COMMON | experts | own | {"rope_parameters": half} | changes)
+    if family == "minimax":
+        own = {"num_local_experts": 6, "num_experts_per_tok": 2, "rope_parameters": half}
+        return transformers.MiniMaxM2Config(**COMMON | own | changes)
+    return transformers.LlamaConfig(**COMMON | {"tie_word_embeddings": True} | changes)
+
+
+def randomise(module, seed):
+    """Values that bfloat16 holds exactly. Norms and router biases are random too, or a mistake in them would hide."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, tensor in module.state_dict().items():
+        noise = torch.randn(tensor.shape, generator=generator)
+        value = 1 + 0.3 * noise if "norm" in name else noise * (0.2 if tensor.ndim == 1 else tensor.shape[-1] ** -0.5)
+        tensor.copy_(value.bfloat16().float())
+
+
+def oracle(family, seed=0, **changes):
+    model = transformers.AutoModelForCausalLM.from_config(config_of(family, **changes), dtype=torch.float32).eval()
+    randomise(model, seed)
+    return model
+
+
+def mtp_oracle(model):
+    mtp = MtpModel(model, 1).eval()
+    randomise(mtp.layers, seed=7)
+    return mtp
+
+
+def mtp_tensors(mtp):
+    """The layer under the names that GLM's checkpoints give it, with its experts one by one."""
+    tensors = {}
+    for name, tensor in mtp.layers[0].state_dict().items():
+        name = name.removeprefix("mtp_block.").replace("post_norm", "shared_head.norm")
+        if name == "mlp.experts.gate_up_proj":
+            for index, both in enumerate(tensor):
+                gate, up = both.chunk(2)
+                tensors |= {f"mlp.experts.{index}.gate_proj.weight": gate, f"mlp.experts.{index}.up_proj.weight": up}
+        elif name == "mlp.experts.down_proj":
+            tensors |= {f"mlp.experts.{index}.down_proj.weight": down for index, down in enumerate(tensor)}
+        else:
+            tensors[name] = tensor
+    return {f"model.layers.{LAYERS}.{name}": tensor.clone() for name, tensor in tensors.items()}
+
+
+def add_tensors(folder, tensors):
+    """In a file of their own that the index lists, as GLM-4.7 keeps its MTP layer."""
+    safetensors.torch.save_file(tensors, folder / "mtp.safetensors")
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    index["weight_map"] |= dict.fromkeys(tensors, "mtp.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def save(model, folder, sharded=True):
+    model.save_pretrained(folder, max_shard_size="100KB" if sharded else "1GB")
+    write_tokenizer(folder)
+    return folder
+
+
+def write_tokenizer(folder, extra=()):
+    """One token for each byte, in the byte's own place."""
+    alphabet = bytes_to_unicode()
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({alphabet[byte]: byte for byte in range(256)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>", *extra])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE, "eos_token": "</s>"}))
+
+
+def logprobs_of(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].log_softmax(-1).numpy()
+
+
+def successor_model(successors, family="llama"):
+    """A model whose reply is scripted: after token t it all but surely says successors[t], and otherwise ends."""
+    model = oracle(family, hidden_size=VOCAB, num_attention_heads=2, tie_word_embeddings=False)
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            if "o_proj" in name or "down_proj" in name:
+                tensor.zero_()
+        model.model.embed_tokens.weight.copy_(torch.eye(VOCAB))
+        model.model.norm.weight.fill_(1)
+        model.lm_head.weight.zero_()
+        for token in range(VOCAB):
+            model.lm_head.weight[successors.get(token, EOS), token] = 2
+    return model
+
+
+def echoing_mtp(model):
+    """A head that passes its token's embedding through, and so is always right about a successor model."""
+    mtp = mtp_oracle(model)
+    with torch.no_grad():
+        for name, tensor in mtp.layers[0].state_dict().items():
+            if "o_proj" in name or "down_proj" in name:
+                tensor.zero_()
+            elif name in ("enorm.weight", "post_norm.weight"):
+                tensor.fill_(1)
+        mtp.layers[0].eh_proj.weight.copy_(torch.eye(VOCAB, 2 * VOCAB))
+    return mtp
