@@ -50,6 +50,7 @@ def randomise(module, seed):
 
 def oracle(family, seed=0, **changes):
     model = transformers.AutoModelForCausalLM.from_config(config_of(family, **changes), dtype=torch.float32).eval()
+    model.set_experts_implementation("eager")  # The grouped one wants aligned sizes.
     randomise(model, seed)
     return model
 

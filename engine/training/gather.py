@@ -19,7 +19,7 @@ from engine.training.store import Store
 
 log = logging.getLogger(__name__)
 
-REPLY_TOKENS = 224, 640  # The range of the limit on a reply.
+REPLY_TOKENS = 128, 400  # The range of the limit on a reply.
 TEMPERATURES = 0.3, 1.0
 HELD_OUT = 24  # One prompt in this many is never trained on.
 

@@ -34,7 +34,7 @@ from models.checkpoint.heads import Head, identify, save_head
 log = logging.getLogger(__name__)
 
 GATHERING_SHARE = 0.5
-NEW_RATE, TUNING_RATE = 2e-3, 2e-4  # At a hidden size of 512; wider models get less.
+NEW_RATE, TUNING_RATE = 6e-4, 2e-4  # At a hidden size of 512; wider models get less.
 WARM_UP_STEPS, DECAY_SHARE = 20, 0.7
 TAUGHT_SHARE, DRAFT_SHARE = 1 / 12, 1 / 6  # Of the vocabulary: what the loss ranks, and what the head may guess.
 SMALLEST_VOCABULARY = 2048
@@ -140,14 +140,17 @@ class Run:
                 return time.monotonic() - before
 
             closing, saved, first = save(state[0]), time.monotonic(), step
-            while not self.interrupted.is_set() and (left := budget - closing - (time.monotonic() - began)) > 0:
+            while not self.interrupted.is_set():
+                left = (budget - closing - (time.monotonic() - began)) / budget if budget > 0 else 0
+                if left <= 0 and step >= WARM_UP_STEPS:
+                    break
                 step += 1
-                rate = peak * min((step - first) / WARM_UP_STEPS, 1, left / (DECAY_SHARE * budget))
+                rate = peak * min((step - first) / WARM_UP_STEPS, 1, max(left / DECAY_SHARE, 0.01))
                 *updated, loss = student.step(state[0], state[1], self._train, step, rate)
                 if not np.isfinite(loss):
                     raise SettingsError(f"the loss is not finite at step {step}; {self.out} has the last good head")
                 state = tuple(updated)
-                self._bars.of("training")(f"step {step}, loss {loss:.2f}", int(budget - left), math.ceil(budget))
+                self._bars.of("training")(f"step {step}, loss {loss:.2f}", int(100 * (1 - max(left, 0))), 100)
                 if time.monotonic() - saved > max(SAVE_SECONDS, 30 * closing) and left > SAVE_SECONDS / 2:
                     closing, saved = save(state[0]), time.monotonic()
             if step > first:

@@ -16,8 +16,8 @@ from models.checkpoint.weights import Parts, Weights
 from models.mtp import MtpHead
 
 WIDTH = 2  # Of a new head's MLP, in hidden sizes.
-SPREAD = 0.5
-SOLVED_RUNS, RIDGE = 32, 0.02
+SPREAD = 0.3  # Of a new matrix's outputs, for inputs of unit spread.
+SOLVED_RUNS, RIDGE = 64, 0.01  # The least-squares start: how many runs of lines it reads, and its damping.
 
 
 class Start(NamedTuple):

@@ -1,0 +1,40 @@
+"""The head that is trained is the head that is served."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+from engine.training.rollout import build, rollout
+from engine.training.start import divide, read_teacher, starting_point
+from engine.training.store import Store
+from engine.training.student import LENGTH, STEPS
+from models.checkpoint.checkpoint import Checkpoint
+from models.checkpoint.heads import NativeHead
+from tests.helpers import random_tokens
+from tests.models.test_mtp import oracle_chain
+
+
+@pytest.mark.parametrize("before", [0, 17], ids=["first in its stretch", "after another sequence"])
+def test_a_rollout_matches_transformers_at_every_depth(checkpoint, tmp_path, before):
+    model, folder = checkpoint("glm")
+    trunk, tokens, store = Checkpoint(str(folder), tmp_path), random_tokens(30), Store(tmp_path, 54, 0)
+    expected = oracle_chain(model, tokens, STEPS + 1)
+    text = tokens + expected.argmax(-1).tolist()
+    with torch.no_grad():
+        states = model.model(torch.tensor([text])).last_hidden_state[0].numpy()
+    if before:
+        store.append(random_tokens(before, seed=1), 3, np.ones((before, 54), jnp.bfloat16))
+    store.append(text, 5, states.astype(jnp.bfloat16))
+
+    teacher = read_teacher(trunk, lambda *_: None)
+    tensors, frozen = divide(starting_point(trunk, NativeHead(trunk), teacher, store, lambda *_: None), trunk)
+    batch = teacher.batch(store.read([0], LENGTH + STEPS))
+    head = build({**tensors, **frozen}, trunk.config, None)
+    exact = batch.states.at[0, before : before + len(text)].set(states)[:, :LENGTH]
+    guessed = rollout(head, trunk.config, batch.embedded, exact, batch.positions, batch.visible, [1] * STEPS)
+    origin = before + len(tokens) - 2
+    for step in range(STEPS):
+        np.testing.assert_allclose(guessed[step][0, origin] @ teacher.head.T, expected[step], atol=3e-4)
+    # Only origins in a reply count, and no step runs past its end.
+    assert batch.counted[:, 0, before:].sum(axis=1).tolist() == [len(text) - 5] * STEPS
