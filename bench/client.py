@@ -59,5 +59,10 @@ class Client:
         tokens = totals["usage"]["completion_tokens"]
         return Measurement(text, tokens, times[0] - start, times[-1] - times[0], totals.get("timings", {}))
 
+    def counters(self) -> dict[str, float]:
+        """A Farstage server's, so far."""
+        lines = self._http.get(f"{self._url}/metrics").text.splitlines()
+        return {name: float(value) for name, _, value in (line.rpartition(" ") for line in lines) if "#" not in name}
+
     def close(self) -> None:
         self._http.close()

@@ -85,7 +85,7 @@ def _benchmark(given: dict[str, Any]) -> None:
             rows += _measure(ours + others, workloads, given["repeats"])
             others = []  # Each has a link of its own, so it is measured once, beside the first of ours.
             facts = {"start_seconds": server.start_seconds, "resident_bytes": server.resident_bytes()}
-            servers.append({"rtt_ms": rtt, "summary": server.summary, **facts})
+            servers.append({"rtt_ms": rtt, "summary": server.summary, **facts, "metrics": client.counters()})
     summaries = report.summarise(sorted(rows, key=lambda row: list(workloads).index(row.workload)))
     Console(width=None if sys.stdout.isatty() else 160).print(report.table(summaries))
     report.write(given["out"] / "driver-result.json", sys.argv[1:], servers, summaries)

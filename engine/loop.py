@@ -154,6 +154,8 @@ class Loop:
                 continue
             if window := scheduler.next_window():
                 self.pipeline.send(window)
+            elif drafting and drafting.behind:
+                continue
             elif not scheduler.flights:
                 self._woken.wait()
             elif (

@@ -50,6 +50,8 @@ class Segment:
     settings: LaneSettings | None = None  # Sent once, when the lane changes hands.
     draft_depth: int = 0  # The most MTP drafts to return.
     draft_floor: float = 0.0  # The MTP chain ends once its confidence is below this.
+    draft_on_reject_only: bool = False  # If every row is accepted, stage 0 has a better guess than the head's.
+    follows: bool = False  # The first row is itself a draft.
     wants_states: bool = False  # For training a head.
 
     @staticmethod

@@ -340,12 +340,16 @@ class Segment(_message.Message):
     DRAFT_DEPTH_FIELD_NUMBER: _builtins.int
     DRAFT_FLOOR_FIELD_NUMBER: _builtins.int
     WANTS_STATES_FIELD_NUMBER: _builtins.int
+    FOLLOWS_FIELD_NUMBER: _builtins.int
+    DRAFT_ON_REJECT_ONLY_FIELD_NUMBER: _builtins.int
     lane: _builtins.int
     sampled: _builtins.int
     first_page: _builtins.int
     draft_depth: _builtins.int
     draft_floor: _builtins.float
     wants_states: _builtins.bool
+    follows: _builtins.bool
+    draft_on_reject_only: _builtins.bool
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -376,10 +380,12 @@ class Segment(_message.Message):
         draft_depth: _builtins.int = ...,
         draft_floor: _builtins.float = ...,
         wants_states: _builtins.bool = ...,
+        follows: _builtins.bool = ...,
+        draft_on_reject_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_depth", b"draft_depth", "draft_floor", b"draft_floor", "first_page", b"first_page", "lane", b"lane", "pages", b"pages", "parents", b"parents", "positions", b"positions", "sampled", b"sampled", "settings", b"settings", "slots", b"slots", "stem", b"stem", "tokens", b"tokens", "wants_states", b"wants_states"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_depth", b"draft_depth", "draft_floor", b"draft_floor", "draft_on_reject_only", b"draft_on_reject_only", "first_page", b"first_page", "follows", b"follows", "lane", b"lane", "pages", b"pages", "parents", b"parents", "positions", b"positions", "sampled", b"sampled", "settings", b"settings", "slots", b"slots", "stem", b"stem", "tokens", b"tokens", "wants_states", b"wants_states"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -19,6 +19,12 @@ class Metrics(Collector):
             for (source, depth), count in sorted(counts.copy().items()):
                 drafts.add_metric([source, str(depth)], count)
             yield drafts
+        conflicts = CounterMetricFamily(
+            "farstage_conflicts", "Times that a match and a model's first guess differed.", labels=["match", "right"]
+        )
+        for (length, right), count in sorted(tally.conflicts.copy().items()):
+            conflicts.add_metric([str(length), right], count)
+        yield conflicts
         yield CounterMetricFamily("farstage_windows", "Windows sent.", tally.windows)
         yield CounterMetricFamily(
             "farstage_anchors_verified", "First MTP drafts that were right.", tally.anchors_verified

@@ -23,9 +23,13 @@ RETRY = 16  # A drafter that does not pay is still asked once in this many trips
 class Drafting:
     def __init__(self, scheduler: Scheduler, costs: Costs, run: Callable[[Window], Reply]) -> None:
         self._scheduler, self._costs, self._run = scheduler, costs, run
+        self.behind = False  # The last step only read, and there is more to read.
 
     def step(self) -> bool:
-        """Runs the draft model once, if that is worth more than sending or waiting."""
+        """Runs the draft model once, if that is worth more than sending or waiting, and says whether it guessed.
+
+        Reading a long prompt takes many steps, and windows must go out between them.
+        """
         sequences, segments, free = [], [], MAX_ROWS
         decoding = [sequence for sequence in self._scheduler.roster.running if sequence.decoding]
         for sequence in decoding:
@@ -37,6 +41,7 @@ class Drafting:
                 sequences.append(sequence)
                 segments.append(self._segment(sequence, path, free))
                 free -= len(segments[-1].tokens)
+        self.behind = bool(segments) and not any(segment.sampled for segment in segments)
         if not segments:
             return False
         window = Window(0, segments)
@@ -44,7 +49,7 @@ class Drafting:
         self._costs.observe(window, reply, None)
         for sequence, answer in zip(sequences, reply.answers, strict=True):
             sequence.proposer.line.extend(map(Guess, answer.tokens, answer.confidences))
-        return True
+        return not self.behind
 
     def _path(self, sequence: Sequence, crowd: int) -> list[Draft] | None:
         """The drafts after which the model should guess, or None if it should not."""
@@ -62,11 +67,9 @@ class Drafting:
         if policy.fixed_window or (sequence.unsent and not path and sequence.trips % RETRY == 0 and not sequence.ahead):
             return path
         costs, seconds = self._scheduler.costs, self._costs.compute(1, position)
-        load, reach = Load().plus(position, 1), 1.0
-        for draft in chain:
-            reach *= draft.chance
-            load = load.plus(position, reach)
-        if reach * expected < crowd * controller.break_even(costs, load, position, seconds):
+        chances = [draft.chance for draft in chain]
+        load = Load().plus(position, 1).extended(position, chances)
+        if math.prod(chances) * expected < crowd * controller.break_even(costs, load, position, seconds):
             return None
         if sequence.unsent:
             return path

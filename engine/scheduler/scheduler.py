@@ -46,7 +46,7 @@ class Scheduler:
         self._sequences: dict[Request, Sequence] = {}
 
     def submit(self, request: Request) -> None:
-        self._sequences[request] = Sequence(request)
+        self._sequences[request] = Sequence(request, self._tally.conflicts)
         self.roster.waiting.append(self._sequences[request])
 
     def cancel(self, request: Request) -> None:
@@ -135,7 +135,7 @@ class Scheduler:
         self.roster.grow(sequence, sequence.sent)
         sequence.proposer.read(sequence.tokens, start + committed)
         sampled = len(tokens) if decoding else int(not sequence.unsent)
-        depth, floor = self._mtp_order(sequence) if sampled and sequence.policy.uses_mtp else (0, 0.0)
+        depth, floor = self._mtp_order(sequence, drafts) if sampled and sequence.policy.uses_mtp else (0, 0.0)
         segment = Segment.chain(
             sequence.lane,
             tokens,
@@ -147,6 +147,8 @@ class Scheduler:
             settings=None if start else sequence.request.settings,
             draft_depth=depth,
             draft_floor=floor,
+            draft_on_reject_only=bool(drafts) and sequence.proposer.outguesses_model(drafts[-1]),
+            follows=not committed,
             wants_states=sequence.request.wants_states,
         )
         sequence.pages_sent = len(sequence.pages)
@@ -159,13 +161,16 @@ class Scheduler:
             self._tally.sent(draft)
         return Share(sequence, sequence.generation, sequence.trips + decoding, segment)
 
-    def _mtp_order(self, sequence: Sequence) -> tuple[int, float]:
+    def _mtp_order(self, sequence: Sequence, drafts: list[Draft]) -> tuple[int, float]:
         """How deep the last stage should draft, and the confidence at which another step stops paying."""
         depth = min(sequence.policy.window, MAX_DRAFT_DEPTH)
         if sequence.policy.fixed_window:
             return depth, 0.0
         crowd = min(len(self.roster.running), MAX_ROWS - 1)
-        load = Load(crowd, crowd * sequence.sent, crowd)
+        # Time is dearer while long drafts are landing.
+        load = Load(crowd, crowd * sequence.sent, crowd).extended(
+            sequence.sent, [d.chance for d in drafts][: MAX_ROWS - crowd]
+        )
         needed = controller.break_even(self.costs, load, sequence.sent, self.costs.mtp_step / crowd)
         floor = needed / max(sequence.proposer.model_chance, 1e-3)
         return depth if floor < 1 else int(sequence.trips % MTP_RETRY == 0), min(floor, 1.0)

@@ -8,7 +8,7 @@ from collections import abc
 from typing import Literal, NamedTuple
 
 from engine.speculation.policy import Policy
-from engine.speculation.proposer import Draft, Proposer, Source
+from engine.speculation.proposer import Conflicts, Draft, Proposer, Source
 from engine.window import LaneSettings
 
 Finish = Literal["stop", "length", "non-finite"]
@@ -48,12 +48,12 @@ class Update:
 class Sequence:
     """Rows have been sent for the first `sent` positions of `tokens` followed by `ahead`."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, conflicts: Conflicts) -> None:
         self.request, self.policy = request, request.policy
         self.tokens = list(request.prompt)  # Committed.
         self.ahead: collections.deque[Draft] = collections.deque()  # In flight, and not yet judged.
         self.limit = len(request.prompt) + request.max_tokens
-        self.proposer = Proposer(request.policy)
+        self.proposer = Proposer(request.policy, conflicts)
         self.lane = 0
         self.pages: list[int] = []
         self.sent = self.pages_sent = 0

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 
-from engine.speculation.proposer import Draft, Source
+from engine.speculation.proposer import Conflicts, Draft, Source
 
 DEEPEST = 16  # Deeper drafts are counted at this depth.
 
@@ -12,6 +12,7 @@ DEEPEST = 16  # Deeper drafts are counted at this depth.
 class Tally:
     proposed: collections.Counter[tuple[Source, int]] = dataclasses.field(default_factory=collections.Counter)
     accepted: collections.Counter[tuple[Source, int]] = dataclasses.field(default_factory=collections.Counter)
+    conflicts: Conflicts = dataclasses.field(default_factory=collections.Counter)
     windows: int = 0
     anchors_verified: int = 0
     anchors_rejected: int = 0

@@ -4,7 +4,9 @@ A *leading* window starts with a sequence's last committed token, and its drafts
 that is made anyway. A *following* window holds drafts alone, and is wasted unless all before it are right.
 """
 
-from collections.abc import Sequence
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from engine.speculation.costs import Costs
@@ -20,6 +22,11 @@ class Load(NamedTuple):
 
     def plus(self, position: int, chance: float) -> "Load":
         return Load(self.rows + 1, self.context + position, self.tokens + chance)
+
+    def extended(self, position: int, chances: Iterable[float]) -> "Load":
+        """With a whole chain of drafts added."""
+        reaches = list(itertools.accumulate(chances, operator.mul))
+        return Load(self.rows + len(reaches), self.context + position * len(reaches), self.tokens + sum(reaches))
 
 
 def rate(costs: Costs, load: Load) -> float:

@@ -13,6 +13,11 @@ from engine.speculation.policy import Policy
 from engine.speculation.suffixes import Continuation, Match, SuffixIndex
 
 Source = Literal["ngram", "mtp", "draft"]
+Conflicts = collections.Counter[
+    tuple[int, str]
+]  # By the match's length, rounded down to a power of two, and who was right.
+
+CONTRADICTING = 0.7  # What is left, at first, of a model's chance when a match says otherwise.
 
 
 class Guess(NamedTuple):
@@ -33,8 +38,8 @@ class Draft(NamedTuple):
 
 
 class Proposer:
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+    def __init__(self, policy: Policy, conflicts: Conflicts) -> None:
+        self._policy, self._conflicts = policy, conflicts
         self._index = SuffixIndex(policy.ngram_size)
         self._odds = Odds()
         self._model: Source = "mtp" if policy.uses_mtp else "draft"
@@ -43,7 +48,14 @@ class Proposer:
     @property
     def model_chance(self) -> float:
         """That the model's next guess, not yet made, will be right."""
-        return self._odds.chance("model", 0.6)
+        return self._odds.chance("model", 0.5)
+
+    def outguesses_model(self, after: Draft) -> bool:
+        """Whether a match is likelier than a model to be right about the token that follows this draft."""
+        found = self._index.continuation(after.match)
+        return bool(
+            found and found.length >= self._policy.ngram_min_match and self._ngram_chance(found) > self.model_chance
+        )
 
     def read(self, tokens: Sequence[int], end: int) -> None:
         """Catches up with the prompt, as far as `end`."""
@@ -52,6 +64,7 @@ class Proposer:
                 self._index.add(token)
 
     def commit(self, token: int) -> None:
+        found = None
         if self._policy.uses_ngrams:
             if found := self._index.continuation(self._index.match):
                 self._odds.record(_ngram_kind(found), found.token == token)
@@ -62,6 +75,10 @@ class Proposer:
                 self._odds.record(_model_kind(guess.confidence, guess.chained), guess.token == token)
                 if not guess.chained:
                     self._odds.record("model", guess.token == token)
+                if found and found.token != guess.token and not guess.chained:
+                    self._odds.record("contradicting", guess.token == token)
+                    right = {found.token: "ngram", guess.token: self._model}.get(token, "neither")
+                    self._conflicts[1 << (found.length.bit_length() - 1), right] += 1
             if guess.token != token:
                 self.line.clear()
 
@@ -92,21 +109,26 @@ class Proposer:
             yield Draft(token, chance, source, depth, match, informed=guess is not None)
             on_line = guess is not None and guess.token == token
 
+    def _ngram_chance(self, found: Continuation) -> float:
+        return self._odds.chance(_ngram_kind(found), _ngram_prior(found))
+
     def _choose(self, found: Continuation | None, guess: Guess | None) -> tuple[int, float, Source] | None:
         options: list[tuple[int, float, Source]] = []
         if guess and guess.confidence is not None:
             kind = _model_kind(guess.confidence, guess.chained)
             options.append((guess.token, self._odds.chance(kind, min(guess.confidence, 0.97)), self._model))
         if found and found.length >= self._policy.ngram_min_match:
-            options.append((found.token, self._odds.chance(_ngram_kind(found), _ngram_prior(found)), "ngram"))
+            options.append((found.token, self._ngram_chance(found), "ngram"))
         if len(options) < 2:
             return options[0] if options else None
         (guessed, model, _), (matched, ngram, _) = options
         if guessed == matched:
             # The two often err alike, so the weaker counts for half of an independent witness.
             return guessed, 1 - (1 - max(model, ngram)) * (1 - min(model, ngram) / 2), self._model
-        # At most one is right. The likelier goes, so a long match overrules an unsure anchor.
-        token, chance, source = options[ngram > model]
+        # At most one is right, and the likelier goes.
+        # A model is surest of the usual word just where a match knows better, so it must earn the right to overrule.
+        model = min(model, self._odds.chance("contradicting", CONTRADICTING * model))
+        token, chance, source = (matched, ngram, options[1][2]) if ngram > model else (guessed, model, self._model)
         return token, (chance - model * ngram) / (1 - model * ngram), source
 
 

@@ -36,6 +36,7 @@ class Stage:
         self._leaves, self._structure = jax.tree.flatten(model)
         self._book = LaneBook(assignment, self.config.vocab_size)
         self._cache = self._empty_cache()
+        self._due: dict[int, tuple[int, int]] = {}  # The position and token that each lane must go on with.
         self._compile(progress)
 
     def forward(self, window: Window, x: np.ndarray | None) -> tuple[np.ndarray, float]:
@@ -85,13 +86,16 @@ class Stage:
         """Each lane's MTP chain and its confidences, from the end of the path that the model accepted."""
         starts, depths, floors = [], [], []
         for segment, own, tokens in zip(window.segments, rows, chosen, strict=True):
-            if segment.draft_depth and tokens:
-                end, token = _accepted_end(segment, tokens)
-                row, depth = self._book.draft_row(own[end], token, segment.draft_depth)
-                if depth > 0:
-                    starts.append(row)
-                    depths.append(depth)
-                    floors.append(segment.draft_floor)
+            stale = segment.follows and self._due.get(segment.lane) != (segment.positions[0], segment.tokens[0])
+            if stale or not tokens:
+                continue
+            end, token = _accepted_end(segment, tokens)
+            self._due[segment.lane] = own[end].position + 1, token
+            row, depth = self._book.draft_row(own[end], token, segment.draft_depth)
+            if depth > 0 and not (segment.draft_on_reject_only and end == len(own) - 1):
+                starts.append(row)
+                depths.append(depth)
+                floors.append(segment.draft_floor)
         if not starts:
             return {}
         batch = pack(starts, depths)

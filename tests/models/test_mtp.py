@@ -68,3 +68,16 @@ def test_drafts_use_the_targets_noise(alphabet_model, cache_dir):
     (second,) = stages.run(chain([*first.tokens, *first.drafts[:-1]], 1, [0], settings=settings))
     assert second.tokens == first.drafts
     assert len(set(first.drafts) - set(range(97, 123))) >= 4
+
+
+def test_no_time_goes_on_drafts_that_stage_0_cannot_use(alphabet_model, cache_dir):
+    stages = Stages(alphabet_model, cache_dir, mtp=True)
+
+    def drafts(text, start, **fields):
+        return bytes(stages.run(chain(list(text), start, [0], draft_depth=2, **fields))[0].drafts)
+
+    assert drafts(b"ab", 0, draft_on_reject_only=True) == b""
+    assert drafts(b"cd", 2, follows=True) == b"fg"
+    assert drafts(b"eX", 4, follows=True, draft_on_reject_only=True) == b"gh"
+    assert drafts(b"gh", 6, follows=True) == b""
+    assert drafts(b"f", 5) == b"hi"

@@ -123,3 +123,12 @@ def test_the_draft_model_runs_ahead_and_gives_way_to_a_long_match():
     assert world.most_in_flight > 1
     accepted = alone(copying, "draft", 400)[0].tally.accepted
     assert sum(count for (source, _), count in accepted.items() if source == "draft") < 20
+
+
+def test_decoding_does_not_wait_for_the_draft_model_to_read_a_long_prompt():
+    world = World(novel)
+    request = world.submit(list(range(1500)), 30, "draft")
+    while not world.tokens[request]:
+        world.step()
+    assert world.windows[-1].segments[0].positions[0] == 1500
+    assert world.run().last[request].trips < 29

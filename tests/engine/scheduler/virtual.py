@@ -60,7 +60,8 @@ class Slots:
             return Answer(tokens, [0.0] * len(tokens), confidences=[self._skill] * len(tokens))
         accepted = next((n for n, token in enumerate(line[first:]) if token != tokens[n]), len(tokens) - 1)
         context, drafts = line[:first] + tokens[: accepted + 1], []
-        while len(drafts) < segment.draft_depth and self._skill ** len(drafts) >= segment.draft_floor * bool(drafts):
+        depth = 0 if segment.draft_on_reject_only and accepted == len(tokens) - 1 else segment.draft_depth
+        while len(drafts) < depth and self._skill ** len(drafts) >= segment.draft_floor * bool(drafts):
             drafts.append(self.guess(context + drafts))
         return Answer(tokens, [0.0] * len(tokens), drafts=drafts, draft_confidences=[self._skill] * len(drafts))
 
@@ -98,9 +99,9 @@ class World:
             reply = Reply(window.id, [*map(self._stage.answer, window.segments)], [self._truth.compute(window.rows, 0)])
             self._replies.append((reply, max(arrival, self._replies[-1][1] if self._replies else 0)))
             self.most_in_flight = max(self.most_in_flight, len(self._replies))
-        elif self._replies:
+        elif self._replies and not self._drafting.behind:
             self.now = self._replies[0][1]
-        return bool(self._replies)
+        return bool(self._replies) or self._drafting.behind
 
     def run(self):
         while self.step():

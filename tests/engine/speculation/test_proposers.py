@@ -1,3 +1,4 @@
+import collections
 import random
 
 import pytest
@@ -35,8 +36,8 @@ def test_the_index_finds_the_longest_suffix(seed):
             match = index.advance(match, context[-1])
 
 
-def proposer_after(text, speculation):
-    proposer = Proposer(resolve(speculation, has_mtp=True))
+def proposer_after(text, speculation, conflicts=None):
+    proposer = Proposer(resolve(speculation, has_mtp=True), conflicts)
     proposer.read(list(text), len(text))
     return proposer
 
@@ -68,3 +69,10 @@ def test_a_long_match_overrules_the_anchor_and_a_short_one_does_not(text, winner
     proposer = proposer_after(text, Speculation.mtp_ngram())
     proposer.hear(b"X", [0.6])
     assert proposed(proposer, 1)[0] == winner
+
+
+def test_a_conflict_is_counted_by_its_match_and_its_outcome():
+    proposer = proposer_after(b"abcde! abcde", Speculation.mtp_ngram(), conflicts := collections.Counter())
+    proposer.hear(b"?", [0.5])
+    proposer.commit(ord("!"))
+    assert conflicts == {(4, "ngram"): 1}

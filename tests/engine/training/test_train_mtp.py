@@ -46,7 +46,9 @@ def trained(tmp_path_factory, cache_dir):
 def test_a_trained_head_saves_trips_and_changes_nothing(trained, cache_dir):
     folder, out = trained
     assert min(json.loads((out / "head.json").read_text())["agreement"]) > 0.9
-    with Engine(folder, cache_dir=cache_dir, local_stages=2, speculation=Speculation.mtp(out, fixed_window=True)) as llm:
+    with Engine(
+        folder, cache_dir=cache_dir, local_stages=2, speculation=Speculation.mtp(out, fixed_window=True)
+    ) as llm:
         tokens, timings = finish(llm.complete(":", Sampling(temperature=0, max_tokens=26)))
     assert bytes(tokens) == LETTERS[1:-1]
     assert timings.round_trips <= 9
