@@ -78,6 +78,9 @@ def test_a_stage_downloads_only_its_own_tensors_and_only_once(checkpoint, tmp_pa
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
             name = self.path.partition("?")[0].rpartition("/")[2]
+            if "example/tiny" not in self.path:
+                self.send_error(404)
+                return name, b""
             listing = [{"type": "file", "path": file.name, "size": 1, "oid": "0"} for file in folder.iterdir()]
             data = json.dumps(listing).encode() if "/api/" in self.path else (folder / name).read_bytes()
             span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
