@@ -10,6 +10,7 @@ import httpx
 
 from engine.corpus import Conversation
 from engine.errors import SettingsError
+from transport.address import is_loopback
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +25,8 @@ class Measurement:
 class Client:
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/").removesuffix("/v1")
-        self._http = httpx.Client(timeout=600)
         try:
+            self._http = httpx.Client(timeout=600, trust_env=not is_loopback(httpx.URL(url).host))  # No proxy to here.
             self.model: str = self._http.get(f"{self._url}/v1/models").raise_for_status().json()["data"][0]["id"]
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError) as error:
             raise SettingsError(f"{url} does not answer as an OpenAI server: {error}".splitlines()[0]) from None
@@ -47,13 +48,16 @@ class Client:
                     if "error" in chunk:
                         raise SettingsError(f"{self._url} failed: {chunk['error']}")
                     totals |= {name: chunk[name] for name in ("usage", "timings") if chunk.get(name)}
-                    for choice in chunk["choices"]:
-                        added = choice["delta"].get("reasoning_content") or choice["delta"].get("content") or ""
+                    for choice in chunk.get("choices") or ():
+                        delta = choice.get("delta") or {}
+                        added = delta.get("reasoning_content") or delta.get("content") or ""
                         if added or choice.get("finish_reason"):
                             times.append(time.perf_counter())
                             text += added
         except httpx.HTTPError as error:
             raise SettingsError(f"{self._url}: {error}") from None
+        except json.JSONDecodeError:
+            raise SettingsError(f"{self._url} streams an event that is not JSON") from None
         if "usage" not in totals or not times:
             raise SettingsError(f"{self._url} streams no usage, so its tokens cannot be counted")
         tokens = totals["usage"]["completion_tokens"]

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -57,6 +58,8 @@ def _benchmark(given: dict[str, Any]) -> None:
     workloads, strategies = _workloads(given), given.get("speculation", ("off", "ngram"))
     if unknown := set(strategies) - set(get_args(Strategy)):
         raise SettingsError(f"--speculation: there is no strategy {min(unknown)!r}")
+    if not 0 <= given["temperature"] < math.inf:
+        raise SettingsError("--temperature must be zero or more")
     starts_servers = "model" in given or not given["url"]
     if not starts_servers and (foreign := [name for name in ("rtt_ms", "stages", *SERVER_FLAGS) if name in given]):
         raise SettingsError(f"{flag(foreign[0])} applies to the stages of a --model, not to a --url")
@@ -78,17 +81,23 @@ def _benchmark(given: dict[str, Any]) -> None:
         else:
             others.append(Target(Client(url), None, name or url, sampling))
 
+    rtts = given.get("rtt_ms", (0.0, 25.0, 100.0) if given.get("stages") != 1 else (0.0,)) if starts_servers else ()
+    if not all(0 <= rtt < math.inf for rtt in rtts) or (any(rtts) and given.get("stages") == 1):
+        raise SettingsError("--rtt-ms: a round trip is zero or more, and above zero it needs two --stages or more")
     rows, servers = [] if starts_servers else _measure(others, workloads, given["repeats"]), []
-    for rtt in given.get("rtt_ms", (0.0, 25.0, 100.0)) if starts_servers else ():
-        with Server(_server_arguments(given, rtt)) as server, contextlib.closing(Client(server.url)) as client:
-            ours = [Target(client, rtt, strategy, sampling | {"speculation": strategy}) for strategy in strategies]
-            rows += _measure(ours + others, workloads, given["repeats"])
-            others = []  # Each has a link of its own, so it is measured once, beside the first of ours.
-            facts = {"start_seconds": server.start_seconds, "resident_bytes": server.resident_bytes()}
-            servers.append({"rtt_ms": rtt, "summary": server.summary, **facts, "metrics": client.counters()})
-    summaries = report.summarise(sorted(rows, key=lambda row: list(workloads).index(row.workload)))
-    Console(width=None if sys.stdout.isatty() else 160).print(report.table(summaries))
-    report.write(given["out"] / "driver-result.json", sys.argv[1:], servers, summaries)
+    try:
+        for rtt in rtts:
+            with Server(_server_arguments(given, rtt)) as server, contextlib.closing(Client(server.url)) as client:
+                ours = [Target(client, rtt, strategy, sampling | {"speculation": strategy}) for strategy in strategies]
+                rows += _measure(ours + others, workloads, given["repeats"])
+                others = []  # Each has a link of its own, so it is measured once, beside the first of ours.
+                facts = {"start_seconds": server.start_seconds, "resident_bytes": server.resident_bytes()}
+                servers.append({"rtt_ms": rtt, "summary": server.summary, **facts, "metrics": client.counters()})
+    finally:
+        if rows:  # What was measured before a failure is kept.
+            summaries = report.summarise(sorted(rows, key=lambda row: list(workloads).index(row.workload)))
+            Console(width=None if sys.stdout.isatty() else 160).print(report.table(summaries))
+            report.write(given["out"] / "driver-result.json", sys.argv[1:], servers, summaries)
 
 
 def _measure(targets: Sequence[Target], workloads: Mapping[str, list[Conversation]], repeats: int) -> list[Row]:
@@ -99,7 +108,12 @@ def _measure(targets: Sequence[Target], workloads: Mapping[str, list[Conversatio
     for target in targets:
         target.client.measure([{"role": "user", "content": "Hello"}], target.fields | {"max_tokens": 8})
     rounds = [(repeat, name, prompt) for repeat in range(repeats) for name in workloads for prompt in workloads[name]]
-    shown = {"console": Console(stderr=True), "transient": True, "auto_refresh": False}
+    shown = {
+        "console": Console(stderr=True),
+        "transient": True,
+        "auto_refresh": False,
+        "disable": not sys.stderr.isatty(),
+    }
     for turn, (repeat, name, prompt) in enumerate(track(rounds, "measuring", **shown)):  # type: ignore[arg-type]
         for n in ((turn + offset) % len(targets) for offset in range(len(targets))):
             rows[name, n].repeats[repeat].append(targets[n].client.measure(prompt, targets[n].fields | {"seed": turn}))

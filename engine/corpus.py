@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from engine.errors import SettingsError
+from engine.errors import RequestError, SettingsError
+from engine.text.messages import plain_messages
 
 Conversation = list[dict[str, Any]]
 
@@ -63,6 +64,10 @@ def _conversations(record: Any, place: str) -> list[Conversation]:
         case str(prompt) | {"prompt": str(prompt)} | {"turns": [str(prompt), *_]} if prompt.strip():
             return [[_user(prompt)]]  # Later turns follow answers that the file does not have.
         case {"messages": [_, *_] as messages} if all(isinstance(message, dict) for message in messages):
+            try:
+                plain_messages(messages)
+            except RequestError as error:
+                raise SettingsError(f"{place}: {error}") from None
             answers = [end for end, message in enumerate(messages) if message.get("role") == "assistant" and end]
             if messages[-1].get("role") != "assistant":
                 answers.append(len(messages))

@@ -49,6 +49,7 @@ class Generation:
         self._text = TextStream(stops)
         self._count = self._accepted = 0
         self._first_at = 0.0
+        self._held: list[Logprob] = []
         self.states = bytearray()  # Each position's, if the request wants them.
 
     def advance(self, update: Update, now: float) -> bool:
@@ -62,19 +63,24 @@ class Generation:
         if not update.tokens:
             return False
         self._first_at = self._first_at if self._count else now
-        kept: list[Logprob] = []
+        ids = []
         for token in update.tokens:
-            kept.append(Logprob(token.id, token.logprob, token.top, self._text.length))
+            ids.append(token.id)
             self._add(token)
             if self._text.stopped:
                 break
         text = self._text.take(final=self._text.stopped or update.finish is not None)
         finish = "stop" if self._text.stopped else update.finish
-        ids, logprobs = [entry.token_id for entry in kept], kept if self.request.settings.logprobs else ()
+        # A logprob spells its token, so it waits for that text, and a stop string's are never sent.
+        everything = finish and not self._text.stopped
+        logprobs = [entry for entry in self._held if everything or entry.offset < self._text.taken]
+        del self._held[: len(logprobs)]
         self.deliver(Piece(text, ids, logprobs, finish, self._timings(update, now) if finish else None))
         return finish is not None
 
     def _add(self, token: Token) -> None:
+        if self.request.settings.logprobs:
+            self._held.append(Logprob(token.id, token.logprob, token.top, self._text.length))
         self._count += 1
         self._accepted += token.source is not None
         if token.id not in self.request.stop_tokens and not self._tokenizer.is_special(token.id):

@@ -95,7 +95,10 @@ class Service:
         if trouble := self.loop.trouble:
             raise StageError(trouble)
         try:
-            policy = resolve(self.settings.speculation, bool(self._mtp), speculation)
+            asked = None if speculation is None else Speculation.model_validate(speculation)  # A name will do.
+            policy = resolve(self.settings.speculation, bool(self._mtp), asked)
+        except ValidationError as error:
+            raise RequestError("speculation", first_fault(error)[1]) from None
         except ValueError as error:
             raise RequestError("speculation", str(error)) from None
         room = self._check_tokens(prompt, sampling, field)
@@ -120,8 +123,9 @@ class Service:
             )
             raise RequestError(field, f"{message}, which leaves none for a reply", "context_length_exceeded")
         for name, tokens in (field, prompt), ("logit_bias", sampling.logit_bias):
-            if (wrong := next((t for t in tokens if not isinstance(t, int) or not 0 <= t < size), None)) is not None:
-                raise RequestError(name, f"{wrong!r} is not a token id, which run from 0 to {size - 1}")
+            for token in tokens:
+                if type(token) is not int or not 0 <= token < size:
+                    raise RequestError(name, f"{token!r} is not a token id, which run from 0 to {size - 1}")
         return context - len(prompt)
 
     def _encode(self, text: str, field: str, add_special_tokens: bool) -> list[int]:

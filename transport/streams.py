@@ -17,6 +17,7 @@ from transport.stage_pb2 import Failure, Frame, Open, Welcome
 PROTOCOL = 1
 SERVICE = "farstage.Stage"
 OPEN_SECONDS = 10.0  # For the other side's first frame.
+LISTENER_PATIENCE = 180.0  # Above the default --stage-timeout. A vanished stage 0 keeps a worker busy this long.
 OPTIONS = (
     ("grpc.max_receive_message_length", 64 << 20),
     # A fixed, wide flow-control window: one that grows by probing would stall the first long prompt.
@@ -46,6 +47,7 @@ class Stream:
     def __init__(self) -> None:
         self._outbox: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()
         self.incoming: Iterator[Frame] = iter(())
+        self.closed = False
         self.hang_up: Callable[[], object] = lambda: None
 
     def outgoing(self) -> Iterator[Frame]:
@@ -78,6 +80,7 @@ class Stream:
         self.close()
 
     def close(self) -> None:
+        self.closed = True
         self._outbox.put(None)
         self.hang_up()
 
@@ -106,7 +109,7 @@ class Listener:
         self._fingerprint, self._handle = fingerprint, handle
         method = grpc.stream_stream_rpc_method_handler(self._connect, Frame.FromString, Frame.SerializeToString)
         service = grpc.method_handlers_generic_handler(SERVICE, {"Connect": method})
-        options = (*OPTIONS, *_patience(60))
+        options = (*OPTIONS, *_patience(LISTENER_PATIENCE))
         self._server = grpc.server(ThreadPoolExecutor(32), [service], options=options, maximum_concurrent_rpcs=32)
         try:
             self.port: int = self._server.add_insecure_port(address)

@@ -75,9 +75,11 @@ class Worker:
         with self._joining:
             current = self._epoch
             if opening.purpose == pb.Open.CONTROL:
-                if current and current.opening.owner != opening.owner:
+                # A thread that is loading layers has not yet noticed that its stage 0 left.
+                live = current.opening if current and not current.control.closed else None
+                if live and live.owner != opening.owner:
                     raise LinkError("it is busy serving another stage 0")
-                if current and current.opening.epoch >= opening.epoch:
+                if live and live.epoch >= opening.epoch:
                     raise LinkError("it is already a stage of this pipeline; name each worker once", permanent=True)
                 if current:
                     current.end()

@@ -113,7 +113,9 @@ class Scheduler:
     def _follow(self, sequence: Sequence, free: int, slack: float, crowd: int) -> Share | None:
         """More drafts, behind a window that has not been answered."""
         policy = sequence.policy
-        if sequence.in_flight >= policy.max_in_flight or (slack <= 0 and not policy.fixed_window):
+        # A fixed window may overfill the pipeline, but not while that keeps another request's rows out.
+        forced = policy.fixed_window and not any(other.unsent for other in self.roster.running)
+        if sequence.in_flight >= policy.max_in_flight or (slack <= 0 and not forced):
             return None
         drafts = self._housed(sequence, free)
         if not policy.fixed_window:

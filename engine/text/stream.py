@@ -11,6 +11,7 @@ class TextStream:
         self._pending = ""
         self.stopped = False
         self.length = 0  # Characters so far, sent or not.
+        self.taken = 0
 
     def add(self, data: bytes, final: bool = False) -> None:
         text = self._decoder.decode(data, final)
@@ -26,6 +27,7 @@ class TextStream:
             self.add(b"", final=True)
         end = len(self._pending) if final else min(map(self._could_start, self._stops), default=len(self._pending))
         text, self._pending = self._pending[:end], self._pending[end:]
+        self.taken += end
         return text
 
     def _could_start(self, stop: str) -> int:

@@ -10,10 +10,9 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from engine.errors import RequestError
+from engine.text.messages import plain_messages
 from models.checkpoint.checkpoint import Checkpoint
 from models.errors import ModelError
-
-ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
 
 class ChatTemplate:
@@ -40,49 +39,15 @@ class ChatTemplate:
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         if self._template is None:
             raise RequestError("messages", "this model has no chat template; use /v1/completions")
-        if not messages or isinstance(messages, str):
-            raise RequestError("messages", "give a list of at least one message")
         if "messages" in variables:
             raise RequestError("chat_template_kwargs", "it cannot replace the messages")
-        plain = [_plain(message, f"messages.{index}") for index, message in enumerate(messages)]
+        plain = plain_messages(messages)
         try:
             return self._template.render(
                 {**self.special_tokens, "add_generation_prompt": True, **variables, "messages": plain}
             )
         except Exception as error:  # A template is a program, and fails as any program does.
             raise RequestError("messages", f"the model's chat template refused them: {error}") from None
-
-
-def _plain(message: Mapping[str, Any], field: str) -> dict[str, Any]:
-    """A message as templates expect it: its content one string, and its calls' arguments mappings."""
-    role = message.get("role") if isinstance(message, Mapping) else None
-    if not isinstance(role, str) or role not in ROLES:
-        raise RequestError(f"{field}.role", f"must be one of {', '.join(ROLES)}")
-    content = message.get("content")
-    if content is None and role != "assistant":
-        raise RequestError(f"{field}.content", "is required")
-    if isinstance(content, list):
-        content = "".join(_text_of(part, f"{field}.content.{index}") for index, part in enumerate(content))
-    if not isinstance(content, str | None):
-        raise RequestError(f"{field}.content", "must be a string, or a list of text parts")
-    plain = {name: value for name, value in message.items() if value is not None}
-    if plain.get("tool_calls"):
-        try:
-            plain["tool_calls"] = [call | {"function": _parsed(call["function"])} for call in plain["tool_calls"]]
-        except (KeyError, TypeError, ValueError):
-            raise RequestError(f"{field}.tool_calls", "each needs a function whose arguments are JSON") from None
-    return plain | {"role": ROLES[role], "content": content or ""}
-
-
-def _parsed(function: dict[str, Any]) -> dict[str, Any]:
-    arguments = function["arguments"]
-    return function | {"arguments": json.loads(arguments or "{}") if isinstance(arguments, str) else arguments}
-
-
-def _text_of(part: object, field: str) -> str:
-    if isinstance(part, dict) and part.get("type") == "text" and isinstance(text := part.get("text"), str):
-        return text
-    raise RequestError(field, 'only parts such as {"type": "text", "text": "…"} are supported')
 
 
 def _compile(source: str) -> jinja2.Template:

@@ -34,7 +34,7 @@ class Gatherer:
         self._order = random.Random(0).sample(range(len(corpus)), len(corpus))
         self._inbox: queue.SimpleQueue[tuple[int, Piece | Exception]] = queue.SimpleQueue()
         self._open: dict[int, tuple[Generation, list[int]]] = {}
-        self._skipped: set[int] = set()
+        self._skipped: dict[int, RequestError] = {}
         self.tokens = 0  # Generated in this run.
 
     def pieces(self) -> Iterator[None]:
@@ -56,7 +56,8 @@ class Gatherer:
         for number in list(self._open):
             self._keep(number)
         if self._skipped:
-            log.warning("%d prompts were longer than the context, and were left out", len(self._skipped))
+            first = next(iter(self._skipped.values()))
+            log.warning("prompts left out: %d; the first because of %s", len(self._skipped), first)
 
     def _ask(self) -> None:
         for number in itertools.count(self.asked):
@@ -70,9 +71,9 @@ class Gatherer:
                 prompt = self._prompt(self._corpus[index])
                 (generation,) = self._service.submit(prompt, sampling, None, [reader], wants_states=True)
             except RequestError as error:
-                self._skipped.add(index)
-                if error.code != "context_length_exceeded" or len(self._skipped) == len(self._corpus):
-                    raise SettingsError(f"prompt {index + 1} of the data: {error}") from None
+                self._skipped[index] = error
+                if len(self._skipped) == len(self._corpus):
+                    raise SettingsError(f"the model can answer no prompt of the data: {error}") from None
                 continue
             self._open[number], self.asked = (generation, list(prompt)), number + 1
             return

@@ -151,7 +151,7 @@ class Run:
                     raise SettingsError(f"the loss is not finite at step {step}; {self.out} has the last good head")
                 state = tuple(updated)
                 self._bars.of("training")(f"step {step}, loss {loss:.2f}", int(100 * (1 - max(left, 0))), 100)
-                if time.monotonic() - saved > max(SAVE_SECONDS, 30 * closing) and left > SAVE_SECONDS / 2:
+                if time.monotonic() - saved > max(SAVE_SECONDS, 30 * closing) and left * budget > SAVE_SECONDS / 2:
                     closing, saved = save(state[0]), time.monotonic()
             if step > first:
                 save(state[0])

@@ -36,6 +36,7 @@ def test_a_conversation_gives_a_prompt_for_each_answer(tmp_path):
         (b'{"prompt": "a"}\n{"text": "b"}\n', "line 2: a record needs"),
         (b'[\n{"prompt": "a"},\n]', "line 3: not valid JSON"),
         (b'{"prompt": "a"}\n{"prompt": "\xe9"}', "line 2: not UTF-8"),
+        (b'{"prompt": "a"}\n{"messages": [{"role": "human", "content": "b"}]}', "line 2: messages.0.role"),
         (b"\n", "holds no prompts"),
     ],
 )

@@ -95,6 +95,9 @@ def test_seeds_differ_and_a_reply_stops_at_the_end_of_the_context(glm):
     assert len(set(map(tuple, replies))) == 4
     with pytest.raises(RequestError, match="maximum context length is 512 tokens, and the prompt has 512"):
         next(glm.complete([1] * 512))
+    with pytest.raises(RequestError, match="None is not a token id"):
+        next(glm.complete([None]))
+    assert finish(glm.complete([1], GREEDY, "off"))[1].draft_n == 0
 
 
 @pytest.mark.parametrize("family", ["llama", "minimax"])

@@ -40,16 +40,16 @@ def complete(request, client):
         )
         chunks = list(reply) if stream else [reply]
         choices = [choice for chunk in chunks for choice in chunk.choices]
-        logged = sum(len(choice.logprobs.tokens) for choice in choices)
+        logged = sum(len(choice.logprobs.tokens) for choice in choices if choice.logprobs)
         return "".join(c.text for c in choices), choices[-1].finish_reason, chunks[-1].usage.completion_tokens, logged
 
     return run
 
 
 def test_stops_and_limits_inside_a_window(complete):
-    assert complete(":", stop="c") == ("ab", "stop", 3, 3)
-    assert complete(":", stop=["jklm"]) == ("abcdefghi", "stop", 13, 13)
-    assert complete(":", stop=["c"], max_tokens=4) == ("ab", "stop", 3, 3)
+    assert complete(":", stop="c") == ("ab", "stop", 3, 2)
+    assert complete(":", stop=["jklm"]) == ("abcdefghi", "stop", 13, 9)
+    assert complete(":", stop=["c"], max_tokens=4) == ("ab", "stop", 3, 2)
     assert complete(":", stop=["c"], max_tokens=2) == ("ab", "length", 2, 2)
     assert complete([ord(":")]) == (ALPHABET[:16], "length", 16, 16)
 

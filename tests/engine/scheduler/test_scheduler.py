@@ -132,3 +132,14 @@ def test_decoding_does_not_wait_for_the_draft_model_to_read_a_long_prompt():
         world.step()
     assert world.windows[-1].segments[0].positions[0] == 1500
     assert world.run().last[request].trips < 29
+
+
+def test_a_fixed_window_does_not_starve_other_requests():
+    world = World(copying)
+    hog = world.submit(CIRCLE, 1500, {"strategy": "ngram", "fixed_window": True})
+    while len(world.tokens[hog]) < 100:
+        world.step()
+    other = world.submit([1, 2], 3)
+    while len(world.tokens[other]) < 3:
+        world.step()
+    assert len(world.tokens[hog]) < 800

@@ -33,13 +33,13 @@ def read(windows, stops=(), finish="length"):
 def test_nothing_past_a_stop_is_sent_or_counted():
     (piece,) = read([[b"a", b";", b"b", b"c", b"d"], [b"e"]], [";"])
     assert (piece.text, piece.finish_reason) == ("a", "stop")
-    assert (
-        len(piece.logprobs) == len(piece.token_ids) == piece.timings.predicted_n == piece.timings.draft_n_accepted == 2
-    )
+    assert len(piece.logprobs) == 1
+    assert len(piece.token_ids) == piece.timings.predicted_n == piece.timings.draft_n_accepted == 2
 
 
 def test_the_start_of_a_stop_is_never_streamed():
-    assert [piece.text for piece in read([[b"x", b"EN"], [b"D", b"y"]], ["END"])] == ["x", ""]
+    pieces = read([[b"x", b"EN"], [b"D", b"y"]], ["END"])
+    assert [(piece.text, len(piece.logprobs)) for piece in pieces] == [("x", 1), ("", 0)]
 
 
 def test_a_false_start_is_released():

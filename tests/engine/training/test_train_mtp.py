@@ -25,10 +25,12 @@ def trained(tmp_path_factory, cache_dir):
     with Process(*common, "--listen", "127.0.0.1:0") as worker:
         (data := out / "prompts.txt").write_text("one\ntwo\n" + "long " * 200)
         arguments = *common, "--out", out, "--data", data, "--max-batch", 3, "--peers", worker.says(r"on (\S+),")[1]
-        # An earlier run has left only a moment of gathering to do, and a long time to train.
         with Process(*arguments, "--minutes", 0.02, module="engine.train_mtp") as first:
             assert first.ended() == 0, first.log
-            assert "1 prompts were longer than the context" in "".join(first.log)
+            assert "prompts left out: 1; the first because of prompt: this model's maximum context" in "".join(
+                first.log
+            )
+    # As if a long run had done all its gathering, so that the interrupts below fall in its training.
     journal = json.loads((out / "training/journal.json").read_text())
     (out / "training/journal.json").write_text(json.dumps(journal | {"gathering_seconds": 300, "teaching_seconds": 0}))
     steps = []
