@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import numpy as np
@@ -25,9 +26,10 @@ PATIENCE = 120
 
 
 class Stages:
-    """A pipeline in this process, with no links."""
+    """A pipeline in this process, with no links. Compiling is most of a test, so by default it has one bucket."""
 
-    def __init__(self, model, cache_dir, cuts=(), dtype="float32", tuned=True, mtp=False, pages=64):
+    def __init__(self, model, cache_dir, cuts=(), dtype="float32", tuned=True, mtp=False, pages=64, buckets=(64,)):
+        self._buckets = buckets
         host = Host(HostSettings(model=model, cache_dir=cache_dir), None)
         if not tuned:
             host.library = None
@@ -36,13 +38,23 @@ class Stages:
         for start, end in zip(ends, ends[1:], strict=False):  # noqa: RUF007
             head = "native" if mtp and end == ends[-1] else ""
             assignment = Assignment(range(start, end), dtype, pages, 4, 256, head)
-            self.stages.append(Stage(host, host.checkpoint, assignment, lambda *_: None))
+            with self._with_buckets():
+                self.stages.append(Stage(host, host.checkpoint, assignment, lambda *_: None))
+
+    @contextlib.contextmanager
+    def _with_buckets(self):
+        with (
+            mock.patch("engine.stage.stage.BUCKETS", self._buckets),
+            mock.patch("engine.stage.batching.BUCKETS", self._buckets),
+        ):
+            yield
 
     def run(self, *segments, **moves):
         window, x = Window(0, segments, **moves), None
-        for stage in self.stages[:-1]:
-            x, _ = stage.forward(window, x)
-        return self.stages[-1].reply(window, x).answers
+        with self._with_buckets():
+            for stage in self.stages[:-1]:
+                x, _ = stage.forward(window, x)
+            return self.stages[-1].reply(window, x).answers
 
     def top(self, tokens, chunks):
         """The 20 likeliest tokens after each token, and their logprobs, from windows of these sizes."""

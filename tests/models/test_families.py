@@ -22,7 +22,12 @@ def assert_matches(model, tokens, ids, logprobs, tolerance):
 def test_logits_match_transformers(checkpoint, cache_dir, family, tuned):
     model, folder = checkpoint(family)
     tokens = random_tokens(sum(CHUNKS))
-    assert_matches(model, tokens, *Stages(folder, cache_dir, tuned=tuned).top(tokens, CHUNKS), 2e-4)
+    assert_matches(
+        model,
+        tokens,
+        *Stages(folder, cache_dir, tuned=tuned, buckets=(1, 64) if family == "llama" else (64,)).top(tokens, CHUNKS),
+        2e-4,
+    )
 
 
 def test_the_oracles_rotate_only_part_of_each_head(checkpoint):
@@ -67,5 +72,5 @@ def test_smollm2_matches_transformers(cache_dir, dtype, tolerance):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_no_cut_and_no_window_size_changes_a_bit(checkpoint, cache_dir, family, dtype):
     folder, tokens = checkpoint(family)[1], random_tokens(sum(CHUNKS))
-    whole = Stages(folder, cache_dir, dtype=dtype).top(tokens, [1] * len(tokens))
-    np.testing.assert_array_equal(Stages(folder, cache_dir, [1, 3], dtype).top(tokens, CHUNKS), whole)
+    whole = Stages(folder, cache_dir, dtype=dtype, buckets=(1,)).top(tokens, [1] * len(tokens))
+    np.testing.assert_array_equal(Stages(folder, cache_dir, [1, 3], dtype, buckets=(8, 64)).top(tokens, CHUNKS), whole)

@@ -1,8 +1,10 @@
 import dataclasses
 import threading
 
+import ml_dtypes
 import numpy as np
 import pytest
+import torch
 
 from engine.stage import cores
 from engine.stage.batching import MalformedWindowError
@@ -50,9 +52,6 @@ def test_sequences_that_share_a_window_do_not_affect_each_other(stages):
 
 
 def test_states_are_the_trunks(checkpoint, stages):
-    import ml_dtypes
-    import torch
-
     tokens = random_tokens(12)
     (answer,) = stages.run(chain(tokens, 0, TABLE, sampled=0, wants_states=True))
     expected = checkpoint("glm")[0].model(torch.tensor([tokens])).last_hidden_state.detach().ravel()

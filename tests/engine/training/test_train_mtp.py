@@ -23,7 +23,7 @@ def trained(tmp_path_factory, cache_dir):
     tiny.save(tiny.successor_model({LETTERS[n]: LETTERS[n + 1] for n in range(len(LETTERS) - 1)}, "minimax"), folder)
     common = "--model", folder, "--cache-dir", cache_dir
     with Process(*common, "--listen", "127.0.0.1:0") as worker:
-        (data := out / "prompts.txt").write_text("one\ntwo\n" + "long " * 200)
+        (data := out / "prompts.txt").write_text("long " * 200 + "\none\ntwo")
         arguments = *common, "--out", out, "--data", data, "--max-batch", 3, "--peers", worker.says(r"on (\S+),")[1]
         with Process(*arguments, "--minutes", 0.02, module="engine.train_mtp") as first:
             assert first.ended() == 0, first.log
