@@ -11,6 +11,6 @@ Axes, in every annotation:
     slots     all slots of the pool          lanes    the sequences that may run at once
     experts   a layer's experts              picks    the experts chosen for one row
 
-Activations are float32. Weights and KV in bfloat16 are held as their uint16 bits, because XLA's
+Activations are float32. On the CPU, weights and KV in bfloat16 are held as their uint16 bits, because XLA's
 CPU back end converts a whole bfloat16 array to float32 in order to index or update a part of it.
 """

@@ -1,19 +1,26 @@
-"""What every family's `config.json` has in common. Fields carry that file's names."""
+"""What every family's `config.json` has in common. Fields carry that file's names.
+
+The fields make up the fingerprint that trained heads and packages store, so a family's set must not change.
+"""
 
 import math
 from abc import abstractmethod
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+
+from models.kernels.pool import KvShape
+from models.sharding import Shard
 
 if TYPE_CHECKING:
     from models.checkpoint.weights import Weights
+    from models.layers.attention import Attention
     from models.layers.decoder import DecoderLayer
 
 
 class Rope(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
     rope_type: Literal["default", "llama3"] = "default"
     rope_theta: PositiveFloat
@@ -23,6 +30,7 @@ class Rope(BaseModel):
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
     original_max_position_embeddings: PositiveInt = 8192
+    divisors: tuple[PositiveFloat, ...] = Field(default=(), exclude=True)  # That scaling as GGUF has it.
 
     def frequencies(self, head_dim: int) -> np.ndarray:
         """Radians per position of each rotated pair, rounded as transformers rounds them."""
@@ -30,7 +38,7 @@ class Rope(BaseModel):
         exponents = np.arange(0, rotated, 2, dtype=np.float32) / np.float32(rotated)
         plain = 1 / (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
         if self.rope_type == "default":
-            return plain
+            return plain / np.array(self.divisors or 1, np.float32)
         turns = self.original_max_position_embeddings * plain / (2 * math.pi)
         kept = np.clip((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor), 0, 1)
         return (plain * kept + plain / self.factor * (1 - kept)).astype(np.float32)
@@ -58,6 +66,27 @@ class ModelConfig(BaseModel):
     def layer(self, weights: "Weights", index: int) -> "DecoderLayer":
         """Builds one of the family's layers."""
 
+    def head_attention(self, weights: "Weights") -> "Attention":
+        """The attention of a head that `train_mtp` makes. It must fill the same kind of pool."""
+        from models.layers.attention import GroupedAttention  # Which imports this module.
+
+        return GroupedAttention(weights, self)
+
+    @property
+    def routing(self) -> tuple[int, int]:
+        """The experts that a row picks, and how many there are."""
+        return 1, 1
+
+    def has_experts(self, index: int) -> bool:
+        return False
+
+    def kv_shape(self, shard: Shard) -> KvShape:
+        return KvShape(shard.heads(self.num_attention_heads, self.num_key_value_heads)[1].length, self.head_dim)
+
+    @classmethod
+    def respell(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return fields
+
     @classmethod
     def rope_defaults(cls) -> dict[str, float]:
         return {"rope_theta": 10000.0, "partial_rotary_factor": 1.0}
@@ -66,7 +95,7 @@ class ModelConfig(BaseModel):
     @classmethod
     def _respell(cls, given: dict[str, Any]) -> dict[str, Any]:
         """Brings the spellings of older transformers to the current ones, and fills in what is derived."""
-        fields = {name: value for name, value in given.items() if value is not None}
+        fields = cls.respell({name: value for name, value in given.items() if value is not None})
         if "torch_dtype" in fields:
             fields.setdefault("dtype", fields["torch_dtype"])
         heads, hidden = fields.get("num_attention_heads"), fields.get("hidden_size")
@@ -78,7 +107,7 @@ class ModelConfig(BaseModel):
             rope["partial_rotary_factor"] = fields["rotary_dim"] / fields["head_dim"]
         rope |= {name: fields[name] for name in rope if name in fields}
         rope |= fields.get("rope_scaling", {}) | fields.get("rope_parameters", {})
-        rope.setdefault("rope_type", rope.get("type", "default"))
+        rope.setdefault("rope_type", rope.pop("type", "default"))
         return fields | {"rope_parameters": rope}
 
     @model_validator(mode="after")

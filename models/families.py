@@ -1,26 +1,49 @@
 """From a `config.json` to its family."""
 
+import logging
+import re
 from typing import Any
 
 from pydantic import ValidationError
 
 from models.config import ModelConfig
 from models.errors import ModelError
+from models.glm.latent import FlashConfig
 from models.glm.model import GlmConfig
 from models.llama.model import LlamaConfig
 from models.minimax.model import MiniMaxConfig
 
-FAMILIES: dict[str, type[ModelConfig]] = {"glm4_moe": GlmConfig, "minimax_m2": MiniMaxConfig, "llama": LlamaConfig}
+log = logging.getLogger(__name__)
+
+FAMILIES: dict[str, type[ModelConfig]] = {
+    "glm4_moe": GlmConfig,
+    "glm4_moe_lite": FlashConfig,
+    "minimax_m2": MiniMaxConfig,
+    "llama": LlamaConfig,
+}
+# Fields that would change the maths, with the values that do not. Null never does.
+SWITCHES: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("sliding_window", "attention_chunk_size", "clip_qkv", "swiglu_limit"), ()),
+    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "n_routed_experts"), (0,)),
+    **dict.fromkeys(("use_sliding_window", "attention_bias", "mlp_bias", "use_qk_norm", "rope_interleave"), (False,)),
+    **dict.fromkeys(("topk_group", "n_group", "moe_layer_freq", "logit_scale", "routed_scaling_factor"), (1,)),
+    "scoring_func": ("sigmoid",),
+    "topk_method": ("noaux_tc",),
+}
+# Fields that are read elsewhere, or that matter only to training or to other programs.
+INERT = re.compile(
+    r"_.*|.*_token_ids?|.*_(dropout|version|noise|coef)|(output|return|is|unsloth|transformers\.js)_.*|.*mtp.*|architectures"
+    r"|auto_map|torch_dtype|use_cache|initializer_range|pretraining_tp|quantization_config|num_nextn_predict_layers"
+    r"|rope_(theta|scaling)|partial_rotary_factor|rotary_dim|qk_head_dim|(mlp_)?layer_types|id2label|label2id|ep_size"
+)
 
 
 def parse_config(fields: dict[str, Any], origin: str) -> ModelConfig:
     model_type = fields.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise ModelError(f"{origin}: model_type {model_type!r} is not supported; use one of {', '.join(FAMILIES)}")
-    if fields.get("quantization_config"):
-        raise ModelError(f"{origin}: quantised checkpoints are not supported; use a bfloat16 copy")
     try:
-        return FAMILIES[model_type].model_validate(fields)
+        config = FAMILIES[model_type].model_validate(fields)
     except ValidationError as error:
         fault = error.errors()[0]
         field = ".".join(map(str, fault["loc"]))
@@ -28,3 +51,23 @@ def parse_config(fields: dict[str, Any], origin: str) -> ModelConfig:
         raise ModelError(f"{origin}: {field + ': ' if field else ''}{fault['msg']}{found}") from None
     except TypeError as error:
         raise ModelError(f"{origin}: malformed rope settings ({error})") from None
+    _check_the_rest({name: value for name, value in fields.items() if value is not None}, config, origin)
+    return config
+
+
+def _check_the_rest(fields: dict[str, Any], config: ModelConfig, origin: str) -> None:
+    """Refuses what we know would change the maths, and names what we do not know at all."""
+    layers, rest = range(config.num_hidden_layers), fields.keys() - type(config).model_fields.keys()
+    allowed = SWITCHES | {
+        "layer_types": (["full_attention" for _ in layers],),
+        "mlp_layer_types": (["sparse" if config.has_experts(index) else "dense" for index in layers],),
+    }
+    if fields.get("use_sliding_window") is False:
+        rest -= {"sliding_window"}
+    for name in sorted(rest & allowed.keys()):
+        if fields[name] not in allowed[name]:
+            raise ModelError(
+                f"{origin}: {name} is {str(fields[name])[:60]}, which {config.model_type} does not support"
+            )
+    if unknown := sorted(name for name in rest - allowed.keys() if not INERT.fullmatch(name)):
+        log.warning("%s: unknown, and assumed not to change the maths: %s", origin, ", ".join(unknown))

@@ -9,14 +9,13 @@ import dataclasses
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from models.checkpoint.weights import Weights
 from models.config import ModelConfig
-from models.kernels.attention import Pool
-from models.kernels.library import Live
+from models.kernels.backend import Live
+from models.kernels.pool import Pool
 from models.kernels.rows import Rows
-from models.layers.attention import Attention
 from models.layers.decoder import DecoderLayer
 from models.layers.linear import Linear
 from models.layers.mlp import Mlp
@@ -35,7 +34,7 @@ class MtpHead(nnx.Module):
         if width is None:
             self.layer = config.layer(weights, config.num_hidden_layers)
         else:
-            attention = Attention(weights / "self_attn", config)
+            attention = config.head_attention(weights / "self_attn")
             self.layer = DecoderLayer(weights, config, attention, Mlp(weights / "mlp", hidden, width))
         self.final_norm = RmsNorm(weights / "shared_head.norm", hidden, epsilon)
 
@@ -55,16 +54,18 @@ class MtpHead(nnx.Module):
         rows: Rows,
     ) -> tuple[Float[Array, "rows hidden"], Pool]:
         rows = dataclasses.replace(rows, skip_first=True)
-        x, pool = self.layer(self.pair(embedded, before, rows.live), turns, pool, 0, rows)
+        x, pool = self.layer(self.pair(embedded, before, rows.live), turns, pool, jnp.int32(0), rows)
         return self.final_norm(x, rows.live), pool
 
 
 class DraftVocabulary(nnx.Module):
     """The trunk's head cut down to the likeliest tokens: reading all of it would be most of a guess's cost."""
 
-    def __init__(self, weights: Weights, config: ModelConfig, tokens: Int[Array, "draft_vocab"]) -> None:
-        self.head = Linear(weights, config.hidden_size, {"draft_head": len(tokens)})
-        self.tokens, self.size = nnx.Variable(tokens), config.vocab_size
+    def __init__(self, weights: Weights, config: ModelConfig, size: int) -> None:
+        self.head = Linear(weights, config.hidden_size, {"draft_head": size}, care="high")
+        self.tokens, self.size = nnx.Variable(weights.vector({"draft_tokens": size})), config.vocab_size
 
     def __call__(self, states: Float[Array, "rows hidden"], live: Live) -> Float[Array, "rows vocab"]:
-        return jnp.full((len(states), self.size), NEVER).at[:, self.tokens[...]].set(self.head(states, live))
+        return (
+            jnp.full((len(states), self.size), NEVER).at[:, self.tokens[...].astype(int)].set(self.head(states, live))
+        )

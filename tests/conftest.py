@@ -1,4 +1,10 @@
 import functools
+import os
+
+# Before JAX is imported, and for every process that a test starts. Compiling is most of the tests' time, and
+# the tuned kernels are not XLA's to optimise.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import pytest
 
@@ -16,15 +22,30 @@ def cache_dir(request):
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """A family's tiny model and its folder. GLM's has an MTP layer, and Llama's is a single file."""
+    """A family's tiny model and its folder. The GLMs have an MTP layer, and Llama's is a single file."""
 
     @functools.cache
     def make(family):
         model = tiny.oracle(family)
         folder = tiny.save(model, tmp_path_factory.mktemp(family), sharded=family != "llama")
-        if family == "glm":
+        if family in ("glm", "flash"):
             tiny.add_tensors(folder, tiny.mtp_tensors(tiny.mtp_oracle(model)))
         return model, folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def aligned(tmp_path_factory):
+    """The folder of a family's tiny model, with sizes that every format's blocks divide."""
+
+    @functools.cache
+    def make(family):
+        model = tiny.oracle(family, **tiny.ALIGNED["all"] | tiny.ALIGNED.get(family, {}))
+        folder = tiny.save(model, tmp_path_factory.mktemp(f"aligned-{family}"))
+        if family in ("glm", "flash"):
+            tiny.add_tensors(folder, tiny.mtp_tensors(tiny.mtp_oracle(model)))
+        return folder
 
     return make
 

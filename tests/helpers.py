@@ -1,6 +1,7 @@
 """What many tests do: run a stage, read a reply, start a process, wait for something."""
 
 import contextlib
+import os
 import queue
 import re
 import socket
@@ -12,34 +13,47 @@ from pathlib import Path
 from unittest import mock
 
 import httpx
+import jax
 import numpy as np
 
 from engine.settings import HostSettings
 from engine.stage.assignment import Assignment
 from engine.stage.host import Host
-from engine.stage.stage import Stage
 from engine.window import LaneSettings, Segment, Window, pages_for
+from models.checkpoint.checkpoint import Checkpoint
+from models.checkpoint.holding import Holding
+from models.checkpoint.loader import load
+from models.trunk import Trunk
+from tests import tiny
 
 ROOT = Path(__file__).parents[1]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATIENCE = 120
 
 
+def quiet(*_):
+    """Progress that no one sees."""
+
+
 class Stages:
     """A pipeline in this process, with no links. Compiling is most of a test, so by default it has one bucket."""
 
-    def __init__(self, model, cache_dir, cuts=(), dtype="float32", tuned=True, mtp=False, pages=64, buckets=(64,)):
+    def __init__(
+        self, model, cache_dir, cuts=(), dtype="float32", tuned=True, mtp=False, buckets=(64,), adapt=None, **fields
+    ):
+        """`adapt(machine)` may pass the machine off as another. `fields` are the assignment's."""
         self._buckets = buckets
         host = Host(HostSettings(model=model, cache_dir=cache_dir), None)
         if not tuned:
-            host.library = None
+            host.machine.library = None
+        if adapt:
+            adapt(host.machine)
         ends = [0, *cuts, host.checkpoint.config.num_hidden_layers]
         self.stages = []
         for start, end in zip(ends, ends[1:], strict=False):  # noqa: RUF007
             head = "native" if mtp and end == ends[-1] else ""
-            assignment = Assignment(range(start, end), dtype, pages, 4, 256, head)
             with self._with_buckets():
-                self.stages.append(Stage(host, host.checkpoint, assignment, lambda *_: None))
+                self.stages.append(host.load(Assignment(range(start, end), dtype, 64, 4, 256, head, **fields), quiet))
 
     @contextlib.contextmanager
     def _with_buckets(self):
@@ -66,6 +80,17 @@ class Stages:
             [value for a in answers for value in getattr(a, name)] for name in ("top_tokens", "top_logprobs")
         )
         return np.reshape(ids, (-1, 20)), np.reshape(logprobs, (-1, 20))
+
+
+def assert_matches(model, tokens, ids, logprobs, tolerance):
+    expected = tiny.logprobs_of(model, tokens)
+    np.testing.assert_allclose(logprobs, np.take_along_axis(expected, ids, 1), atol=tolerance)
+    np.testing.assert_allclose(logprobs, -np.sort(-expected)[:, :20], atol=tolerance)
+
+
+def load_layers(model, layers, cache_dir):
+    checkpoint, places = Checkpoint(str(model), cache_dir), [(Holding(), jax.devices()[0])]
+    return load(lambda weights: Trunk(weights, checkpoint.config, layers), checkpoint.tensors, places, quiet)[0]
 
 
 def chain(tokens, start, table, lane=0, settings=None, **fields):
@@ -106,9 +131,16 @@ def run_module(module, *arguments):
 class Process:
     """A command of ours, and what it logs."""
 
-    def __init__(self, *arguments, module="engine.serve"):
+    def __init__(self, *arguments, module="engine.serve", environment=None):
         command = [sys.executable, "-m", module, *map(str, arguments)]
-        self.popen = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=ROOT, start_new_session=True)
+        self.popen = subprocess.Popen(
+            command,
+            stderr=subprocess.PIPE,
+            text=True,
+            cwd=ROOT,
+            env=os.environ | (environment or {}),
+            start_new_session=True,
+        )
         self.log, self._lines = [], queue.SimpleQueue()
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()

@@ -7,9 +7,9 @@ import tokenizers
 import torch
 import transformers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
-from transformers.modeling_layers import MtpModel
+from transformers.modeling_layers import MtpLayer, MtpModel
 
-FAMILIES = ("llama", "glm", "minimax")
+FAMILIES = ("llama", "glm", "flash", "minimax")
 VOCAB, LAYERS, EOS = 300, 4, 257
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}<s>:"
 # No size is a multiple of a vector or a panel, so that every kernel meets its ragged edge.
@@ -26,6 +26,15 @@ COMMON = {
     "eos_token_id": EOS,
 }
 
+_HALF = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}}
+_EXPERTS = {"n_routed_experts": 4, "moe_intermediate_size": 256}
+ALIGNED = {
+    "all": {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "head_dim": 32},
+    "glm": _HALF | _EXPERTS,
+    "flash": _EXPERTS | {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 32},
+    "minimax": _HALF | {"num_local_experts": 4},
+}
+
 
 def config_of(family, **changes):
     half = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.4}
@@ -33,6 +42,18 @@ def config_of(family, **changes):
         experts = {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 28}
         own = {"attention_bias": True, "use_qk_norm": True, "first_k_dense_replace": 1, "routed_scaling_factor": 2.5}
         return transformers.Glm4MoeConfig(**COMMON | experts | own | {"rope_parameters": half} | changes)
+    if family == "flash":
+        experts = {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 28}
+        latent = {
+            "q_lora_rank": 18,
+            "kv_lora_rank": 28,
+            "qk_nope_head_dim": 10,
+            "qk_rope_head_dim": 8,
+            "v_head_dim": 14,
+        }
+        fields = COMMON | experts | latent | changes
+        del fields["head_dim"]
+        return transformers.Glm4MoeLiteConfig(**fields | {"num_key_value_heads": fields["num_attention_heads"]})
     if family == "minimax":
         own = {"num_local_experts": 6, "num_experts_per_tok": 2, "rope_parameters": half}
         return transformers.MiniMaxM2Config(**COMMON | own | changes)
@@ -56,7 +77,13 @@ def oracle(family, seed=0, **changes):
 
 
 def mtp_oracle(model):
-    mtp = MtpModel(model, 1).eval()
+    if (
+        model.config.model_type == "glm4_moe_lite"
+    ):  # transformers has Flash's layer and the MTP wrapper, but not together.
+        layer = MtpLayer(model.config, type(model.model.layers[0]), type(model.model.norm), LAYERS - 1)
+        mtp = torch.nn.ModuleDict({"layers": torch.nn.ModuleList([layer])}).eval()
+    else:
+        mtp = MtpModel(model, 1).eval()
     randomise(mtp.layers, seed=7)
     return mtp
 

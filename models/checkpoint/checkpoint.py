@@ -1,149 +1,103 @@
-"""A model's config and tensors, from a folder or from Hugging Face."""
+"""A model's config, tokenizer files and tensors: safetensors, GGUF or a layer package, here or on Hugging Face."""
 
 import functools
 import hashlib
-import json
-import threading
-from collections import defaultdict
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from models.checkpoint.files import Files, Folder, Progress, Span
-from models.checkpoint.hub import Repository
-from models.checkpoint.safetensors import DTYPES, Tensor, read_header
+from models.checkpoint import package
+from models.checkpoint.assumed import Assumed
+from models.checkpoint.files import Files, Folder, parse_json, read_text
+from models.checkpoint.holding import Catalogue
+from models.checkpoint.safetensors import Safetensors, fp8_block
+from models.checkpoint.store import Store
 from models.config import ModelConfig
 from models.errors import ModelError
 from models.families import parse_config
 
-INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
-DOWNLOADS = 8  # Files fetched at once.
-
 
 class Checkpoint:
+    """`tensors` reads the weights. `expected` says what they will be without reading any more headers."""
+
+    tensors: Store
+    expected: Catalogue
+
     def __init__(self, model: str, cache_dir: Path, revision: str | None = None) -> None:
         self.name = model
-        self.files = _find(model, cache_dir, revision)
-        self.fields = self.json("config.json")
+        self.files, choice = _find(model, cache_dir, revision)
+        self._gguf = None
+        names = self.files.names()
+        if choice or ("config.json" not in names and any(name.endswith(".gguf") for name in names)):
+            from models.checkpoint.gguf.store import Gguf  # Slow to import.
+
+            self.tensors = self.expected = self._gguf = Gguf(self.files, choice)
+        self.fields, origin = self.json("config.json"), self.origin("config.json")
         if not self.fields:
-            raise ModelError(f"{self.files.origin('config.json')} is missing or empty")
-        self.config: ModelConfig = parse_config(self.fields, self.files.origin("config.json"))
-        self._headers: dict[str, dict[str, Tensor]] = {}
+            raise ModelError(f"{origin} is missing or empty")
+        self.config: ModelConfig = parse_config(self.fields, origin)
+        if self._gguf:
+            return
+        if package.MANIFEST in names:
+            self.tensors = self.expected = package.Package(self.files, self.fingerprint)
+        else:
+            self.tensors = Safetensors(self.files, fp8_block(self.fields, origin))
+            self.expected = Assumed.of(self.fields, self.config.dtype, origin)
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Equal wherever the maths is equal. `layer_digest` tells apart the weights."""
+        """Equal wherever the maths is equal. `layer_digest` tells apart the weights. Heads and packages store both."""
         digest = hashlib.sha256(self.config.model_dump_json(exclude={"dtype"}).encode()).hexdigest()
         return f"{self.config.model_type}-{self.config.num_hidden_layers}x{self.config.hidden_size}-{digest[:12]}"
 
     def layer_digest(self, layer: int) -> str:
         """A hash of the first values of one of a layer's matrices, the same for any lossless copy."""
-        tensor = self.tensor(f"model.layers.{layer}.self_attn.o_proj.weight")
-        if tensor.dtype not in DTYPES:
-            raise ModelError(f"{self.files.origin(tensor.file)}: {tensor.dtype} tensors are not supported")
-        dtype = DTYPES[tensor.dtype]
-        values = self.files.read(tensor.file, tensor.start, min(tensor.size, 1024 * dtype.itemsize)).view(dtype)
-        return hashlib.sha256(values.astype(np.float32).tobytes()).hexdigest()[:16]
+        if isinstance(self.tensors, package.Package):
+            return self.tensors.manifest.digests[layer]
+        outputs, inputs = self.tensors.describe(name := _digested(layer))[1]
+        values = self.tensors.read(name, range(min(outputs, -(-1024 // inputs))), range(inputs)).values()
+        return digest_of(values)
+
+    @property
+    def quantised(self) -> bool:
+        return self.tensors.describe(_digested(self.config.num_hidden_layers - 1))[0].quantised
+
+    def origin(self, name: str) -> str:
+        return self._gguf.origin if self._gguf else self.files.origin(name)
 
     def text(self, name: str) -> str | None:
-        """A text file, read as transformers reads it, with any byte-order mark dropped."""
-        if (data := self.files.small(name)) is None:
-            return None
-        try:
-            return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
-        except UnicodeDecodeError as error:
-            raise ModelError(f"{self.files.origin(name)} is not UTF-8 text: {error.reason}") from None
+        return self._gguf.text(name) if self._gguf else read_text(self.files, name)
 
     def json(self, name: str) -> dict[str, Any]:
         """A JSON object; empty if the file is absent."""
-        text = self.text(name)
-        try:
-            fields = {} if text is None else json.loads(text)
-        except ValueError as error:
-            raise ModelError(f"{self.files.origin(name)} is not valid JSON: {error}") from None
-        if not isinstance(fields, dict):
-            raise ModelError(f"{self.files.origin(name)} is not a JSON object")
-        return fields
-
-    def has(self, name: str) -> bool:
-        return name in (self._header(SINGLE) if self._index is None else self._index)
-
-    def tensor(self, name: str) -> Tensor:
-        file = self._file_of(name)
-        if name not in (header := self._header(file)):
-            raise ModelError(f"{self.files.origin(file)} has no tensor {name}")
-        return header[name]
-
-    def read(self, name: str) -> np.ndarray:
-        tensor = self.tensor(name)
-        return self.files.read(tensor.file, tensor.start, tensor.size).view(DTYPES[tensor.dtype]).reshape(tensor.shape)
-
-    def fetch(self, shapes: Mapping[str, tuple[int, ...]], progress: Progress) -> None:
-        """Checks these tensors against their shapes, then downloads those that are not here."""
-        with ThreadPoolExecutor(DOWNLOADS) as threads:
-            list(threads.map(self._header, {self._file_of(name) for name in shapes}))
-        wanted: dict[str, list[Span]] = defaultdict(list)
-        for name, shape in shapes.items():
-            tensor = self.tensor(name)
-            tensor.check(name, shape, self.files.origin(tensor.file))
-            wanted[tensor.file].append((tensor.start, tensor.size))
-        missing = {file: spans for file, every in wanted.items() if (spans := self.files.missing(file, every))}
-        total, done = sum(size for spans in missing.values() for _, size in spans), 0
-        lock, abandoned = threading.Lock(), threading.Event()
-
-        def advance(size: int) -> None:
-            nonlocal done
-            if abandoned.is_set():
-                raise ModelError("the download was abandoned")
-            with lock:
-                done += size
-                progress("downloading", min(done, total), total)
-
-        def fetch_file(file: str) -> None:
-            self.files.fetch(file, missing[file], len(missing[file]) == len(self._header(file)), advance)
-
-        with ThreadPoolExecutor(DOWNLOADS) as threads:
-            try:
-                list(threads.map(fetch_file, missing))
-            finally:
-                abandoned.set()
-
-    @functools.cached_property
-    def _index(self) -> dict[str, str] | None:
-        if not (index := self.json(INDEX)):
-            return None
-        files = index.get("weight_map")
-        if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
-            raise ModelError(f"{self.files.origin(INDEX)} has no weight_map from tensors to files")
-        for file in set(files.values()):
-            if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
-                raise ModelError(f"{self.files.origin(INDEX)} names {file}, which is outside the checkpoint")
-        return files
-
-    def _file_of(self, name: str) -> str:
-        if self._index is None:
-            return SINGLE
-        if name not in self._index:
-            raise ModelError(f"{self.files.origin(INDEX)} lists no tensor {name}")
-        return self._index[name]
-
-    def _header(self, file: str) -> dict[str, Tensor]:
-        if file not in self._headers:
-            self._headers[file] = read_header(file, functools.partial(self.files.read, file), self.files.origin(file))
-        return self._headers[file]
+        return parse_json(self.text(name), self.origin(name))
 
 
-def _find(model: str, cache_dir: Path, revision: str | None) -> Files:
-    path = Path(model).expanduser()
+def digest_of(matrix: np.ndarray) -> str:
+    return hashlib.sha256(matrix.ravel()[:1024].astype(np.float32).tobytes()).hexdigest()[:16]
+
+
+def _digested(layer: int) -> str:
+    return f"model.layers.{layer}.self_attn.o_proj.weight"
+
+
+def _find(model: str, cache_dir: Path, revision: str | None) -> tuple[Files, str]:
+    """The files, and which GGUF among them was asked for: a file's name, or a quantisation's."""
+    place, choice = model, ""
+    if not Path(model).expanduser().exists() and ":" in model:
+        place, _, choice = model.rpartition(":")
+    path = Path(place).expanduser()
+    if not path.exists():
+        if place.startswith(("/", ".", "~")) or place.endswith(".gguf"):
+            raise ModelError(f"{place}: no such {'file' if place.endswith('.gguf') else 'folder'}")
+        from models.checkpoint.hub import Repository  # Slow to import.
+
+        return Repository(place, revision, cache_dir), choice
+    if revision:
+        raise ModelError(f"--revision applies to Hugging Face models, and {place} is on this machine")
     if path.is_dir():
-        if revision:
-            raise ModelError(f"--revision applies to Hugging Face models, and {model} is a folder")
-        return Folder(path)
-    if path.exists():
-        raise ModelError(f"{model} is a file; give the folder that holds config.json and the safetensors")
-    if model.startswith(("/", ".", "~")):
-        raise ModelError(f"{model}: no such folder")
-    return Repository(model, revision, cache_dir)
+        return Folder(path), choice
+    if path.suffix.lower() != ".gguf":
+        raise ModelError(f"{place} is not a GGUF file; give the folder that holds config.json and the safetensors")
+    return Folder(path.parent), path.name

@@ -4,28 +4,26 @@ A trained head's folder holds `head.json` and the Orbax checkpoint that it names
 names of GLM's MTP layer, plus `draft_head.weight` and `draft_tokens`.
 """
 
+import functools
 import hashlib
-import json
-import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from pydantic import BaseModel, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, PositiveInt
 
+from models.checkpoint.assumed import Assumed
 from models.checkpoint.checkpoint import Checkpoint
-from models.checkpoint.files import Progress
-from models.checkpoint.loader import Loader, load, tensors_of
+from models.checkpoint.files import Folder, read_text, replacing
+from models.checkpoint.holding import Catalogue
+from models.checkpoint.manifest import parse_manifest
+from models.checkpoint.store import Arrays, Store
 from models.checkpoint.weights import Weights
 from models.errors import ModelError
-from models.kernels.library import Library
-from models.kernels.storage import STORAGE
 from models.mtp import DraftVocabulary, MtpHead
 
-FORMAT = 1
 MANIFEST = "head.json"
 
 
@@ -50,22 +48,48 @@ class NativeHead:
         self.prefix = f"model.layers.{checkpoint.config.num_hidden_layers}"
 
     def exists(self) -> bool:
-        return self.checkpoint.has(f"{self.prefix}.eh_proj.weight")
+        return self.checkpoint.tensors.has(f"{self.prefix}.eh_proj.weight")
 
-    def load(self, dtype: str, library: Library | None, progress: Progress) -> Loaded:
-        config = self.checkpoint.config
-        head = load(lambda weights: MtpHead(weights / self.prefix, config), self.checkpoint, dtype, library, progress)
-        return Loaded(head, None)
+    def is_expected(self) -> bool:
+        """As far as can be told where there is only a config."""
+        if isinstance(self.expected, Assumed):
+            return bool(self.checkpoint.fields.get("num_nextn_predict_layers"))
+        return self.exists()
+
+    @property
+    def store(self) -> Store:
+        return self.checkpoint.tensors
+
+    @property
+    def expected(self) -> Catalogue:
+        return self.checkpoint.expected
+
+    def build(self, weights: Weights) -> Loaded:
+        return Loaded(MtpHead(weights / self.prefix, self.checkpoint.config), None)
 
 
 class TrainedHead:
     def __init__(self, folder: Path, trunk: Checkpoint) -> None:
-        self._folder, self._config, self.manifest = folder, trunk.config, _read_manifest(folder / MANIFEST)
-        self.identity = self.manifest.weights
-        if (self.manifest.fingerprint, self.manifest.digest) != identify(trunk):
+        self._folder, self._config = folder, trunk.config
+        self.manifest = parse_manifest(Manifest, read_text(Folder(folder), MANIFEST) or "", str(folder / MANIFEST))
+        self.identity, (fingerprint, digest) = self.manifest.weights, identify(trunk)
+        # A quantised trunk may be a lossy copy of the right one, which no digest can tell.
+        if self.manifest.fingerprint != fingerprint or (self.manifest.digest != digest and not trunk.quantised):
             raise ModelError(
                 f"the MTP head in {folder} was trained for {self.manifest.model}, which is not {trunk.name}"
             )
+
+    @functools.cached_property
+    def store(self) -> Store:
+        return Arrays(self.tensors(), str(self._folder / self.manifest.weights))
+
+    @property
+    def expected(self) -> Catalogue:
+        return self.store
+
+    def build(self, weights: Weights) -> Loaded:
+        size = self.store.describe("draft_tokens")[1][0]
+        return Loaded(MtpHead(weights, self._config, self.manifest.width), DraftVocabulary(weights, self._config, size))
 
     def tensors(self) -> dict[str, np.ndarray]:
         import orbax.checkpoint as orbax  # Slow to import, and few stages need it.
@@ -79,15 +103,6 @@ class TrainedHead:
         if _name(tensors) != self.manifest.weights:
             raise ModelError(f"{path} is damaged: its tensors do not match their hash")
         return tensors
-
-    def load(self, dtype: str, library: Library | None, progress: Progress) -> Loaded:
-        tensors, config, width = self.tensors(), self._config, self.manifest.width
-        for name, shape in tensors_of(lambda weights: MtpHead(weights, config, width)).items():
-            if name not in tensors or tensors[name].shape != shape:
-                raise ModelError(f"{self._folder / MANIFEST} does not describe the tensor {name} that is beside it")
-        weights = Weights(Loader(tensors.__getitem__, STORAGE[dtype], library))
-        tokens = jnp.asarray(tensors["draft_tokens"])
-        return Loaded(MtpHead(weights, config, width), DraftVocabulary(weights, config, tokens))
 
 
 Head = NativeHead | TrainedHead
@@ -133,9 +148,8 @@ def save_head(
     if not (folder / manifest.weights).exists():
         with orbax.PyTreeCheckpointer() as checkpointer:
             checkpointer.save((folder / manifest.weights).resolve(), dict(tensors))
-    partial = folder / f"{MANIFEST}.partial"
-    partial.write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
-    os.replace(partial, folder / MANIFEST)
+    with replacing(folder / MANIFEST) as write:
+        write(manifest.model_dump_json(indent=2).encode() + b"\n")
     for old in folder.glob("weights-" + "[0-9a-f]" * 16):
         if old.name != manifest.weights:
             shutil.rmtree(old)
@@ -147,16 +161,3 @@ def _name(tensors: Mapping[str, np.ndarray]) -> str:
         digest.update(name.encode())
         digest.update(np.ascontiguousarray(tensors[name]).view(np.uint8).data)
     return f"weights-{digest.hexdigest()[:16]}"
-
-
-def _read_manifest(path: Path) -> Manifest:
-    try:
-        fields = json.loads(path.read_bytes())
-        if isinstance(fields, dict) and isinstance(fields.get("format"), int) and fields["format"] > FORMAT:
-            raise ModelError(f"{path} has format {fields['format']}, which needs a newer Farstage")
-        return Manifest.model_validate(fields)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise ModelError(f"{path}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
-    except (OSError, ValueError) as error:
-        raise ModelError(f"{path} cannot be read: {error}") from None

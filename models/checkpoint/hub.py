@@ -1,38 +1,47 @@
 """A checkpoint on Hugging Face, of which a stage downloads only its own tensors.
 
-A file that a stage needs whole goes to the Hugging Face cache, where other tools find it. From any
+A small file that a stage needs whole goes to the Hugging Face cache, where other tools find it. From any
 other file it fetches byte ranges, and keeps each as `hub-v1/REPO/COMMIT/FILE/START+SIZE` in our cache.
+The commit that a name first gave is kept there too, so that a later start needs no network.
 """
 
 import contextlib
 import json
-import os
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+import shutil
+import urllib.parse
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
-import numpy as np
 from huggingface_hub import errors
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff, httpx, tqdm
+from huggingface_hub.utils import (
+    build_hf_headers,
+    hf_raise_for_status,
+    http_stream_backoff,
+    httpx,
+    tqdm,
+    validate_repo_id,
+)
 
-from models.checkpoint.files import Span, read_span
+from models.checkpoint.files import Span, replacing
 from models.errors import ModelError
 
 
 class Repository:
     def __init__(self, repo: str, revision: str | None, cache_dir: Path) -> None:
-        self._repo = repo
-        with self._explained("config.json"):
-            # Everything else is read at this commit, and so from the cache with no further request.
-            snapshot = Path(self._download("config.json", revision)).parent
-            self._commit = snapshot.name
-            self._spans = cache_dir / "hub-v1" / repo.replace("/", "--") / self._commit
-            self._names = self._list(snapshot)
+        self._repo, folder = repo, cache_dir / "hub-v1" / repo.replace("/", "--")
+        with self._explained(""):
+            validate_repo_id(repo)
+            self._commit = self._resolve(revision, folder / "revisions" / urllib.parse.quote(f"@{revision or ''}", "@"))
+            self._spans = folder / self._commit
+            self._names = self._list()
+
+    def names(self) -> Collection[str]:
+        return self._names
 
     def origin(self, name: str) -> str:
-        return f"{self._repo}/{name}"
+        return f"{self._repo}/{name}".rstrip("/")
 
     def small(self, name: str) -> bytes | None:
         if name not in self._names:
@@ -40,13 +49,30 @@ class Repository:
         with self._explained(name):
             return Path(self._download(name, self._commit)).read_bytes()
 
-    def read(self, name: str, start: int, size: int) -> np.ndarray:
+    def head(self, name: str, most: int) -> bytes:
+        if not (path := self._whole(name) or self._spans / name / f"head+{most}").exists():
+            with self._explained(name), self._stream(name, 0, most) as chunks, replacing(path) as write:
+                for chunk in chunks:
+                    write(chunk)
+        with open(path, "rb") as file:
+            return file.read(most)
+
+    def locate(self, name: str, tensor: Span, part: Span) -> tuple[Path, int]:
+        if (path := self._path(name, tensor)).exists():
+            return path, part[0] - tensor[0]
         if whole := self._whole(name):
-            return read_span(whole, start, size)
-        if name not in self._names:
-            raise ModelError(f"{self._repo} has no file {name}")
-        self.fetch(name, self.missing(name, [(start, size)]), False, lambda _: None)
-        return read_span(self._path(name, (start, size)), 0, size)
+            return whole, part[0]
+        self.fetch(name, self.missing(name, [part]), False, lambda _: None)
+        return self._path(name, part), 0
+
+    def check_room(self, in_whole_files: int, in_spans: int) -> None:
+        places = [Path(hub.constants.HF_HUB_CACHE), self._spans]
+        first, second = (next(path for path in (place, *place.absolute().parents) if path.exists()) for place in places)
+        shared = first.stat().st_dev == second.stat().st_dev
+        for place, needed in (first, in_whole_files + shared * in_spans), (second, in_spans):
+            if needed > (free := shutil.disk_usage(place).free):
+                room = f"needs {needed / 1e9:.1f} GB, and the disk of {place} has {free / 1e9:.1f} GB free"
+                raise ModelError(f"downloading {self._repo} {room}")
 
     def missing(self, name: str, spans: Sequence[Span]) -> list[Span]:
         return [] if self._whole(name) else [span for span in spans if not self._path(name, span).exists()]
@@ -65,30 +91,52 @@ class Repository:
             for run in runs:
                 self._fetch_run(name, run, advance)
 
-    def _list(self, snapshot: Path) -> set[str]:
-        """The commit's files. The list is kept, so that a later start needs no network."""
+    def _resolve(self, revision: str | None, kept: Path) -> str:
+        """Without --revision the first commit stays: an edit to a model's card must not cost a hundred gigabytes."""
+        if kept.exists() and revision in (None, kept.read_text()):
+            return kept.read_text()
+        try:
+            commit = str(hub.model_info(self._repo, revision=revision, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT).sha)
+        except (errors.OfflineModeIsEnabled, httpx.TransportError):
+            if kept.exists():
+                return kept.read_text()
+            if not isinstance(config := hub.try_to_load_from_cache(self._repo, "config.json", revision=revision), str):
+                raise
+            return Path(config).parent.name
+        with replacing(kept) as write:
+            write(commit.encode())
+        return commit
+
+    def _list(self) -> set[str]:
         kept = self._spans / "files.json"
         if not kept.exists():
-            if hub.is_offline_mode():
-                return {path.name for path in snapshot.iterdir()}
+            if hub.is_offline_mode() and (config := self._whole("config.json")):
+                return {path.name for path in config.parent.iterdir()}
             names = hub.list_repo_files(self._repo, revision=self._commit)
-            with _atomic(kept) as write:
+            with replacing(kept) as write:
                 write(json.dumps(names).encode())
         return set(json.loads(kept.read_bytes()))
 
-    def _fetch_run(self, name: str, run: list[Span], advance: Callable[[int], None]) -> None:
-        """One request for adjacent spans. Each is kept as it completes, so a restart resumes."""
+    @contextlib.contextmanager
+    def _stream(self, name: str, start: int, end: int) -> Iterator[Iterator[bytes]]:
+        if name not in self._names:
+            raise ModelError(f"{self._repo} has no file {name}")
         url = hub.hf_hub_url(self._repo, name, revision=self._commit)
-        headers = build_hf_headers() | {"Range": f"bytes={run[0][0]}-{sum(run[-1]) - 1}", "Accept-Encoding": "identity"}
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
         timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
         with http_stream_backoff("GET", url, headers=headers, follow_redirects=True, timeout=timeout) as response:
             hf_raise_for_status(response)
             if response.status_code != 206:
                 raise ModelError(f"{self.origin(name)}: the server does not serve byte ranges")
-            chunks, chunk = response.iter_bytes(1 << 20), b""
+            yield response.iter_bytes(1 << 20)
+
+    def _fetch_run(self, name: str, run: list[Span], advance: Callable[[int], None]) -> None:
+        """One request for adjacent spans. Each is kept as it completes, so a restart resumes."""
+        with self._stream(name, run[0][0], sum(run[-1])) as chunks:
+            chunk = b""
             for span in run:
                 left = span[1]
-                with _atomic(self._path(name, span)) as write:
+                with replacing(self._path(name, span)) as write:
                     while left:
                         if not (chunk := chunk or next(chunks, b"")):
                             raise ModelError(f"{self.origin(name)}: the download ended early; start again to resume")
@@ -126,15 +174,3 @@ class Repository:
         except (OSError, httpx.HTTPError) as error:
             cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
             raise ModelError(f"cannot download {self.origin(name)}: {cause}") from None
-
-
-@contextlib.contextmanager
-def _atomic(path: Path) -> Iterator[Callable[[bytes], int]]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
-    try:
-        with open(descriptor, "wb") as file:
-            yield file.write
-        os.replace(partial, path)
-    finally:
-        Path(partial).unlink(missing_ok=True)

@@ -1,76 +1,139 @@
-"""Reads tensors one at a time into the form that the kernels use."""
+"""Reads tensors, a few rows at a time, into the form that the kernels use."""
 
 import contextlib
+import dataclasses
+import functools
 import math
 import mmap
+import os
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import jax
-import ml_dtypes
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array
 
-from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.files import Progress
-from models.checkpoint.weights import Listing, Parts, Weights
-from models.kernels.library import Library
-from models.kernels.matmul import pack, packed_shape
-from models.kernels.storage import STORAGE
+from models.checkpoint.holding import Catalogue, Holding, Shape, Slice
+from models.checkpoint.store import Store
+from models.checkpoint.tensor import Tensor
+from models.checkpoint.weights import Source, Stack, Weights, bytes_of
+from models.kernels.matrix import Matrix
 
 Module = TypeVar("Module")
+Device = Any
+CHUNK = 1 << 22  # Weights that one thread has in hand at a time.
+STAGING = 256 << 20  # Bytes that wait in RAM for an accelerator, unless one matrix is larger.
+THREADS = min(os.cpu_count() or 1, 8)
 
 
-def tensors_of(build: Callable[[Weights], object]) -> dict[str, tuple[int, ...]]:
-    """The names and shapes that `build` would read."""
-    listing = Listing()
-    build(Weights(listing))
-    return listing.shapes
+def survey(build: Callable[[Weights], Module], catalogue: Catalogue, holding: Holding) -> tuple[Module, Source]:
+    """The module with shapes for arrays, and the source, which has noted what it would read."""
+    source = Source(catalogue, holding)
+    return build(Weights(source)), source
+
+
+def tensors_of(build: Callable[[Weights], object], catalogue: Catalogue) -> dict[str, Shape]:
+    return {part.name: part.shape for part in survey(build, catalogue, Holding())[1].asked}
+
+
+def fetch(build: Callable[[Weights], object], store: Store, holdings: Sequence[Holding], progress: Progress) -> int:
+    """Checks and downloads the tensors that these devices read from, and returns the bytes that they will hold."""
+    surveys = [survey(build, store, holding) for holding in holdings]
+    store.fetch({part.name for _, source in surveys for part in source.asked}, progress)
+    return sum(bytes_of(module) + source.ram_bytes for module, source in surveys)
 
 
 def load(
-    build: Callable[[Weights], Module], checkpoint: Checkpoint, dtype: str, library: Library | None, progress: Progress
-) -> Module:
-    """Builds a module, having downloaded and checked the tensors that it reads, and no others."""
-    shapes = tensors_of(build)
-    checkpoint.fetch(shapes, progress)
-    total, done = sum(checkpoint.tensor(name).size for name in shapes), 0
+    build: Callable[[Weights], Module], store: Store, places: Sequence[tuple[Holding, Device]], progress: Progress
+) -> list[Module]:
+    """Builds a module on each device, from its own slices."""
+    total, done = fetch(build, store, [holding for holding, _ in places], progress), 0
 
-    def read(name: str) -> np.ndarray:
+    def advance(size: int) -> None:
         nonlocal done
-        tensor = checkpoint.read(name)
-        done += tensor.nbytes
-        progress("loading", done, total)
-        return tensor
+        done += size
+        progress("loading", min(done, total), total)
 
-    return build(Weights(Loader(read, STORAGE[dtype], library)))
+    threads = ThreadPoolExecutor(THREADS)
+    try:
+        return [build(Weights(Loader(store, *place, threads, advance))) for place in places]
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
-class Loader:
-    def __init__(self, read: Callable[[str], np.ndarray], storage: np.dtype, library: Library | None) -> None:
-        self._read, self._storage, self._library = read, storage, library
+def chunk_rows(inputs: int) -> int:
+    """A power of two, so that chunks fall on panels."""
+    return max(1 << (CHUNK // inputs).bit_length() >> 1, 64)
+
+
+class Loader(Source):
+    def __init__(
+        self,
+        store: Store,
+        holding: Holding,
+        device: Device,
+        threads: ThreadPoolExecutor,
+        advance: Callable[[int], None],
+    ) -> None:
+        super().__init__(store, holding)
+        self._store, self._device, self._threads, self._advance = store, device, threads, advance
         self._arena = Arena()
 
-    def vector(self, parts: Parts) -> Array:
-        return jax.device_put(self._joined(parts, STORAGE["float32"]))
+    def vector(self, stack: Stack, shape: tuple[int, ...]) -> Array:
+        parts = [self._store.read(part.name, part.rows, part.columns).values() for parts in stack for part in parts]
+        values = np.concatenate([part.astype(np.float32) for part in parts]).reshape(shape)
+        self._advance(values.nbytes)
+        return jax.device_put(values, self._device)
 
-    def matrix(self, parts: Parts, inputs: int, exact: bool) -> Array:
-        return jax.device_put(self._packed([parts], inputs, STORAGE["float32"] if exact else self._storage)[0])
+    def matrix(self, stack: Stack, abstract: Matrix, in_ram: bool) -> Matrix:
+        planes: Any
+        if in_ram or self.holding.backend.platform == "cpu":
+            planes = self._filled(stack, abstract, self._arena.empty)
+            return dataclasses.replace(abstract, planes=planes if in_ram else jax.device_put(planes, self._device))
+        planes = {
+            name: jnp.zeros(plane.shape, plane.dtype, device=self._device) for name, plane in abstract.planes.items()
+        }
+        step = max(STAGING * len(stack) // bytes_of(abstract), 1)
+        for start in range(0, len(stack), step):
+            staged = jax.device_put(self._filled(stack[start : start + step], abstract, np.empty), self._device)
+            planes = jax.block_until_ready(_insert(planes, staged, start))
+        return dataclasses.replace(abstract, planes=planes)
 
-    def matrices(self, stack: Sequence[Parts], inputs: int) -> Array:
-        return jax.device_put(self._packed(stack, inputs, self._storage))
+    def tickets(self, gate_and_up: Sequence[Matrix], down: Matrix, shape: tuple[int, ...]) -> Array:
+        assert self.holding.ram
+        return jax.device_put(self.holding.ram.keep(gate_and_up, down, math.prod(shape)).reshape(shape), self._device)
 
-    def _packed(self, stack: Sequence[Parts], inputs: int, storage: np.dtype) -> np.ndarray:
-        shape = (len(stack), *packed_shape(sum(stack[0].values()), inputs, storage, self._library))
-        packed = self._arena.empty(shape, storage)
-        for parts, into in zip(stack, packed, strict=True):
-            pack(self._joined(parts, storage), into, self._library)
-        return packed
+    def _filled(self, stack: Stack, abstract: Matrix, empty: Callable[..., np.ndarray]) -> dict[str, np.ndarray]:
+        planes = {name: empty((len(stack), *plane.shape[1:]), plane.dtype) for name, plane in abstract.planes.items()}
 
-    def _joined(self, parts: Parts, storage: np.dtype) -> np.ndarray:
-        number = ml_dtypes.bfloat16 if storage == np.uint16 else np.float32
-        tensors = [self._read(name).astype(number, copy=False).view(storage) for name in parts]
-        return tensors[0] if len(tensors) == 1 else np.concatenate(tensors)
+        def fill(task: tuple[int, int, Slice]) -> int:
+            member, start, part = task
+            tensor = self._store.read(part.name, part.rows, part.columns)
+            tensor = (Tensor.of(tensor.values().T) if part.transposed else tensor).convert(abstract.format)
+            for name, plane in tensor.planes.items():
+                abstract.place(plane, planes[name][member], start)
+            return sum(plane.nbytes for plane in tensor.planes.values())
+
+        tasks = []
+        for member, parts in enumerate(stack):
+            start = 0
+            for part in parts:
+                step = len(part.rows) if part.transposed else chunk_rows(part.shape[1])
+                chunks = range(0, len(part.rows), step)
+                tasks += [(member, start + n, part._replace(rows=part.rows[n : n + step])) for n in chunks]
+                start += len(part.rows)
+        for size in self._threads.map(fill, tasks):
+            self._advance(size)
+        return planes
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _insert(planes: dict[str, Array], staged: dict[str, Array], start: int) -> dict[str, Array]:
+    return {name: lax.dynamic_update_slice_in_dim(plane, staged[name], start, 0) for name, plane in planes.items()}
 
 
 class Arena:

@@ -1,51 +1,169 @@
-"""The safetensors header. It is read here, not by the library, because a stage may hold only parts of a file."""
+"""Safetensors, single or indexed, with floats or FP8. The library cannot read a file that is here only in part."""
 
 import dataclasses
+import functools
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from models.checkpoint.files import DOWNLOADS, Files, Progress, is_inside, read_json, refuse_pointer
+from models.checkpoint.holding import Shape
+from models.checkpoint.store import Entry, Store, fetch_entries
+from models.checkpoint.tensor import Tensor
 from models.errors import ModelError
+from models.kernels.formats import F32, FORMATS, FP8, NUMBERS, WORD, Format, pack_codes
 
-DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(ml_dtypes.bfloat16)}
+INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+DTYPES = {name: NUMBERS[FORMATS[name].kind] for name in ("F32", "F16", "BF16")}
+DTYPES["F8_E4M3"] = np.dtype(ml_dtypes.float8_e4m3fn)
 LARGEST_HEADER = 100_000_000  # The format's own limit.
 
 
-@dataclasses.dataclass(frozen=True)
-class Tensor:
-    file: str
-    dtype: str
-    shape: tuple[int, ...]
-    start: int  # From the file's first byte.
-    size: int
+def fp8_block(fields: Mapping[str, Any], origin: str) -> tuple[int, int] | None:
+    """The outputs and inputs that share a scale, by the config: zero inputs for a whole row, and None without FP8.
 
-    def check(self, name: str, shape: tuple[int, ...], origin: str) -> None:
-        if self.dtype not in DTYPES:
-            raise ModelError(f"{origin}: {name} is {self.dtype}; only {', '.join(DTYPES)} are supported")
-        if self.shape != shape:
-            raise ModelError(f"{origin}: {name} has shape {list(self.shape)}, but the config implies {list(shape)}")
-        if self.size != math.prod(shape) * DTYPES[self.dtype].itemsize:
-            raise ModelError(f"{origin}: the header gives {name} the wrong number of bytes")
+    Activations are never quantised, whatever the config asks.
+    """
+    if not (given := fields.get("quantization_config")):
+        return None
+    try:
+        method, block = given.get("quant_method"), given.get("weight_block_size")
+        if method == "compressed-tensors":
+            schemes = [group["weights"] for group in given["config_groups"].values()]
+            kinds = {f"{scheme['type']}{scheme['num_bits']}" for scheme in schemes}
+            kinds |= {name for name in ("transform_config", "sparsity_config") if given.get(name)}
+            method, block = f"{method} with {', '.join(sorted(kinds))}", schemes[0].get("block_structure")
+        if method not in ("fp8", "compressed-tensors with float8"):
+            raise ModelError(f"{origin}: the quantisation {method} is not supported; use FP8, GGUF or --quantize")
+        outputs, inputs = map(int, block or (1, 0))
+        if outputs < 1 or inputs < 0 or inputs % WORD:
+            raise ModelError(f"{origin}: FP8 blocks of {outputs}x{inputs} are not supported")
+    except (AttributeError, KeyError, TypeError, ValueError, IndexError):
+        raise ModelError(f"{origin}: quantization_config is malformed") from None
+    return outputs, inputs
 
 
-def read_header(file: str, read: Callable[[int, int], np.ndarray], origin: str) -> dict[str, Tensor]:
-    """`read(start, size)` returns the file's bytes."""
-    prefix = read(0, 8).tobytes()
-    if prefix == b"version ":
-        raise ModelError(f"{origin} is a Git LFS pointer, not the weights; run `git lfs pull`")
+class Safetensors(Store):
+    def __init__(self, files: Files, block: tuple[int, int] | None) -> None:
+        self._files, self._block = files, block if block and block[1] else (128, 128)
+        self._headers: dict[str, dict[str, Entry]] = {}
+
+    def has(self, name: str) -> bool:
+        return name in (self._header(SINGLE) if self._index is None else self._index)
+
+    def describe(self, name: str) -> tuple[Format, Shape, str]:
+        entry = self._entry(name)
+        origin = self._files.origin(entry.file)
+        if entry.dtype != "F8_E4M3":
+            return FORMATS[entry.dtype], entry.shape, origin
+        inputs, (_, _, block) = entry.shape[-1], self._scales(name)
+        return F32 if inputs % WORD else dataclasses.replace(FP8, block=math.gcd(block, inputs)), entry.shape, origin
+
+    def read(self, name: str, rows: range, columns: range) -> Tensor:
+        entry = self._entry(name)
+        dtype = DTYPES[entry.dtype]
+        data = entry.lines(self._files, rows, range(columns.start * dtype.itemsize, columns.stop * dtype.itemsize))
+        if entry.dtype != "F8_E4M3":
+            return Tensor.of(data.view(dtype))
+        (scale, height, width), form = self._scales(name), self.describe(name)[0].cut(len(columns))
+        whole = scale.lines(self._files, range(scale.shape[0] if scale.shape else 1))
+        table = whole.view(DTYPES[scale.dtype]).astype(np.float32)
+        places = (
+            np.arange(rows.start, rows.stop) // height,
+            np.arange(columns.start, columns.stop, form.block or 1) // width,
+        )
+        if not form.quantised:
+            return Tensor.of(data.view(dtype).astype(np.float32) * table[np.ix_(*places)])
+        return Tensor(form, len(columns), pack_codes(data, 8) | {"scales": table[np.ix_(*places)]})
+
+    def fetch(self, names: Collection[str], progress: Progress) -> None:
+        with ThreadPoolExecutor(DOWNLOADS) as threads:
+            list(threads.map(self._header, {self._file_of(name) for name in names}))
+        entries = [self._entry(name) for name in self.with_scales(names)]
+        fetch_entries(self._files, entries, {file: len(header) for file, header in self._headers.items()}, progress)
+
+    def stored_bytes(self, names: Collection[str]) -> int:
+        return sum(self._entry(name).size for name in self.with_scales(names))
+
+    def with_scales(self, names: Collection[str]) -> list[str]:
+        """Every tensor that is read for these."""
+        return [*names, *(self._scale_name(name) for name in names if self._entry(name).dtype == "F8_E4M3")]
+
+    def _scale_name(self, name: str) -> str:
+        for suffix in "_scale_inv", "_scale":  # Both multiply.
+            if self.has(name + suffix):
+                return name + suffix
+        raise ModelError(f"{self._files.origin(self._file_of(name))}: {name} is FP8, and has no scale")
+
+    def _scales(self, name: str) -> tuple[Entry, int, int]:
+        """An FP8 matrix's scales, and the outputs and inputs that share each."""
+        shape, scale = self._entry(name).shape, self._entry(self._scale_name(name))
+        if len(shape) == 2 and scale.dtype != "F8_E4M3":
+            for height, width in self._block, (1, shape[1]), shape:
+                if (*scale.shape, 1, 1)[:2] == (-(-shape[0] // height), -(-shape[1] // width)):
+                    return scale, height, width
+        mismatch = f"scales of shape {list(scale.shape)} do not fit {name}, of shape {list(shape)}"
+        raise ModelError(f"{self._files.origin(scale.file)}: {mismatch}")
+
+    def _entry(self, name: str) -> Entry:
+        file = self._file_of(name)
+        if (entry := self._header(file).get(name)) is None:
+            raise ModelError(f"{self._files.origin(file)} has no tensor {name}")
+        if entry.dtype not in DTYPES:
+            raise ModelError(
+                f"{self._files.origin(file)}: {name} is {entry.dtype}; only {', '.join(DTYPES)} are supported"
+            )
+        if entry.size != math.prod(entry.shape) * DTYPES[entry.dtype].itemsize:
+            raise ModelError(f"{self._files.origin(file)}: the header gives {name} the wrong number of bytes")
+        return entry
+
+    @functools.cached_property
+    def _index(self) -> dict[str, str] | None:
+        if not (index := read_json(self._files, INDEX)):
+            return None
+        files = index.get("weight_map")
+        if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+            raise ModelError(f"{self._files.origin(INDEX)} has no weight_map from tensors to files")
+        for file in set(files.values()):
+            if not is_inside(file):
+                raise ModelError(f"{self._files.origin(INDEX)} names {file}, which is outside the checkpoint")
+        return files
+
+    def _file_of(self, name: str) -> str:
+        if self._index is None:
+            return SINGLE
+        if name not in self._index:
+            raise ModelError(f"{self._files.origin(INDEX)} lists no tensor {name}")
+        return self._index[name]
+
+    def _header(self, file: str) -> dict[str, Entry]:
+        if file not in self._headers:
+            self._headers[file] = _read_header(self._files, file)
+        return self._headers[file]
+
+
+def _read_header(files: Files, file: str) -> dict[str, Entry]:
+    def read(start: int, size: int) -> bytes:
+        return Entry(file, "", (1,), start, size).lines(files, range(1)).tobytes()
+
+    refuse_pointer(prefix := read(0, 8), files.origin(file))
     length = int.from_bytes(prefix, "little")
     try:
-        if length > LARGEST_HEADER:
+        if not 0 < length <= LARGEST_HEADER:
             raise ValueError
-        entries = json.loads(read(8, length).tobytes())
-        entries.pop("__metadata__", None)
-        tensors = {}
-        for name, entry in entries.items():
-            begin, end = entry["data_offsets"]
-            tensors[name] = Tensor(file, entry["dtype"], tuple(entry["shape"]), 8 + length + begin, end - begin)
+        listed = json.loads(read(8, length))
+        listed.pop("__metadata__", None)
+        entries = {}
+        for name, entry in listed.items():
+            begin, end = map(int, entry["data_offsets"])
+            entries[name] = Entry(
+                file, str(entry["dtype"]), tuple(map(int, entry["shape"])), 8 + length + begin, end - begin
+            )
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise ModelError(f"{origin} is not a safetensors file") from None
-    return tensors
+        raise ModelError(f"{files.origin(file)} is not a safetensors file") from None
+    return entries

@@ -6,7 +6,7 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from models.checkpoint.weights import Weights
 from models.config import ModelConfig
-from models.layers.attention import Attention
+from models.layers.attention import Attention, GroupedAttention
 from models.layers.decoder import DecoderLayer
 from models.layers.experts import Experts, MixtureOfExperts, Router
 from models.layers.mlp import Mlp
@@ -34,10 +34,21 @@ class GlmConfig(ModelConfig):
             raise ValueError("num_experts_per_tok exceeds n_routed_experts")
         return self
 
+    @property
+    def routing(self) -> tuple[int, int]:
+        return self.num_experts_per_tok, self.n_routed_experts
+
+    def has_experts(self, index: int) -> bool:
+        return index >= self.first_k_dense_replace
+
+    def attention(self, weights: Weights) -> Attention:
+        return GroupedAttention(
+            weights, self, qkv_bias=self.attention_bias, qk_norm="head" if self.use_qk_norm else None
+        )
+
     def layer(self, weights: Weights, index: int) -> DecoderLayer:
-        qk_norm: Literal["head"] | None = "head" if self.use_qk_norm else None
-        attention = Attention(weights / "self_attn", self, qkv_bias=self.attention_bias, qk_norm=qk_norm)
-        if index < self.first_k_dense_replace:
+        attention = self.attention(weights / "self_attn")
+        if not self.has_experts(index):
             dense = Mlp(weights / "mlp", self.hidden_size, self.intermediate_size)
             return DecoderLayer(weights, self, attention, dense)
         return DecoderLayer(weights, self, attention, self._mixture(weights / "mlp"))

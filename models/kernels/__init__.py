@@ -1,1 +1,1 @@
-"""Each tuned CPU kernel beside its plain JAX reference. The C++ is in `csrc/`."""
+"""Each tuned kernel beside its plain JAX reference: C++ for CPUs, in `csrc/`, and Pallas for GPUs and TPUs."""

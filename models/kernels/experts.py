@@ -1,4 +1,4 @@
-"""Routing and the grouped expert product. Both paths read only the experts that a live row chose."""
+"""Choosing each row's experts, and mixing what they give."""
 
 import jax
 import jax.numpy as jnp
@@ -6,8 +6,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from models.kernels import matmul
-from models.kernels.library import Live, floats, integers
+from models.kernels.backend import Live, floats, integers
 
 
 def route(
@@ -28,24 +27,6 @@ def route(
     if normalise:
         weights /= weights.sum(axis=1, keepdims=True) + 1e-20
     return chosen, weights * scale
-
-
-def grouped_matmul(
-    x: Float[Array, "rows #picks inputs"], weight: Array, chosen: Int[Array, "rows picks"], outputs: int, live: Live
-) -> Float[Array, "rows picks outputs"]:
-    """Multiplies each pick by its expert's matrix. A row's picks may share one input."""
-    if live.library:
-        return live.call("grouped_matmul", floats(*chosen.shape, outputs), x, weight, chosen)
-    rows = jnp.arange(len(x))
-    used = jnp.zeros(len(weight), bool).at[chosen].max((rows < live.count)[:, None])
-    in_use = jnp.argsort(~used)
-
-    def add_expert(index: Array, y: Array) -> Array:
-        picked = chosen == in_use[index]
-        inputs = x[rows, jnp.argmax(picked, axis=1) % x.shape[1]]
-        return jnp.where(picked[..., None], matmul.reference(inputs, weight[in_use[index]])[:, None], y)
-
-    return lax.fori_loop(0, used.sum(), add_expert, jnp.zeros((*chosen.shape, outputs)))
 
 
 def mix(x: Float[Array, "rows picks hidden"], weights: Float[Array, "rows picks"], live: Live) -> Array:

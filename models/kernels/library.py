@@ -1,29 +1,22 @@
-"""The built kernels, as JAX calls them."""
+"""The built CPU kernels, registered with XLA."""
 
 import ctypes
-import dataclasses
 import functools
-import logging
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
-from jaxtyping import Array, Int
-
-from models.kernels.build import BuildError, build, native_compiler
-
-log = logging.getLogger(__name__)
+import numpy as np
 
 KERNELS = ("matmul", "grouped_matmul", "rms_norm", "swiglu", "rotary_turns", "route", "mix", "attention", "sample")
 
 
 class Library:
-    """One build of the kernels, registered with XLA under names of its own."""
+    """One build of the kernels, under names of its own."""
 
     def __init__(self, path: Path) -> None:
         self._binary = ctypes.CDLL(str(path))
-        self.prefix = f"farstage_{path.stem}_"
+        self.path, self.prefix = path, f"farstage_{path.stem}_"
         self.vector_width: int = self._binary.farstage_vector_width()
         for kernel in KERNELS:
             handler = jax.ffi.pycapsule(getattr(self._binary, f"farstage_{kernel}"))
@@ -32,46 +25,19 @@ class Library:
     def set_threads(self, count: int) -> None:
         self._binary.farstage_set_threads(count)
 
+    def stream(self, data: np.ndarray) -> None:
+        """Reads a float32 array on every thread, and does next to nothing with it."""
+        self._binary.farstage_stream(ctypes.c_void_p(data.ctypes.data), ctypes.c_int64(data.size))
+
+    def grouped_matmul(
+        self, description: np.ndarray, planes: Sequence[np.ndarray], x: np.ndarray, chosen: np.ndarray, y: np.ndarray
+    ) -> None:
+        """The kernel outside XLA, on contiguous arrays in RAM."""
+        addresses = np.array([plane.ctypes.data for plane in planes], np.uintp)
+        pointers = (ctypes.c_void_p(array.ctypes.data) for array in (description, addresses, x, chosen, y))
+        self._binary.farstage_multiply_groups(*pointers, chosen.size, chosen.shape[1] // x.shape[1])
+
 
 @functools.cache
 def open_library(path: Path) -> Library:
     return Library(path)
-
-
-def native_library(cache_dir: Path) -> Library | None:
-    """The kernels for this processor, or None, with a warning, where they cannot be built."""
-    try:
-        return open_library(build(native_compiler(), cache_dir))
-    except (BuildError, OSError) as error:
-        log.warning("%s; using the plain JAX kernels, which are several times slower. Install GCC or clang.", error)
-        return None
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Live:
-    """How many of a window's rows are real, and which kernels compute them.
-
-    The tuned kernels skip the other rows, whose results are then arbitrary. With no library, each
-    kernel's reference runs.
-    """
-
-    count: Int[Array, ""]
-    library: Library | None = dataclasses.field(metadata={"static": True})
-
-    def call(
-        self, kernel: str, results: Any, *arguments: Array, aliases: Mapping[int, int] | None = None, **attributes: Any
-    ) -> Any:
-        """Calls a tuned kernel. `aliases` maps an argument to the result that updates it in place."""
-        assert self.library is not None
-        shifted = {argument + 1: result for argument, result in (aliases or {}).items()}
-        target = jax.ffi.ffi_call(self.library.prefix + kernel, results, input_output_aliases=shifted)
-        return target(self.count, *arguments, **attributes)
-
-
-def floats(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, "float32")
-
-
-def integers(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, "int32")

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from models.kernels.library import Live
+from models.kernels.backend import Live
 from models.limits import PAGE_SIZE
 
 
@@ -51,4 +51,4 @@ class Rows:
         """The rows that the first `count` indices name."""
         picked = (column[indices] for column in (self.positions, self.lanes, self.paged, self.branch))
         positions, lanes, paged, branch = picked
-        return Rows(Live(count, self.live.library), positions, lanes, paged, branch, self.page_table)
+        return Rows(Live(count, self.live.backend), positions, lanes, paged, branch, self.page_table)

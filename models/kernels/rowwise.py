@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from models.kernels.library import Live, floats
+from models.kernels.backend import Live, floats
 
 
 def rms_norm(

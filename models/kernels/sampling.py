@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
-from models.kernels.library import floats, integers
+from models.kernels.backend import floats, integers
 from models.kernels.rows import Rows
 from models.limits import MAX_TOP_LOGPROBS
 

@@ -1,3 +1,5 @@
+"""Attention is a projection to heads, the kernel, and a projection back. Families differ in the two projections."""
+
 from typing import Literal
 
 import jax.numpy as jnp
@@ -6,14 +8,23 @@ from jaxtyping import Array, Float
 
 from models.checkpoint.weights import Weights
 from models.config import ModelConfig
-from models.kernels.attention import Pool, attention
-from models.kernels.library import Live
-from models.kernels.rows import Rows
+from models.kernels.backend import Live
 from models.layers.linear import Linear
 from models.layers.norm import RmsNorm
 
 
 class Attention(nnx.Module):
+    scale: float  # Of the scores.
+
+    def project(self, x: Float[Array, "rows hidden"], live: Live) -> Float[Array, "rows all_heads*size"]:
+        """Query heads, then key heads, then any value heads, each with the features to rotate first."""
+        raise NotImplementedError
+
+    def finish(self, y: Float[Array, "rows heads*value_size"], live: Live) -> Float[Array, "rows hidden"]:
+        raise NotImplementedError
+
+
+class GroupedAttention(Attention):
     """Grouped-query attention. `qk_norm` normalises queries and keys, by head or whole, before they are rotated."""
 
     def __init__(
@@ -26,17 +37,12 @@ class Attention(nnx.Module):
         qk_norm: Literal["head", "projection"] | None = None,
     ) -> None:
         hidden, size, epsilon = config.hidden_size, config.head_dim, config.rms_norm_eps
-        self.q_width, self.kv_width = q, kv = config.num_attention_heads * size, config.num_key_value_heads * size
+        q, kv = (cut.times(size) for cut in weights.shard.heads(config.num_attention_heads, config.num_key_value_heads))
+        self.q_width, self.kv_width, self.scale = q.length, kv.length, size**-0.5
         self.qkv = Linear(weights, hidden, {"q_proj": q, "k_proj": kv, "v_proj": kv}, bias=qkv_bias)
         self.out = Linear(weights, q, {"o_proj": hidden}, bias=out_bias)
         self.q_norm = RmsNorm(weights / "q_norm", size if qk_norm == "head" else q, epsilon) if qk_norm else None
         self.k_norm = RmsNorm(weights / "k_norm", size if qk_norm == "head" else kv, epsilon) if qk_norm else None
-
-    def __call__(
-        self, x: Float[Array, "rows hidden"], turns: Float[Array, "rows 2 pairs"], pool: Pool, layer: int, rows: Rows
-    ) -> tuple[Float[Array, "rows hidden"], Pool]:
-        y, pool = attention(self.project(x, rows.live), turns, pool, layer, rows)
-        return self.out(y, rows.live), pool
 
     def project(self, x: Float[Array, "rows hidden"], live: Live) -> Float[Array, "rows all_heads*size"]:
         qkv = self.qkv(x, live)
@@ -44,3 +50,6 @@ class Attention(nnx.Module):
             return qkv
         q, k, v = jnp.split(qkv, [self.q_width, self.q_width + self.kv_width], axis=1)
         return jnp.concatenate([self.q_norm(q, live), self.k_norm(k, live), v], axis=1)
+
+    def finish(self, y: Float[Array, "rows heads*size"], live: Live) -> Float[Array, "rows hidden"]:
+        return self.out(y, live)

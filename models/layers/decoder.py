@@ -1,9 +1,10 @@
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from models.checkpoint.weights import Weights
 from models.config import ModelConfig
-from models.kernels.attention import Pool
+from models.kernels.attention import attention
+from models.kernels.pool import Pool
 from models.kernels.rows import Rows
 from models.layers.attention import Attention
 from models.layers.experts import MixtureOfExperts
@@ -21,9 +22,15 @@ class DecoderLayer(nnx.Module):
         self.mlp = mlp
 
     def __call__(
-        self, x: Float[Array, "rows hidden"], turns: Float[Array, "rows 2 pairs"], pool: Pool, layer: int, rows: Rows
+        self,
+        x: Float[Array, "rows hidden"],
+        turns: Float[Array, "rows 2 pairs"],
+        pool: Pool,
+        layer: Int[Array, ""],
+        rows: Rows,
     ) -> tuple[Float[Array, "rows hidden"], Pool]:
         """`layer` is this layer's index in the pool."""
-        attended, pool = self.attention(self.attention_norm(x, rows.live), turns, pool, layer, rows)
-        x = x + attended
+        qkv = self.attention.project(self.attention_norm(x, rows.live), rows.live)
+        attended, pool = attention(qkv, turns, pool, layer, rows, self.attention.scale)
+        x = x + self.attention.finish(attended, rows.live)
         return x + self.mlp(self.mlp_norm(x, rows.live), rows.live), pool

@@ -4,7 +4,7 @@ from typing import Literal
 
 from models.checkpoint.weights import Weights
 from models.config import ModelConfig
-from models.layers.attention import Attention
+from models.layers.attention import GroupedAttention
 from models.layers.decoder import DecoderLayer
 from models.layers.mlp import Mlp
 
@@ -15,5 +15,7 @@ class LlamaConfig(ModelConfig):
     rope_interleaved: Literal[False] = False
 
     def layer(self, weights: Weights, index: int) -> DecoderLayer:
-        attention = Attention(weights / "self_attn", self, qkv_bias=self.attention_bias, out_bias=self.attention_bias)
+        attention = GroupedAttention(
+            weights / "self_attn", self, qkv_bias=self.attention_bias, out_bias=self.attention_bias
+        )
         return DecoderLayer(weights, self, attention, Mlp(weights / "mlp", self.hidden_size, self.intermediate_size))

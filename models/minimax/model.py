@@ -6,7 +6,7 @@ from pydantic import PositiveInt, model_validator
 
 from models.checkpoint.weights import Weights
 from models.config import ModelConfig
-from models.layers.attention import Attention
+from models.layers.attention import GroupedAttention
 from models.layers.decoder import DecoderLayer
 from models.layers.experts import Experts, MixtureOfExperts, Router
 
@@ -32,11 +32,18 @@ class MiniMaxConfig(ModelConfig):
             raise ValueError("num_experts_per_tok exceeds num_local_experts")
         return self
 
+    @property
+    def routing(self) -> tuple[int, int]:
+        return self.num_experts_per_tok, self.num_local_experts
+
+    def has_experts(self, index: int) -> bool:
+        return True
+
     def layer(self, weights: Weights, index: int) -> DecoderLayer:
         block, hidden, count = weights / "block_sparse_moe", self.hidden_size, self.num_local_experts
         router = Router(
             block, bias="e_score_correction_bias", hidden=hidden, experts=count, picks=self.num_experts_per_tok
         )
         experts = Experts(block / "experts", count, hidden, self.intermediate_size, gate="w1", up="w3", down="w2")
-        attention = Attention(weights / "self_attn", self, qk_norm="projection")
+        attention = GroupedAttention(weights / "self_attn", self, qk_norm="projection")
         return DecoderLayer(weights, self, attention, MixtureOfExperts(router, experts))

@@ -32,10 +32,35 @@ void check_matmul() {
     for (int i = 0; i < inputs; ++i) narrow(matrix[o * inputs + i], &packed[(o / kPanel * inputs + i) * kPanel + place]);
   }
   std::vector<float> y(rows * outputs);
-  matmul(x.data(), Panels<T>{packed.data(), inputs, outputs}, rows, y.data());
+  matmul(x.data(), Matrix({sizeof(T) == 4 ? kFloat32 : kBfloat16, 8 * sizeof(T), 0, 0, 0, 0, inputs, outputs}, [&] { return packed.data(); }), 0, rows, y.data());
   for (int n = 0; n < rows * outputs; ++n)
     expect("matmul", y[n], std::inner_product(&x[n / outputs * inputs], &x[n / outputs * inputs] + inputs,
                                               &matrix[n % outputs * inputs], 0.));
+}
+
+// One panel of four-bit codes, plain and by table, under a scale of one half and a subscale for each column.
+void check_codes(Kind kind) {
+  const int rows = 3, inputs = 32;
+  const auto x = drawn(rows * inputs);
+  std::vector<uint32_t> codes(inputs / 8 * kPanel);
+  std::generate(codes.begin(), codes.end(), std::ref(generator));
+  const std::vector<Half> scales(kPanel, Half(0x3800));
+  std::vector<int8_t> subscales(kPanel);
+  std::iota(subscales.begin(), subscales.end(), -3);
+  const void *planes[] = {codes.data(), scales.data(), subscales.data()}, **next = planes;
+  const Matrix matrix({kind, 4, 0, 32, 32, 0, inputs, kPanel}, [&] { return *next++; });
+  for (int count : {1, rows}) {
+    std::vector<float> y(count * kPanel);
+    matmul(x.data(), matrix, 0, count, y.data());
+    for (int n = 0; n < count * kPanel; ++n) {
+      double right = 0;
+      for (int i = 0; i < inputs; ++i) {
+        const int code = codes[i / 8 * kPanel + n % kPanel] >> (i % 4 * 8 + i % 8 / 4 * 4) & 15;
+        right += x[n / kPanel * inputs + i] * (kind == kTable ? kTableValues[code] : code) * subscales[n % kPanel] / 2;
+      }
+      expect("codes", y[n], right);
+    }
+  }
 }
 
 template <class T>
@@ -48,7 +73,7 @@ void check_attention() {
   std::vector<T> keys(3 * kPage * size), values(keys.size());
   std::vector<float> y(count * size);
   const Rows rows{count, positions.data(), lanes.data(), paged.data(), nullptr, pages.data(), 0, 3};
-  attention(Heads{qkv.data(), nullptr, 1, 1, size, 0}, Pool<T>{keys.data(), values.data(), 1, size}, rows, y.data());
+  attention(Heads{qkv.data(), nullptr, 1, 1, 3, size, 0, 1 / std::sqrt(float(size))}, Pool<T>{keys.data(), values.data(), 1, size}, rows, y.data());
   for (int n = 0; n < count * size; ++n) {
     const float* query = &qkv[n / size * width];
     double total = 0, weighted = 0;
@@ -75,6 +100,7 @@ void check_rowwise() {
 int main() {
   Threads::shared().resize(3);
   check_matmul<float>(), check_matmul<Bfloat16>(), check_attention<float>(), check_attention<Bfloat16>(), check_rowwise();
+  check_codes(kInteger), check_codes(kTable);
   if (!faults) std::printf("width %d: all agree\n", kWidth);
   return faults > 0;
 }

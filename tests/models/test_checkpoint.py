@@ -1,24 +1,11 @@
-import http.server
 import json
-import os
-import re
 import shutil
-import subprocess
-import sys
-import threading
 
 import pytest
 
 from models.checkpoint.checkpoint import Checkpoint
-from models.checkpoint.loader import load, tensors_of
 from models.errors import ModelError
-from models.trunk import Trunk
-from tests.helpers import ROOT
-
-
-def load_layers(folder, layers, cache_dir):
-    checkpoint = Checkpoint(str(folder), cache_dir)
-    return load(lambda weights: Trunk(weights, checkpoint.config, layers), checkpoint, "float32", None, lambda *_: None)
+from tests.helpers import SMOL, load_layers
 
 
 def edit_config(folder, **changes):
@@ -37,7 +24,7 @@ def test_a_stage_needs_only_its_own_files(copy, tmp_path):
     assert others
     for file in others:
         (copy / file).unlink()
-    assert len(load_layers(copy, range(1, 2), tmp_path).layers) == 1
+    assert len(load_layers(copy, range(1, 2), tmp_path).layers.kinds) == 1
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -63,7 +50,15 @@ def test_minimax_rotary_dim_is_honoured(copy, tmp_path):
         (lambda folder, shard: edit_config(folder, model_type="gpt2"), "'gpt2' is not supported"),
         (lambda folder, shard: edit_config(folder, hidden_size=64), "but the config implies"),
         (lambda folder, shard: edit_config(folder, rope_parameters={"rope_type": "yarn"}), "rope_type.*'yarn'"),
-        (lambda folder, shard: edit_config(folder, quantization_config={"quant_method": "fp8"}), "quantised"),
+        (
+            lambda folder, shard: edit_config(folder, quantization_config={"quant_method": "awq"}),
+            "quantisation awq is not supported",
+        ),
+        (lambda folder, shard: edit_config(folder, quantization_config=[1]), "quantization_config is malformed"),
+        (lambda folder, shard: edit_config(folder, sliding_window=64), "sliding_window is 64"),
+        (lambda folder, shard: edit_config(folder, attention_bias=True), "attention_bias is True"),
+        (lambda folder, shard: edit_config(folder, rope_parameters={"attention_factor": 2}), "attention_factor"),
+        (lambda folder, shard: (folder / "config.json").write_text("version https://git-lfs"), "Git LFS pointer"),
     ],
 )
 def test_damage_is_named(copy, tmp_path, damage, message):
@@ -72,50 +67,19 @@ def test_damage_is_named(copy, tmp_path, damage, message):
         load_layers(copy, range(4), tmp_path)
 
 
-def test_a_stage_downloads_only_its_own_tensors_and_only_once(checkpoint, tmp_path):
-    folder, sent = checkpoint("llama")[1], []
+def test_only_an_unknown_field_is_warned_of(checkpoint, copy, tmp_path, caplog):
+    for model in SMOL, *(checkpoint(family)[1] for family in ("llama", "glm", "flash", "minimax")):
+        Checkpoint(str(model), tmp_path)
+    assert "unknown" not in caplog.text
+    edit_config(copy, wobble=2)
+    Checkpoint(str(copy), tmp_path)
+    assert "assumed not to change the maths: wobble" in caplog.text
 
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            name = self.path.partition("?")[0].rpartition("/")[2]
-            if "example/tiny" not in self.path:
-                self.send_error(404)
-                return name, b""
-            listing = [{"type": "file", "path": file.name, "size": 1, "oid": "0"} for file in folder.iterdir()]
-            data = json.dumps(listing).encode() if "/api/" in self.path else (folder / name).read_bytes()
-            span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-            data = data[int(span[1]) : int(span[2]) + 1] if span else data
-            self.send_response(206 if span else 200)
-            for header in ("Content-Length", len(data)), ("ETag", name.replace(".", "")), ("X-Repo-Commit", "a" * 40):
-                self.send_header(*header)
-            self.end_headers()
-            return name, data
 
-        def do_GET(self):
-            name, data = self.do_HEAD()
-            sent.extend([len(data)] * name.endswith("safetensors"))
-            self.wfile.write(data)
-
-    script = (
-        "import sys, pathlib, jax; from tests.models.test_checkpoint import load_layers\n"
-        "trunk = load_layers(sys.argv[1], range(1, 3), pathlib.Path(sys.argv[2]))\n"
-        "print([float(leaf.sum()) for leaf in jax.tree.leaves(trunk)])"
-    )
-
-    def sums(model):
-        hub = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": str(tmp_path),
-            "HF_HUB_CACHE": str(tmp_path),
-        }
-        command = [sys.executable, "-c", script, str(model), str(tmp_path)]
-        return subprocess.run(command, env=os.environ | hub, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        assert sums("example/tiny") == sums(folder) == sums("example/tiny")
-        server.shutdown()
-    local = Checkpoint(str(folder), tmp_path)
-    own = sum(local.tensor(name).size for name in tensors_of(lambda weights: Trunk(weights, local.config, range(1, 3))))
-    header = 8 + int.from_bytes((folder / "model.safetensors").read_bytes()[:8], "little")
-    assert sum(sent) == own + header
+def test_what_a_trained_head_stores_of_its_model_never_changes(checkpoint, cache_dir):
+    smol = Checkpoint(SMOL, cache_dir)
+    assert (smol.fingerprint, smol.layer_digest(29)) == ("llama-30x576-b373a0483269", "3dde6e443d203f45")
+    assert [Checkpoint(str(checkpoint(family)[1]), cache_dir).fingerprint for family in ("glm", "minimax")] == [
+        "glm4_moe-4x54-5f732b95234f",
+        "minimax_m2-4x54-93942dcb152a",
+    ]

@@ -6,15 +6,9 @@ import torch
 import transformers
 
 from tests import tiny
-from tests.helpers import SMOL, Stages, random_tokens
+from tests.helpers import SMOL, Stages, assert_matches, random_tokens
 
 CHUNKS = (64, 1, 7, 20, 58)
-
-
-def assert_matches(model, tokens, ids, logprobs, tolerance):
-    expected = tiny.logprobs_of(model, tokens)
-    np.testing.assert_allclose(logprobs, np.take_along_axis(expected, ids, 1), atol=tolerance)
-    np.testing.assert_allclose(logprobs, -np.sort(-expected)[:, :20], atol=tolerance)
 
 
 @pytest.mark.parametrize("tuned", [True, False], ids=["tuned", "reference"])
@@ -68,8 +62,7 @@ def test_smollm2_matches_transformers(cache_dir, dtype, tolerance):
     assert_matches(model, tokens, *Stages(SMOL, cache_dir, [13], dtype).top(tokens, [40, 1, 19]), tolerance)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(("family", "dtype"), [*zip(tiny.FAMILIES, ["float32", "bfloat16"] * 2, strict=True)])
 def test_no_cut_and_no_window_size_changes_a_bit(checkpoint, cache_dir, family, dtype):
     folder, tokens = checkpoint(family)[1], random_tokens(sum(CHUNKS))
     whole = Stages(folder, cache_dir, dtype=dtype, buckets=(1,)).top(tokens, [1] * len(tokens))

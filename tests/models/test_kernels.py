@@ -1,24 +1,27 @@
 """Each tuned kernel equals its reference, under each compiler and instruction set that this machine has."""
 
+import dataclasses
 import platform
 import shutil
 import subprocess
+import types
 from pathlib import Path
 
 import jax.numpy as jnp
-import ml_dtypes
 import numpy as np
 import pytest
 
-from models.kernels import build
-from models.kernels.attention import Pool, attention, rotary_turns
-from models.kernels.experts import grouped_matmul, mix, route
-from models.kernels.library import Live, native_library, open_library
-from models.kernels.matmul import lookup, matmul, pack, packed_shape
-from models.kernels.rows import Rows
+from models.checkpoint.tensor import Tensor
+from models.kernels import build, checks
+from models.kernels.backend import Backend, Live
+from models.kernels.checks import attention_case, disagreement, matmul_case, native_library
+from models.kernels.experts import mix, route
+from models.kernels.formats import F32, FORMATS
+from models.kernels.library import open_library
+from models.kernels.matmul import grouped_matmul
+from models.kernels.matrix import Matrix
+from models.kernels.pool import KvShape
 from models.kernels.rowwise import rms_norm, swiglu
-from models.kernels.storage import STORAGE
-from models.limits import MAX_BRANCH
 
 RANDOM = np.random.default_rng(0)
 
@@ -39,41 +42,48 @@ def normal(*shape):
     return RANDOM.normal(size=shape).astype(np.float32)
 
 
-def packed(matrix, dtype, library):
-    stored = matrix.astype(ml_dtypes.bfloat16).view(np.uint16) if dtype == "bfloat16" else matrix
-    into = np.empty(packed_shape(*matrix.shape, STORAGE[dtype], library), STORAGE[dtype])
-    pack(stored, into, library)
-    return jnp.asarray(into)
+def held(form, members, library):
+    """From each member's planes."""
+    outputs, inputs = len(members[0]["codes"]), members[0]["codes"].shape[1] * form.planes()["codes"][0]
+    abstract = Matrix.abstract(form, len(members), len(members), inputs, outputs, Backend(library=library))
+    planes = {name: np.zeros(plane.shape, plane.dtype) for name, plane in abstract.planes.items()}
+    for index, member in enumerate(members):
+        for name, plane in member.items():
+            for start, end in (0, 3), (3, outputs):
+                abstract.place(plane[start:end], planes[name][index], start)
+    return dataclasses.replace(abstract, planes=planes)
 
 
 def assert_alike(library, count, compute, tolerance=1e-4):
     """`compute(live)` returns arrays whose first `count` rows are compared."""
-    tuned, plain = (compute(Live(jnp.int32(count), kernels)) for kernels in (library, None))
+    tuned, plain = (compute(Live(jnp.int32(count), Backend(library=kernels))) for kernels in (library, None))
     for ours, reference in zip(tuned, plain, strict=True):
         np.testing.assert_allclose(ours[:count], reference[:count], atol=tolerance, rtol=tolerance)
 
 
-@pytest.mark.parametrize("dtype", STORAGE)
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 64, 64), (7, 33, 5), (23, 130, 99), (64, 9, 200)])
-def test_matmul(library, dtype, rows, inputs, outputs):
-    x, matrix, indices = normal(64, inputs), normal(outputs, inputs), RANDOM.integers(0, outputs, 64)
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_row_is_multiplied_by_the_exact_weights_in_any_window(library, name):
+    form = FORMATS[name]
+    inputs = 512 if form.quantised else 37
+    planes, x = checks.random_planes(form, 41, inputs, RANDOM), normal(23, 1, inputs)
+    matrix, values = held(form, [planes], library), Tensor(form, inputs, planes).values().astype(np.float64)
+    results = [np.empty((rows, 1, 41), np.float32) for rows in (1, 2, 3, 23)]
+    for y in results:
+        library.grouped_matmul(matrix.description, matrix.ordered_planes, x, np.zeros((len(y), 1), np.int32), y)
+    np.testing.assert_allclose(results[-1], x @ values.T, atol=2e-6 * np.abs(values).sum(axis=1).max())
+    for y in results:
+        np.testing.assert_array_equal(y, results[-1][: len(y)])
+    if name in ("BF16", "Q5_K"):
+        np.testing.assert_array_equal(matrix.lookup(np.arange(41)), values)
 
-    def compute(live):
-        weight = packed(matrix, dtype, live.library)
-        return matmul(x, weight, outputs, live), lookup(weight, jnp.asarray(indices), live)
 
-    assert_alike(library, rows, compute)
-
-
-@pytest.mark.parametrize("dtype", STORAGE)
-@pytest.mark.parametrize("sharing", [1, 3])
-def test_experts(library, dtype, sharing):
-    x, matrices, logits, bias = normal(24, sharing, 37), normal(9, 41, 37), normal(24, 9), normal(9)
+def test_stacks_and_experts(library):
+    assert disagreement(matmul_case(FORMATS["BF16"], 21, 33, 99), Backend(library=library)) < 1e-5
+    x, logits, bias = normal(24, 3, 37), normal(24, 9), normal(9)
 
     def compute(live):
         chosen, weights = route(logits, bias, 3, True, 2.5, live)
-        stack = jnp.stack([packed(matrix, dtype, live.library) for matrix in matrices])
-        return chosen, weights, mix(grouped_matmul(jnp.asarray(x), stack, chosen, 41, live), weights, live)
+        return chosen, weights, mix(x, weights, live)
 
     assert_alike(library, 21, compute)
 
@@ -82,10 +92,11 @@ def test_only_chosen_experts_are_read(library):
     matrices, chosen = normal(5, 32, 8), jnp.array([[0, 3], [3, 0], [1, 2]], jnp.int32)
     matrices[[1, 2, 4]] = np.nan
     for kernels in library, None:
-        stack = jnp.stack([packed(matrix, "float32", kernels) for matrix in matrices])
-        assert np.isfinite(
-            grouped_matmul(jnp.ones((3, 1, 8)), stack, chosen, 32, Live(jnp.int32(2), kernels))[:2]
-        ).all()
+        stack, live = (
+            held(F32, [{"codes": matrix} for matrix in matrices], kernels),
+            Live(jnp.int32(2), Backend(library=kernels)),
+        )
+        assert np.isfinite(grouped_matmul(jnp.ones((3, 1, 8)), stack, chosen, live)[:2]).all()
 
 
 def test_rowwise(library):
@@ -93,26 +104,18 @@ def test_rowwise(library):
     assert_alike(library, 5, lambda live: (rms_norm(x, scale, 1e-5, live), swiglu(x, live)))
 
 
-@pytest.mark.parametrize("skip_first", [False, True])
-@pytest.mark.parametrize(("dtype", "size"), [("float32", 20), ("float32", 128), ("bfloat16", 64)])
-def test_attention_over_pages_and_branches(library, dtype, size, skip_first):
-    table = jnp.asarray(RANDOM.permutation(40).reshape(2, 20), jnp.int32)
-    # A long chain in lane 0; in lane 1 the first rows, and then two siblings and a child on branches.
-    positions = jnp.array([*range(290, 301), 0, 1, 2, 2, 3, 0], jnp.int32)
-    lanes = jnp.array([0] * 11 + [1] * 6, jnp.int32)
-    paged = jnp.array([*range(291, 302), 1, 2, 2, 2, 2, 1], jnp.int32)
-    branch = np.zeros((17, MAX_BRANCH), np.int32)
-    branch[13, 0], branch[14, 0], branch[15, :2] = 650, 645, (645, 641)
-    qkv, frequencies = jnp.asarray(normal(17, 10 * size)), jnp.asarray(0.5 ** np.arange(size // 4), jnp.float32)
-    stored = [normal(2, 41, 2, *shape) for shape in ((size, 16), (16, size))]
-    if dtype == "bfloat16":
-        stored = [values.astype(ml_dtypes.bfloat16).view(np.uint16) for values in stored]
-
-    def compute(live):
-        rows = Rows(live, positions, lanes, paged, jnp.asarray(branch), table, skip_first)
-        return [attention(qkv, rotary_turns(frequencies, rows), Pool(*map(jnp.array, stored)), 1, rows)[0]]
-
-    assert_alike(library, 16, compute, 2e-4 if dtype == "float32" else 1e-2)
+@pytest.mark.parametrize(
+    ("shape", "dtype", "skip_first"),
+    [
+        (KvShape(2, 20), "float32", True),
+        (KvShape(2, 128), "bfloat16", False),
+        (KvShape(1, 64), "int8", False),
+        (KvShape(1, 44, 36), "float32", True),
+    ],
+)
+def test_attention_over_pages_and_branches(library, shape, dtype, skip_first):
+    case = attention_case(shape, dtype, 290, 3, skip_first)
+    assert disagreement(case, Backend(library=library)) < (1e-5 if dtype == "float32" else 1e-3)
 
 
 @pytest.mark.skipif(
@@ -131,3 +134,11 @@ def test_no_compiler_is_a_warning(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert native_library(tmp_path) is None
     assert "no-such-compiler was not found; using the plain JAX kernels" in caplog.text
+
+
+def test_a_build_that_fails_its_check_is_not_used(tmp_path, cache_dir, monkeypatch, caplog):
+    shutil.copytree(cache_dir / "kernels", tmp_path / "kernels", ignore=shutil.ignore_patterns("*.checked"))
+    monkeypatch.setattr(checks, "open_library", lambda path: types.SimpleNamespace(path=path))
+    monkeypatch.setattr(checks, "disagreement", lambda case, _: float(case is checks._row_case))
+    assert native_library(tmp_path) is None
+    assert "the CPU's row kernel differs from its reference by 100%; using the plain JAX kernels" in caplog.text

@@ -32,9 +32,9 @@ def assert_drafts(answer, model, tokens):
     np.testing.assert_allclose(answer.draft_confidences, logits.softmax(-1).max(-1).values, rtol=3e-4)
 
 
-@pytest.mark.parametrize(("cuts", "tuned"), [((), True), ((2,), True), ((), False)])
-def test_drafts_match_transformers_after_prefill_and_after_rejects(checkpoint, cache_dir, cuts, tuned):
-    model, folder = checkpoint("glm")
+@pytest.mark.parametrize(("family", "cuts", "tuned"), [("flash", (), True), ("glm", (2,), True), ("glm", (), False)])
+def test_drafts_match_transformers_after_prefill_and_after_rejects(checkpoint, cache_dir, family, cuts, tuned):
+    model, folder = checkpoint(family)
     stages, tokens = Stages(folder, cache_dir, cuts, tuned=tuned, mtp=True), random_tokens(78)
     stages.run(chain(tokens[:50], 0, TABLE, sampled=0))
     (answer,) = stages.run(chain(tokens[50:], 50, TABLE, sampled=1, draft_depth=4))

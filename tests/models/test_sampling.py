@@ -9,7 +9,8 @@ import pytest
 import torch
 import transformers
 
-from models.kernels.library import Live, native_library
+from models.kernels.backend import Backend, Live
+from models.kernels.checks import native_library
 from models.kernels.rows import Rows
 from models.kernels.sampling import SETTINGS, Lanes, sample
 
@@ -29,7 +30,9 @@ def draw(library, logits=LOGITS, biases=(), keys=None, positions=None, **setting
     lanes = Lanes(table.view(np.uint32).reshape(count, -1), tokens.astype(np.int32), values.astype(np.float32))
     positions = jnp.full(count, len(CONTEXT) - 1) if positions is None else jnp.asarray(positions)
     zeros = jnp.zeros((count, 1), jnp.int32)
-    rows = Rows(Live(jnp.int32(count), library), positions, jnp.arange(count), positions + 1, zeros, zeros)
+    rows = Rows(
+        Live(jnp.int32(count), Backend(library=library)), positions, jnp.arange(count), positions + 1, zeros, zeros
+    )
     return jax.device_get(
         jax.jit(sample)(np.tile(logits, (count, 1)), lanes, np.resize(CONTEXT, 16).astype(np.int32), rows)
     )

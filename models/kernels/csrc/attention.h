@@ -2,7 +2,8 @@
 //
 // A page stores keys as [size][slot], so that one vector scores many positions, and values as
 // [slot][size]. A branch's slots are first copied into private pages, in position order; from there
-// a row is computed by the same sums wherever its ancestors were stored.
+// a row is computed by the same sums wherever its ancestors were stored. A latent pool has no values:
+// the last features of its keys serve. An int8 pool has a scale for each key and each value.
 #pragma once
 
 #include <vector>
@@ -20,8 +21,13 @@ constexpr int kBlock = 128;       // Positions whose values stay in cache while 
 template <class T>
 struct Pool {  // One layer's pages.
   T *keys, *values;
-  int64_t heads, size;
+  int64_t heads, size, latent = 0;
+  float* scales = nullptr;
 
+  int64_t value_size() const { return latent ? latent : size; }
+  float& scale(int64_t slot, int64_t head, bool of_value) const {
+    return latent ? scales[slot * heads + head] : scales[2 * (slot * heads + head) + of_value];
+  }
   int64_t offset(int64_t page, int64_t head) const { return (page * heads + head) * size * kPage; }
   T* key(int64_t slot, int64_t head) const { return keys + offset(slot / kPage, head) + slot % kPage; }
   T* value(int64_t slot, int64_t head) const { return values + offset(slot / kPage, head) + slot % kPage * size; }
@@ -32,6 +38,7 @@ template <class T>
 struct Context {
   std::vector<const T*> keys, values;
   std::vector<T> private_keys, private_values;
+  std::vector<float> key_scales, value_scales;
 
   void gather(const Pool<T>& pool, const Rows& rows, int64_t row, int64_t head) {
     const int64_t length = rows.length(row), pages = ceil_div(length, kPage);
@@ -42,18 +49,23 @@ struct Context {
     for (int64_t position = shared * kPage; position < length; ++position) {
       const int64_t from = rows.slot(row, position), to = position - shared * kPage;
       for (int64_t d = 0; d < pool.size; ++d) tail.key(to, 0)[d * kPage] = pool.key(from, head)[d * kPage];
-      std::copy_n(pool.value(from, head), pool.size, tail.value(to, 0));
+      if (!pool.latent) std::copy_n(pool.value(from, head), pool.size, tail.value(to, 0));
     }
     keys.clear();
     values.clear();
     for (int64_t page = 0; page < pages; ++page) {
       const int64_t slot = int64_t(page < shared ? rows.pages(row)[page] : page - shared) * kPage;
       keys.push_back(page < shared ? pool.key(slot, head) : tail.key(slot, 0));
-      values.push_back(page < shared ? pool.value(slot, head) : tail.value(slot, 0));
+      if (!pool.latent) values.push_back(page < shared ? pool.value(slot, head) : tail.value(slot, 0));
     }
     // Tiles and prefetches run past the end; what they find there is never used.
     keys.resize(pages + 2 * ceil_div(kTileSpan, kPage), keys.back());
-    values.push_back(values.back());
+    if (!pool.latent) values.push_back(values.back());
+    key_scales.resize(pool.scales ? length : 0), value_scales.resize(key_scales.size());
+    for (size_t position = 0; position < key_scales.size(); ++position) {
+      key_scales[position] = pool.scale(rows.slot(row, position), head, false);
+      value_scales[position] = pool.scale(rows.slot(row, position), head, true);
+    }
   }
 };
 
@@ -126,12 +138,46 @@ void weigh(const Context<T>& context, int64_t size, const float* const* weights,
   }
 }
 
-// A window's projections: each row holds its query heads, then its key heads, then its value heads.
+// Weighs N features of latent keys, from feature `first`, for R queries of one row. Lanes run over positions.
+template <int R, int N, class T>
+__attribute__((noinline)) void weigh_latent_tile(const Context<T>& context, const float* const* weights, int64_t begin,
+                                                 int64_t end, int64_t first, float* const* out, int64_t place) {
+  Ints lanes;
+  for (int i = 0; i < kWidth; ++i) lanes[i] = i;
+  Vec sums[R][N] = {};
+  for (int64_t position = begin; position < end; position += kWidth) {
+    const T* keys = context.keys[position / kPage] + first * kPage + position % kPage;
+    const Ints real = lanes < int32_t(end - position);  // Past the end there may be another sequence's NaN.
+    Vec features[N];
+    UNROLL for (int n = 0; n < N; ++n) features[n] = where(real, load(keys + n * kPage), Vec{});
+    UNROLL for (int r = 0; r < R; ++r)
+      UNROLL for (int n = 0; n < N; ++n) sums[r][n] = fma(load(weights[r] + position), features[n], sums[r][n]);
+  }
+  for (int r = 0; r < R; ++r)
+    for (int n = 0; n < N; ++n) out[r][place + n] += sum(sums[r][n]);
+}
+
+template <class T>
+void weigh_latent(const Context<T>& context, const Pool<T>& pool, const float* const* weights, int64_t queries,
+                  int64_t length, float* const* out) {
+  constexpr int64_t kLatentBlock = 8 * kBlock;  // Longer, because each block ends in sums across lanes.
+  for (int64_t start = 0; start < length; start += kLatentBlock) {
+    for (int64_t d = 0; d < pool.latent; d += kTileVectors) {
+      for_tiles<5>(queries, [&](int64_t q, auto tile) {
+        weigh_latent_tile<decltype(tile)::value, kTileVectors>(context, weights + q, start, std::min(length, start + kLatentBlock),
+                                                               pool.size - pool.latent + d, out + q, d);
+      });
+    }
+  }
+}
+
+// A window's projections: each row holds its query heads, then its key heads, then any value heads.
 struct Heads {
   const float *qkv, *turns;
-  int64_t query_heads, kv_heads, size, pairs;
+  int64_t query_heads, kv_heads, all_heads, size, pairs;
+  float scale;
 
-  const float* at(int64_t row, int64_t head) const { return qkv + (row * (query_heads + 2 * kv_heads) + head) * size; }
+  const float* at(int64_t row, int64_t head) const { return qkv + (row * all_heads + head) * size; }
   void rotated(int64_t row, int64_t head, float* out) const {
     rotate(at(row, head), turns + 2 * row * pairs, pairs, size, out);
   }
@@ -153,9 +199,9 @@ void attend_run(const Heads& heads, const Pool<T>& pool, const Rows& rows, int64
     const int64_t row = first + q / group, query_head = head * group + q % group;
     queries[q] = &scratch[q * stride];
     scores[q] = queries[q] + size;
-    out[q] = y + (row * heads.query_heads + query_head) * size;
+    out[q] = y + (row * heads.query_heads + query_head) * pool.value_size();
     heads.rotated(row, query_head, queries[q]);
-    std::fill_n(out[q], size, 0.f);
+    std::fill_n(out[q], pool.value_size(), 0.f);
   }
   for (int64_t start = 0; start < longest; start += kTileSpan) {
     for_tiles<kTileQueries>(count, [&](int64_t q, auto tile) {
@@ -165,14 +211,32 @@ void attend_run(const Heads& heads, const Pool<T>& pool, const Rows& rows, int64
   std::vector<float> totals(count);
   for (int64_t q = 0; q < count; ++q) {
     const int64_t length = rows.length(first + q / group);
+    for (int64_t i = 0; pool.scales && i < length; ++i) scores[q][i] *= context.key_scales[i];
     if (rows.skip_first && length > 1) scores[q][0] = -INFINITY;
-    totals[q] = exponentiate(scores[q], length, 1 / std::sqrt(float(size)));
+    totals[q] = exponentiate(scores[q], length, heads.scale);
+    for (int64_t i = 0; pool.scales && i < length; ++i) scores[q][i] *= context.value_scales[i];
   }
-  weigh(context, size, scores.data(), count, 0, shortest, out.data());
-  for (int64_t q = group; q < count; q += group)
-    weigh(context, size, &scores[q], group, shortest, rows.length(first + q / group), &out[q]);
+  if (!pool.latent) weigh(context, size, scores.data(), count, 0, shortest, out.data());
+  for (int64_t q = 0; q < count; q += group) {
+    const int64_t length = rows.length(first + q / group);
+    if (pool.latent) weigh_latent(context, pool, &scores[q], group, length, &out[q]);
+    else weigh(context, size, &scores[q], group, shortest, length, &out[q]);
+  }
   for (int64_t q = 0; q < count; ++q)
-    for (int64_t d = 0; d < size; ++d) out[q][d] /= totals[q];
+    for (int64_t d = 0; d < pool.value_size(); ++d) out[q][d] /= totals[q];
+}
+
+// Stores one key or value, its features `stride` apart.
+template <class T>
+void keep(const float* features, int64_t size, T* to, int64_t stride, float* scale) {
+  if constexpr (std::is_same_v<T, int8_t>) {
+    float top = 0;
+    for (int64_t d = 0; d < size; ++d) top = std::isnan(top) || top > std::abs(features[d]) ? top : std::abs(features[d]);
+    *scale = top / 127;
+    for (int64_t d = 0; d < size; ++d) narrow(features[d] / (*scale > 0 ? *scale : 1), to + d * stride);
+  } else {
+    for (int64_t d = 0; d < size; ++d) narrow(features[d], to + d * stride);
+  }
 }
 
 // Rotates and stores each row's key and value, then attends.
@@ -182,11 +246,11 @@ void attention(const Heads& heads, const Pool<T>& pool, const Rows& rows, float*
     std::vector<float> key(pool.size);
     for (int64_t row = 0; row < rows.count; ++row) {
       const int64_t slot = rows.slot(row, rows.positions[row]);
-      const float* value = heads.at(row, heads.query_heads + pool.heads + head);
+      const auto scale = [&](bool of_value) { return pool.scales ? &pool.scale(slot, head, of_value) : nullptr; };
       heads.rotated(row, heads.query_heads + head, key.data());
-      T *key_slot = pool.key(slot, head), *value_slot = pool.value(slot, head);
-      for (int64_t d = 0; d < pool.size; ++d) narrow(key[d], key_slot + d * kPage);
-      for (int64_t d = 0; d < pool.size; ++d) narrow(value[d], value_slot + d);
+      keep(key.data(), pool.size, pool.key(slot, head), kPage, scale(false));
+      if (pool.latent) continue;
+      keep(heads.at(row, heads.query_heads + pool.heads + head), pool.size, pool.value(slot, head), 1, scale(true));
     }
   });
   const int64_t most = std::max<int64_t>(1, kTaskQueries * heads.kv_heads / heads.query_heads);

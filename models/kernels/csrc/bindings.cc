@@ -36,7 +36,14 @@ struct Call {
   template <class Body>
   void with_storage(int index, Body body) const {
     if (argument(index).element_type() == ffi::F32) body(float{});
+    else if (argument(index).element_type() == ffi::S8) body(int8_t{});
     else body(Bfloat16{});
+  }
+
+  // The matrix whose planes are the arguments from `index` on.
+  Matrix matrix(int index) const {
+    const auto description = read<Description>(attribute<ffi::Span<const int64_t>>("matrix").begin());
+    return Matrix(description, [&] { return argument(index++).untyped_data(); });
   }
 };
 
@@ -50,21 +57,12 @@ int64_t live_vectors(const Call& call, ffi::AnyBuffer buffer) {
   return call.live() * (buffer.element_count() / size(buffer, 0) / size(buffer, -1));
 }
 
-void call_matmul(const Call& call) {
-  call.with_storage(2, [&](auto type) {
-    using T = decltype(type);
-    const Panels<T> weights{call.in<T>(2), size(call.argument(1), -1), size(call.result(0), -1)};
-    matmul(call.in(1), weights, call.live(), call.out(0));
-  });
-}
+void call_matmul(const Call& call) { matmul(call.in(1), call.matrix(3), *call.in<int32_t>(2), call.live(), call.out(0)); }
 
 void call_grouped_matmul(const Call& call) {
-  call.with_storage(2, [&](auto type) {
-    using T = decltype(type);
-    const Panels<T> weights{call.in<T>(2), size(call.argument(1), -1), size(call.result(0), -1)};
-    const int64_t picks = size(call.argument(3), 1), sharing = picks / size(call.argument(1), 1);
-    grouped_matmul(call.in(1), weights, call.in<int32_t>(3), call.live() * picks, sharing, call.out(0));
-  });
+  const int64_t picks = size(call.argument(3), 1), sharing = picks / size(call.argument(1), 1);
+  grouped_matmul(call.in(1), call.matrix(4), *call.in<int32_t>(2), call.in<int32_t>(3), call.live() * picks, sharing,
+                 call.out(0));
 }
 
 void call_rms_norm(const Call& call) {
@@ -91,16 +89,19 @@ void call_mix(const Call& call) {
 }
 
 void call_attention(const Call& call) {
-  call.with_storage(8, [&](auto type) {
+  call.with_storage(9, [&](auto type) {
     using T = decltype(type);
     const auto keys = call.result(1);  // The pool's results alias its arguments.
-    const int64_t kv_heads = size(keys, 2), head_size = size(keys, 3);
-    const int64_t layer = call.attribute<int64_t>("layer") * (keys.element_count() / size(keys, 0));
-    const Heads heads{call.in(6), call.in(7), size(call.result(0), 1) / head_size, kv_heads, head_size,
-                      size(call.argument(7), -1)};
+    const int64_t kv_heads = size(keys, 1), head_size = size(keys, 2), latent = call.attribute<int64_t>("latent");
+    const int64_t first_slot = int64_t(*call.in<int32_t>(8)) * kPage, skipped = first_slot * kv_heads * head_size;
+    const int64_t entries = kv_heads * (latent ? 1 : 2), all_heads = size(call.argument(6), 1) / head_size;
+    const Pool<T> pool{call.out<T>(1) + skipped, latent ? nullptr : call.out<T>(2) + skipped, kv_heads, head_size, latent,
+                       std::is_same_v<T, int8_t> ? call.out(latent ? 2 : 3) + first_slot * entries : nullptr};
+    const Heads heads{call.in(6), call.in(7), all_heads - entries, kv_heads, all_heads, head_size,
+                      size(call.argument(7), -1), call.attribute<float>("scale")};
     Rows rows = call.rows();
     rows.skip_first = call.attribute<bool>("skip_first");
-    attention(heads, Pool<T>{call.out<T>(1) + layer, call.out<T>(2) + layer, kv_heads, head_size}, rows, call.out(0));
+    attention(heads, pool, rows, call.out(0));
   });
 }
 
@@ -135,6 +136,24 @@ EXPORT(route);
 EXPORT(mix);
 EXPORT(attention);
 EXPORT(sample);
+
+extern "C" void farstage_multiply_groups(const farstage::Description* description, const void* const* planes,
+                                         const float* x, const int32_t* members, float* y, int picks, int sharing) {
+  farstage::grouped_matmul(x, farstage::Matrix(*description, [&] { return *planes++; }), 0, members, picks, sharing, y);
+}
+
+extern "C" void farstage_stream(const float* data, int64_t count) {
+  using namespace farstage;
+  constexpr int64_t kRun = 1 << 16;
+  parallel(count / kRun, [&](int64_t task) {
+    Words seen = {};
+    for (const float *at = data + task * kRun, *end = at + kRun; at < end; at += 16) {
+      __builtin_prefetch(at + kPrefetchBytes / sizeof(float), 0, 2);
+      seen |= read<Words>(at);
+    }
+    [[maybe_unused]] volatile uint32_t kept = seen[0];
+  });
+}
 
 extern "C" int farstage_vector_width() { return farstage::kWidth; }
 extern "C" void farstage_set_threads(int count) { farstage::Threads::shared().resize(count); }

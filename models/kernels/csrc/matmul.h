@@ -1,106 +1,122 @@
-// The dense product and the grouped expert product, over weights packed in panels.
-//
-// A panel is two vectors of output columns, stored input by input, so that it streams from memory
-// in one run. An output is always summed in order of input, whatever the tile.
+// The dense product and the grouped expert product. An output is always summed in order of input,
+// from the same float32 weights, whatever the tile.
 #pragma once
 
 #include <numeric>
 #include <vector>
 
 #include "threads.h"
+#include "weights.h"
 
 namespace farstage {
 
-constexpr int kPanel = 2 * kWidth;
 constexpr int kTileRows = kRegisters == 32 ? 10 : 6;
-constexpr int64_t kPrefetchBytes = 4096;
+constexpr int kFusedRows = 2;  // For more rows than this, a quantised panel is first decoded into the cache.
 
-INLINE void load_panel(const float* from, Vec* to) {
-  to[0] = load(from);
-  to[1] = load(from + kWidth);
-}
+// Rows to multiply by one panel, and where its columns go in their results.
+struct Job {
+  const float* const* in;
+  float* const* out;
+  int64_t rows, inputs, column, outputs;
 
-// Each word holds a column of the first vector in its low half and one of the second in its high half.
-INLINE void load_panel(const Bfloat16* from, Vec* to) {
-  const Words words = read<Words>(from);
-  to[0] = (Vec)(words << 16);
-  to[1] = (Vec)(words & 0xffff0000u);
-}
-
-template <class T>
-struct Panels {
-  const T* data;
-  int64_t inputs, outputs;
-
-  int64_t count() const { return ceil_div(outputs, kPanel); }
-  const T* panel(int64_t index) const { return data + index * inputs * kPanel; }
-  Panels expert(int64_t index) const { return {panel(index * count()), inputs, outputs}; }
+  template <int R>
+  INLINE void finish(int64_t first, const Vec (&sums)[R][2]) const {
+    UNROLL for (int r = 0; r < R; ++r)
+      UNROLL for (int n = 0; n < 2; ++n)
+        store_some(out[first + r] + column + n * kWidth, sums[r][n], outputs - column - n * kWidth);
+  }
 };
 
-// One tile of R rows by one panel. It prefetches from `ahead`, `stride` bytes for each input.
+// One tile of R rows. It prefetches from `ahead`, `stride` bytes for each input.
 template <int R, class T>
-__attribute__((noinline)) void multiply_tile(const Panels<T>& weights, int64_t index, const float* const* in,
-                                             float* const* out, uintptr_t ahead, int64_t stride) {
-  const T* panel = weights.panel(index);
+__attribute__((noinline)) void multiply_tile(const T* panel, const Job& job, int64_t first, uintptr_t ahead,
+                                             int64_t stride) {
   Vec sums[R][2] = {};
-  accumulate(sums, in, 0, weights.inputs, [&](int64_t k, Vec* columns) {
+  accumulate(sums, job.in + first, 0, job.inputs, [&](int64_t k, Vec* columns) {
     __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
     ahead += stride;
     load_panel(panel + k * kPanel, columns);
   });
-  UNROLL for (int r = 0; r < R; ++r) {
-    UNROLL for (int n = 0; n < 2; ++n) {
-      const int64_t column = index * kPanel + n * kWidth;
-      store_some(out[r] + column, sums[r][n], weights.outputs - column);
-    }
-  }
+  job.finish(first, sums);
 }
 
+// `next` is the `bytes` that this thread will most likely read next.
 template <class T>
-void multiply_panel(const Panels<T>& weights, int64_t index, const float* const* in, float* const* out,
-                    int64_t rows) {
+void multiply_floats(const T* panel, const Job& job, const void* next, int64_t bytes) {
   // Several tiles reread the panel from cache, so they share the fetching of the next one.
-  const int64_t tiles = ceil_div(rows, kTileRows), stride = ceil_div(kPanel * sizeof(T), tiles);
-  uintptr_t ahead = tiles == 1 ? uintptr_t(weights.panel(index)) + kPrefetchBytes
-                               : uintptr_t(weights.panel(index + 1));
-  for_tiles<kTileRows>(rows, [&](int64_t first, auto size) {
-    multiply_tile<decltype(size)::value>(weights, index, in + first, out + first, ahead, stride);
-    ahead += stride * weights.inputs;
+  const int64_t tiles = ceil_div(job.rows, kTileRows), stride = ceil_div(bytes, job.inputs * tiles);
+  const bool streams = tiles == 1 && next == panel + job.inputs * kPanel;
+  uintptr_t ahead = streams ? uintptr_t(panel) + kPrefetchBytes : uintptr_t(next);
+  for_tiles<kTileRows>(job.rows, [&](int64_t first, auto size) {
+    multiply_tile<decltype(size)::value>(panel, job, first, ahead, stride);
+    ahead += stride * job.inputs;
   });
 }
 
-template <class T>
-void matmul(const float* x, const Panels<T>& weights, int64_t rows, float* y) {
-  if (rows == 0) return;
-  std::vector<const float*> in(rows);
-  std::vector<float*> out(rows);
-  for (int64_t row = 0; row < rows; ++row) {
-    in[row] = x + row * weights.inputs;
-    out[row] = y + row * weights.outputs;
-  }
-  parallel(weights.count(), [&](int64_t index) { multiply_panel(weights, index, in.data(), out.data(), rows); });
+template <int R, Kind K, int Bits>
+__attribute__((noinline)) void multiply_codes(const Matrix& m, int64_t panel, const Job& job) {
+  Vec sums[R][2] = {};
+  const float* row[R];
+  UNROLL for (int r = 0; r < R; ++r) row[r] = job.in[r];
+  decode<K, Bits>(m, panel, [&](int64_t k, const Vec* weights) __attribute__((always_inline)) {
+    UNROLL for (int r = 0; r < R; ++r)
+      UNROLL for (int n = 0; n < 2; ++n) sums[r][n] = fma(splat(row[r][k]), weights[n], sums[r][n]);
+  });
+  job.finish(0, sums);
 }
 
-// y[pick] = x[pick / sharing] times the expert `experts[pick]`. Each chosen expert is read once.
-template <class T>
-void grouped_matmul(const float* x, const Panels<T>& weights, const int32_t* experts, int64_t picks,
-                    int64_t sharing, float* y) {
+template <Kind K, int Bits>
+__attribute__((noinline)) void decode_panel(const Matrix& m, int64_t panel, float* to) {
+  decode<K, Bits>(m, panel, [&](int64_t k, const Vec* weights) __attribute__((always_inline)) {
+    UNROLL for (int n = 0; n < 2; ++n) store(to + k * kPanel + n * kWidth, weights[n]);
+  });
+}
+
+inline void multiply_panel(const Matrix& m, int64_t panel, const Job& job) {
+  const int64_t bytes = m.inputs * kPanel * (m.bits % 4 ? 4 : m.bits) / 8;
+  const char* next = static_cast<const char*>(m.codes) + (panel + 1) * bytes;
+  if (m.kind == kFloat32) return multiply_floats(m.at<float>(m.codes, panel, 1), job, next, bytes);
+  if (m.kind == kBfloat16) return multiply_floats(m.at<Bfloat16>(m.codes, panel, 1), job, next, bytes);
+  if (m.kind == kFloat16) return multiply_floats(m.at<Half>(m.codes, panel, 1), job, next, bytes);
+  with_codes(m, [&](auto kind, auto bits) {
+    constexpr Kind K = decltype(kind)::value;
+    constexpr int Bits = decltype(bits)::value;
+    if (job.rows <= kFusedRows)
+      return with_constant<kFusedRows>(job.rows, [&](auto rows) { multiply_codes<decltype(rows)::value, K, Bits>(m, panel, job); });
+    thread_local std::vector<Vec> decoded;
+    if (int64_t(decoded.size()) < 2 * m.inputs) decoded.resize(2 * m.inputs);
+    float* floats = reinterpret_cast<float*>(decoded.data());
+    decode_panel<K, Bits>(m, panel, floats);
+    multiply_floats(floats, job, next, bytes);
+  });
+}
+
+// y[pick] = x[pick / sharing] times member `first + members[pick]` of the stack, or zeros for a negative
+// member. Each chosen member is read once.
+inline void grouped_matmul(const float* x, const Matrix& m, int64_t first, const int32_t* members, int64_t picks,
+                           int64_t sharing, float* y) {
   std::vector<int64_t> order(picks), starts;
   std::iota(order.begin(), order.end(), 0);
-  std::sort(order.begin(), order.end(), [&](int64_t a, int64_t b) { return experts[a] < experts[b]; });
+  std::sort(order.begin(), order.end(), [&](int64_t a, int64_t b) { return members[a] < members[b]; });
   std::vector<const float*> in(picks);
   std::vector<float*> out(picks);
   for (int64_t i = 0; i < picks; ++i) {
-    in[i] = x + order[i] / sharing * weights.inputs;
-    out[i] = y + order[i] * weights.outputs;
-    if (i == 0 || experts[order[i]] != experts[order[i - 1]]) starts.push_back(i);
+    in[i] = x + order[i] / sharing * m.inputs;
+    out[i] = y + order[i] * m.outputs;
+    if (members[order[i]] < 0) std::fill_n(out[i], m.outputs, 0.f);
+    else if (i == 0 || members[order[i]] != members[order[i - 1]]) starts.push_back(i);
   }
-  const int64_t groups = starts.size(), panels = weights.count();
+  const int64_t groups = starts.size(), panels = m.panels();
   starts.push_back(picks);
   parallel(groups * panels, [&](int64_t task) {
-    const int64_t first = starts[task / panels], rows = starts[task / panels + 1] - first;
-    multiply_panel(weights.expert(experts[order[first]]), task % panels, &in[first], &out[first], rows);
+    const int64_t start = starts[task / panels], rows = starts[task / panels + 1] - start, panel = task % panels;
+    const Job job{&in[start], &out[start], rows, m.inputs, panel * kPanel, m.outputs};
+    multiply_panel(m, (first + members[order[start]]) * panels + panel, job);
   });
+}
+
+inline void matmul(const float* x, const Matrix& m, int64_t member, int64_t rows, float* y) {
+  grouped_matmul(x, m, member, std::vector<int32_t>(rows).data(), rows, 1, y);
 }
 
 }  // namespace farstage

@@ -35,6 +35,7 @@ typedef float Vec __attribute__((vector_size(4 * kWidth)));
 typedef int32_t Ints __attribute__((vector_size(4 * kWidth)));
 typedef uint32_t Words __attribute__((vector_size(4 * kWidth)));
 using Bfloat16 = uint16_t;
+enum class Half : uint16_t {};
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -62,6 +63,51 @@ INLINE Vec load(const Bfloat16* from) {
 #endif
 }
 
+INLINE Vec where(Ints mask, Vec yes, Vec no) { return (Vec)((mask & (Ints)yes) | (~mask & (Ints)no)); }
+
+// The float in the lowest bits of each word. It makes no float32 subnormal on the way, which XLA would flush.
+template <int Exponent, int Mantissa>
+INLINE Vec small_float(Words bits) {
+  constexpr int kBits = Exponent + Mantissa, kBias = (1 << (Exponent - 1)) - 1;
+  const Vec normal = (Vec)(((bits & ((1 << kBits) - 1)) << (23 - Mantissa)) + ((127 - kBias) << 23));
+  const Vec subnormal = normal + normal - 2.f / (1 << kBias);
+  return (Vec)((Words)where(subnormal < normal, subnormal, normal) | (bits << (31 - kBits) & 0x80000000u));
+}
+
+INLINE Vec load(const Half* from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(read<__m256i>(from));
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+  return _mm256_cvtph_ps(read<__m128i>(from));
+#elif defined(__aarch64__)
+  return (Vec)vcvt_f32_f16(read<float16x4_t>(from));
+#else
+  return small_float<5, 10>((Words)load(reinterpret_cast<const Bfloat16*>(from)) >> 16);
+#endif
+}
+
+INLINE Vec load(const int8_t* from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read<__m128i>(from)));
+#elif defined(__AVX2__) && defined(__FMA__)
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
+#else
+  return __builtin_convertvector((Ints{from[0], from[1], from[2], from[3]}), Vec);
+#endif
+}
+
+// table[the lowest four bits of each word].
+INLINE Vec look_up(const float* table, Words index) {
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps((__m512i)index, load(table));
+#elif defined(__AVX2__) && defined(__FMA__)
+  const Vec low = _mm256_permutevar8x32_ps(load(table), (__m256i)index);
+  return _mm256_blendv_ps(low, _mm256_permutevar8x32_ps(load(table + 8), (__m256i)index), (Vec)(index << 28));
+#else
+  return Vec{table[index[0] & 15], table[index[1] & 15], table[index[2] & 15], table[index[3] & 15]};
+#endif
+}
+
 // Loads and stores that may meet the end of a row, `left` values away.
 template <class T>
 INLINE Vec load_some(const T* from, int64_t left) {
@@ -79,6 +125,7 @@ INLINE void store_some(float* to, Vec v, int64_t left) {
 }
 
 INLINE void narrow(float x, float* to) { *to = x; }
+INLINE void narrow(float x, int8_t* to) { *to = std::isnan(x) ? 0 : int8_t(std::nearbyint(x)); }
 INLINE void narrow(float x, Bfloat16* to) {  // To nearest, ties to even.
   const uint32_t bits = read<uint32_t>(&x);
   *to = std::isnan(x) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -95,8 +142,6 @@ INLINE Vec fma(Vec a, Vec b, Vec c) {
   return a * b + c;
 #endif
 }
-
-INLINE Vec where(Ints mask, Vec yes, Vec no) { return (Vec)((mask & (Ints)yes) | (~mask & (Ints)no)); }
 
 INLINE float sum(Vec v) {
   float total = 0;

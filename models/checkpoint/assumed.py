@@ -1,0 +1,33 @@
+"""What a checkpoint holds, going by its config alone."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from models.checkpoint.holding import Shape
+from models.checkpoint.safetensors import fp8_block
+from models.kernels.formats import BF16, F16, F32, FORMATS, FP8, WORD, Format
+
+
+@dataclasses.dataclass(frozen=True)
+class Assumed:
+    """A catalogue in which the layers' matrices have one format, and all else is floats."""
+
+    layers: Format
+    floats: Format = BF16
+
+    @staticmethod
+    def of(fields: Mapping[str, Any], dtype: str, origin: str) -> "Assumed":
+        floats = {"bfloat16": BF16, "float16": F16}.get(dtype, F32)
+        block = fp8_block(fields, origin)
+        return Assumed(dataclasses.replace(FP8, block=block[1]) if block else floats, floats)
+
+    def has(self, name: str) -> bool:
+        return False
+
+    def format(self, name: str, shape: Shape) -> Format:
+        if len(shape) < 2 or shape[1] % WORD or not name.startswith("model.layers.") or "eh_proj" in name:
+            return self.floats
+        if self.layers.kind == "fp8":
+            return self.layers.cut(shape[1])
+        return FORMATS["Q8_0"] if shape[1] % (self.layers.block or 1) else self.layers

@@ -1,0 +1,1 @@
+"""GGUF files, seen as the checkpoint that they were converted from."""

@@ -1,0 +1,114 @@
+"""GGUF's names for architectures, settings and tensors, as transformers has them."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from models.checkpoint.store import Entry
+
+ARCHITECTURES = {"llama": "llama", "glm4moe": "glm4_moe", "deepseek2": "glm4_moe_lite", "minimax-m2": "minimax_m2"}
+SETTINGS = {
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.q_lora_rank": "q_lora_rank",
+    "attention.kv_lora_rank": "kv_lora_rank",
+    "attention.value_length_mla": "v_head_dim",
+    "attention.sliding_window": "sliding_window",
+    "rope.freq_base": "rope_theta",
+    "rope.dimension_count": "rotary_dim",
+    "expert_count": "n_routed_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_count": "n_shared_experts",
+    "expert_weights_scale": "routed_scaling_factor",
+    "expert_weights_norm": "norm_topk_prob",
+    "expert_group_count": "n_group",
+    "expert_group_used_count": "topk_group",
+    "leading_dense_block_count": "first_k_dense_replace",
+    "nextn_predict_layers": "num_nextn_predict_layers",
+}
+GLOBALS = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "rope_freqs": "rope_freqs",
+}
+IN_LAYER = {
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "post_attention_norm": "post_attention_layernorm",
+    "attn_output": "self_attn.o_proj",
+    "attn_q_a_norm": "self_attn.q_a_layernorm",
+    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+    "attn_kv_a_norm": "self_attn.kv_a_layernorm",
+    "nextn.shared_head_head": "shared_head.head",
+    "nextn.shared_head_norm": "shared_head.norm",
+    "ffn_gate_inp": "mlp.gate",
+    **{f"attn_{name}": f"self_attn.{name}_proj" for name in ("q", "k", "v", "q_a", "q_b", "kv_b")},
+    **{f"attn_{name}_norm": f"self_attn.{name}_norm" for name in "qk"},
+    **{f"attn_{name}_b": f"self_attn.{name}_b_proj.{{}}" for name in "kv"},
+    **{f"nextn.{name}": name for name in ("eh_proj", "enorm", "hnorm", "embed_tokens")},
+    **{
+        f"ffn_{name}{suffix}": f"mlp.{owner}{name}_proj"
+        for name in ("gate", "up", "down")
+        for suffix, owner in (("", ""), ("_shexp", "shared_experts."), ("_exps", "experts.{}."))
+    },
+}
+IN_MINIMAX = IN_LAYER | {
+    "ffn_gate_inp": "block_sparse_moe.gate",
+    **{f"ffn_{name}_exps": f"block_sparse_moe.experts.{{}}.w{n}" for n, name in enumerate(("gate", "down", "up"), 1)},
+}
+
+
+def tensor_name(name: str, architecture: str) -> str | None:
+    """None for a tensor that we do not know. `{}` stands for the index of an expert or a head."""
+    stem, _, suffix = name.rpartition(".")
+    if stem in GLOBALS and suffix == "weight":
+        return f"{GLOBALS[stem]}.weight"
+    if not (found := re.fullmatch(r"blk\.(\d+)\.(.+)", stem)):
+        return None
+    prefix, own, minimax = f"model.layers.{found[1]}", found[2], architecture == "minimax-m2"
+    if own == "exp_probs_b":
+        return f"{prefix}.{'block_sparse_moe' if minimax else 'mlp.gate'}.e_score_correction_bias"
+    known = suffix == "weight" or (suffix == "bias" and own in ("attn_q", "attn_k", "attn_v", "attn_output"))
+    table = IN_MINIMAX if minimax else IN_LAYER
+    return f"{prefix}.{table[own]}.{suffix}" if known and own in table else None
+
+
+def config_of(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> dict[str, Any]:
+    """The fields of `config.json`. Settings that we have no name for keep GGUF's, and are reported with the unknown."""
+    architecture = metadata["general.architecture"]
+    own = {key.partition(".")[2]: value for key, value in metadata.items() if key.startswith(f"{architecture}.")}
+
+    def any_layer_has(suffix: str) -> bool:
+        return any(name.endswith(suffix) for name in entries)
+
+    fields = {theirs: own.pop(key) for key, theirs in SETTINGS.items() if key in own}
+    fields |= {
+        "model_type": ARCHITECTURES[architecture],
+        "num_hidden_layers": own.pop("block_count") - fields.get("num_nextn_predict_layers", 0),
+        "vocab_size": entries["model.embed_tokens.weight"].shape[0],
+        "tie_word_embeddings": "lm_head.weight" not in entries,
+        "attention_bias": any_layer_has("q_proj.bias"),
+        "scoring_func": {2: "sigmoid"}.get(gating := own.pop("expert_gating_func", 2), f"function {gating}"),
+    }
+    dtype = next((entry.dtype for name, entry in entries.items() if name.endswith("o_proj.weight")), "")
+    fields["dtype"] = {"F32": "float32", "F16": "float16"}.get(dtype, "bfloat16")
+    if (scaling := own.pop("rope.scaling.type", "none")) != "none":
+        fields["rope_scaling"] = {"rope_type": scaling}
+    if architecture == "glm4moe":
+        fields["use_qk_norm"] = any_layer_has("q_norm.weight")
+    if architecture == "deepseek2":
+        rotated = fields["qk_rope_head_dim"] = fields.pop("rotary_dim")
+        fields["qk_nope_head_dim"] = own.pop("attention.key_length_mla") - rotated
+    if architecture in ("glm4moe", "deepseek2"):
+        fields.setdefault("norm_topk_prob", False)  # As llama.cpp reads its absence.
+    if architecture == "minimax-m2":
+        fields["num_local_experts"] = fields.pop("n_routed_experts")
+        fields["intermediate_size"] = fields.pop("moe_intermediate_size")
+    return fields | {key: value for key, value in own.items() if key not in ("vocab_size", "attention.value_length")}

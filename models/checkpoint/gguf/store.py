@@ -1,0 +1,140 @@
+"""A set of GGUF files as a store of tensors."""
+
+import collections
+import dataclasses
+import json
+import math
+import re
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import PurePosixPath
+
+import numpy as np
+
+from models.checkpoint.files import DOWNLOADS, Files, Progress
+from models.checkpoint.gguf import names, vocabulary
+from models.checkpoint.gguf.blocks import TYPES, read_blocks
+from models.checkpoint.gguf.header import read_header
+from models.checkpoint.holding import Shape
+from models.checkpoint.store import Entry, Store, fetch_entries
+from models.checkpoint.tensor import Tensor
+from models.errors import ModelError
+from models.kernels.formats import FORMATS, Format
+
+SHARD = re.compile(r"(.*?)(?:-\d{5}-of-(\d{5}))?(\.gguf)", re.IGNORECASE)
+
+
+class Gguf(Store):
+    """`choice` is a file's name, or a quantisation such as Q4_K_XL, or empty if there is only one set of files."""
+
+    def __init__(self, files: Files, choice: str) -> None:
+        self._files, shards = files, _choose(files, choice)
+        self.origin = files.origin(shards[0])
+        with ThreadPoolExecutor(DOWNLOADS) as threads:
+            headers = list(threads.map(lambda shard: read_header(files, shard), shards))
+        self._metadata = metadata = headers[0].metadata
+        self._architecture = architecture = str(metadata.get("general.architecture"))
+        if architecture not in names.ARCHITECTURES:
+            known = ", ".join(names.ARCHITECTURES)
+            raise ModelError(f"{self.origin}: the architecture {architecture!r} is not supported; use one of {known}")
+        if (count := metadata.get("split.count") or 1) != len(shards):
+            raise ModelError(f"{self.origin} is one of {count} files, which must keep their -0000N-of-{count:05} names")
+        self._entries: dict[str, Entry] = {}
+        for header in headers:
+            for name, entry in header.entries.items():
+                self._add(name, entry)
+        self._counts = collections.Counter(entry.file for entry in self._entries.values())
+
+    def text(self, name: str) -> str | None:
+        """The file of this name that the original checkpoint would have."""
+        try:
+            match name:
+                case "config.json":
+                    fields = names.config_of(self._metadata, self._entries)
+                    if self.has("rope_freqs.weight"):
+                        divisors = {"divisors": self.values("rope_freqs.weight").tolist()}
+                        fields["rope_scaling"] = fields.get("rope_scaling", {}) | divisors
+                    return json.dumps(fields)
+                case "tokenizer.json":
+                    return vocabulary.tokenizer_of(self._metadata)
+                case "tokenizer_config.json":
+                    return json.dumps(vocabulary.tokenizer_config_of(self._metadata))
+                case "generation_config.json":
+                    return json.dumps(vocabulary.generation_config_of(self._metadata))
+        except KeyError as error:
+            raise ModelError(f"{self.origin} has no {error.args[0]}") from None
+        except ModelError:
+            raise
+        except Exception as error:  # The tokenizers library raises nothing narrower.
+            raise ModelError(f"{self.origin}: {error}") from None
+        return None
+
+    def has(self, name: str) -> bool:
+        return name in self._entries
+
+    def describe(self, name: str) -> tuple[Format, Shape, str]:
+        if (entry := self._entries.get(name)) is None:
+            raise ModelError(f"{self.origin} has no tensor for {name}")
+        return FORMATS[entry.dtype], entry.shape, self._files.origin(entry.file)
+
+    def read(self, name: str, rows: range, columns: range) -> Tensor:
+        entry, block = self._entries[name], FORMATS[self._entries[name].dtype].block or 1
+        size = entry.size * block // math.prod(entry.shape)
+        first, end = columns.start // block, -(-columns.stop // block)
+        head = self._interleaved_head(name)
+        low, high = rows.start // head * head, -(-rows.stop // head) * head
+        data = entry.lines(self._files, range(low, high), range(first * size, end * size))
+        if head > 1:
+            order = np.arange(len(data)).reshape(-1, head // 2, 2).swapaxes(1, 2).ravel()
+            data = data[order[rows.start - low : rows.stop - low]]
+        start = columns.start - first * block
+        return read_blocks(data, entry.dtype, (end - first) * block).columns(range(start, start + len(columns)))
+
+    def fetch(self, names: Collection[str], progress: Progress) -> None:
+        fetch_entries(self._files, [self._entries[name] for name in names], self._counts, progress)
+
+    def stored_bytes(self, names: Collection[str]) -> int:
+        return sum(self._entries[name].size for name in names)
+
+    def _add(self, name: str, entry: Entry) -> None:
+        origin = self._files.origin(entry.file)
+        if entry.dtype not in TYPES:
+            raise ModelError(f"{origin}: {name} is {entry.dtype}; only {', '.join(TYPES)} are supported")
+        if not (ours := names.tensor_name(name, self._architecture)):
+            raise ModelError(f"{origin}: the tensor {name} is not part of any model that we know")
+        if "{}" not in ours:
+            self._entries[ours] = entry
+            return
+        size = entry.size // entry.shape[0]
+        for index in range(min(entry.shape[0], 1 << 16)):
+            member = dataclasses.replace(entry, shape=entry.shape[1:], start=entry.start + index * size, size=size)
+            self._entries[ours.format(index)] = member
+
+    def _interleaved_head(self, name: str) -> int:
+        """The converter interleaves the halves of each of Llama's query and key heads. 1 for any other tensor."""
+        if self._architecture != "llama" or not re.search(r"\.[qk]_proj\.", name):
+            return 1
+        heads: int = self._metadata["llama.attention.head_count"]
+        if ".k_proj." in name:
+            heads = self._metadata.get("llama.attention.head_count_kv", heads)
+        return self._entries[name].shape[0] // heads
+
+
+def _choose(files: Files, choice: str) -> list[str]:
+    if not (found := SHARD.fullmatch(choice)):
+        sets = {shard[1]: shard for name in sorted(files.names()) if (shard := SHARD.fullmatch(name))}
+        models = [stem for stem in sets if not PurePosixPath(stem).name.startswith(("mmproj", "mtp-"))]
+        fitting = [stem for stem in models if not choice or re.search(rf"(^|[-_./]){re.escape(choice)}$", stem, re.I)]
+        if choice and len(fitting) > 1:  # Q4_K_M is not UD-Q4_K_M, where there are both.
+            fitting = [stem for stem in fitting if not stem.upper().endswith(f"UD-{choice.upper()}")]
+        if len(fitting) != 1:
+            offered = ", ".join(PurePosixPath(stem).name for stem in fitting or models) or "none"
+            fault = (
+                f"several GGUF models{f' for {choice}' * bool(choice)}"
+                if fitting
+                else f"no GGUF model {choice}".strip()
+            )
+            raise ModelError(f"{files.origin('')} has {fault}; end --model with :NAME for one of: {offered}")
+        found = sets[fitting[0]]
+    stem, count, suffix = found.groups()
+    return [f"{stem}-{n:05}-of-{count}{suffix}" for n in range(1, max(int(count), 1) + 1)] if count else [found[0]]

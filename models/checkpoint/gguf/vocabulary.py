@@ -1,0 +1,70 @@
+"""The tokenizer, the chat template and the sampling defaults, rebuilt from GGUF's metadata as transformers' files."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+
+CONTROL, USER_DEFINED, UNUSED = 3, 4, 5  # Kinds of token.
+
+_ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_GPT_4 = rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+{_ENDINGS}?|{_LEAD}{_UPPER}+{_LOWER}*{_ENDINGS}?"
+_GPT_4O = rf"{_WORDS}|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+# GGUF only names how text is cut into words. For each: the patterns, and whether a whole token skips merging.
+SPLITTERS = {
+    "gpt-2": ([_GPT_2], False),
+    "smollm": ([r"\p{N}", _GPT_2], False),
+    "llama-bpe": ([_GPT_4], True),
+    "llama3": ([_GPT_4], True),
+    "glm4": ([_GPT_4], True),
+    "minimax-m2": ([_GPT_4O], False),
+}
+
+
+def tokenizer_of(metadata: Mapping[str, Any]) -> str:
+    kind, splitter = metadata["tokenizer.ggml.model"], metadata.get("tokenizer.ggml.pre")
+    if kind != "gpt2" or splitter not in SPLITTERS:
+        raise ValueError(f"its tokenizer is {kind} ({splitter}); only gpt2 ({', '.join(SPLITTERS)}) is supported")
+    tokens, (patterns, whole_words) = metadata["tokenizer.ggml.tokens"], SPLITTERS[splitter]
+    kinds = metadata.get("tokenizer.ggml.token_type") or [1] * len(tokens)
+    vocabulary = {token: number for number, token in enumerate(tokens) if kinds[number] != UNUSED}
+    merges = [tuple(merge.split(" ")) for merge in metadata.get("tokenizer.ggml.merges", ())]
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=whole_words))
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    tokenizer.decoder = decoders.ByteLevel()
+    added = [(token, kind) for token, kind in zip(tokens, kinds, strict=True) if kind in (CONTROL, USER_DEFINED)]
+    tokenizer.add_tokens([AddedToken(token, normalized=False, special=kind == CONTROL) for token, kind in added])
+    # The other families' templates write their own opening, which some files would have doubled.
+    if metadata["general.architecture"] == "llama" and metadata.get("tokenizer.ggml.add_bos_token"):
+        first = metadata["tokenizer.ggml.bos_token_id"]
+        opening = {"id": "bos", "ids": [first], "tokens": [tokens[first]]}
+        tokenizer.post_processor = processors.TemplateProcessing(single="bos $A", special_tokens=[opening])
+    text: str = tokenizer.to_str()
+    return text
+
+
+def tokenizer_config_of(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    names = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+    numbers = {theirs: metadata.get(f"tokenizer.ggml.{name}_token_id") for name, theirs in names.items()}
+    tokens = {name: metadata["tokenizer.ggml.tokens"][number] for name, number in numbers.items() if number is not None}
+    return tokens | {"chat_template": metadata.get("tokenizer.chat_template")}
+
+
+def generation_config_of(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    names = {
+        "temp": "temperature",
+        "top_k": "top_k",
+        "top_p": "top_p",
+        "min_p": "min_p",
+        "penalty_repeat": "repetition_penalty",
+    }
+    defaults = {
+        theirs: metadata[key] for name, theirs in names.items() if (key := f"general.sampling.{name}") in metadata
+    }
+    stops = [metadata[key] for name in ("eos", "eot", "eom") if (key := f"tokenizer.ggml.{name}_token_id") in metadata]
+    return defaults | {"eos_token_id": stops}

@@ -1,0 +1,39 @@
+"""JAX's own ragged paged attention, on our pool. It cannot branch, so a window with a tree takes the reference."""
+
+import jax.numpy as jnp
+from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
+from jaxtyping import Array, Float, Int
+
+from models.kernels.pool import Pool
+from models.kernels.rows import Rows
+from models.kernels.tiles import cut_runs
+from models.kernels.tpu_matmul import VECTOR_MEMORY
+
+TABLE_BYTES = 900 << 10  # The attention kernel keeps the window's page tables in a scalar memory of 1 MiB.
+
+
+def takes(pool: Pool, rows: Rows) -> bool:
+    lanes, lane_pages = rows.page_table.shape
+    fits = pool.arrays[0].ndim == 4 and pool.arrays[0].dtype == jnp.bfloat16
+    fits &= 4 * min(lanes, len(rows.lanes)) * lane_pages <= TABLE_BYTES
+    return fits and not rows.skip_first and rows.live.backend.uses("tpu", "attention")
+
+
+def attend_chains(
+    q: Float[Array, "rows heads size"], pool: Pool, first_page: Int[Array, ""], rows: Rows
+) -> Float[Array, "rows heads size"]:
+    """Each lane's rows must be a chain in its home slots."""
+    runs = cut_runs(rows.lanes, rows.live.count, len(q), len(rows.page_table))
+    ends = runs.starts + runs.sizes
+    y: Array = ragged_paged_attention(
+        q.astype(jnp.bfloat16),
+        pool.arrays[0],
+        rows.positions[jnp.maximum(ends - 1, 0)] + 1,
+        first_page + rows.page_table[rows.lanes.at[runs.starts].get(mode="clip")],
+        jnp.concatenate([runs.starts[:1], ends]),
+        runs.count[None],
+        num_kv_pages_per_block=min(32, rows.page_table.shape[1]),
+        num_queries_per_block=min(32, len(q)),
+        vmem_limit_bytes=VECTOR_MEMORY,
+    )
+    return jnp.where(rows.real[:, None, None], y, 0).astype(jnp.float32)
