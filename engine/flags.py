@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar, get_args
 
 from engine.errors import RequestError, SettingsError, StageError
-from engine.settings import DEFAULT_MODEL, Settings
+from engine.settings import DEFAULT_MODEL, Flags, Settings
 from engine.speculation.config import DEFAULTS, Speculation, Strategy
 from models.errors import ModelError
 
 Item = TypeVar("Item")
+Group = TypeVar("Group", bound=Flags)
 
 
 class Parser(argparse.ArgumentParser):
@@ -35,15 +36,27 @@ def list_of(kind: Callable[[str], Item]) -> Callable[[str], tuple[Item, ...]]:
     return parse
 
 
-def add_host_flags(parser: Parser) -> None:
-    add = parser.add_argument_group("this host").add_argument
-    add("--model", help=f"a Hugging Face id or a folder (default: {DEFAULT_MODEL})")
+def add_model_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add(
+        "--model",
+        help=f"a Hugging Face id (ID:Q4_K_M for GGUF), a folder, a GGUF file or a layer package "
+        f"(default: {DEFAULT_MODEL})",
+    )
     add("--revision", help="a branch, tag or commit of the Hugging Face model")
     add(
         "--cache-dir",
         metavar="DIR",
         help="for kernels, compiled steps and partial downloads (default: ~/.cache/farstage)",
     )
+
+
+def add_host_flags(parser: Parser) -> None:
+    add_model_flags(parser)
+    add = parser.add_argument_group("this host").add_argument
+    add("--device", choices=["auto", "cpu", "gpu", "tpu"], help="default: auto, an accelerator if JAX finds one")
+    add("--memory-gib", type=float, metavar="GIB", help="the most to use, over all its devices (default: all)")
+    add("--cpu-experts", type=int, metavar="N", help="keep the experts of N layers in RAM, on the CPU kernels")
     add("--threads", type=int, metavar="N", help="for the CPU kernels (default: one for each core)")
 
 
@@ -54,27 +67,48 @@ def add_pipeline_flags(parser: Parser) -> None:
     add("--link-rtt-ms", type=float, metavar="MS", help="emulate this round trip between local stages")
     add("--link-jitter-ms", type=float, metavar="MS", help="vary each crossing of that link by up to this much")
     add("--link-mbps", type=float, metavar="MBPS", help="limit that link's bandwidth")
-    add("--split", type=list_of(int), metavar="N,…", help="layers per stage (default: even)")
+    add("--split", type=list_of(int), metavar="N,…", help="layers per stage (default: the fastest that fits)")
+    add("--tensor-parallel", type=int, metavar="N", help="devices for each stage (default: all that it has)")
     add(
         "--stage-timeout",
         type=float,
         metavar="SECONDS",
         help="give up on a silent stage after this long (default: 120)",
     )
+    add_number_flags(parser)
+
+
+def add_quantize_flag(add: Callable[..., object]) -> None:
+    add("--quantize", choices=["none", "int8", "int4"], help="round the weights to this many bits (default: none)")
+
+
+def add_number_flags(parser: Parser) -> None:
     add = parser.add_argument_group("numbers and capacity").add_argument
     add(
         "--dtype",
         choices=["auto", "float32", "bfloat16"],
-        help="of weights and KV (default: auto, which never rounds weights)",
+        help="of KV and arithmetic (default: auto, which never rounds weights)",
     )
+    add_quantize_flag(add)
+    add("--kv-dtype", choices=["auto", "int8"], help="int8 halves the cache (default: auto, which follows --dtype)")
+    add("--wire-dtype", choices=["lossless", "bfloat16", "int8"], help="of activations on links (default: lossless)")
     add("--max-context", type=int, metavar="TOKENS", help="default: the model's, if the KV pool holds that")
     add("--max-batch", type=int, metavar="N", help="requests decoding at once")
     add(
         "--kv-cache-gib",
         type=float,
         metavar="GIB",
-        help="each stage's KV pool (default: at most an eighth of its memory)",
+        help="each stage's KV pool (default: an eighth of a CPU's memory, or all that an accelerator has left)",
     )
+
+
+def add_job_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("a jax.distributed job: the same command on each host").add_argument
+    add("--distributed", action="store_true", help="find the job from Slurm or the TPU pod")
+    add("--coordinator", metavar="HOST:PORT", help="an address of host 0")
+    add("--num-hosts", type=int, metavar="N")
+    add("--host-id", type=int, metavar="I", help="from 0; host 0 serves HTTP")
+    add("--hosts-per-stage", type=int, metavar="K", help="default: 1, or a whole TPU slice")
 
 
 def add_speculation_flags(parser: Parser) -> None:
@@ -93,11 +127,13 @@ def add_speculation_flags(parser: Parser) -> None:
     add("--mtp-head", metavar="DIR", help="a trained head, or the GLM checkpoint whose MTP layer to use; on every host")
 
 
+def read(kind: type[Group], given: dict[str, Any]) -> Group:
+    return kind.parse(**{name: given[name] for name in kind.model_fields if name in given})
+
+
 def read_settings(given: dict[str, Any]) -> Settings:
     speculation = {name: given[name] for name in Speculation.model_fields if name in given}
-    return Settings.parse(
-        **{name: given[name] for name in Settings.model_fields if name in given}, speculation=speculation
-    )
+    return read(Settings, given | {"speculation": speculation})
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from engine.cluster.local import LocalStages
 from engine.cluster.pipeline import Pipeline
-from engine.cluster.plan import storage_dtype
+from engine.cluster.plan import Planner, storage_dtype
 from engine.errors import BusyError, SettingsError, StageError
 from engine.generation import Generation
 from engine.progress import Bars
@@ -20,9 +20,10 @@ from engine.scheduler.sequence import Request
 from engine.scheduler.tally import Tally
 from engine.settings import Settings
 from engine.speculation.costs import measure
+from engine.stage.assignment import Assignment
 from engine.stage.host import Host
 from engine.stage.stage import Stage
-from engine.window import Reply, Window
+from engine.window import MAX_ROWS, Reply, Window
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.files import Progress
 from models.errors import ModelError
@@ -37,9 +38,10 @@ class Loop:
     """Other threads call `submit`, `cancel` and `close`, and read the attributes."""
 
     def __init__(
-        self, host: Host, settings: Settings, local: LocalStages, mtp: str, draft_model: Checkpoint | None
+        self, host: Host, settings: Settings, local: LocalStages, planner: Planner, draft_model: Checkpoint | None
     ) -> None:
-        self._host, self._settings, self._local, self._mtp, self._draft_model = host, settings, local, mtp, draft_model
+        self._host, self._settings, self._local = host, settings, local
+        self._planner, self._draft_model = planner, draft_model
         self._woken, self._bars = threading.Event(), Bars()
         self.pipeline = Pipeline(host, settings, self._bars, self._woken.set)
         self._drafter: Stage | None = None
@@ -50,6 +52,7 @@ class Loop:
         self.unreachable_since: float | None = None
         self.fatal: Exception | None = None
         self.scheduler: Scheduler | None = None
+        self.downloaded = False  # With --download-only.
         self.tally = Tally()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -85,6 +88,8 @@ class Loop:
             peers = self._settings.peers or self._local.addresses()
             while not self._closed.is_set():
                 try:
+                    if self._settings.download_only:
+                        return self._download(list(peers))
                     self._serve(*self._join(list(peers)))
                 except StageError as error:
                     self._recover(error)
@@ -111,20 +116,30 @@ class Loop:
         self._closed.wait(RETRY_SECONDS)
         self._local.check()
 
+    def _download(self, peers: list[str]) -> None:
+        self.pipeline.join(peers, self._planner, self._progress("stage 0"), download_only=True)
+        if self._draft_model:
+            self._host.download(self._whole(self._draft_model), self._progress("draft model"), self._draft_model)
+        self.downloaded = True
+        self._fail("the engine was started only to download")
+
+    def _whole(self, model: Checkpoint) -> Assignment:
+        """A draft model's assignment. It uses the pipeline's lanes and pages."""
+        layers, dtype = range(model.config.num_hidden_layers), storage_dtype(model.config, self._settings)
+        return dataclasses.replace(
+            self.pipeline.assignments[0], layers=layers, dtype=dtype, mtp="", devices=1, rows=MAX_ROWS
+        )
+
     def _join(self, peers: list[str]) -> tuple[Scheduler, Drafting | None]:
         config, draft_model = self._host.checkpoint.config, self._draft_model
-        self.pipeline.join(peers, self._mtp, draft_model.config if draft_model else None, self._progress("stage 0"))
+        self.pipeline.join(peers, self._planner, self._progress("stage 0"))
         own = self.pipeline.assignments[0]
-        if draft_model and (not self._drafter or self._drafter.assignment.pages != own.pages):
-            layers, dtype = (
-                range(draft_model.config.num_hidden_layers),
-                storage_dtype(draft_model.config, self._settings),
-            )
-            whole = dataclasses.replace(own, layers=layers, dtype=dtype, mtp="")
-            self._drafter = Stage(self._host, draft_model, whole, self._progress("draft model"))
+        if draft_model and (not self._drafter or self._drafter.assignment != self._whole(draft_model)):
+            self._drafter = None
+            self._drafter = self._host.load(self._whole(draft_model), self._progress("draft model"), draft_model)
         self._bars.close()
         costs = measure(self.pipeline.trip, self.pipeline.machines, config.vocab_size, own.max_context)
-        scheduler, drafting = Scheduler(own.lanes, own.pages, costs, time.monotonic, self.tally), None
+        scheduler, drafting = Scheduler(own.lanes, own.pages, costs, time.monotonic, self.tally, own.rows), None
         if self._drafter:
             draft_costs = measure(
                 lambda window: (self._draft(window), 0.0), ["stage 0"], config.vocab_size, own.max_context

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from engine.cluster.local import LocalStages
-from engine.cluster.plan import longest_context, split_layers
+from engine.cluster.plan import Planner, check_split
 from engine.errors import RequestError, SettingsError, StageError, first_fault
 from engine.generation import Generation, Piece
 from engine.loop import Loop
@@ -31,14 +31,13 @@ Deliver = Callable[[Piece | Exception], None]
 class Service:
     """Returns once the settings are known to be good; the stages load in the background."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, host: Host | None = None) -> None:
         self.settings, speculation = settings, settings.speculation
         with contextlib.ExitStack() as undo:
-            self.host = Host(settings, speculation.mtp_head)
+            self.host = host or Host(settings, speculation.mtp_head, alone=(settings.local_stages or 1) < 2)
             undo.callback(self.host.close)
             self.checkpoint = checkpoint = self.host.checkpoint
-            split_layers(checkpoint.config, settings)
-            longest_context(checkpoint.config, settings)
+            check_split(checkpoint.config, settings)
             self.tokenizer, self.template = Tokenizer(checkpoint), ChatTemplate(checkpoint)
             self._defaults, self._stop_tokens = self._read_generation_config()
             self._mtp = self._choose_head()
@@ -47,8 +46,9 @@ class Service:
                 self.policy = resolve(speculation, bool(self._mtp))
             except ValueError as error:
                 raise SettingsError(str(error)) from None
+            planner = Planner(checkpoint, settings, self.host.head if self._mtp else None, draft_model)
             self.local = LocalStages(settings)
-            self.loop = Loop(self.host, settings, self.local, self._mtp, draft_model)
+            self.loop = Loop(self.host, settings, self.local, planner, draft_model)
             undo.pop_all()
 
     def close(self) -> None:
@@ -59,7 +59,7 @@ class Service:
         """Gives up once a stage has been out of reach for `patience` seconds."""
         loop = self.loop
         with loop.changed:
-            while loop.trouble:
+            while loop.trouble and not loop.downloaded:
                 if loop.fatal:
                     raise loop.fatal
                 if interrupted and interrupted.is_set():
@@ -73,7 +73,8 @@ class Service:
         assignments = self.loop.pipeline.assignments
         own, split = assignments[0], "+".join(str(len(assignment.layers)) for assignment in assignments)
         capacity = f"context {own.max_context:,}, KV for {own.pages * PAGE_SIZE:,} tokens"
-        return f"{split} layers in {own.dtype}, {capacity}, speculation {self.policy.strategy}"
+        weights = "" if own.quantize == "none" else f" with {own.quantize} weights"
+        return f"{split} layers in {own.dtype}{weights}, {capacity}, speculation {self.policy.strategy}"
 
     def chat_prompt(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> list[int]:
         return self._encode(self.template.render(messages, variables), "messages", add_special_tokens=False)
@@ -136,7 +137,7 @@ class Service:
         return self.tokenizer.encode(text, add_special_tokens)
 
     def _read_generation_config(self) -> tuple[Sampling, frozenset[int]]:
-        fields, origin = self.checkpoint.json("generation_config.json"), self.checkpoint.files.origin
+        fields, origin = self.checkpoint.json("generation_config.json"), self.checkpoint.origin
         try:
             defaults = Sampling(**{name: fields[name] for name in NEUTRAL if name in fields})
         except ValidationError as error:

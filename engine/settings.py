@@ -1,5 +1,6 @@
 """Everything that can be set at start-up. Each field is a flag of `engine.serve`, and an argument of `Engine`."""
 
+import os
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -8,6 +9,7 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationError,
@@ -24,15 +26,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _FLAGS = {"strategy": "speculation", "window": "speculative_window"}
 
 
-class HostSettings(BaseModel):
-    """Each host's own."""
-
+class Flags(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    model: Location = Field(default=DEFAULT_MODEL, min_length=1)
-    revision: str | None = None
-    cache_dir: Path = Path("~/.cache/farstage")
-    threads: int | None = Field(default=None, ge=1, le=512)
 
     @classmethod
     def parse(cls, **fields: Any) -> Self:
@@ -42,6 +37,46 @@ class HostSettings(BaseModel):
             path, message = first_fault(error)
             names = [name for name in path.split(".") if not name.isdecimal()]
             raise SettingsError(f"{flag(names[-1])}: {message}" if path else message) from None
+
+
+class HostSettings(Flags):
+    """Each host's own."""
+
+    model: Location = Field(default=DEFAULT_MODEL, min_length=1)
+    revision: str | None = None
+    cache_dir: Path = Path("~/.cache/farstage")
+    threads: int | None = Field(default=None, ge=1, le=512)
+    device: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
+    memory_gib: float | None = Field(default=None, ge=0.01, le=1e6)
+    cpu_experts: int = Field(default=0, ge=0, le=1 << 16)
+
+
+class JobSettings(Flags):
+    """How a host joins a `jax.distributed` job. Only `engine.serve` takes these."""
+
+    distributed: bool = False
+    coordinator: str | None = None
+    num_hosts: int | None = Field(default=None, ge=1, le=4096)
+    host_id: NonNegativeInt | None = None
+    hosts_per_stage: PositiveInt | None = None
+
+    @field_validator("coordinator")
+    @classmethod
+    def _check_coordinator(cls, address: str) -> str:
+        if not parse_address(address)[1]:
+            raise ValueError("the other hosts must know its port, so it cannot be 0")
+        return address
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        counted = [self.num_hosts is not None, self.host_id is not None]
+        if self.distributed and any(counted):
+            raise ValueError("--distributed finds --num-hosts and --host-id itself; give one or the other")
+        if not self.distributed and not (self.coordinator and all(counted)):
+            raise ValueError("a job needs --distributed, or all of --coordinator, --num-hosts and --host-id")
+        if self.num_hosts and (self.host_id or 0) >= self.num_hosts:
+            raise ValueError(f"--host-id runs from 0 to {self.num_hosts - 1}")
+        return self
 
 
 class Settings(HostSettings):
@@ -54,6 +89,11 @@ class Settings(HostSettings):
     link_mbps: PositiveFloat | None = None
     split: tuple[PositiveInt, ...] = ()
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    quantize: Literal["none", "int8", "int4"] = "none"
+    kv_dtype: Literal["auto", "int8"] = "auto"
+    wire_dtype: Literal["lossless", "bfloat16", "int8"] = "lossless"
+    tensor_parallel: PositiveInt | None = None
+    download_only: bool = False
     max_context: int | None = Field(default=None, ge=2)
     max_batch: int = Field(default=16, ge=1, le=1024)
     kv_cache_gib: PositiveFloat | None = None
@@ -84,11 +124,19 @@ class Settings(HostSettings):
         for name in "link_rtt_ms", "link_jitter_ms", "link_mbps":
             if getattr(self, name) is not None and (self.local_stages or 1) < 2:
                 raise ValueError(f"{flag(name)} emulates the link between local stages; give --local-stages 2 or more")
+        if self.wire_dtype != "lossless" and self.stages < 2:
+            raise ValueError("--wire-dtype is for the links between stages, and there is only one stage")
         if self.split and len(self.split) != self.stages:
             raise ValueError(f"--split has {len(self.split)} numbers, and the pipeline has {self.stages} stages")
         if self.speculation.strategy == "draft" and not self.speculation.draft_model:
             raise ValueError("--speculation draft needs a --draft-model")
         return self
+
+
+def claim_platform(settings: HostSettings) -> None:
+    """For our own processes, before JAX is imported: a stage on the CPU leaves the machine's accelerators alone."""
+    if settings.device == "cpu":
+        os.environ["JAX_PLATFORMS"] = "cpu"
 
 
 def flag(name: str) -> str:

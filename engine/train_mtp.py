@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from engine import flags
 from engine.corpus import read_corpus
 from engine.errors import SettingsError
+from engine.settings import claim_platform
 from engine.training.prompts import built_in
 
 log = logging.getLogger(__name__)
@@ -52,13 +53,14 @@ def _train(given: dict[str, Any]) -> None:
         raise SettingsError("--minutes must be above zero")
     settings = flags.read_settings({"max_batch": 60} | given | {"strategy": "off"})
     corpus = read_corpus(given["data"]) if "data" in given else built_in()
+    claim_platform(settings)
     from engine.stage.host import Host
     from engine.training.run import Run
     from models.checkpoint.heads import MANIFEST
 
     if (out / MANIFEST).exists() and not (out / "training").exists():
         raise SettingsError(f"{out} holds a finished head; to tune it, give it as --mtp-head with another --out")
-    host, interrupted = Host(settings, given.get("start")), threading.Event()
+    host, interrupted = Host(settings, given.get("start"), alone=(settings.local_stages or 1) < 2), threading.Event()
 
     def interrupt(*_: object) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A second one does not wait for the save.
@@ -70,7 +72,7 @@ def _train(given: dict[str, Any]) -> None:
             run = Run(host.checkpoint, out, 60 * given["minutes"], interrupted)
             for number in signal.SIGINT, signal.SIGTERM:
                 signal.signal(number, interrupt)
-            run.gather(settings, corpus)
+            run.gather(settings, host, corpus)
             if not interrupted.is_set():
                 run.teach(host.head)
     except Timeout:

@@ -13,6 +13,18 @@ def parse_address(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
+def format_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def own_address(toward: str) -> str:
+    """This machine's address on its route to another. Connecting a datagram socket sends nothing."""
+    family, kind, _, _, target = min(socket.getaddrinfo(toward, 9, type=socket.SOCK_DGRAM))  # IPv4 if it has one.
+    with socket.socket(family, kind) as probe:
+        probe.connect(target)
+        return str(probe.getsockname()[0])
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback

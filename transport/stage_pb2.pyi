@@ -36,6 +36,10 @@ class Frame(_message.Message):
     LOADED_FIELD_NUMBER: _builtins.int
     WORK_FIELD_NUMBER: _builtins.int
     REPLY_FIELD_NUMBER: _builtins.int
+    PING_FIELD_NUMBER: _builtins.int
+    MEMBER_FIELD_NUMBER: _builtins.int
+    MEMBERS_FIELD_NUMBER: _builtins.int
+    FAREWELL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def open(self) -> Global___Open: ...
     @_builtins.property
@@ -52,6 +56,16 @@ class Frame(_message.Message):
     def work(self) -> Global___Work: ...
     @_builtins.property
     def reply(self) -> Global___Reply: ...
+    @_builtins.property
+    def ping(self) -> Global___Nothing:
+        """Before Assign, to time the link. It is sent back."""
+
+    @_builtins.property
+    def member(self) -> Global___Member: ...
+    @_builtins.property
+    def members(self) -> Global___Members: ...
+    @_builtins.property
+    def farewell(self) -> Global___Nothing: ...
     def __init__(
         self,
         *,
@@ -63,16 +77,35 @@ class Frame(_message.Message):
         loaded: Global___Loaded | None = ...,
         work: Global___Work | None = ...,
         reply: Global___Reply | None = ...,
+        ping: Global___Nothing | None = ...,
+        member: Global___Member | None = ...,
+        members: Global___Members | None = ...,
+        farewell: Global___Nothing | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "failure", b"failure", "kind", b"kind", "loaded", b"loaded", "open", b"open", "progress", b"progress", "reply", b"reply", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "failure", b"failure", "farewell", b"farewell", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "open", b"open", "ping", b"ping", "progress", b"progress", "reply", b"reply", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "failure", b"failure", "kind", b"kind", "loaded", b"loaded", "open", b"open", "progress", b"progress", "reply", b"reply", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "failure", b"failure", "farewell", b"farewell", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "open", b"open", "ping", b"ping", "progress", b"progress", "reply", b"reply", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "failure", "welcome", "assign", "progress", "loaded", "work", "reply"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "failure", "welcome", "assign", "progress", "loaded", "work", "reply", "ping", "member", "members", "farewell"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Frame: _TypeAlias = Frame  # noqa: Y015
+
+@_typing.final
+class Nothing(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Nothing: _TypeAlias = Nothing  # noqa: Y015
 
 @_typing.final
 class Open(_message.Message):
@@ -89,6 +122,10 @@ class Open(_message.Message):
         """From stage 0 to each worker. The last stage's replies return on it."""
         ACTIVATIONS: Open._Purpose.ValueType  # 2
         """From each stage to the next."""
+        ROLL: Open._Purpose.ValueType  # 3
+        """From each host of a job to host 0."""
+        FOLLOW: Open._Purpose.ValueType  # 4
+        """From a stage's leader to each of its other hosts."""
 
     class Purpose(_Purpose, metaclass=_PurposeEnumTypeWrapper): ...
     UNSPECIFIED: Open.Purpose.ValueType  # 0
@@ -96,12 +133,18 @@ class Open(_message.Message):
     """From stage 0 to each worker. The last stage's replies return on it."""
     ACTIVATIONS: Open.Purpose.ValueType  # 2
     """From each stage to the next."""
+    ROLL: Open.Purpose.ValueType  # 3
+    """From each host of a job to host 0."""
+    FOLLOW: Open.Purpose.ValueType  # 4
+    """From a stage's leader to each of its other hosts."""
 
     PROTOCOL_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     PURPOSE_FIELD_NUMBER: _builtins.int
     OWNER_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    HOSTS_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     fingerprint: _builtins.str
     purpose: Global___Open.Purpose.ValueType
@@ -109,6 +152,9 @@ class Open(_message.Message):
     """Chosen at random by stage 0 when it starts."""
     epoch: _builtins.int
     """Counts its attempts to join the stages. A newer one fences off all older streams."""
+    host: _builtins.int
+    """In a roll call."""
+    hosts: _builtins.int
     def __init__(
         self,
         *,
@@ -117,10 +163,12 @@ class Open(_message.Message):
         purpose: Global___Open.Purpose.ValueType = ...,
         owner: _builtins.int = ...,
         epoch: _builtins.int = ...,
+        host: _builtins.int = ...,
+        hosts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "fingerprint", b"fingerprint", "owner", b"owner", "protocol", b"protocol", "purpose", b"purpose"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "fingerprint", b"fingerprint", "host", b"host", "hosts", b"hosts", "owner", b"owner", "protocol", b"protocol", "purpose", b"purpose"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -151,26 +199,97 @@ Global___Failure: _TypeAlias = Failure  # noqa: Y015
 
 @_typing.final
 class Welcome(_message.Message):
+    """From a worker, it has the fields of `Offer`."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
-    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    PLATFORM_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
+    BANDWIDTH_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
+    HOSTS_FIELD_NUMBER: _builtins.int
+    CPU_EXPERTS_FIELD_NUMBER: _builtins.int
+    RAM_FIELD_NUMBER: _builtins.int
+    RAM_BANDWIDTH_FIELD_NUMBER: _builtins.int
     CORES_FIELD_NUMBER: _builtins.int
-    memory_bytes: _builtins.int
+    platform: _builtins.str
+    memory: _builtins.int
+    bandwidth: _builtins.float
+    devices: _builtins.int
+    hosts: _builtins.int
+    cpu_experts: _builtins.int
+    ram: _builtins.int
+    ram_bandwidth: _builtins.float
     cores: _builtins.str
-    """Equal on stages that take turns at the same cores."""
     def __init__(
         self,
         *,
-        memory_bytes: _builtins.int = ...,
+        platform: _builtins.str = ...,
+        memory: _builtins.int = ...,
+        bandwidth: _builtins.float = ...,
+        devices: _builtins.int = ...,
+        hosts: _builtins.int = ...,
+        cpu_experts: _builtins.int = ...,
+        ram: _builtins.int = ...,
+        ram_bandwidth: _builtins.float = ...,
         cores: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "memory_bytes", b"memory_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bandwidth", b"bandwidth", "cores", b"cores", "cpu_experts", b"cpu_experts", "devices", b"devices", "hosts", b"hosts", "memory", b"memory", "platform", b"platform", "ram", b"ram", "ram_bandwidth", b"ram_bandwidth"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Welcome: _TypeAlias = Welcome  # noqa: Y015
+
+@_typing.final
+class Member(_message.Message):
+    """What a host of a job tells the others, in one round of the roll call."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    PROCESS_FIELD_NUMBER: _builtins.int
+    TPU_SLICE_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    process: _builtins.int
+    """JAX's index for it."""
+    tpu_slice: _builtins.int
+    """From 1."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        process: _builtins.int = ...,
+        tpu_slice: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "process", b"process", "tpu_slice", b"tpu_slice"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Member: _TypeAlias = Member  # noqa: Y015
+
+@_typing.final
+class Members(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEMBERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]: ...
+    def __init__(
+        self,
+        *,
+        members: _abc.Iterable[Global___Member] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["members", b"members"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Members: _TypeAlias = Members  # noqa: Y015
 
 @_typing.final
 class Assign(_message.Message):
@@ -185,6 +304,11 @@ class Assign(_message.Message):
     MTP_FIELD_NUMBER: _builtins.int
     NEXT_ADDRESS_FIELD_NUMBER: _builtins.int
     TIMEOUT_FIELD_NUMBER: _builtins.int
+    QUANTIZE_FIELD_NUMBER: _builtins.int
+    KV_DTYPE_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    DOWNLOAD_ONLY_FIELD_NUMBER: _builtins.int
     first_layer: _builtins.int
     end_layer: _builtins.int
     dtype: _builtins.str
@@ -196,6 +320,11 @@ class Assign(_message.Message):
     next_address: _builtins.str
     """Empty on the last stage."""
     timeout: _builtins.float
+    quantize: _builtins.str
+    kv_dtype: _builtins.str
+    devices: _builtins.int
+    rows: _builtins.int
+    download_only: _builtins.bool
     def __init__(
         self,
         *,
@@ -208,10 +337,15 @@ class Assign(_message.Message):
         mtp: _builtins.str = ...,
         next_address: _builtins.str = ...,
         timeout: _builtins.float = ...,
+        quantize: _builtins.str = ...,
+        kv_dtype: _builtins.str = ...,
+        devices: _builtins.int = ...,
+        rows: _builtins.int = ...,
+        download_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "lanes", b"lanes", "max_context", b"max_context", "mtp", b"mtp", "next_address", b"next_address", "pages", b"pages", "timeout", b"timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "download_only", b"download_only", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "kv_dtype", b"kv_dtype", "lanes", b"lanes", "max_context", b"max_context", "mtp", b"mtp", "next_address", b"next_address", "pages", b"pages", "quantize", b"quantize", "rows", b"rows", "timeout", b"timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -269,8 +403,11 @@ class Work(_message.Message):
     WINDOW_FIELD_NUMBER: _builtins.int
     ACTIVATIONS_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
     activations: _builtins.bytes
-    """Little-endian float32, [rows, hidden]."""
+    """[rows, hidden], as `engine/cluster/activations.py` writes them."""
+    dtype: _builtins.str
+    """Of the activations. A stage sends on in the type that it got."""
     @_builtins.property
     def window(self) -> Global___Window: ...
     @_builtins.property
@@ -283,10 +420,11 @@ class Work(_message.Message):
         window: Global___Window | None = ...,
         activations: _builtins.bytes = ...,
         seconds: _abc.Iterable[_builtins.float] | None = ...,
+        dtype: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["window", b"window"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations", b"activations", "seconds", b"seconds", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations", b"activations", "dtype", b"dtype", "seconds", b"seconds", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

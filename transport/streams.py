@@ -14,7 +14,7 @@ import grpc
 from transport.address import listen_on, parse_address
 from transport.stage_pb2 import Failure, Frame, Open, Welcome
 
-PROTOCOL = 1
+PROTOCOL = 2
 SERVICE = "farstage.Stage"
 OPEN_SECONDS = 10.0  # For the other side's first frame.
 LISTENER_PATIENCE = 180.0  # Above the default --stage-timeout. A vanished stage 0 keeps a worker busy this long.
@@ -105,12 +105,22 @@ def dial(address: str, opening: Open, patience: float) -> tuple[Stream, Welcome]
 class Listener:
     """Accepts streams, and gives each one whose `Open` matches to `handle`, on a thread of its own."""
 
-    def __init__(self, address: str, fingerprint: str, handle: Callable[[Open, Stream], None]) -> None:
-        self._fingerprint, self._handle = fingerprint, handle
+    def __init__(
+        self,
+        address: str,
+        fingerprint: str,
+        handle: Callable[[Open, Stream], None],
+        refused: Callable[[Open], None] = lambda _: None,
+        streams: int = 32,
+        patience: float = LISTENER_PATIENCE,
+    ) -> None:
+        self._fingerprint, self._handle, self._refused = fingerprint, handle, refused
         method = grpc.stream_stream_rpc_method_handler(self._connect, Frame.FromString, Frame.SerializeToString)
         service = grpc.method_handlers_generic_handler(SERVICE, {"Connect": method})
-        options = (*OPTIONS, *_patience(LISTENER_PATIENCE))
-        self._server = grpc.server(ThreadPoolExecutor(32), [service], options=options, maximum_concurrent_rpcs=32)
+        options = (*OPTIONS, *_patience(patience))
+        self._server = grpc.server(
+            ThreadPoolExecutor(streams), [service], options=options, maximum_concurrent_rpcs=streams
+        )
         try:
             self.port: int = self._server.add_insecure_port(address)
         except RuntimeError:
@@ -132,6 +142,8 @@ class Listener:
             first = stream.receive(OPEN_SECONDS)
             if not first.HasField("open"):
                 raise LinkError("a stream must start with Open", permanent=True)
+            if (first.open.protocol, first.open.fingerprint) != (PROTOCOL, self._fingerprint):
+                self._refused(first.open)
             if first.open.protocol != PROTOCOL:
                 versions = f"it speaks stage protocol {PROTOCOL}, not {first.open.protocol}"
                 raise LinkError(f"{versions}; run the same Farstage release on every host", permanent=True)

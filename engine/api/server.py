@@ -7,32 +7,24 @@ import socket
 import uvicorn
 
 from engine.api.routes import build_app
-from engine.errors import SettingsError
 from engine.service import Service
 from engine.settings import Settings
-from transport.address import listen_on
+from engine.stage.host import Host
+from transport.address import format_address
 
 log = logging.getLogger(__name__)
 
 
-def bind(host: str, port: int) -> socket.socket:
-    """Takes the port before anything loads, so that a wrong one is refused at once."""
-    try:
-        return listen_on(host, port)
-    except ValueError as error:
-        raise SettingsError(f"cannot listen on {host}:{port}: {error}") from None
-
-
-def serve(settings: Settings, listener: socket.socket, name: str) -> None:
+def serve(settings: Settings, listener: socket.socket, name: str, own: Host | None = None) -> None:
     # Accepted sockets inherit this. Without it a streamed chunk can wait 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     host, port = listener.getsockname()[:2]
-    service = Service(settings)
+    service = Service(settings, own)
     try:
         config = uvicorn.Config(
             build_app(service, name), log_level="warning", lifespan="off", timeout_graceful_shutdown=3
         )
-        _Server(config, service, f"http://{f'[{host}]' if ':' in host else host}:{port}/v1").run([listener])
+        _Server(config, service, f"http://{format_address(host, port)}/v1").run([listener])
     finally:
         service.close()
     if service.loop.fatal:

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from engine.errors import SettingsError, StageError
-from engine.settings import HostSettings, Settings
+from engine.settings import HostSettings, Settings, claim_platform
 from models.errors import ModelError
 from transport.emulator import Emulator
 
@@ -26,7 +26,7 @@ class LocalStages:
             subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, start_new_session=True
             )
-            for _ in range(settings.stages - 1)
+            for _ in range((settings.local_stages or 1) - 1)
         ]
 
     def addresses(self) -> list[str]:
@@ -64,7 +64,9 @@ def _child() -> None:
 
     logging.basicConfig(level=logging.CRITICAL)  # Stage 0 reports whatever goes wrong here.
     try:
-        worker = Worker(Host(HostSettings.model_validate_json(sys.argv[1]), sys.argv[2] or None), "127.0.0.1:0")
+        settings = HostSettings.model_validate_json(sys.argv[1])
+        claim_platform(settings)
+        worker = Worker(Host(settings, sys.argv[2] or None, alone=False), "127.0.0.1:0")
     except (ModelError, SettingsError) as error:
         print("failed", error, flush=True)
         return

@@ -1,5 +1,7 @@
 """Stage 0's end of the pipeline: joins the workers, runs the first stage, and sends windows on their way."""
 
+import dataclasses
+import logging
 import queue
 import secrets
 import threading
@@ -8,18 +10,21 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from engine.cluster import wire
-from engine.cluster.plan import plan
+from engine.cluster.plan import Planner
+from engine.cluster.splits import LastSplit
 from engine.errors import StageError
 from engine.progress import Bars
 from engine.settings import Settings
 from engine.stage.assignment import Assignment
 from engine.stage.host import Host
+from engine.stage.offer import Offer
 from engine.stage.stage import Stage
 from engine.window import Reply, Window
 from models.checkpoint.files import Progress
-from models.config import ModelConfig
 from transport import stage_pb2 as pb
 from transport.streams import PROTOCOL, LinkError, Stream, dial
+
+log = logging.getLogger(__name__)
 
 
 class Arrival(NamedTuple):
@@ -45,25 +50,25 @@ class Pipeline:
         self.assignments: list[Assignment] = []
         self.machines: list[str] = []
 
-    def join(self, peers: Sequence[str], mtp: str, drafter: ModelConfig | None, progress: Progress) -> None:
-        """Starts a new epoch, and returns when every stage has loaded its layers."""
+    def join(self, peers: Sequence[str], planner: Planner, progress: Progress, download_only: bool = False) -> None:
+        """Starts a new epoch, and returns when every stage has loaded its layers, or only downloaded them."""
         self.leave()
         self._epoch += 1
         self._peers, host, checkpoint = peers, self._host, self._host.checkpoint
         opened = [self._dial(stage, pb.Open.CONTROL) for stage in range(1, 1 + len(peers))]
-        self.machines = [host.cores, *(welcome.cores for _, welcome in opened)]
-        memories = [host.memory_bytes, *(welcome.memory_bytes for _, welcome in opened)]
-        shares = [
-            memory // self.machines.count(machine) for memory, machine in zip(memories, self.machines, strict=True)
-        ]
-        self.assignments = plan(checkpoint.config, self._settings, shares, mtp, drafter)
+        trips = [self._ping(stage, control) for stage, (control, _) in enumerate(opened, 1)]
+        self._plan(planner, [host.machine.offer, *(wire.read_welcome(welcome) for _, welcome in opened)], trips)
         for stage, (control, _) in enumerate(opened, 1):
             next_address = peers[stage] if stage < len(peers) else ""
-            control.send(wire.assign_frame(self.assignments[stage], next_address, self._settings.stage_timeout))
+            control.send(
+                wire.assign_frame(self.assignments[stage], next_address, self._settings.stage_timeout, download_only)
+            )
             threading.Thread(target=self._listen, args=(self._epoch, stage, control), daemon=True).start()
-        if not self._stage or self._stage.assignment != self.assignments[0]:
+        if download_only:
+            host.download(self.assignments[0], progress)
+        elif not self._stage or self._stage.assignment != self.assignments[0]:
             self._stage = None
-            self._stage = Stage(host, checkpoint, self.assignments[0], progress)
+            self._stage = host.load(self.assignments[0], progress)
         # Loading has no deadline: keep-alives show that the worker is there.
         for _ in peers:
             _, stage, loaded, _ = self._next(None)
@@ -83,7 +88,7 @@ class Pipeline:
         assert self._stage
         if self._onward:
             activations, seconds = self._stage.forward(window, None)
-            self._onward.send(wire.work_frame(window, activations, [seconds]))
+            self._onward.send(wire.work_frame(window, activations, [seconds], self._settings.wire_dtype))
         else:
             self._arrivals.put(Arrival(self._epoch, 0, self._stage.reply(window, None), time.monotonic()))
 
@@ -108,6 +113,41 @@ class Pipeline:
     def silence(self) -> StageError:
         stages = ", ".join(f"stage {stage} ({peer})" for stage, peer in enumerate(self._peers, 1))
         return StageError(f"no reply for {self._settings.stage_timeout:g} s from {stages}")
+
+    def _plan(self, planner: Planner, offers: Sequence[Offer], trips: Sequence[float]) -> None:
+        self.machines = [offer.cores for offer in offers]
+        local, shared = bool(self._settings.local_stages), []
+        for offer in offers:
+            # Stages on one machine divide its memory, and their speeds differ only by noise.
+            together = [other for other in offers if local or other.cores == offer.cores]
+            memory, ram, fastest = (
+                offer.memory // len(together),
+                offer.ram // len(together),
+                max(o.bandwidth for o in together),
+            )
+            shared.append(dataclasses.replace(offer, memory=memory, ram=ram, bandwidth=fastest))
+        last = LastSplit(self._host.cache_dir, self._settings.model, self._peers) if self._peers and not local else None
+        plan = planner.plan(shared, last.read() if last else ())
+        if last:
+            last.write(plan.split)
+        if plan.assignments != self.assignments:
+            for line, offer, trip in zip(plan.lines(), shared, [None, *trips], strict=True):
+                away = "" if trip is None else f", {1000 * trip:.1f} ms away"
+                log.info("%s, %.0f GB/s%s", line, offer.bandwidth * offer.devices / 1e9, away)
+        self.assignments = plan.assignments
+
+    def _ping(self, stage: int, control: Stream) -> float:
+        """The link's round trip."""
+        trips = []
+        for _ in range(2):
+            start = time.monotonic()
+            control.send(pb.Frame(ping=pb.Nothing()))
+            try:
+                control.receive(self._settings.stage_timeout)
+            except LinkError as error:
+                raise self._error(stage, error) from None
+            trips.append(time.monotonic() - start)
+        return min(trips)
 
     def _dial(self, stage: int, purpose: "pb.Open.Purpose.ValueType") -> tuple[Stream, pb.Welcome]:
         fingerprint = self._host.checkpoint.fingerprint

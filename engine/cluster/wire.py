@@ -6,8 +6,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from engine.cluster.activations import DTYPES, decode, encode, encoded_size
 from engine.stage.assignment import Assignment
 from engine.stage.batching import MalformedWindowError
+from engine.stage.offer import Offer
 from engine.window import Answer, LaneSettings, Reply, Segment, Window
 from transport import stage_pb2 as pb
 
@@ -15,12 +17,10 @@ Value = TypeVar("Value", Window, Segment, LaneSettings, Reply, Answer)
 FIELDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in Value.__constraints__}
 
 
-def work_frame(window: Window, activations: np.ndarray, seconds: Sequence[float]) -> pb.Frame:
+def work_frame(window: Window, activations: np.ndarray, seconds: Sequence[float], dtype: str = "lossless") -> pb.Frame:
     segments = [_fields(s, settings=s.settings and _fields(s.settings)) for s in window.segments]
     message = pb.Window(**_fields(window, segments=segments))
-    return pb.Frame(
-        work=pb.Work(window=message, activations=activations.astype("<f4", copy=False).tobytes(), seconds=seconds)
-    )
+    return pb.Frame(work=pb.Work(window=message, activations=encode(activations, dtype), seconds=seconds, dtype=dtype))
 
 
 def read_work(work: pb.Work, hidden: int) -> tuple[Window, np.ndarray]:
@@ -29,9 +29,10 @@ def read_work(work: pb.Work, hidden: int) -> tuple[Window, np.ndarray]:
         for s in work.window.segments
     ]
     window = _value(Window, work.window, segments=segments)
-    if len(activations := work.activations) != 4 * window.rows * hidden:
+    data = work.activations
+    if work.dtype not in DTYPES or not window.rows or len(data) != encoded_size(window.rows, hidden, work.dtype):
         raise MalformedWindowError("malformed window: its activations do not match its rows")
-    return window, np.frombuffer(activations, "<f4").reshape(window.rows, hidden)
+    return window, decode(data, window.rows, hidden, work.dtype)
 
 
 def reply_frame(reply: Reply) -> pb.Frame:
@@ -42,16 +43,26 @@ def read_reply(message: pb.Reply) -> Reply:
     return _value(Reply, message, answers=[_value(Answer, answer) for answer in message.answers])
 
 
-def assign_frame(assignment: Assignment, next_address: str, timeout: float) -> pb.Frame:
+def assign_frame(assignment: Assignment, next_address: str, timeout: float, download_only: bool = False) -> pb.Frame:
     fields = dataclasses.asdict(assignment)
     layers = fields.pop("layers")
     ends = {"first_layer": layers.start, "end_layer": layers.stop}
-    return pb.Frame(assign=pb.Assign(**fields, **ends, next_address=next_address, timeout=timeout))
+    return pb.Frame(
+        assign=pb.Assign(**fields, **ends, next_address=next_address, timeout=timeout, download_only=download_only)
+    )
 
 
 def read_assign(message: pb.Assign) -> Assignment:
-    layers = range(message.first_layer, message.end_layer)
-    return Assignment(layers, message.dtype, message.pages, message.lanes, message.max_context, message.mtp)
+    names = (field.name for field in dataclasses.fields(Assignment)[1:])
+    return Assignment(range(message.first_layer, message.end_layer), *(getattr(message, name) for name in names))
+
+
+def welcome_frame(offer: Offer) -> pb.Frame:
+    return pb.Frame(welcome=pb.Welcome(**dataclasses.asdict(offer)))
+
+
+def read_welcome(message: pb.Welcome) -> Offer:
+    return Offer(*(getattr(message, field.name) for field in dataclasses.fields(Offer)))
 
 
 def _fields(value: Any, **replaced: Any) -> dict[str, Any]:

@@ -13,9 +13,10 @@ from engine.stage.assignment import Assignment
 from engine.stage.batching import MalformedWindowError
 from engine.stage.host import Host
 from engine.stage.stage import Stage
-from engine.window import pages_for
+from engine.window import MAX_ROWS, PREFILL_BUCKETS, pages_for
+from models.checkpoint.files import Progress
+from models.checkpoint.holding import QUANTISED
 from models.errors import ModelError
-from models.kernels.storage import STORAGE
 from transport import stage_pb2 as pb
 from transport.address import parse_address
 from transport.streams import LinkError, Listener, Stream, dial
@@ -44,7 +45,7 @@ class Epoch:
 
 class Worker:
     def __init__(self, host: Host, address: str, bars: Bars | None = None) -> None:
-        self._host, self._bars = host, bars
+        self._host, self._bars, self._offer = host, bars, host.machine.offer
         self._epoch: Epoch | None = None
         self._stage: Stage | None = None
         self._joining, self._device = threading.Lock(), threading.Lock()
@@ -56,7 +57,7 @@ class Worker:
 
     def _serve(self, opening: pb.Open, stream: Stream) -> None:
         epoch = self._join(opening, stream)
-        stream.send(pb.Frame(welcome=pb.Welcome(memory_bytes=self._host.memory_bytes, cores=self._host.cores)))
+        stream.send(wire.welcome_frame(self._offer))
         with self._reporting(epoch):
             if stream is epoch.control:
                 self._take_assignment(epoch)
@@ -113,14 +114,17 @@ class Worker:
                     self._epoch = None
 
     def _take_assignment(self, epoch: Epoch) -> None:
-        message = epoch.control.receive().assign
-        assignment = wire.read_assign(message)
+        while (frame := epoch.control.receive()).HasField("ping"):
+            epoch.control.send(frame)
+        message, assignment = frame.assign, wire.read_assign(frame.assign)
         self._check(assignment, message)
-        with self._device:
-            if not self._stage or self._stage.assignment != assignment:
+        with self._device, self._reporting_progress(epoch.control) as progress:
+            if message.download_only:
+                self._host.download(assignment, progress)
+            elif not self._stage or self._stage.assignment != assignment:
                 self._stage = None  # Frees the old weights first.
-                self._stage = self._load(assignment, epoch.control)
-            stage = self._stage
+                self._stage = self._host.load(assignment, progress)
+            stage = None if message.download_only else self._stage
         if message.next_address:
             opening = pb.Open()
             opening.CopyFrom(epoch.opening)
@@ -132,11 +136,16 @@ class Worker:
             epoch.streams.append(epoch.onward)
         epoch.stage = stage
         epoch.control.send(pb.Frame(loaded=pb.Loaded(digest=self._host.checkpoint.layer_digest(assignment.layers[0]))))
-        log.info("serving layers %d to %d", assignment.layers[0], assignment.layers[-1])
+        log.info(
+            "%s layers %d to %d", "serving" if stage else "downloaded", assignment.layers[0], assignment.layers[-1]
+        )
 
     def _check(self, assignment: Assignment, message: pb.Assign) -> None:
         config, layers = self._host.checkpoint.config, assignment.layers
-        sound = 0 < layers.start < layers.stop <= config.num_hidden_layers and assignment.dtype in STORAGE
+        sound = 0 < layers.start < layers.stop <= config.num_hidden_layers
+        sound &= assignment.dtype in ("float32", "bfloat16") and assignment.kv_dtype in ("auto", "int8")
+        sound &= assignment.quantize in ("none", *QUANTISED) and assignment.rows in (MAX_ROWS, *PREFILL_BUCKETS)
+        sound &= 0 < assignment.devices <= self._offer.devices and assignment.devices % self._offer.hosts == 0
         sound &= 0 < pages_for(assignment.max_context) <= assignment.pages and assignment.lanes > 0 < message.timeout
         sound &= bool(message.next_address) == (layers.stop < config.num_hidden_layers)
         if not sound:
@@ -147,7 +156,8 @@ class Worker:
         except ValueError as error:
             raise LinkError(str(error), permanent=True) from None
 
-    def _load(self, assignment: Assignment, control: Stream) -> Stage:
+    @contextlib.contextmanager
+    def _reporting_progress(self, control: Stream) -> Iterator[Progress]:
         told_at = 0.0
 
         def progress(activity: str, done: int, total: int) -> None:
@@ -159,7 +169,7 @@ class Worker:
                 control.send(pb.Frame(progress=pb.Progress(activity=activity, done=done, total=total)))
 
         try:
-            return Stage(self._host, self._host.checkpoint, assignment, progress)
+            yield progress
         finally:
             if self._bars:
                 self._bars.close()
@@ -171,6 +181,6 @@ class Worker:
             window, x = wire.read_work(frame.work, stage.config.hidden_size)
             if epoch.onward:
                 y, seconds = stage.forward(window, x)
-                epoch.onward.send(wire.work_frame(window, y, [*frame.work.seconds, seconds]))
+                epoch.onward.send(wire.work_frame(window, y, [*frame.work.seconds, seconds], frame.work.dtype))
             else:
                 epoch.control.send(wire.reply_frame(stage.reply(window, x, frame.work.seconds)))

@@ -15,7 +15,7 @@ from engine.speculation import controller
 from engine.speculation.controller import Load
 from engine.speculation.costs import Costs
 from engine.speculation.proposer import Draft
-from engine.window import MAX_DRAFT_DEPTH, MAX_ROWS, Answer, Reply, Segment, Window
+from engine.window import MAX_DRAFT_DEPTH, MAX_ROWS, PREFILL_BUCKETS, Answer, Reply, Segment, Window
 
 MTP_RETRY = 8  # A head that does not pay is still asked once in this many trips.
 
@@ -39,7 +39,11 @@ class Flight(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, lanes: int, pages: int, costs: Costs, clock: abc.Callable[[], float], tally: Tally) -> None:
+    def __init__(
+        self, lanes: int, pages: int, costs: Costs, clock: abc.Callable[[], float], tally: Tally, rows: int = MAX_ROWS
+    ) -> None:
+        """`rows` is the widest window that a prompt may fill."""
+        self._rows = rows
         self.roster, self.costs, self.clock = Roster(lanes, pages), costs, clock
         self.flights: collections.deque[Flight] = collections.deque()
         self._tally = tally
@@ -70,6 +74,8 @@ class Scheduler:
         # A full pipeline holds rows back, so that they share the next window instead of queueing apart.
         shares = self._lead(decoding) if slack > 0 else []
         free = MAX_ROWS - sum(len(share.segment.tokens) for share in shares)
+        # Rows past MAX_ROWS are for prompts alone, and few while others wait for their next token.
+        wider = (min(self._rows, PREFILL_BUCKETS[0]) if decoding else self._rows) - MAX_ROWS
         leaders = {share.sequence for share in shares}
         for sequence in self.roster.running:
             if sequence in leaders:
@@ -77,7 +83,9 @@ class Scheduler:
             if sequence.decoding:
                 share = None if sequence.unsent else self._follow(sequence, free, slack, len(decoding))
             else:
-                share = self._take(sequence, min(free, sequence.unsent), []) if slack > 0 else None
+                extra = min(wider, sequence.unsent - 1) if free and slack > 0 and sequence.unsent else 0
+                share = self._take(sequence, min(free + extra, sequence.unsent), []) if slack > 0 else None
+                free, wider = free + extra, wider - extra
             if share:
                 shares.append(share)
                 free -= len(share.segment.tokens)

@@ -28,7 +28,8 @@ class Costs:
     scale: float = 1.0  # Compute lately, over compute at start-up.
 
     def compute(self, rows: int, context: int) -> float:
-        return self.scale * (self.by_rows[rows] + self.per_context * context)
+        by_rows = self.by_rows[rows] if rows <= MAX_ROWS else self.by_rows[MAX_ROWS] * rows / MAX_ROWS
+        return self.scale * (by_rows + self.per_context * context)
 
     def latency(self, rows: int, context: int) -> float:
         """A trip through an idle pipeline."""

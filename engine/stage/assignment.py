@@ -1,5 +1,7 @@
 import dataclasses
 
+from engine.window import MAX_ROWS
+
 
 @dataclasses.dataclass(frozen=True)
 class Assignment:
@@ -11,3 +13,11 @@ class Assignment:
     lanes: int
     max_context: int
     mtp: str = ""  # The identity of the head that the last stage loads, if any.
+    quantize: str = "none"
+    kv_dtype: str = "auto"
+    devices: int = 1
+    rows: int = MAX_ROWS  # Of the widest window.
+
+    @property
+    def pool_dtype(self) -> str:
+        return self.dtype if self.kv_dtype == "auto" else self.kv_dtype

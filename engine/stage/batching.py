@@ -3,15 +3,25 @@
 The kernels trust their indices, so every number from another host is checked here.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from engine.stage.assignment import Assignment
 from engine.stage.step import BRANCH, EXTRA, Tables
-from engine.window import BUCKETS, MAX_DRAFT_DEPTH, MAX_ROWS, LaneSettings, Segment, Window, home_slot, pages_for
+from engine.window import (
+    BUCKETS,
+    MAX_DRAFT_DEPTH,
+    MAX_ROWS,
+    PREFILL_BUCKETS,
+    LaneSettings,
+    Segment,
+    Window,
+    home_slot,
+    pages_for,
+)
 from models.kernels.sampling import SETTINGS, Lanes
 from models.limits import MAX_BIASES, MAX_BRANCH, MAX_TOP_LOGPROBS, PAGE_SIZE
 
@@ -31,7 +41,7 @@ class Row(NamedTuple):
 
 
 def pack(rows: Sequence[Row], extra: Sequence[int]) -> np.ndarray:
-    bucket = next(size for size in BUCKETS if size >= len(rows))
+    bucket = next(size for size in (*BUCKETS, *PREFILL_BUCKETS) if size >= len(rows))
     batch = np.zeros((1 + bucket, BRANCH + MAX_BRANCH), np.int32)
     batch[0, :2] = len(rows), len(extra)
     batch[1 : 1 + len(extra), EXTRA] = extra
@@ -45,7 +55,8 @@ def pack(rows: Sequence[Row], extra: Sequence[int]) -> np.ndarray:
 class LaneBook:
     """Each lane's page table and sampling settings, on the host and, as of the last change, on the device."""
 
-    def __init__(self, assignment: Assignment, vocabulary: int) -> None:
+    def __init__(self, assignment: Assignment, vocabulary: int, to_device: Callable[[Any], Any]) -> None:
+        self._to_device = to_device
         self._assignment, self._vocabulary, lanes = assignment, vocabulary, assignment.lanes
         self._slots = assignment.pages * PAGE_SIZE
         self._pages = np.zeros((lanes, pages_for(assignment.max_context)), np.int32)
@@ -59,15 +70,18 @@ class LaneBook:
     @property
     def tables(self) -> Tables:
         if self._device_pages is None:
-            self._device_pages = jax.device_put(self._pages)
+            self._device_pages = self._to_device(self._pages.copy())
         if self._device_lanes is None:
             words = self._settings.view(np.uint32).reshape(len(self._settings), -1)
-            self._device_lanes = Lanes(*jax.device_put((words, self._bias_tokens, self._bias_values)))
+            self._device_lanes = Lanes(
+                *self._to_device([words.copy(), self._bias_tokens.copy(), self._bias_values.copy()])
+            )
         return Tables(self._device_pages, self._device_lanes)
 
     def read(self, window: Window) -> list[list[Row]]:
         """Takes in the window's page tables and settings, and returns each segment's rows."""
-        _require(1 <= window.rows <= MAX_ROWS, f"it must have 1 to {MAX_ROWS} rows")
+        _require(1 <= window.rows <= self._assignment.rows, f"it must have 1 to {self._assignment.rows} rows")
+        _require(sum(segment.sampled for segment in window.segments) <= MAX_ROWS, "too many rows are sampled")
         moves = [*window.move_sources, *window.move_targets]
         _require(len(window.move_sources) == len(window.move_targets), "its moves are not pairs")
         _require(_within(moves, self._slots), "a move is outside the pool")

@@ -1,47 +1,103 @@
-"""What one host brings to its stage: its copy of the model, its device and its kernels."""
+"""A machine with its copy of the model, from which it loads whatever it is assigned."""
 
-import contextlib
-import secrets
+import dataclasses
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import jax
+import numpy as np
 
-from engine.errors import SettingsError
 from engine.settings import HostSettings
-from engine.stage.cores import Turns, usable_cores, usable_memory
+from engine.stage.assignment import Assignment
+from engine.stage.devices import Devices
+from engine.stage.machine import Machine
+from engine.stage.stage import Stage
+from engine.stage.step import Model
+from engine.window import Window
+from models.checkpoint import loader
 from models.checkpoint.checkpoint import Checkpoint
+from models.checkpoint.files import Progress
 from models.checkpoint.heads import Head, find_head
-from models.kernels.library import Library, native_library
+from models.checkpoint.holding import Holding
+from models.checkpoint.store import Store
+from models.checkpoint.weights import Weights
+from models.errors import ModelError
+from models.kernels.ram import RamExperts
+from models.trunk import Trunk
+
+
+class Followers(Protocol):
+    """The other hosts of a stage that spans several. They do all that their leader does, at the same time."""
+
+    def loading(self, assignment: Assignment, download_only: bool) -> AbstractContextManager[None]: ...
+
+    def stepping(self, window: Window, x: np.ndarray | None) -> AbstractContextManager[None]: ...
 
 
 class Host:
-    def __init__(self, settings: HostSettings, mtp_head: str | None) -> None:
-        self.settings, cache_dir = settings, settings.cache_dir.expanduser()
-        try:
-            (cache_dir / "compiled").mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise SettingsError(f"--cache-dir {cache_dir}: {error.strerror}") from None
-        self.cache_dir = cache_dir
-        self.checkpoint = Checkpoint(settings.model, cache_dir, settings.revision)
-        self.head: Head | None = find_head(self.checkpoint, mtp_head, cache_dir)
-        if not jax.config.values["jax_compilation_cache_dir"]:  # A program that uses `Engine` may have its own.
-            jax.config.update("jax_compilation_cache_dir", str(cache_dir / "compiled"))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        jax.config.update("jax_cpu_enable_async_dispatch", False)  # Every step's result is needed at once.
+    def __init__(
+        self, settings: HostSettings, mtp_head: str | None, checkpoint: Checkpoint | None = None, **placing: Any
+    ) -> None:
+        """`placing` is for `Machine`."""
+        self.cache_dir = settings.cache_dir.expanduser()
+        self.checkpoint = checkpoint or Checkpoint(settings.model, self.cache_dir, settings.revision)
+        self.head: Head | None = find_head(self.checkpoint, mtp_head, self.cache_dir)
+        self.machine = Machine(settings, **placing)
+        self.followers: Followers | None = None
 
-        on_cpu, threads = jax.default_backend() == "cpu", settings.threads or usable_cores()
-        self.library: Library | None = native_library(cache_dir) if on_cpu else None
-        if self.library:
-            self.library.set_threads(threads)
-        elif settings.threads:
-            raise SettingsError("--threads sets the threads of the tuned CPU kernels, which are not in use")
-        self._turns = Turns(cache_dir) if on_cpu and 2 * threads > usable_cores() else None
-        self.cores = self._turns.name if self._turns else secrets.token_hex(8)
-        self.memory_bytes: int = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or usable_memory()
+    def download(self, assignment: Assignment, progress: Progress, drafter: Checkpoint | None = None) -> None:
+        def fetch() -> None:
+            holdings = self._holdings(assignment, self._devices(assignment, drafter), drafter)
+            for build, store in self._parts(assignment, drafter):
+                loader.fetch(build, store, holdings, progress)
 
-    def turn(self) -> AbstractContextManager[None]:
-        return self._turns.turn() if self._turns else contextlib.nullcontext()
+        if not self.followers or drafter:
+            return fetch()
+        with self.followers.loading(assignment, download_only=True):
+            fetch()
+
+    def load(self, assignment: Assignment, progress: Progress, drafter: Checkpoint | None = None) -> Stage:
+        """A stage of the model; or the whole of a draft model, on one device."""
+        if not self.followers or drafter:
+            return self._load(assignment, progress, drafter, lambda window, x: self.machine.turn())
+        with self.followers.loading(assignment, download_only=False):
+            return self._load(assignment, progress, None, self.followers.stepping)
 
     def close(self) -> None:
-        if self._turns:
-            self._turns.close()
+        self.machine.close()
+
+    def _load(self, assignment: Assignment, progress: Progress, drafter: Checkpoint | None, turn: Any) -> Stage:
+        devices = self._devices(assignment, drafter)
+        holdings = self._holdings(assignment, devices, drafter)
+        places = [(holding, device) for holding, (_, device) in zip(holdings, devices.local, strict=True)]
+        try:
+            trunks, *heads = (loader.load(*part, places, progress) for part in self._parts(assignment, drafter))
+            models = [Model(trunk, *(heads[0][n] if heads else ())) for n, trunk in enumerate(trunks)]
+            return Stage(models, devices, holdings[0].backend, assignment, turn, progress)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            cure = "give --memory-gib, so that the plan counts on less"
+            raise ModelError(f"the device ran out of memory for {len(assignment.layers)} layers; {cure}") from None
+
+    def _devices(self, assignment: Assignment, drafter: Checkpoint | None) -> Devices:
+        return Devices(self.machine.local[:1]) if drafter else self.machine.devices(assignment.devices)
+
+    def _holdings(self, assignment: Assignment, devices: Devices, drafter: Checkpoint | None) -> list[Holding]:
+        holding, library = Holding(self.machine.backend(assignment.dtype), assignment.quantize), self.machine.library
+        if (in_ram := self.machine.settings.cpu_experts) and library and not drafter:
+            holding = dataclasses.replace(holding, ram_layers=in_ram, ram=RamExperts(library, assignment.dtype))
+        return [dataclasses.replace(holding, shard=shard) for shard, _ in devices.local]
+
+    def _parts(
+        self, assignment: Assignment, drafter: Checkpoint | None
+    ) -> list[tuple[Callable[[Weights], Any], Store]]:
+        checkpoint, head, wanted = drafter or self.checkpoint, self.head, bool(assignment.mtp)
+        if wanted and (head is None or head.identity != assignment.mtp):
+            raise ModelError("its MTP head is missing, or is not stage 0's; give every host the same --mtp-head")
+
+        def trunk(weights: Weights) -> Trunk:
+            return Trunk(weights, checkpoint.config, assignment.layers, embeds=wanted)
+
+        return [(trunk, checkpoint.tensors), *([(head.build, head.store)] if head and wanted else [])]

@@ -1,54 +1,68 @@
-"""Loads a run of layers, compiles every bucket, and runs windows."""
+"""Compiles every bucket for a run of loaded layers, and runs windows."""
 
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
-from engine.stage import step
 from engine.stage.assignment import Assignment
 from engine.stage.batching import LaneBook, Row, pack
-from engine.stage.host import Host
-from engine.stage.step import Cache, Model
-from engine.window import BUCKETS, Answer, Reply, Segment, Window
-from models.checkpoint.checkpoint import Checkpoint
+from engine.stage.devices import Devices
+from engine.stage.machine import caching_on_every_host
+from engine.stage.programs import Programs
+from engine.stage.step import Model
+from engine.window import BUCKETS, PREFILL_BUCKETS, Answer, Reply, Segment, Window
 from models.checkpoint.files import Progress
-from models.checkpoint.loader import load
-from models.errors import ModelError
-from models.kernels.attention import Pool
+from models.kernels.backend import Backend
+from models.kernels.checks import checked
+from models.kernels.matrix import Matrix
 from models.kernels.sampling import Sampled
-from models.kernels.storage import STORAGE
-from models.limits import PAGE_SIZE
-from models.trunk import Trunk
+from models.sharding import Shard
+
+Turn = Callable[[Window, np.ndarray | None], AbstractContextManager[None]]  # Surrounds each window.
 
 
 class Stage:
-    def __init__(self, host: Host, checkpoint: Checkpoint, assignment: Assignment, progress: Progress) -> None:
-        self._host, self.assignment, self.config = host, assignment, checkpoint.config
-        model = _load_model(host, checkpoint, assignment, progress)
-        self.first, self.last, self._has_head = model.trunk.first, model.trunk.last, model.mtp is not None
-        # Walking the modules on every call would cost more than a small model's whole step.
-        self._leaves, self._structure = jax.tree.flatten(model)
-        self._book = LaneBook(assignment, self.config.vocab_size)
-        self._cache = self._empty_cache()
+    def __init__(
+        self,
+        models: Sequence[Model],
+        devices: Devices,
+        backend: Backend,
+        assignment: Assignment,
+        turn: Turn,
+        progress: Progress,
+    ) -> None:
+        """`models` has one for each local device."""
+        model, self.assignment, self._devices, self._turn = models[0], assignment, devices, turn
+        self.config, self.first, self.last = model.trunk.config, model.trunk.first, model.trunk.last
+        self._has_head, self._book = model.mtp is not None, LaneBook(assignment, self.config.vocab_size, devices.share)
         self._due: dict[int, tuple[int, int]] = {}  # The position and token that each lane must go on with.
-        self._compile(progress)
+        nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Matrix))
+        formats, shape = (
+            {node.format for node in nodes if isinstance(node, Matrix)},
+            self.config.kv_shape(Shard(0, devices.count)),
+        )
+        with caching_on_every_host(), jax.default_device(devices.local[0][1]):
+            self.backend = checked(backend, formats, shape, assignment.pool_dtype)
+            programs = Programs(models, devices, self.backend, assignment)
+            self._weights, self.cache = programs.weights, devices.zeros(programs.cache_shapes)
+            self._compile(programs, progress)
 
     def forward(self, window: Window, x: np.ndarray | None) -> tuple[np.ndarray, float]:
         """Any stage but the last: the activations for the next, and the seconds that they took."""
-        with self._host.turn():
+        with self._turn(window, x):
             start = time.perf_counter()
             y, _ = self._run(window, self._book.read(window), x)
             return np.asarray(y)[: window.rows], time.perf_counter() - start
 
     def reply(self, window: Window, x: np.ndarray | None, seconds: Sequence[float] = ()) -> Reply:
         """The last stage. `seconds` is the compute of those before it."""
-        with self._host.turn():
+        with self._turn(window, x):
             start = time.perf_counter()
             rows = self._book.read(window)
             states, on_device = self._run(window, rows, x)
@@ -68,17 +82,31 @@ class Stage:
             answers.append(Answer(tokens, *scores, *tops, guesses, confidences, kept))
         return Reply(window.id, answers, [*seconds, computed - start], draft_seconds)
 
+    def time_step(self, window: Window, x: np.ndarray) -> float:
+        """The seconds of the compiled step alone, with its inputs already on the device."""
+        batch, padded = self._inputs(window, self._book.read(window), x)
+        shared = jax.block_until_ready((self._book.tables, *self._devices.share((batch, padded))))
+        start = time.perf_counter()
+        self.cache, _ = jax.block_until_ready(self._steps[len(batch) - 1](self._weights, self.cache, shared))
+        return time.perf_counter() - start
+
     def _run(self, window: Window, rows: list[list[Row]], x: np.ndarray | None) -> tuple[jax.Array, Sampled]:
         for source, target in zip(window.move_sources, window.move_targets, strict=True):
-            self._cache = self._move(self._cache, np.int32(source), np.int32(target))
+            self.cache, _ = self._move((), self.cache, (np.int32(source), np.int32(target)))
+        batch, x = self._inputs(window, rows, x)
+        self.cache, (y, sampled) = self._steps[len(batch) - 1](self._weights, self.cache, (self._book.tables, batch, x))
+        return y, sampled
+
+    def _inputs(
+        self, window: Window, rows: list[list[Row]], x: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
         spans = zip(window.segments, _spans([*map(len, rows)]), strict=True)
         wanted = [row for segment, span in spans for row in range(span.stop - segment.sampled, span.stop)]
         batch = pack([row for segment in rows for row in segment], wanted)
         bucket = len(batch) - 1
         if x is not None and len(x) < bucket:
             x = np.concatenate([x, np.zeros((bucket - len(x), x.shape[1]), np.float32)])
-        self._cache, y, sampled = self._steps[bucket](self._leaves, self._cache, self._book.tables, batch, x)
-        return y, sampled
+        return batch, x
 
     def _draft(
         self, window: Window, rows: list[list[Row]], chosen: list[list[int]]
@@ -100,52 +128,27 @@ class Stage:
             return {}
         batch = pack(starts, depths)
         padded = np.array(floors + [0] * (len(batch) - 1 - len(floors)), np.float32)
-        self._cache, *results = self._drafts[len(padded)](self._leaves, self._cache, self._book.tables, batch, padded)
+        self.cache, results = self._drafts[len(padded)](self._weights, self.cache, (self._book.tables, batch, padded))
         chains = zip(starts, *jax.device_get(results), strict=False)
         return {row.lane: (ids[sure > 0].tolist(), sure[sure > 0].tolist()) for row, ids, sure in chains}
 
-    def _compile(self, progress: Progress) -> None:
+    def _compile(self, programs: Programs, progress: Progress) -> None:
         """Ahead of time, so that a shape that was not compiled is an error and never a pause."""
 
-        def start(function: Callable[..., Any], bucket: int, operand: np.ndarray | None) -> Future[Any]:
-            def flat(leaves: list[jax.Array], *arguments: Any) -> Any:
-                return function(jax.tree.unflatten(self._structure, leaves), *arguments, self._host.library)
-
-            arguments = self._leaves, self._cache, self._book.tables, pack([Row(0, 0, 0, 1, ())] * bucket, ()), operand
-            return threads.submit(jax.jit(flat, donate_argnums=1).lower(*arguments).compile)
+        def start(traced: Any) -> Any:
+            return threads.submit(self._devices.compile, traced.lower())
 
         steps, drafts = {}, {}
+        buckets = [*BUCKETS, *(bucket for bucket in PREFILL_BUCKETS if bucket <= self.assignment.rows)]
         with ThreadPoolExecutor(2) as threads:
-            for done, bucket in enumerate(BUCKETS):
-                progress("compiling", done, len(BUCKETS) + 1)
-                x = None if self.first else np.zeros((bucket, self.config.hidden_size), np.float32)
-                steps[bucket] = start(step.step, bucket, x)
-                if self._has_head and (not done or BUCKETS[done - 1] < self.assignment.lanes):
-                    drafts[bucket] = start(step.draft, bucket, np.zeros(bucket, np.float32))
-            self._move = jax.jit(step.move, donate_argnums=0).lower(self._cache, np.int32(0), np.int32(0)).compile()
+            for done, bucket in enumerate(buckets):
+                progress("compiling", done, len(buckets) + 1)
+                steps[bucket] = start(programs.step(bucket))
+                if self._has_head and bucket in BUCKETS and (not done or BUCKETS[done - 1] < self.assignment.lanes):
+                    drafts[bucket] = start(programs.draft(bucket))
+            self._move = start(programs.move()).result()
         self._steps, self._drafts = ({bucket: job.result() for bucket, job in jobs.items()} for jobs in (steps, drafts))
         progress("compiling", 1, 1)
-
-    def _empty_cache(self) -> Cache:
-        config, assignment, storage = self.config, self.assignment, STORAGE[self.assignment.dtype]
-        heads = config.num_key_value_heads, config.head_dim, storage
-        cache = Cache(Pool.empty(len(assignment.layers), assignment.pages, *heads))
-        pages = assignment.pages + assignment.lanes * self._has_head
-        if self.last:
-            cache = cache._replace(history=jnp.zeros(pages * PAGE_SIZE, jnp.int32))
-        if self._has_head:
-            states = jnp.zeros((pages * PAGE_SIZE, config.hidden_size), storage)
-            cache = cache._replace(mtp_pool=Pool.empty(1, pages, *heads), states=states)
-        return cache
-
-
-def _load_model(host: Host, checkpoint: Checkpoint, assignment: Assignment, progress: Progress) -> Model:
-    head, wanted = host.head, bool(assignment.mtp)
-    if wanted and (head is None or head.identity != assignment.mtp):
-        raise ModelError("its MTP head is missing, or is not stage 0's; give every host the same --mtp-head")
-    loading = assignment.dtype, host.library, progress
-    trunk = load(lambda weights: Trunk(weights, checkpoint.config, assignment.layers, wanted), checkpoint, *loading)
-    return Model(trunk, *head.load(*loading)) if head and wanted else Model(trunk)
 
 
 def _spans(lengths: Sequence[int]) -> list[slice]:

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from engine.window import MAX_DRAFT_DEPTH
-from models.kernels.attention import Pool
-from models.kernels.library import Library, Live
+from engine.window import MAX_DRAFT_DEPTH, MAX_ROWS
+from models.kernels.backend import Backend, Live
+from models.kernels.pool import Pool
 from models.kernels.rows import Rows
 from models.kernels.sampling import Lanes, Sampled, sample
 from models.kernels.storage import narrow, widen
@@ -47,11 +47,11 @@ def step(
     tables: Tables,
     batch: Batch,
     x: Float[Array, "rows hidden"] | None,
-    library: Library | None,
+    backend: Backend,
 ) -> tuple[Cache, Float[Array, "rows hidden"], Sampled | None]:
     """Runs a window. EXTRA lists the rows to sample."""
-    trunk, rows, tokens = model.trunk, _rows(batch, tables, library), batch[1:, TOKEN]
-    x, pool = trunk(trunk.embed(tokens, rows.live) if x is None else x, cache.pool, rows)
+    trunk, rows, tokens = model.trunk, _rows(batch, tables, backend), batch[1:, TOKEN]
+    x, pool = trunk(trunk.embed(tokens) if x is None else x, cache.pool, rows)
     cache = cache._replace(pool=pool)
     if cache.history is None:
         return cache, x, None
@@ -62,18 +62,19 @@ def step(
         cache = cache._replace(states=cache.states.at[slots].set(narrow(x, cache.states.dtype), mode="drop"))
         # Only the head's KV is wanted here, and XLA drops the rest of its layer.
         cache, _ = _through_head(model, cache, rows, tokens, _states_before(cache, rows))
-    wanted = rows.take(batch[1:, EXTRA], batch[0, 1])
-    return cache, x, sample(trunk.logits(x[batch[1:, EXTRA]], wanted.live), tables.lanes, history, wanted)
+    indices = batch[1 : 1 + MAX_ROWS, EXTRA]
+    wanted = rows.take(indices, batch[0, 1])
+    return cache, x, sample(trunk.logits(x[indices], wanted.live), tables.lanes, history, wanted)
 
 
 def draft(
-    model: Model, cache: Cache, tables: Tables, batch: Batch, floors: Float[Array, "rows"], library: Library | None
+    model: Model, cache: Cache, tables: Tables, batch: Batch, floors: Float[Array, "rows"], backend: Backend
 ) -> tuple[Cache, Int[Array, "rows depth"], Float[Array, "rows depth"]]:
     """Chains the MTP head from each row, EXTRA steps deep or until its confidence is below its floor.
 
     Past the end of a row's chain the confidences are zero.
     """
-    first, depths = _rows(batch, tables, library), batch[1:, EXTRA]
+    first, depths = _rows(batch, tables, backend), batch[1:, EXTRA]
     State = tuple[Array, Cache, Array, Array, Array, Array, Array]
 
     def guess(carried: State) -> State:
@@ -113,8 +114,8 @@ def move(cache: Cache, source: Int[Array, ""], target: Int[Array, ""]) -> Cache:
     return Cache(cache.pool.move(source, target), history, mtp_pool, states)
 
 
-def _rows(batch: Batch, tables: Tables, library: Library | None) -> Rows:
-    live, lines = Live(batch[0, 0], library), batch[1:]
+def _rows(batch: Batch, tables: Tables, backend: Backend) -> Rows:
+    live, lines = Live(batch[0, 0], backend), batch[1:]
     return Rows(live, lines[:, POSITION], lines[:, LANE], lines[:, PAGED], lines[:, BRANCH:], tables.pages)
 
 
@@ -127,5 +128,5 @@ def _through_head(
     model: Model, cache: Cache, rows: Rows, tokens: Int[Array, "rows"], before: Float[Array, "rows hidden"]
 ) -> tuple[Cache, Float[Array, "rows hidden"]]:
     assert model.mtp is not None and cache.mtp_pool is not None
-    state, pool = model.mtp(model.trunk.embed(tokens, rows.live), before, model.trunk.turns(rows), cache.mtp_pool, rows)
+    state, pool = model.mtp(model.trunk.embed(tokens), before, model.trunk.turns(rows), cache.mtp_pool, rows)
     return cache._replace(mtp_pool=pool), state

@@ -22,7 +22,7 @@ ALPHABET = _byte_alphabet()
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        origin, text = checkpoint.files.origin("tokenizer.json"), checkpoint.text("tokenizer.json")
+        origin, text = checkpoint.origin("tokenizer.json"), checkpoint.text("tokenizer.json")
         if text is None:
             raise ModelError(f"{origin} is missing")
         try:

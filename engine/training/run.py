@@ -6,7 +6,6 @@ All that is needed to resume is under `OUT/training`, which can be deleted once 
 import dataclasses
 import logging
 import math
-import os
 import threading
 import time
 from collections.abc import Sequence
@@ -23,12 +22,14 @@ from engine.errors import SettingsError
 from engine.progress import Bars
 from engine.service import Service
 from engine.settings import Settings
+from engine.stage.host import Host
 from engine.training.gather import Gatherer
 from engine.training.rollout import Tensors
 from engine.training.start import divide, likeliest_tokens, read_teacher, starting_point
 from engine.training.store import Store
 from engine.training.student import Student
 from models.checkpoint.checkpoint import Checkpoint
+from models.checkpoint.files import replacing
 from models.checkpoint.heads import Head, identify, save_head
 
 log = logging.getLogger(__name__)
@@ -71,12 +72,12 @@ class Run:
             Store(self._folder / n, hidden, s) for n, s in zip(names, self.journal.sizes, strict=True)
         )
 
-    def gather(self, settings: Settings, corpus: Sequence[Conversation]) -> None:
+    def gather(self, settings: Settings, host: Host, corpus: Sequence[Conversation]) -> None:
         """Loading the model is not counted: for a big one it would be most of a short budget."""
         journal, budget = self.journal, GATHERING_SHARE * self.seconds
         if journal.gathering_seconds >= budget and self._train.size:
             return
-        service = Service(settings)
+        service = Service(settings, host)
         gatherer = Gatherer(service, corpus, self._train, self._held_out, journal.asked)
         try:
             service.wait_until_ready(settings.stage_timeout, self.interrupted)
@@ -172,9 +173,8 @@ class Run:
 
     def _write_journal(self) -> float:
         self.journal.sizes = self._train.size, self._held_out.size
-        partial = self._folder / "journal.partial"
-        partial.write_text(self.journal.model_dump_json(indent=2), encoding="utf-8")
-        os.replace(partial, self._folder / "journal.json")
+        with replacing(self._folder / "journal.json") as write:
+            write(self.journal.model_dump_json(indent=2).encode())
         return time.monotonic()
 
 

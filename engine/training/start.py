@@ -1,18 +1,23 @@
 """Where training starts: the trunk's two ends, the head's first weights, and its vocabulary."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from engine.training.rollout import Tensors
+from engine.training.rollout import Present, Tensors
 from engine.training.store import Store
 from engine.training.student import Teacher
+from models.checkpoint.assumed import Assumed
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.files import Progress
 from models.checkpoint.heads import Head, NativeHead
+from models.checkpoint.holding import Holding, Shape, is_routed
 from models.checkpoint.loader import tensors_of
-from models.checkpoint.weights import Parts, Weights
+from models.checkpoint.weights import Source, Stack, Weights
+from models.kernels.formats import F32
+from models.kernels.matrix import Matrix
 from models.mtp import MtpHead
 
 WIDTH = 2  # Of a new head's MLP, in hidden sizes.
@@ -29,33 +34,42 @@ class Start(NamedTuple):
 def read_teacher(trunk: Checkpoint, progress: Progress) -> Teacher:
     config = trunk.config
     names = ["model.embed_tokens.weight"] + ["lm_head.weight"] * (not config.tie_word_embeddings)
-    trunk.fetch(dict.fromkeys(names, (config.vocab_size, config.hidden_size)), progress)
-    matrices = [trunk.read(name) for name in names]
+    matrices = list(_read(trunk, dict.fromkeys(names, (config.vocab_size, config.hidden_size)), progress).values())
     return Teacher(matrices[0], matrices[-1])
 
 
 def starting_point(trunk: Checkpoint, head: Head | None, teacher: Teacher, store: Store, progress: Progress) -> Start:
     config = trunk.config
     if isinstance(head, NativeHead):
-        shapes = tensors_of(lambda weights: MtpHead(weights / head.prefix, config))
-        head.checkpoint.fetch(shapes, progress)
-        return Start({name.removeprefix(f"{head.prefix}."): head.checkpoint.read(name) for name in shapes}, None, False)
+        stored = _read(head.checkpoint, tensors_of(head.build, head.store), progress)
+        return Start({name.removeprefix(f"{head.prefix}."): tensor for name, tensor in stored.items()}, None, False)
     if head:
         tensors = {name: tensor for name, tensor in head.tensors().items() if not name.startswith("draft_")}
         return Start(tensors, head.manifest.width, False)
     width, choose = WIDTH * config.hidden_size, np.random.default_rng(0)
     tensors = {}
-    for name, shape in tensors_of(lambda weights: MtpHead(weights, config, width)).items():
+    for name, shape in tensors_of(lambda weights: MtpHead(weights, config, width), Assumed(F32, F32)).items():
         drawn = choose.normal(0, SPREAD * shape[-1] ** -0.5, shape) if len(shape) > 1 else np.ones(shape)
         tensors[name] = drawn.astype(np.float32)
     # A new head starts as the best linear map from its inputs to the trunk's next state, which takes
     # seconds to solve and minutes to learn. The trunk's own last norm puts that on the right scale.
-    trunk.fetch({"model.norm.weight": (config.hidden_size,)}, progress)
-    scale = tensors["shared_head.norm.weight"] = trunk.read("model.norm.weight").astype(np.float32)
+    (norm,) = _read(trunk, {"model.norm.weight": (config.hidden_size,)}, progress).values()
+    scale = tensors["shared_head.norm.weight"] = norm.astype(np.float32)
     tensors["eh_proj.weight"] = _least_squares(teacher, store, scale)
     for name in "self_attn.o_proj.weight", "mlp.down_proj.weight":
         tensors[name][...] = 0
     return Start(tensors, width, True)
+
+
+def _read(checkpoint: Checkpoint, shapes: Mapping[str, Shape], progress: Progress) -> dict[str, np.ndarray]:
+    """Quantised tensors come as bfloat16."""
+    store = checkpoint.tensors
+    formats = {name: store.format(name, shape) for name, shape in shapes.items()}
+    store.fetch(shapes, progress)
+    return {
+        name: store.values(name).astype(jnp.bfloat16) if form.quantised else store.values(name)
+        for name, form in formats.items()
+    }
 
 
 def _least_squares(teacher: Teacher, store: Store, scale: np.ndarray) -> np.ndarray:
@@ -79,17 +93,15 @@ def divide(start: Start, trunk: Checkpoint) -> tuple[Tensors, Tensors]:
     """The tensors to train, and the routed experts, stacked. Those stay frozen: Adam's state for them would not fit."""
     frozen = {}
 
-    class Stacker:
-        def vector(self, parts: Parts) -> None: ...
+    class Stacker(Source):
+        def matrix(self, stack: Stack, abstract: Matrix, in_ram: bool) -> Matrix:
+            if is_routed(stack[0][0].name):
+                joined = [np.concatenate([start.tensors[part.name] for part in parts]) for parts in stack]
+                frozen[stack[0][0].name] = jnp.asarray(np.stack(joined))
+            return abstract
 
-        def matrix(self, parts: Parts, inputs: int, exact: bool) -> None: ...
-
-        def matrices(self, stack: list[Parts], inputs: int) -> None:
-            joined = [np.concatenate([start.tensors[name] for name in parts]) for parts in stack]
-            frozen[next(iter(stack[0]))] = jnp.asarray(np.stack(joined))
-
-    MtpHead(Weights(Stacker()), trunk.config, start.width)  # type: ignore[arg-type]
-    return {name: jnp.array(x, jnp.float32) for name, x in start.tensors.items() if ".experts." not in name}, frozen
+    MtpHead(Weights(Stacker(Present(start.tensors), Holding())), trunk.config, start.width)
+    return {name: jnp.array(x, jnp.float32) for name, x in start.tensors.items() if not is_routed(name)}, frozen
 
 
 def likeliest_tokens(store: Store, vocabulary: int) -> np.ndarray:

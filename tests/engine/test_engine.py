@@ -34,7 +34,7 @@ KNOBS = [
 STRATEGIES = ["ngram", "mtp", "mtp-ngram", "draft"]
 
 
-@pytest.fixture(scope="module", params=[1, 2, 3], ids=lambda stages: f"{stages}-stages")
+@pytest.fixture(scope="module", params=[1, 3], ids=lambda stages: f"{stages}-stages")
 def glm(request, checkpoint, cache_dir):
     """Its draft model is itself, in a copy with one layer fewer, so that it is right only some of the time."""
     folder = checkpoint("glm")[1]

@@ -81,6 +81,13 @@ def test_a_worker_serves_one_stage_0_at_a_time(alphabet_model, cache_dir, worker
         assert len(finish(llm.complete(":", GREEDY))[0]) == 26
 
 
+def test_stages_can_download_ahead_and_then_serve_over_a_thin_wire(common, alphabet_model, cache_dir, worker):
+    done = run_module("engine.serve", *common, "--peers", worker, "--download-only")
+    assert (done.returncode, "every stage has its layers" in done.stderr) == (0, True), done.stderr
+    with Engine(alphabet_model, cache_dir=cache_dir, peers=[worker], wire_dtype="int8") as llm:
+        assert bytes(finish(llm.complete(":", GREEDY))[0]) == b"abcdefghijklmnopqrstuvwxyz"
+
+
 def test_a_worker_with_another_model_is_refused_in_words(checkpoint, alphabet_model, cache_dir, worker, tmp_path):
     with pytest.raises(StageError, match=r"stage 1 .* it has another model"):
         Engine(checkpoint("llama")[1], cache_dir=cache_dir, peers=[worker])
@@ -115,6 +122,13 @@ def test_no_process_is_left_behind(common, ending):
         ("--listen 127.0.0.1:{taken}", "address already in use"),
         ("--listen 0.0.0.0:0", "add --insecure"),
         ("--listen 127.0.0.1:0 --speculation off", "--speculation is stage 0's to set"),
+        ("--memory-gib 0.3", "does not fit"),
+        ("--device tpu", "install farstage[tpu]"),
+        ("--cpu-experts 2", "this host computes on its CPU"),
+        ("--tensor-parallel 2", "cannot be made from stage 0, which has 1"),
+        ("--wire-dtype int8", "there is only one stage"),
+        ("--hosts-per-stage 2", "a job needs --distributed"),
+        ("--coordinator 127.0.0.1:9 --num-hosts 2 --host-id 2", "--host-id runs from 0 to 1"),
         ("--kv-cache-gib 1e-4 --max-context 500", "raise --kv-cache-gib"),
     ],
 )

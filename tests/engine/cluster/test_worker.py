@@ -25,7 +25,7 @@ def test_a_loading_worker_welcomes_a_restarted_stage_0(checkpoint, cache_dir, mo
         except LinkError:
             return None
 
-    monkeypatch.setattr(worker, "Stage", slow_stage)
+    monkeypatch.setattr(Host, "load", slow_stage)
     host = Host(HostSettings(model=checkpoint("llama")[1], cache_dir=cache_dir), None)
     serving = worker.Worker(host, "127.0.0.1:0")
     try:

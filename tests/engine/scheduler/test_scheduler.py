@@ -24,7 +24,15 @@ def random_speculation(choose):
 def test_any_mix_of_requests_gives_plain_tokens_and_frees_every_page(seed):
     choose = random.Random(seed)
     lanes, pages = choose.choice([1, 3, 8]), choose.choice([11, 16, 100])
-    world = World(repetitive, choose.choice([0, 0.005, 0.1]), lanes, pages, choose.random(), jitter=0.03)
+    world = World(
+        repetitive,
+        choose.choice([0, 0.005, 0.1]),
+        lanes,
+        pages,
+        choose.random(),
+        jitter=0.03,
+        rows=256 if seed % 3 else 64,
+    )
     expected, cancelled = {}, set()
     for _ in range(8):
         prompt, count = [choose.randrange(23) for _ in range(choose.randint(1, 100))], choose.randint(1, 70)
@@ -85,6 +93,16 @@ def test_prefill_chunks_overlap():
     world = World(novel, link=0)
     world.submit([1] * 300, 1)
     assert world.run().most_in_flight >= 2
+
+
+def test_on_accelerators_a_prompt_fills_wide_windows_unless_others_are_decoding():
+    world = World(novel, pages=400, rows=2048)
+    first = world.submit([1] * 2100, 50)
+    while not world.tokens[first]:
+        world.step()
+    world.submit([2] * 1000, 1)
+    rows = [window.rows for window in world.run().windows]
+    assert (rows[0], max(rows[1:])) == (2048, 256)
 
 
 def test_requests_share_windows():

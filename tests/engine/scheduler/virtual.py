@@ -67,10 +67,11 @@ class Slots:
 
 
 class World:
-    def __init__(self, model, link=0.025, lanes=4, pages=200, skill=0.7, per_row=0.001, jitter=0.0):
+    def __init__(self, model, link=0.025, lanes=4, pages=200, skill=0.7, per_row=0.001, jitter=0.0, rows=MAX_ROWS):
+        self._rows = rows
         self.now, self.tally, self.windows, self.most_in_flight = 0.0, Tally(), [], 0
         self._truth, self._jitter = costs_of(0.02, per_row, link), jitter
-        self.scheduler = Scheduler(lanes, pages, costs_of(0.02, per_row, link), lambda: self.now, self.tally)
+        self.scheduler = Scheduler(lanes, pages, costs_of(0.02, per_row, link), lambda: self.now, self.tally, rows)
         self._stage, self._drafter = Slots(model, skill), Slots(model, skill, guessing=True)
         self._drafting = Drafting(self.scheduler, costs_of(0.004, 0.0002), self._draft)
         self._replies, self._free_at, self._random = collections.deque(), 0.0, random.Random(0)
@@ -91,7 +92,8 @@ class World:
         if self._drafting.step():
             return True
         if window := self.scheduler.next_window():
-            assert window.rows <= MAX_ROWS
+            assert window.rows <= self._rows
+            assert sum(segment.sampled for segment in window.segments) <= MAX_ROWS
             self.windows.append(window)
             start = max(self.now, self._free_at)
             self._free_at = start + self._truth.occupancy(window.rows, 0)

@@ -15,9 +15,11 @@ from tests.helpers import random_tokens
 from tests.models.test_mtp import oracle_chain
 
 
-@pytest.mark.parametrize("before", [0, 17], ids=["first in its stretch", "after another sequence"])
-def test_a_rollout_matches_transformers_at_every_depth(checkpoint, tmp_path, before):
-    model, folder = checkpoint("glm")
+@pytest.mark.parametrize(
+    ("family", "before"), [("flash", 0), ("glm", 17)], ids=["first in its stretch", "after another sequence"]
+)
+def test_a_rollout_matches_transformers_at_every_depth(checkpoint, tmp_path, family, before):
+    model, folder = checkpoint(family)
     trunk, tokens, store = Checkpoint(str(folder), tmp_path), random_tokens(30), Store(tmp_path, 54, 0)
     expected = oracle_chain(model, tokens, STEPS + 1)
     text = tokens + expected.argmax(-1).tolist()

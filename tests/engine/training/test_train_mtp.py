@@ -65,7 +65,7 @@ def test_a_head_for_another_model_is_refused(trained, checkpoint, cache_dir):
     ("damage", "message"),
     [
         (lambda out: (out / "head.json").write_text('{"format": 2}'), "needs a newer Farstage"),
-        (lambda out: (out / "head.json").write_text("{"), "cannot be read"),
+        (lambda out: (out / "head.json").write_text("{"), "is not valid JSON"),
         (lambda out: shutil.rmtree(next(out.glob("weights-*"))), "missing or damaged"),
     ],
 )
@@ -84,6 +84,6 @@ def test_tuning_glms_own_head_leaves_its_experts_as_they_were(checkpoint, cache_
     trunk = Checkpoint(str(folder), tmp_path)
     tuned = TrainedHead(tmp_path, trunk).tensors()
     for name, frozen in ("mlp.experts.2.up_proj.weight", True), ("eh_proj.weight", False), ("mlp.gate.weight", False):
-        assert np.array_equal(tuned[name], trunk.read(f"model.layers.{tiny.LAYERS}.{name}")) == frozen
+        assert np.array_equal(tuned[name], trunk.tensors.values(f"model.layers.{tiny.LAYERS}.{name}")) == frozen
     with Engine(folder, cache_dir=cache_dir, speculation=Speculation.mtp(tmp_path, fixed_window=True)) as llm:
         assert finish(llm.complete("Hello", Sampling(max_tokens=9, ignore_eos=True)))[1].draft_n > 0

@@ -1,0 +1,79 @@
+"""The bytes of each part of a model, as a device would hold it. No weight is read."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable
+
+import jax
+
+from models.checkpoint.heads import Head
+from models.checkpoint.holding import Catalogue, Holding, is_routed
+from models.checkpoint.loader import survey
+from models.checkpoint.weights import Weights, bytes_of
+from models.config import ModelConfig
+from models.layers.experts import Experts
+from models.sharding import Shard
+from models.trunk import Trunk
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    dense: int = 0  # Held, and read by every window.
+    experts: int = 0  # Held, and read if chosen.
+    idle: int = 0  # Held, and hardly read by plain decoding.
+    download: int = 0
+    weights: float = 0.0  # That one row is multiplied by.
+
+    def __add__(self, other: "Size") -> "Size":
+        return Size(*map(operator.add, vars(self).values(), vars(other).values()))
+
+    def __sub__(self, other: "Size") -> "Size":
+        return Size(*map(operator.sub, vars(self).values(), vars(other).values()))
+
+    @property
+    def held(self) -> int:
+        return self.dense + self.experts + self.idle
+
+    def resting(self) -> "Size":
+        return Size(idle=self.held, download=self.download)
+
+
+class Sizes:
+    """For one of a stage's devices; downloads are for the whole stage."""
+
+    def __init__(self, config: ModelConfig, catalogue: Catalogue, holding: Holding, head: Head | None = None) -> None:
+        self.config, self.catalogue, self.holding, self.head = config, catalogue, holding, head
+        self.layers = [self._layer(index) for index in range(config.num_hidden_layers)]
+        self.ends = functools.cache(self._ends)
+
+    def _layer(self, index: int) -> Size:
+        return self._measure(lambda weights: self.config.layer(weights / f"model.layers.{index}", index))
+
+    def _ends(self, first: bool, last: bool) -> Size:
+        """What a stage has besides its layers."""
+        config, depth, size = self.config, self.config.num_hidden_layers, Size()
+        if last:
+            size += self._measure(lambda weights: Trunk(weights, config, range(depth, depth)))
+        if last and self.head:
+            size += self._measure(self.head.build, self.head.expected).resting()
+        if (first or (last and self.head)) and not (last and config.tie_word_embeddings):
+            size += self._measure(lambda weights: Trunk(weights, config, range(0))).resting()
+        return size
+
+    def _measure(self, build: Callable[[Weights], object], catalogue: Catalogue | None = None) -> Size:
+        catalogue, (picks, count) = catalogue or self.catalogue, self.config.routing
+        module, source = survey(build, catalogue, self.holding)
+        modules = jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, Experts))
+        experts = bytes_of([node for node in modules if isinstance(node, Experts)])
+        weights = sum(
+            len(part.rows) * len(part.columns) * (picks / count if is_routed(part.name) else 1) for part in source.asked
+        )
+        if self.holding.shard.count > 1:
+            source = survey(build, catalogue, dataclasses.replace(self.holding, shard=Shard()))[1]
+        shapes = {part.name: part.shape for part in source.asked}
+        stored = (
+            catalogue.format(name, shape).bytes_of(shape[0], math.prod(shape[1:])) for name, shape in shapes.items()
+        )
+        return Size(bytes_of(module) - experts, experts, download=sum(stored), weights=weights)

@@ -1,0 +1,61 @@
+"""Builds stages at the released dimensions for devices that are not here. As a script, it compiles for TPU v6e."""
+
+import json
+import re
+import sys
+
+import jax
+
+from bench.synthetic import RELEASED, config_of
+from engine.stage.assignment import Assignment
+from engine.stage.devices import Devices
+from engine.stage.programs import Programs
+from engine.stage.step import Model
+from models.checkpoint.assumed import Assumed
+from models.checkpoint.holding import Holding
+from models.checkpoint.loader import survey
+from models.checkpoint.weights import bytes_of
+from models.kernels.backend import Backend
+from models.kernels.formats import FORMATS
+from models.mtp import MtpHead
+from models.trunk import Trunk
+
+
+def programs_of(devices, platform, model, form, layers=2, last=False, experts=None, pages=8192, **fields):
+    """A middle stage, or the last with any MTP layer."""
+    config, backend, devices = config_of(model, experts), Backend(platform, "bfloat16", pallas=True), Devices(devices)
+    end, has_head = config.num_hidden_layers - (not last), last and "num_nextn_predict_layers" in RELEASED[model]
+
+    def build(weights):
+        trunk = Trunk(weights, config, range(end - layers, end), has_head)
+        return Model(trunk, MtpHead(weights / f"model.layers.{end}", config) if has_head else None)
+
+    abstract, _ = survey(build, Assumed(FORMATS[form]), Holding(backend, shard=devices.local[0][0]))
+    assignment = Assignment(range(end - layers, end), "bfloat16", pages, 16, 32768, devices=devices.count, **fields)
+    return Programs([abstract], devices, backend, assignment)
+
+
+def memory_of(programs, traced, devices):
+    """In bytes, for each device."""
+    found = traced.lower().compile().memory_analysis()
+    kernels = re.findall(r"name=(gmm|matmul_\w+|ragged_paged_attention)\b", str(traced.jaxpr))
+    return {
+        "weights": bytes_of(programs.weights) // devices,
+        "cache": bytes_of(programs.cache_shapes),
+        "arguments": found.argument_size_in_bytes,
+        "in_place": found.alias_size_in_bytes,
+        "temporary": found.temp_size_in_bytes,
+        "kernels": sorted(set(kernels)),
+    }
+
+
+if __name__ == "__main__":
+    from jax.experimental import topologies
+
+    jax.config.update("jax_enable_compilation_cache", False)
+    chips, results = topologies.get_topology_desc("v6e:2x2", "tpu").devices, []
+    for case in json.loads(sys.argv[1]):
+        function, bucket = case.pop("function", "step"), case.pop("bucket", 8)
+        programs = programs_of(chips, "tpu", **case)
+        traced = programs.move() if function == "move" else getattr(programs, function)(bucket)
+        print(json.dumps(memory_of(programs, traced, len(chips))), flush=True)
