@@ -1,0 +1,164 @@
+"""Measure a stage's memory and reading while it loads, from a synthetic checkpoint with MiniMax-M2.7's real layers."""
+
+import json
+import math
+import multiprocessing
+import resource
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from bench import synthetic
+from engine import flags
+from engine.errors import SettingsError
+from engine.settings import HostSettings
+from engine.stage.assignment import Assignment
+from engine.stage.host import Host
+from models.checkpoint.assumed import Assumed
+from models.checkpoint.checkpoint import Checkpoint
+from models.checkpoint.gguf.names import IN_MINIMAX, SETTINGS
+from models.checkpoint.holding import Holding
+from models.checkpoint.loader import survey, tensors_of
+from models.checkpoint.packing import write_package
+from models.checkpoint.weights import bytes_of
+from models.kernels.formats import BF16, FP8
+from models.trunk import Trunk
+
+MODEL = "minimax-m2.7"
+LAYERS = {"FP8": 3, "Q4_K": 4, "package": 4}  # Each is then over 8 GB.
+
+
+def main() -> None:
+    parser = flags.Parser("bench.loading", __doc__)
+    parser.add_argument("--dir", type=Path, required=True, help="for the checkpoints, about 35 GB, which are kept")
+    parser.add_argument("--formats", type=flags.list_of(str), default=tuple(LAYERS), help="default: FP8,Q4_K,package")
+    parser.add_argument("--experts", type=int, metavar="N", help="fewer than 256, for a quick trial")
+    given = vars(parser.parse_args())
+    with flags.command():
+        if not set(given["formats"]) <= LAYERS.keys():
+            raise SettingsError(f"--formats takes {', '.join(LAYERS)}")
+        print(
+            "| checkpoint | GB | stage's own, GB | held / own | read / own | peak, GB | 1.2 x held + 1 | s |\n"
+            + "|---" * 8
+            + "|"
+        )
+        for form in given["formats"]:
+            folder = _in_new_process(_write, given["dir"], form, given.get("experts"))
+            whole = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+            own, held, read, peak, seconds = _in_new_process(_load_last_stage, folder, form)
+            cells = whole / 1e9, own / 1e9, held / own, read / own, peak / 1e9, 1.2 * held / 1e9 + 1
+            print(f"| {form} | {' | '.join(f'{cell:.2f}' for cell in cells)} | {seconds:.0f} |", flush=True)
+
+
+def _in_new_process(function: Any, *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def _load_last_stage(folder: Path, form: str) -> tuple[int, int, int, int, float]:
+    """Two layers and the head, until the stage is ready. Reads are counted by the operating system."""
+    host, layers = Host(HostSettings(model=str(folder), device="cpu"), None), range(LAYERS[form] - 2, LAYERS[form])
+    store, holding = host.checkpoint.tensors, Holding(host.machine.backend("bfloat16"))
+    trunk, source = survey(lambda weights: Trunk(weights, host.checkpoint.config, layers), store, holding)
+    own = store.stored_bytes({part.name for part in source.asked})
+    process, start, marks = psutil.Process(), time.monotonic(), {}
+
+    def progress(activity: str, done: int, total: int) -> None:
+        marks[activity] = (
+            process.io_counters().read_chars if activity == "loading" and done == total else marks.get(activity, 0)
+        )
+
+    before = process.io_counters().read_chars
+    host.load(Assignment(layers, "bfloat16", 256, 1, 4096), progress)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return own, bytes_of(trunk), marks["loading"] - before, peak, time.monotonic() - start
+
+
+def _write(root: Path, form: str, experts: int | None) -> Path:
+    folder, fields = (
+        root / f"{form}-{experts or 256}",
+        synthetic.fields_of(MODEL, experts, num_hidden_layers=LAYERS[form]),
+    )
+    if not (done := root / f"{folder.name}.done").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        if form == "package":
+            write_package(Checkpoint(str(_write(root, "Q4_K", experts)), root), folder, "none", lambda *_: None)
+        else:
+            config = synthetic.config_of(MODEL, experts, num_hidden_layers=LAYERS[form])
+            shapes = tensors_of(lambda weights: Trunk(weights, config, range(LAYERS[form])), Assumed(BF16))
+            (_write_fp8 if form == "FP8" else _write_gguf)(folder, fields, shapes)
+        done.touch()
+    return folder
+
+
+def _small_bytes(size: int) -> np.ndarray:
+    """Bytes under 32 are small finite numbers in every format."""
+    return np.resize(np.random.default_rng(0).integers(0, 32, 1 << 20, np.uint8), size)
+
+
+def _write_fp8(folder: Path, fields: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> None:
+    quantisation = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+    (folder / "config.json").write_text(json.dumps(fields | quantisation))
+    tensors: dict[str, tuple[str, int, tuple[int, ...]]] = {}
+    for name, shape in shapes.items():
+        if "block_sparse_moe" in name and "experts" not in name:
+            tensors[name] = "F32", 4, shape
+        elif Assumed(FP8).format(name, shape).quantised:
+            tensors |= {
+                name: ("F8_E4M3", 1, shape),
+                f"{name}_scale_inv": ("F32", 4, tuple(side // 128 for side in shape)),
+            }
+        else:
+            tensors[name] = "BF16", 2, shape
+    header, end = {}, 0
+    for name, (dtype, size, shape) in tensors.items():
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": (end, end := end + size * math.prod(shape))}
+    with open(folder / "model.safetensors", "wb") as file:
+        text, block = json.dumps(header).encode(), _small_bytes(1 << 26)
+        file.write(len(text).to_bytes(8, "little") + text)
+        for start in range(0, end, len(block)):
+            file.write(block[: end - start].data)
+
+
+def _write_gguf(folder: Path, fields: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> None:
+    import gguf
+
+    writer, experts = gguf.GGUFWriter(folder / "synthetic.gguf", "minimax-m2"), fields["num_local_experts"]
+    fields = fields | {"n_routed_experts": experts, "moe_intermediate_size": fields["intermediate_size"]}
+    for key, name in (SETTINGS | {"block_count": "num_hidden_layers"}).items():
+        if name in fields:
+            (writer.add_float32 if isinstance(fields[name], float) else writer.add_uint32)(
+                f"minimax-m2.{key}", fields[name]
+            )
+    names = {
+        "model.embed_tokens.weight": "token_embd.weight",
+        "model.norm.weight": "output_norm.weight",
+        "lm_head.weight": "output.weight",
+    }
+    for n in range(fields["num_hidden_layers"]):
+        names |= {
+            f"model.layers.{n}.{ours.format(0)}.weight": f"blk.{n}.{theirs}.weight"
+            for theirs, ours in IN_MINIMAX.items()
+        }
+        names[f"model.layers.{n}.block_sparse_moe.e_score_correction_bias"] = f"blk.{n}.exp_probs_b.bias"
+    sizes = []
+    for name in filter(names.__contains__, shapes):
+        shape = (experts, *shapes[name]) if "_exps" in names[name] else shapes[name]
+        kind = gguf.GGMLQuantizationType["F32" if len(shape) == 1 or "gate_inp" in names[name] else "Q4_K"]
+        block, size = gguf.GGML_QUANT_SIZES[kind]
+        sizes.append(math.prod(shape) // block * size)
+        writer.add_tensor_info(names[name], shape, np.dtype(np.float32), sizes[-1], kind)
+    for write in writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_ti_data_to_file:
+        write()
+    for size in sizes:
+        writer.write_tensor_data(_small_bytes(size))
+    writer.close()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""Measure what each lossy setting costs: perplexity on a text, and how often the likeliest token changes."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from engine import flags
+from engine.cluster.activations import decode, encode
+from engine.corpus import read_corpus
+from engine.errors import SettingsError
+from engine.settings import HostSettings
+from engine.stage.machine import Machine
+from engine.text.tokenizer import Tokenizer
+from models.checkpoint.checkpoint import Checkpoint
+from models.checkpoint.holding import Holding
+from models.checkpoint.loader import load
+from models.kernels.backend import Live
+from models.kernels.pool import Pool
+from models.kernels.rows import Rows
+from models.limits import MAX_BRANCH, PAGE_SIZE
+from models.sharding import Shard
+from models.trunk import Trunk
+
+LENGTH = 256  # Of each stretch of text, which starts with no context.
+VARIANTS: dict[str, dict[str, str]] = {
+    "as it is": {},
+    "`--quantize int8`": {"quantize": "int8"},
+    "`--quantize int4`": {"quantize": "int4"},
+    "`--kv-dtype int8`": {"kv_dtype": "int8"},
+    "`--wire-dtype bfloat16`": {"wire_dtype": "bfloat16"},
+    "`--wire-dtype int8`": {"wire_dtype": "int8"},
+}
+
+
+def main() -> None:
+    parser = flags.Parser("bench.perplexity", __doc__)
+    flags.add_model_flags(parser)
+    add = parser.add_argument
+    add("--corpus", type=Path, required=True, metavar="FILE", help="JSON Lines, JSON or text")
+    add("--tokens", type=int, default=4096, metavar="N", help="default: 4096")
+    add(
+        "--also",
+        type=flags.list_of(str),
+        default=(),
+        metavar="MODEL,…",
+        help="other copies of the model, such as a GGUF",
+    )
+    given = vars(parser.parse_args())
+    with flags.command():
+        machine = Machine(settings := flags.read(HostSettings, given))
+        model = Checkpoint(settings.model, machine.cache_dir, settings.revision)
+        text = "\n\n".join(message["content"] for messages in read_corpus(given["corpus"]) for message in messages)
+        tokens = Tokenizer(model).encode(text, add_special_tokens=False)[: given["tokens"] + 1]
+        stretches = [np.array(tokens[start : start + LENGTH + 1]) for start in range(0, len(tokens) - LENGTH, LENGTH)]
+        if not stretches:
+            raise SettingsError(f"--corpus and --tokens must give more than {LENGTH} tokens")
+        runs = [(name, model, changes) for name, changes in VARIANTS.items()]
+        runs += [(Path(other).name, Checkpoint(other, machine.cache_dir), {}) for other in given["also"]]
+        print(
+            f"{LENGTH * len(stretches):,} tokens, two stages\n\n"
+            "| | perplexity | change | same likeliest token |\n|---|---|---|---|"
+        )
+        first = None
+        for name, checkpoint, changes in runs:
+            perplexity, likeliest = score(machine, checkpoint, stretches, **changes)
+            first = first or (perplexity, likeliest)
+            print(
+                f"| {name} | {perplexity:.3f} | {perplexity / first[0] - 1:+.2%} | "
+                f"{np.mean(likeliest == first[1]):.1%} |",
+                flush=True,
+            )
+
+
+def score(
+    machine: Machine,
+    model: Checkpoint,
+    stretches: Sequence[np.ndarray],
+    quantize: str = "none",
+    kv_dtype: str = "bfloat16",
+    wire_dtype: str = "lossless",
+) -> tuple[float, np.ndarray]:
+    config, backend, depth = model.config, machine.backend("bfloat16"), model.config.num_hidden_layers
+    halves, places = (range(depth // 2), range(depth // 2, depth)), [(Holding(backend, quantize), machine.local[0])]
+    first, last = load(
+        lambda weights: [Trunk(weights, config, half) for half in halves], model.tensors, places, lambda *_: None
+    )[0]
+
+    @jax.jit
+    def through(trunk: Trunk, x: Any) -> jax.Array:
+        index, pages = jnp.arange(LENGTH), LENGTH // PAGE_SIZE
+        live, branch = Live(jnp.int32(LENGTH), backend), jnp.zeros((LENGTH, MAX_BRANCH), jnp.int32)
+        pool = Pool.empty(len(halves[trunk.last]), pages, config.kv_shape(Shard()), kv_dtype, backend)
+        y, _ = trunk(
+            trunk.embed(x) if trunk.first else x,
+            pool,
+            Rows(live, index, 0 * index, index + 1, branch, jnp.arange(pages)[None]),
+        )
+        return jax.nn.log_softmax(trunk.logits(y, live)) if trunk.last else y
+
+    surprises, likeliest = [], []
+    for tokens in stretches:
+        sent = encode(np.asarray(through(first, tokens[:-1])), wire_dtype)
+        logprobs = np.asarray(through(last, decode(sent, LENGTH, config.hidden_size, wire_dtype)))
+        surprises.append(-logprobs[np.arange(LENGTH), tokens[1:]].mean())
+        likeliest.append(logprobs.argmax(axis=1))
+    return math.exp(np.mean(surprises)), np.concatenate(likeliest)
+
+
+if __name__ == "__main__":
+    main()
