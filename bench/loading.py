@@ -135,6 +135,9 @@ def _write_gguf(folder: Path, fields: dict[str, Any], shapes: dict[str, tuple[in
             (writer.add_float32 if isinstance(fields[name], float) else writer.add_uint32)(
                 f"minimax-m2.{key}", fields[name]
             )
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("minimax-m2")
+    writer.add_token_list(["a"])
     names = {
         "model.embed_tokens.weight": "token_embd.weight",
         "model.norm.weight": "output_norm.weight",

@@ -8,7 +8,7 @@ from typing import Any
 
 from engine import flags
 from engine.errors import SettingsError
-from engine.stage.offer import Offer
+from engine.stage.offer import GPU_SHARE, Offer
 from transport.emulator import Link
 
 # GB/s and TFLOP/s of one device: about an H100, a TPU v6e, and a server's CPU.
@@ -140,7 +140,16 @@ def _hosts(given: dict[str, Any]) -> tuple[list[Offer], list[float]]:
         each("--cpu-experts", given["offloaded"], 0),
     )
     offers = [
-        Offer(kind, int(gib * 2**30 / n), gbs * 1e9, n, 1, in_ram, ram=2**60, ram_bandwidth=TYPICAL["cpu"][0] * 1e9 / n)
+        Offer(
+            kind,
+            int(gib * 2**30 / n * (GPU_SHARE if kind == "gpu" else 1)),
+            gbs * 1e9,
+            n,
+            1,
+            in_ram,
+            ram=2**60,
+            ram_bandwidth=TYPICAL["cpu"][0] * 1e9 / n,
+        )
         for kind, gib, n, gbs, in_ram in zip(*columns, strict=True)
     ]
     return offers, [

@@ -32,7 +32,7 @@ ALIGNED = {
     "all": {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "head_dim": 32},
     "glm": _HALF | _EXPERTS,
     "flash": _EXPERTS | {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 32},
-    "minimax": _HALF | {"num_local_experts": 4},
+    "minimax": _HALF | {"num_local_experts": 4, "attn_type_list": [1] * LAYERS},
 }
 
 

@@ -251,21 +251,28 @@ class Member(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     PROCESS_FIELD_NUMBER: _builtins.int
     TPU_SLICE_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
+    CPU_EXPERTS_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     process: _builtins.int
     """JAX's index for it."""
     tpu_slice: _builtins.int
     """From 1."""
+    memory: _builtins.int
+    """Of each device."""
+    cpu_experts: _builtins.int
     def __init__(
         self,
         *,
         address: _builtins.str = ...,
         process: _builtins.int = ...,
         tpu_slice: _builtins.int = ...,
+        memory: _builtins.int = ...,
+        cpu_experts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "process", b"process", "tpu_slice", b"tpu_slice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "cpu_experts", b"cpu_experts", "memory", b"memory", "process", b"process", "tpu_slice", b"tpu_slice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

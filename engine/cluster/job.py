@@ -73,6 +73,10 @@ class Job:
             raise SettingsError(f"with --listen the job is one stage, and --hosts-per-stage must be {hosts}")
         team = range(own - own % size, own - own % size + size)
         host = Host(self._settings, mtp_head, self._checkpoint, hosts=[members[n].process for n in team])
+        members = self._roll.gather(pb.Member(memory=host.machine.memory, cpu_experts=self._settings.cpu_experts))
+        if len({members[n].cpu_experts for n in team}) > 1:
+            raise SettingsError(f"hosts {team[0]} to {team[-1]} are one stage, and must have the same --cpu-experts")
+        host.machine.memory = min(members[n].memory for n in team)
         try:
             if own:
                 address = format_address(own_address(name), 0)

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from models.checkpoint.loader import zeros_on
 from models.sharding import MESH_AXIS, Shard
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,9 @@ ONE_GRAPH = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,COLLECTIVES,CONDITIONAL,WHILE",
     "xla_gpu_graph_min_graph_size": 1,
 }
+# Hosts that share XLA's autotuning wait for each other, for ever if one finds the step in its cache. Hosts that
+# tune apart may compile different programs. Our largest products are not XLA's to tune anyway.
+UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_shard_autotuning": False}
 
 
 class Devices:
@@ -51,7 +54,7 @@ class Devices:
         def on(device: Device) -> Any:
             if self._platform == "cpu":  # Nothing to compile.
                 return jax.tree.map(lambda leaf: jax.device_put(np.zeros(leaf.shape, leaf.dtype), device), shapes)
-            return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype, device=device), shapes)
+            return zeros_on(device, shapes)
 
         return self.join([on(device) for _, device in self.local])
 
@@ -77,8 +80,9 @@ class Devices:
     def compile(self, lowered: Any) -> Any:
         if self._platform != "gpu":
             return lowered.compile()
+        alike = UNTUNED if len(self.local) < self.count else {}
         try:
-            return lowered.compile(ONE_GRAPH)
+            return lowered.compile(ONE_GRAPH | alike)
         except jax.errors.JaxRuntimeError as error:
             log.warning("the step cannot be captured as one graph (%s)", str(error).splitlines()[0][:200])
-            return lowered.compile()
+            return lowered.compile(alike)

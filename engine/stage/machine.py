@@ -16,12 +16,10 @@ from engine.settings import HostSettings
 from engine.stage import speed
 from engine.stage.cores import Turns, usable_cores, usable_memory
 from engine.stage.devices import Device, Devices
-from engine.stage.offer import Offer
+from engine.stage.offer import GPU_SHARE, Offer
 from models.kernels.backend import Backend
 from models.kernels.checks import native_library
 from models.kernels.library import Library
-
-GPU_SHARE = 0.94  # Of a card's memory. The rest is for the driver, captured graphs and NCCL.
 
 
 def prepare_jax(settings: HostSettings, alone: bool = True) -> Path:

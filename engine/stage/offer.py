@@ -1,5 +1,7 @@
 import dataclasses
 
+GPU_SHARE = 0.94  # Of a card's memory. The rest is for the driver, captured graphs and NCCL.
+
 
 @dataclasses.dataclass(frozen=True)
 class Offer:

@@ -48,7 +48,10 @@ class Stage:
             self.config.kv_shape(Shard(0, devices.count)),
         )
         with caching_on_every_host(), jax.default_device(devices.local[0][1]):
-            self.backend = checked(backend, formats, shape, assignment.pool_dtype)
+            heads = Shard(0, devices.count).heads(
+                self.config.num_attention_heads, 1 if shape.latent else self.config.num_key_value_heads
+            )[0]
+            self.backend = checked(backend, formats, shape, assignment.pool_dtype, heads.length // shape.heads)
             programs = Programs(models, devices, self.backend, assignment)
             self._weights, self.cache = programs.weights, devices.zeros(programs.cache_shapes)
             self._compile(programs, progress)

@@ -27,6 +27,8 @@ from huggingface_hub.utils import (
 from models.checkpoint.files import Span, replacing
 from models.errors import ModelError
 
+ATTEMPTS = 4
+
 
 class Repository:
     def __init__(self, repo: str, revision: str | None, cache_dir: Path) -> None:
@@ -82,14 +84,16 @@ class Repository:
             if whole:
                 self._download(name, self._commit, advance)
                 return
-            runs: list[list[Span]] = []
-            for span in sorted(spans):
-                if runs and sum(runs[-1][-1]) == span[0]:
-                    runs[-1].append(span)
-                else:
-                    runs.append([span])
-            for run in runs:
-                self._fetch_run(name, run, advance)
+            failures = 0
+            while left := self.missing(name, spans):
+                try:
+                    for run in _runs(left):
+                        self._fetch_run(name, run, advance)
+                except (httpx.TransportError, EOFError):
+                    # Over hours a connection will drop. Only those that bring nothing count.
+                    failures = failures + 1 if self.missing(name, left) == left else 0
+                    if failures == ATTEMPTS:
+                        raise
 
     def _resolve(self, revision: str | None, kept: Path) -> str:
         """Without --revision the first commit stays: an edit to a model's card must not cost a hundred gigabytes."""
@@ -139,7 +143,7 @@ class Repository:
                 with replacing(self._path(name, span)) as write:
                     while left:
                         if not (chunk := chunk or next(chunks, b"")):
-                            raise ModelError(f"{self.origin(name)}: the download ended early; start again to resume")
+                            raise EOFError("it ended early")
                         written = write(chunk[:left])
                         chunk, left = chunk[written:], left - written
                         advance(written)
@@ -171,6 +175,16 @@ class Repository:
             raise ModelError(f"{self._repo} is neither a folder nor a model on Hugging Face") from None
         except errors.RevisionNotFoundError:
             raise ModelError(f"{self._repo} has no such revision") from None
-        except (OSError, httpx.HTTPError) as error:
+        except (OSError, EOFError, httpx.HTTPError) as error:
             cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
             raise ModelError(f"cannot download {self.origin(name)}: {cause}") from None
+
+
+def _runs(spans: Sequence[Span]) -> list[list[Span]]:
+    runs: list[list[Span]] = []
+    for span in sorted(spans):
+        if runs and sum(runs[-1][-1]) == span[0]:
+            runs[-1].append(span)
+        else:
+            runs.append([span])
+    return runs

@@ -65,6 +65,12 @@ def load(
         threads.shutdown(cancel_futures=True)
 
 
+def zeros_on(device: Device, shapes: Any) -> Any:
+    """Given only `device=`, JAX would make each array on the default device, which has no room, and then move it."""
+    with jax.default_device(device):
+        return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype, device=device), shapes)
+
+
 def chunk_rows(inputs: int) -> int:
     """A power of two, so that chunks fall on panels."""
     return max(1 << (CHUNK // inputs).bit_length() >> 1, 64)
@@ -94,9 +100,7 @@ class Loader(Source):
         if in_ram or self.holding.backend.platform == "cpu":
             planes = self._filled(stack, abstract, self._arena.empty)
             return dataclasses.replace(abstract, planes=planes if in_ram else jax.device_put(planes, self._device))
-        planes = {
-            name: jnp.zeros(plane.shape, plane.dtype, device=self._device) for name, plane in abstract.planes.items()
-        }
+        planes = zeros_on(self._device, abstract.planes)
         step = max(STAGING * len(stack) // bytes_of(abstract), 1)
         for start in range(0, len(stack), step):
             staged = jax.device_put(self._filled(stack[start : start + step], abstract, np.empty), self._device)

@@ -48,16 +48,24 @@ def native_library(cache_dir: Path) -> Library | None:
     return library
 
 
-def checked(backend: Backend, formats: Collection[Format], shape: KvShape, kv_dtype: str) -> Backend:
-    """The back end without those of its Pallas kernels that fail for these weights and this pool."""
+def checked(backend: Backend, formats: Collection[Format], shape: KvShape, kv_dtype: str, group: int) -> Backend:
+    """The back end without those of its Pallas kernels that fail for these weights and this pool.
+
+    A kernel has other tiles for a prompt than for a few rows, and is tried with both.
+    """
     if not backend.pallas:
         return backend
-    names = {form.name for form in formats if form != F32}
-    cases = {f"matmul {name}": matmul_case(FORMATS[name]) for name in sorted(names)}
-    faults = _faults(cases | {"attention": attention_case(shape, kv_dtype)}, backend)
+    kinds = {f"matmul {form.name}": form.cut(256) for form in sorted(formats, key=repr) if form != F32}
+    cases = {name: _both(matmul_case(form), matmul_case(form, rows=130)) for name, form in kinds.items()}
+    cases["attention"] = attention_case(shape, kv_dtype, 140, group)
+    faults = _faults(cases, backend)
     for name, fault in faults.items():
         log.warning("the %s's %s kernel %s; using its slower reference", backend.platform.upper(), name, fault)
     return dataclasses.replace(backend, failed=frozenset(faults))
+
+
+def _both(first: Case, second: Case) -> Case:
+    return lambda backend: jnp.concatenate([first(backend), second(backend)])
 
 
 def _faults(cases: Mapping[str, Case], backend: Backend) -> dict[str, str]:

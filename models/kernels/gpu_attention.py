@@ -61,11 +61,18 @@ def attend(
             own, first = [q[line, pl.ds(*part)] for part in parts], first_visible(positions[row], skip_first)
             end, limit = jnp.minimum(begin + spans[tile], lengths[tile]), paged[row]
 
+            def read(slots: Array, entry: Array, start: int, size: int) -> Array:
+                if not pool.scaled:
+                    return arrays[0][slots, entry, pl.ds(start, size)]
+                words = arrays[0][slots, entry, pl.ds(start // 4, size // 4)][..., None]
+                codes = (words << (24 - 8 * jnp.arange(4))[None, None]) >> 24
+                return codes.reshape(len(slots), size).astype(jnp.float32).astype(jnp.bfloat16)
+
             def add(running: Running, slots: Array, visible: Array) -> Running:
                 slots += first_page[0] * PAGE_SIZE
                 key, value = (head, head) if shape.latent else (2 * head, 2 * head + 1)
-                keys = [arrays[0][slots, key, pl.ds(*part)].astype(jnp.bfloat16) for part in parts]
-                values = keys[-1] if shape.latent else arrays[0][slots, value, :].astype(jnp.bfloat16)
+                keys = [read(slots, key, *part) for part in parts]
+                values = keys[-1] if shape.latent else read(slots, value, 0, shape.size)
                 scores = functools.reduce(jnp.add, map(_dot, own, [part.T for part in keys]))
                 if pool.scaled:
                     scales = arrays[1][slots, value][None]
@@ -77,19 +84,19 @@ def attend(
             # Past the end both loops reread the last live slot, so that no other sequence's NaN reaches the sums.
             def add_pages(step: Array, running: Running) -> Running:
                 seen = begin + step * block + jnp.arange(block)
-                read = jnp.minimum(seen, end - 1)
-                pages = table[lanes[start] * lane_pages + lax.div(read, PAGE_SIZE)]
+                live = jnp.minimum(seen, end - 1)
+                pages = table[lanes[start] * lane_pages + lax.div(live, PAGE_SIZE)]
                 visible = (seen[None] >= first[:, None]) & (seen[None] < limit[:, None])
-                return add(running, pages * PAGE_SIZE + lax.rem(read, PAGE_SIZE), visible)
+                return add(running, pages * PAGE_SIZE + lax.rem(live, PAGE_SIZE), visible)
 
             def add_branch(at: Array, running: Running) -> Running:
-                def read() -> Running:
+                def with_branch() -> Running:
                     depths, deepest = jnp.arange(MAX_BRANCH), positions[at] - paged[at]
                     visible = (row == at)[:, None] & (depths <= deepest)[None]
                     visible &= (paged[at] + depths)[None] >= first[:, None]
                     return add(running, branch[at * MAX_BRANCH + jnp.minimum(depths, deepest)], visible)
 
-                return lax.cond(paged[at] <= positions[at], read, lambda: running)
+                return lax.cond(paged[at] <= positions[at], with_branch, lambda: running)
 
             steps = lax.div(end - begin + block - 1, block)
             running = lax.fori_loop(0, steps, add_pages, Running.start(queries, shape.value_size))
@@ -100,7 +107,9 @@ def attend(
             )
             triton.store(levels.at[share, line], running.top + jnp.log(jnp.maximum(running.total, 1e-30)), mask=real)
 
-    lines = count * q.shape[1]
+    lines, arrays = count * q.shape[1], [array.reshape(-1, *array.shape[2:]) for array in pool.arrays]
+    if pool.scaled:  # As words: Pallas's offsets overflow in an array of 2 to 4 GiB of single bytes.
+        arrays[0] = lax.bitcast_convert_type(arrays[0].reshape(-1, shape.entries, shape.size // 4, 4), jnp.int32)
     y, levels = pl.pallas_call(
         kernel,
         (floats(shares, lines + 1, shape.value_size), floats(shares, lines + 1)),  # Masked lines point at the last.
@@ -110,7 +119,7 @@ def attend(
         name="paged_attention",
     )(
         q.reshape(lines, -1).astype(jnp.bfloat16),
-        [array.reshape(-1, *array.shape[2:]) for array in pool.arrays],
+        arrays,
         first_page[None],
         [operand.ravel() for operand in rows.operands],
         (*tiles, lengths, spans),

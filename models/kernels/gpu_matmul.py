@@ -7,6 +7,7 @@ The grid is fixed by the bucket, and a tile with no rows reads nothing.
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -26,6 +27,12 @@ PROGRAMS = 512  # Inputs are shared out until there are this many, to keep every
 def takes(matrix: Matrix, backend: Backend) -> bool:
     fits = matrix.format != F32 and matrix.inputs % 32 == 0 and matrix.outputs % SMALLEST == 0
     return fits and backend.uses("gpu", f"matmul {matrix.format.name}")
+
+
+def addressable(layer: object, count: int, backend: Backend) -> bool:
+    """Whether so many of a layer can be one stack. Pallas gives arrays of up to 4 GiB signed 32-bit offsets."""
+    sizes = (leaf.size for leaf in jax.tree.leaves(layer) if leaf.dtype.itemsize == 1)
+    return backend.platform != "gpu" or count * max(sizes, default=0) < 2**31
 
 
 def dense(x: Float[Array, "rows inputs"], matrix: Matrix, live: Live) -> Float[Array, "rows outputs"]:

@@ -1,5 +1,7 @@
 """JAX's own ragged paged attention, on our pool. It cannot branch, so a window with a tree takes the reference."""
 
+import logging
+
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 from jaxtyping import Array, Float, Int
@@ -9,14 +11,20 @@ from models.kernels.rows import Rows
 from models.kernels.tiles import cut_runs
 from models.kernels.tpu_matmul import VECTOR_MEMORY
 
+log = logging.getLogger(__name__)
+
 TABLE_BYTES = 900 << 10  # The attention kernel keeps the window's page tables in a scalar memory of 1 MiB.
 
 
 def takes(pool: Pool, rows: Rows) -> bool:
     lanes, lane_pages = rows.page_table.shape
     fits = pool.arrays[0].ndim == 4 and pool.arrays[0].dtype == jnp.bfloat16
-    fits &= 4 * min(lanes, len(rows.lanes)) * lane_pages <= TABLE_BYTES
-    return fits and not rows.skip_first and rows.live.backend.uses("tpu", "attention")
+    fits &= not rows.skip_first and rows.live.backend.uses("tpu", "attention")
+    if fits and 4 * min(lanes, len(rows.lanes)) * lane_pages > TABLE_BYTES:
+        cure = "lower --max-context or --max-batch"
+        log.warning("windows of %d rows have too many pages for the TPU's attention kernel; %s", len(rows.lanes), cure)
+        return False
+    return fits
 
 
 def attend_chains(

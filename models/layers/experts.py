@@ -47,7 +47,8 @@ class Experts(nnx.Module):
 
     def __init__(self, weights: Weights, count: int, hidden: int, width: int, *, gate: str, up: str, down: str) -> None:
         block = weights.format(f"0.{down}.weight", hidden, width).block
-        inner = weights.shard.cut("width", width, WORD if block == width else block or math.gcd(width, 128))
+        tile = math.gcd(width, 128) if not block or weights.source.holding.backend.platform == "tpu" else WORD
+        inner = weights.shard.cut("width", width, math.lcm(tile, block if 0 < block < width else 1))
         own = Cut.of(count) if inner.partial else weights.shard.cut("experts", count)
         self.partial, self.count, self.by_expert = inner.partial or own.partial, own.length, own.partial
         members = [{f"{n}.{gate}.weight": inner, f"{n}.{up}.weight": inner} for n in own.span]

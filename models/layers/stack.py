@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from models.checkpoint.weights import Weights
 from models.config import ModelConfig
+from models.kernels.gpu_matmul import addressable
 from models.kernels.matrix import Matrix
 from models.kernels.pool import Pool
 from models.kernels.rows import Rows
@@ -32,10 +33,14 @@ class Layers(nnx.Module):
             stacked = source.stack([f"model.layers.{index}" for index in indices], in_ram=indices[0] in in_ram)
             return config.layer(stacked, indices[0])
 
-        kinds: dict[Any, list[int]] = {}
+        kinds: dict[Any, list[list[int]]] = {}
         for index in layers:
-            kinds.setdefault((jax.tree.structure(build(weights.unread(), [index])), index in in_ram), []).append(index)
-        members = list(kinds.values())
+            layer = build(weights.unread(), [index])
+            stacks = kinds.setdefault((jax.tree.structure(layer), index in in_ram), [[]])
+            if stacks[-1] and not addressable(layer, len(stacks[-1]) + 1, weights.source.holding.backend):
+                stacks.append([])
+            stacks[-1].append(index)
+        members = sorted(stack for stacks in kinds.values() for stack in stacks)
         self.kinds = nnx.List([build(weights, indices) for indices in members])
         # A round takes a run of each kind in turn: its start and end in the stack, and its start in the pool.
         rounds: list[list[tuple[int, int, int]]] = []

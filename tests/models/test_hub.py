@@ -56,7 +56,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         name, data = self.do_HEAD()
         self.server.sent.append((name, len(data)))
-        self.wfile.write(data)
+        self.server.drops -= 1
+        self.wfile.write(data[:9] if self.server.drops >= 0 else data)
 
     def log_message(self, *_):
         pass
@@ -66,6 +67,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.sent, server.commit, server.folder = [], "a" * 40, tmp_path
+        server.drops = 0
         endpoint, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
         monkeypatch.setattr(
             constants,
@@ -103,6 +105,18 @@ def test_a_stage_downloads_only_its_own_tensors_and_resumes(hub, checkpoint, tmp
     sent = assert_loads_once(hub, "example/tiny", folder, tmp_path)
     header = 8 + int.from_bytes((folder / "model.safetensors").read_bytes()[:8], "little")
     assert sum(size for name, size in sent if name.endswith("safetensors")) == own_bytes(folder, tmp_path) + header
+
+
+def test_a_dropped_connection_is_tried_again_and_a_dead_one_is_an_error(hub, checkpoint, tmp_path):
+    hub.folder, names = checkpoint("llama")[1], ["model.layers.1.mlp.up_proj.weight"]
+    store = Checkpoint("example/tiny", tmp_path).tensors
+    store.has(names[0])
+    hub.drops = 99
+    with pytest.raises(ModelError, match=r"cannot download example/tiny/model\.safetensors"):
+        store.fetch(names, quiet)
+    hub.sent, hub.drops = [], 2
+    store.fetch(names, quiet)
+    assert len(hub.sent) == 3
 
 
 def test_a_name_picks_a_set_of_gguf_files(hub, aligned, tmp_path):

@@ -59,7 +59,7 @@ def test_a_kernel_that_fails_its_check_is_named_and_not_used(monkeypatch, caplog
 
     monkeypatch.setattr(gpu_matmul, "_multiply", lambda x, matrix, *rest: jnp.ones((len(rest[2]), matrix.outputs)))
     monkeypatch.setattr(checks, "attention_case", lambda *_: broken)
-    backend = checked(GPU, [BF16], KvShape(1, 32), "bfloat16")
+    backend = checked(GPU, [BF16], KvShape(1, 32), "bfloat16", 6)
     assert backend.failed == {"matmul BF16", "attention"}
     assert "the GPU's matmul BF16 kernel differs from its reference" in caplog.text
     assert "attention kernel failed (RuntimeError: no such instruction)" in caplog.text

@@ -97,8 +97,8 @@ def config_of(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> dict
         "attention_bias": any_layer_has("q_proj.bias"),
         "scoring_func": {2: "sigmoid"}.get(gating := own.pop("expert_gating_func", 2), f"function {gating}"),
     }
-    dtype = next((entry.dtype for name, entry in entries.items() if name.endswith("o_proj.weight")), "")
-    fields["dtype"] = {"F32": "float32", "F16": "float16"}.get(dtype, "bfloat16")
+    types = {entry.dtype for entry in entries.values()}
+    fields["dtype"] = "float32" if types == {"F32"} else "float16" if types == {"F32", "F16"} else "bfloat16"
     if (scaling := own.pop("rope.scaling.type", "none")) != "none":
         fields["rope_scaling"] = {"rope_type": scaling}
     if architecture == "glm4moe":
@@ -109,6 +109,7 @@ def config_of(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> dict
     if architecture in ("glm4moe", "deepseek2"):
         fields.setdefault("norm_topk_prob", False)  # As llama.cpp reads its absence.
     if architecture == "minimax-m2":
+        fields["attn_type_list"] = [1] * fields["num_hidden_layers"]  # As released, and so in the fingerprint.
         fields["num_local_experts"] = fields.pop("n_routed_experts")
         fields["intermediate_size"] = fields.pop("moe_intermediate_size")
     return fields | {key: value for key, value in own.items() if key not in ("vocab_size", "attention.value_length")}

@@ -12,6 +12,14 @@ from pathlib import Path
 import jax
 import pytest
 
+from bench.synthetic import config_of
+from models.checkpoint.assumed import Assumed
+from models.checkpoint.holding import Holding
+from models.checkpoint.loader import survey
+from models.kernels import tpu_matmul
+from models.kernels.backend import Backend
+from models.kernels.formats import FORMATS
+from models.sharding import Shard
 from tests.engine.stage.ahead_of_time import programs_of
 from tests.helpers import ROOT
 
@@ -73,6 +81,18 @@ def test_stages_lower_for_cuda_with_no_temporary_that_grows(model, form):
     )
     # The router is the one matrix that is sliced out of its stack, and has a line for each expert.
     assert largest_temporary(programs, text) == largest_temporary(*lowered(model, form, experts=100, pages=3000)) < 4e6
+
+
+def test_no_array_of_bytes_is_past_what_a_gpu_kernels_offsets_reach():
+    programs = programs_of(jax.devices(), "gpu", "minimax-m2.7", "Q4_K", layers=31)
+    assert 2**30 < max(leaf.size for leaf in programs.weights if leaf.dtype.itemsize == 1) < 2**31
+
+
+def test_eight_tpu_chips_take_whole_experts_where_a_slice_would_not_fit_the_kernel():
+    holding, config = Holding(Backend("tpu", "bfloat16", pallas=True), shard=Shard(0, 8)), config_of("glm-4.7")
+    layer, _ = survey(lambda weights: config.layer(weights / "model.layers.9", 9), Assumed(FORMATS["Q4_1"]), holding)
+    assert layer.mlp.experts.count == 20
+    assert tpu_matmul.takes(layer.mlp.experts.down, holding.backend)
 
 
 def test_the_program_does_not_grow_with_depth_and_every_part_of_it_lowers():
