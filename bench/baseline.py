@@ -14,9 +14,11 @@ def time_transformers(
     torch, transformers = (importlib.import_module(name) for name in ("torch", "transformers"))
     device = "cuda" if platform == "gpu" else "cpu"
     fields = {**fields, "num_hidden_layers": 1, "vocab_size": 8, "bos_token_id": None, "eos_token_id": None}
-    fields |= {"glm4_moe": {"first_k_dense_replace": 0}, "glm4_moe_lite": {"mlp_layer_types": ["sparse"]}}.get(
-        fields["model_type"], {}
-    )
+    sparse: dict[str, dict[str, Any]] = {
+        "glm4_moe": {"first_k_dense_replace": 0},
+        "glm4_moe_lite": {"mlp_layer_types": ["sparse"]},
+    }
+    fields |= sparse.get(fields["model_type"], {})
     config = transformers.AutoConfig.for_model(**fields)
     with torch.device("meta"):
         model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16).eval()

@@ -15,6 +15,7 @@ from transport.address import is_loopback
 
 @dataclasses.dataclass(frozen=True)
 class Measurement:
+    messages: Conversation
     text: str
     tokens: int
     first_token_seconds: float
@@ -61,7 +62,7 @@ class Client:
         if "usage" not in totals or not times:
             raise SettingsError(f"{self._url} streams no usage, so its tokens cannot be counted")
         tokens = totals["usage"]["completion_tokens"]
-        return Measurement(text, tokens, times[0] - start, times[-1] - times[0], totals.get("timings", {}))
+        return Measurement(messages, text, tokens, times[0] - start, times[-1] - times[0], totals.get("timings", {}))
 
     def counters(self) -> dict[str, float]:
         """A Farstage server's, so far."""

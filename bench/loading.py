@@ -66,7 +66,7 @@ def _load_last_stage(folder: Path, form: str) -> tuple[int, int, int, int, float
     store, holding = host.checkpoint.tensors, Holding(host.machine.backend("bfloat16"))
     trunk, source = survey(lambda weights: Trunk(weights, host.checkpoint.config, layers), store, holding)
     own = store.stored_bytes({part.name for part in source.asked})
-    process, start, marks = psutil.Process(), time.monotonic(), {}
+    process, start, marks = psutil.Process(), time.monotonic(), dict[str, int]()
 
     def progress(activity: str, done: int, total: int) -> None:
         marks[activity] = (

@@ -89,11 +89,20 @@ def table(summaries: list[dict[str, Any]]) -> Table:
     return result
 
 
-def write(path: Path, arguments: list[str], servers: list[dict[str, Any]], summaries: list[dict[str, Any]]) -> None:
+def replies(rows: list[Row]) -> dict[str, list[dict[str, Any]]]:
+    """What the first target said, for `bench.simulate` to replay."""
+    firsts = {row.workload: row for row in reversed(rows)}
+    return {
+        name: [{"messages": m.messages, "reply": m.text} for run in row.repeats for m in run]
+        for name, row in reversed(firsts.items())
+    }
+
+
+def write(path: Path, facts: dict[str, Any]) -> None:
     machine = {"processor": _processor(), "cores": usable_cores(), "system": platform.system()}
     versions = {"python": platform.python_version(), "jax": importlib.metadata.version("jax")}
-    result = {"format": FORMAT, "arguments": arguments, "machine": machine, "versions": versions}
-    path.write_text(json.dumps(result | {"servers": servers, "rows": summaries}, indent=2) + "\n", encoding="utf-8")
+    result = {"format": FORMAT, "machine": machine, "versions": versions}
+    path.write_text(json.dumps(result | facts, indent=2) + "\n", encoding="utf-8")
 
 
 def _processor() -> str:

@@ -173,11 +173,7 @@ def _load(config: Any, store: Any, machine: Any, backend: Any, assignment: Any) 
         index = sum(
             jax.lax.broadcasted_iota(jnp.int32, array.shape, axis) * (2 * axis + 7) for axis in range(array.ndim)
         )
-        return (
-            array | narrow(index % 61 / 30 - 1, array.dtype)
-            if array.dtype == jnp.uint16
-            else array + narrow(index % 61 / 30 - 1, array.dtype)
-        )
+        return array + narrow(jnp.asarray(index) % 61 / 30 - 1, array.dtype)  # The array is zeros, and is reused.
 
     devices = machine.devices(assignment.devices)
     places = [(Holding(backend, shard=shard), device) for shard, device in devices.local]

@@ -2,9 +2,11 @@
 
 import argparse
 import contextlib
+import itertools
 import math
 import sys
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -23,7 +25,17 @@ from engine.settings import flag
 from engine.speculation.config import Strategy
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SERVER_FLAGS = ("dtype", "mtp_head", "draft_model", "cache_dir", "threads")
+SERVER_FLAGS = (
+    "dtype",
+    "mtp_head",
+    "draft_model",
+    "cache_dir",
+    "threads",
+    "quantize",
+    "wire_dtype",
+    "kv_dtype",
+    "link_mbps",
+)
 
 
 class Target(NamedTuple):
@@ -45,6 +57,7 @@ def main() -> None:
     add("--corpus", type=Path, metavar="FILE", help="your own prompts: JSON Lines, JSON or text")
     add("--prompts", type=_positive, default=8, metavar="N", help="the most of a workload, evenly spaced (default: 8)")
     add("--repeats", type=_positive, default=3, metavar="N", help="default: 3")
+    add("--concurrency", type=_positive, default=1, metavar="N", help="requests that start together (default: 1)")
     add("--max-tokens", type=_positive, default=128, metavar="N", help="default: 128")
     add("--temperature", type=float, default=0.0, help="default: 0")
     add("--out", type=Path, default=Path("bench-results"), metavar="DIR", help="default: bench-results")
@@ -84,39 +97,57 @@ def _benchmark(given: dict[str, Any]) -> None:
     rtts = given.get("rtt_ms", (0.0, 25.0, 100.0) if given.get("stages") != 1 else (0.0,)) if starts_servers else ()
     if not all(0 <= rtt < math.inf for rtt in rtts) or (any(rtts) and given.get("stages") == 1):
         raise SettingsError("--rtt-ms: a round trip is zero or more, and above zero it needs two --stages or more")
-    rows, servers = [] if starts_servers else _measure(others, workloads, given["repeats"]), []
+    rows, servers = [] if starts_servers else _measure(others, workloads, given["repeats"], given["concurrency"]), []
     try:
         for rtt in rtts:
             with Server(_server_arguments(given, rtt)) as server, contextlib.closing(Client(server.url)) as client:
                 ours = [Target(client, rtt, strategy, sampling | {"speculation": strategy}) for strategy in strategies]
-                rows += _measure(ours + others, workloads, given["repeats"])
+                rows += _measure(ours + others, workloads, given["repeats"], given["concurrency"])
                 others = []  # Each has a link of its own, so it is measured once, beside the first of ours.
-                facts = {"start_seconds": server.start_seconds, "resident_bytes": server.resident_bytes()}
-                servers.append({"rtt_ms": rtt, "summary": server.summary, **facts, "metrics": client.counters()})
+                own = {"start_seconds": server.start_seconds, "resident_bytes": server.resident_bytes()}
+                servers.append({"rtt_ms": rtt, "summary": server.summary, **own, "metrics": client.counters()})
     finally:
         if rows:  # What was measured before a failure is kept.
             summaries = report.summarise(sorted(rows, key=lambda row: list(workloads).index(row.workload)))
             Console(width=None if sys.stdout.isatty() else 160).print(report.table(summaries))
-            report.write(given["out"] / "driver-result.json", sys.argv[1:], servers, summaries)
+            facts: dict[str, Any] = {
+                "arguments": sys.argv[1:],
+                "model": given.get("model", DEFAULT_MODEL) if starts_servers else None,
+            }
+            facts |= {
+                "concurrency": given["concurrency"],
+                "servers": servers,
+                "rows": summaries,
+                "replies": report.replies(rows),
+            }
+            report.write(given["out"] / "driver-result.json", facts)
 
 
-def _measure(targets: Sequence[Target], workloads: Mapping[str, list[Conversation]], repeats: int) -> list[Row]:
+def _measure(
+    targets: Sequence[Target], workloads: Mapping[str, list[Conversation]], repeats: int, crowd: int
+) -> list[Row]:
     """Every target answers a prompt before any gets the next, and they take turns at going first."""
     rows = {(name, n): Row(name, t.rtt_ms, t.strategy) for name in workloads for n, t in enumerate(targets)}
     for row in rows.values():
         row.repeats = [[] for _ in range(repeats)]
     for target in targets:
         target.client.measure([{"role": "user", "content": "Hello"}], target.fields | {"max_tokens": 8})
-    rounds = [(repeat, name, prompt) for repeat in range(repeats) for name in workloads for prompt in workloads[name]]
+    batches = {
+        name: list(zip(*[itertools.islice(itertools.cycle(all), -(-len(all) // crowd) * crowd)] * crowd, strict=True))
+        for name, all in workloads.items()
+    }
+    rounds = [(repeat, name, batch) for repeat in range(repeats) for name in workloads for batch in batches[name]]
     shown = {
         "console": Console(stderr=True),
         "transient": True,
         "auto_refresh": False,
         "disable": not sys.stderr.isatty(),
     }
-    for turn, (repeat, name, prompt) in enumerate(track(rounds, "measuring", **shown)):  # type: ignore[arg-type]
+    for turn, (repeat, name, batch) in enumerate(track(rounds, "measuring", **shown)):  # type: ignore[arg-type]
         for n in ((turn + offset) % len(targets) for offset in range(len(targets))):
-            rows[name, n].repeats[repeat].append(targets[n].client.measure(prompt, targets[n].fields | {"seed": turn}))
+            fields = [targets[n].fields | {"seed": turn * crowd + place} for place in range(crowd)]
+            with ThreadPoolExecutor(crowd) as threads:
+                rows[name, n].repeats[repeat] += threads.map(targets[n].client.measure, batch, fields)
     return list(rows.values())
 
 

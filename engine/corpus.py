@@ -14,7 +14,7 @@ Conversation = list[dict[str, Any]]
 def read_corpus(path: Path) -> list[Conversation]:
     """Each conversation ends where the model is to answer, so a record with several answers gives several."""
     text = _decoded(path)
-    lines = [(number, line.strip()) for number, line in enumerate(re.split("\r\n|\r|\n", text), 1) if line.strip()]
+    lines = _lines(text)
     named_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
     if not named_json and not re.match(r'\s*(\[\s*)?\{\s*"', text):
         conversations = [[_user(line)] for _, line in lines]
@@ -24,6 +24,24 @@ def read_corpus(path: Path) -> list[Conversation]:
     if not conversations:
         raise SettingsError(f"{path} holds no prompts")
     return conversations
+
+
+def read_answers(path: Path) -> list[Conversation]:
+    """Each conversation ends with one of the recorded answers."""
+    text, answered = _decoded(path), []
+    for place, record in _records(path, text, _lines(text)):
+        prompts, messages = (
+            _conversations(record, f"{path}, {place}"),
+            record.get("messages") or [] if isinstance(record, dict) else [],
+        )
+        answered += [messages[: len(prompt) + 1] for prompt in prompts if prompt == messages[: len(prompt)] != messages]
+    if not answered:
+        raise SettingsError(f'{path} holds no answers: a record needs "messages" with an assistant\'s among them')
+    return answered
+
+
+def _lines(text: str) -> list[tuple[int, str]]:
+    return [(number, line.strip()) for number, line in enumerate(re.split("\r\n|\r|\n", text), 1) if line.strip()]
 
 
 def _decoded(path: Path) -> str:

@@ -41,21 +41,45 @@ class Engine:
         speculation: Speculation | None = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
+        prediction: str | None = None,
     ) -> Pieces:
         prompt = self._service.chat_prompt(messages, chat_template_kwargs or {})
-        return self._generate(prompt, sampling, speculation, "messages")
+        return self._generate(prompt, sampling, speculation, "messages", cache_salt, prediction)
 
     def complete(
-        self, prompt: str | Sequence[int], sampling: Sampling | None = None, speculation: Speculation | None = None
+        self,
+        prompt: str | Sequence[int],
+        sampling: Sampling | None = None,
+        speculation: Speculation | None = None,
+        *,
+        cache_salt: str | None = None,
+        prediction: str | None = None,
     ) -> Pieces:
-        return self._generate(self._service.text_prompt(prompt), sampling, speculation, "prompt")
+        return self._generate(
+            self._service.text_prompt(prompt), sampling, speculation, "prompt", cache_salt, prediction
+        )
 
     def _generate(
-        self, prompt: list[int], sampling: Sampling | None, speculation: Speculation | None, field: str
+        self,
+        prompt: list[int],
+        sampling: Sampling | None,
+        speculation: Speculation | None,
+        field: str,
+        cache_salt: str | None,
+        prediction: str | None,
     ) -> Pieces:
         """Starts when first read. Closing it, or dropping it, cancels the request."""
         inbox: queue.SimpleQueue[Piece | Exception] = queue.SimpleQueue()
-        (generation,) = self._service.submit(prompt, sampling or Sampling(), speculation, [inbox.put], field=field)
+        (generation,) = self._service.submit(
+            prompt,
+            sampling or Sampling(),
+            speculation,
+            [inbox.put],
+            field=field,
+            cache_salt=cache_salt,
+            prediction=self._service.predicted(prediction),
+        )
         try:
             while True:
                 if isinstance(piece := inbox.get(), Exception):

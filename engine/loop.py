@@ -19,7 +19,7 @@ from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.sequence import Request
 from engine.scheduler.tally import Tally
 from engine.settings import Settings
-from engine.speculation.costs import measure
+from engine.speculation.costs import Costs, measure
 from engine.stage.assignment import Assignment
 from engine.stage.host import Host
 from engine.stage.stage import Stage
@@ -52,6 +52,7 @@ class Loop:
         self.unreachable_since: float | None = None
         self.fatal: Exception | None = None
         self.scheduler: Scheduler | None = None
+        self.draft_costs: Costs | None = None
         self.downloaded = False  # With --download-only.
         self.tally = Tally()
         self._closed = threading.Event()
@@ -141,10 +142,10 @@ class Loop:
         costs = measure(self.pipeline.trip, self.pipeline.machines, config.vocab_size, own.max_context)
         scheduler, drafting = Scheduler(own.lanes, own.pages, costs, time.monotonic, self.tally, own.rows), None
         if self._drafter:
-            draft_costs = measure(
+            self.draft_costs = measure(
                 lambda window: (self._draft(window), 0.0), ["stage 0"], config.vocab_size, own.max_context
             )
-            drafting = Drafting(scheduler, draft_costs, self._draft)
+            drafting = Drafting(scheduler, self.draft_costs, self._draft)
         with self.changed:
             if self.scheduler:
                 log.info("every stage is back")
@@ -165,11 +166,13 @@ class Loop:
                 while True:
                     command, request = self._commands.get_nowait()
                     command(scheduler, request)
-            if drafting and drafting.step():
+            if notice := scheduler.notice():
+                self.pipeline.declare(notice)
+            if (drafted := drafting and drafting.step()) == "guessed":
                 continue
             if window := scheduler.next_window():
                 self.pipeline.send(window)
-            elif drafting and drafting.behind:
+            elif drafted:
                 continue
             elif not scheduler.flights:
                 self._woken.wait()

@@ -1,6 +1,7 @@
 """A model being served: checks what it is given, and hands requests to the loop. `Engine` and the routes share it."""
 
 import contextlib
+import hashlib
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -82,6 +83,9 @@ class Service:
     def text_prompt(self, prompt: str | Sequence[int]) -> list[int]:
         return self._encode(prompt, "prompt", add_special_tokens=True) if isinstance(prompt, str) else list(prompt)
 
+    def predicted(self, text: str | None) -> list[int]:
+        return self._encode(text, "prediction", add_special_tokens=False) if text else []
+
     def submit(
         self,
         prompt: Sequence[int],
@@ -91,6 +95,8 @@ class Service:
         *,
         field: str = "prompt",
         wants_states: bool = False,
+        cache_salt: str | None = None,
+        prediction: Sequence[int] = (),
     ) -> list[Generation]:
         """Starts one choice for each reader. `field` is what an error should call the prompt."""
         if trouble := self.loop.trouble:
@@ -105,10 +111,12 @@ class Service:
         room = self._check_tokens(prompt, sampling, field)
         max_tokens = min(sampling.max_tokens or room, room)
         stop_tokens = frozenset() if sampling.ignore_eos else self._stop_tokens
-        generations = []
+        generations, tenant = [], cache_salt and hashlib.sha256(cache_salt.encode(errors="replace")).digest()
         for choice, deliver in enumerate(readers):
             lane_settings = sampling.lane_settings(self._defaults, len(prompt), choice)
-            request = Request(prompt, max_tokens, stop_tokens, lane_settings, policy, wants_states)
+            request = Request(
+                prompt, max_tokens, stop_tokens, lane_settings, policy, wants_states, tenant, prediction[:max_tokens]
+            )
             generations.append(Generation(request, sampling.stop, self.tokenizer, deliver))
         self.loop.submit(generations)
         return generations

@@ -42,18 +42,21 @@ class Segment:
     lane: int
     tokens: Sequence[int]
     positions: Sequence[int]
-    parents: Sequence[int]  # An earlier row of this segment, or -1 to follow the stem.
+    parents: Sequence[int]  # An earlier row of this segment, or -1 - k to follow stem k.
     slots: Sequence[int]
     sampled: int  # How many of the last rows want the token after them.
     stem: Sequence[int] = ()  # The slots of the ancestors that earlier windows left on a branch, oldest first.
+    stem_ends: Sequence[int] = ()  # Where each stem ends in `stem`, if there are several.
     first_page: int = 0
     pages: Sequence[int] = ()  # New entries of the lane's page table, from `first_page` on.
     settings: LaneSettings | None = None  # Sent once, when the lane changes hands.
     draft_depth: int = 0  # The most MTP drafts to return.
     draft_floor: float = 0.0  # The MTP chain ends once its confidence is below this.
-    draft_on_reject_only: bool = False  # If every row is accepted, stage 0 has a better guess than the head's.
+    settled: Sequence[int] = ()  # Slots after which stage 0 has a better guess than the head would.
     follows: bool = False  # The first row is itself a draft.
     wants_states: bool = False  # For training a head.
+    wants_runners: bool = False  # For the draft model.
+    pruned: bool = False  # A stage has taken out stale rows, perhaps all of them.
 
     @staticmethod
     def chain(lane: int, tokens: Sequence[int], start: int, table: Sequence[int], **fields: Any) -> "Segment":
@@ -93,6 +96,12 @@ class Answer:
     drafts: Sequence[int] = ()  # What MTP expects after the token that ends the segment's accepted path.
     draft_confidences: Sequence[float] = ()
     states: bytes = b""  # bfloat16 [rows, hidden], for every row.
+    runners: Sequence[int] = ()  # The next best tokens after each row in turn, if asked for.
+    runner_confidences: Sequence[float] = ()
+    draft_runners: Sequence[int] = ()  # The same, for each of `drafts`.
+    draft_runner_confidences: Sequence[float] = ()
+    pruned: bool = False
+    slots: Sequence[int] = ()  # If pruned, of the rows that are answered.
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -101,6 +110,14 @@ class Reply:
     answers: Sequence[Answer]
     seconds: Sequence[float]  # Each stage's compute.
     draft_seconds: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Notice:
+    """From stage 0, ahead of the windows if it can be: rows that have proved wrong, and that any stage may skip."""
+
+    windows: Sequence[int]
+    slots: Sequence[int]
 
 
 def home_slot(table: Sequence[int], position: int) -> int:

@@ -40,6 +40,7 @@ class Frame(_message.Message):
     MEMBER_FIELD_NUMBER: _builtins.int
     MEMBERS_FIELD_NUMBER: _builtins.int
     FAREWELL_FIELD_NUMBER: _builtins.int
+    NOTICE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def open(self) -> Global___Open: ...
     @_builtins.property
@@ -66,6 +67,8 @@ class Frame(_message.Message):
     def members(self) -> Global___Members: ...
     @_builtins.property
     def farewell(self) -> Global___Nothing: ...
+    @_builtins.property
+    def notice(self) -> Global___Notice: ...
     def __init__(
         self,
         *,
@@ -81,12 +84,13 @@ class Frame(_message.Message):
         member: Global___Member | None = ...,
         members: Global___Members | None = ...,
         farewell: Global___Nothing | None = ...,
+        notice: Global___Notice | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "failure", b"failure", "farewell", b"farewell", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "open", b"open", "ping", b"ping", "progress", b"progress", "reply", b"reply", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "failure", b"failure", "farewell", b"farewell", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "notice", b"notice", "open", b"open", "ping", b"ping", "progress", b"progress", "reply", b"reply", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "failure", b"failure", "farewell", b"farewell", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "open", b"open", "ping", b"ping", "progress", b"progress", "reply", b"reply", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "failure", b"failure", "farewell", b"farewell", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "notice", b"notice", "open", b"open", "ping", b"ping", "progress", b"progress", "reply", b"reply", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "failure", "welcome", "assign", "progress", "loaded", "work", "reply", "ping", "member", "members", "farewell"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "failure", "welcome", "assign", "progress", "loaded", "work", "reply", "ping", "member", "members", "farewell", "notice"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -486,7 +490,10 @@ class Segment(_message.Message):
     DRAFT_FLOOR_FIELD_NUMBER: _builtins.int
     WANTS_STATES_FIELD_NUMBER: _builtins.int
     FOLLOWS_FIELD_NUMBER: _builtins.int
-    DRAFT_ON_REJECT_ONLY_FIELD_NUMBER: _builtins.int
+    SETTLED_FIELD_NUMBER: _builtins.int
+    STEM_ENDS_FIELD_NUMBER: _builtins.int
+    WANTS_RUNNERS_FIELD_NUMBER: _builtins.int
+    PRUNED_FIELD_NUMBER: _builtins.int
     lane: _builtins.int
     sampled: _builtins.int
     first_page: _builtins.int
@@ -494,7 +501,8 @@ class Segment(_message.Message):
     draft_floor: _builtins.float
     wants_states: _builtins.bool
     follows: _builtins.bool
-    draft_on_reject_only: _builtins.bool
+    wants_runners: _builtins.bool
+    pruned: _builtins.bool
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -509,6 +517,10 @@ class Segment(_message.Message):
     def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def settings(self) -> Global___LaneSettings: ...
+    @_builtins.property
+    def settled(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def stem_ends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -526,11 +538,14 @@ class Segment(_message.Message):
         draft_floor: _builtins.float = ...,
         wants_states: _builtins.bool = ...,
         follows: _builtins.bool = ...,
-        draft_on_reject_only: _builtins.bool = ...,
+        settled: _abc.Iterable[_builtins.int] | None = ...,
+        stem_ends: _abc.Iterable[_builtins.int] | None = ...,
+        wants_runners: _builtins.bool = ...,
+        pruned: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_depth", b"draft_depth", "draft_floor", b"draft_floor", "draft_on_reject_only", b"draft_on_reject_only", "first_page", b"first_page", "follows", b"follows", "lane", b"lane", "pages", b"pages", "parents", b"parents", "positions", b"positions", "sampled", b"sampled", "settings", b"settings", "slots", b"slots", "stem", b"stem", "tokens", b"tokens", "wants_states", b"wants_states"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_depth", b"draft_depth", "draft_floor", b"draft_floor", "first_page", b"first_page", "follows", b"follows", "lane", b"lane", "pages", b"pages", "parents", b"parents", "positions", b"positions", "pruned", b"pruned", "sampled", b"sampled", "settings", b"settings", "settled", b"settled", "slots", b"slots", "stem", b"stem", "stem_ends", b"stem_ends", "tokens", b"tokens", "wants_runners", b"wants_runners", "wants_states", b"wants_states"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -635,7 +650,14 @@ class Answer(_message.Message):
     DRAFTS_FIELD_NUMBER: _builtins.int
     DRAFT_CONFIDENCES_FIELD_NUMBER: _builtins.int
     STATES_FIELD_NUMBER: _builtins.int
+    RUNNERS_FIELD_NUMBER: _builtins.int
+    RUNNER_CONFIDENCES_FIELD_NUMBER: _builtins.int
+    DRAFT_RUNNERS_FIELD_NUMBER: _builtins.int
+    DRAFT_RUNNER_CONFIDENCES_FIELD_NUMBER: _builtins.int
+    PRUNED_FIELD_NUMBER: _builtins.int
+    SLOTS_FIELD_NUMBER: _builtins.int
     states: _builtins.bytes
+    pruned: _builtins.bool
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -650,6 +672,16 @@ class Answer(_message.Message):
     def drafts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def draft_confidences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def runners(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def runner_confidences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def draft_runners(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def draft_runner_confidences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -661,11 +693,41 @@ class Answer(_message.Message):
         drafts: _abc.Iterable[_builtins.int] | None = ...,
         draft_confidences: _abc.Iterable[_builtins.float] | None = ...,
         states: _builtins.bytes = ...,
+        runners: _abc.Iterable[_builtins.int] | None = ...,
+        runner_confidences: _abc.Iterable[_builtins.float] | None = ...,
+        draft_runners: _abc.Iterable[_builtins.int] | None = ...,
+        draft_runner_confidences: _abc.Iterable[_builtins.float] | None = ...,
+        pruned: _builtins.bool = ...,
+        slots: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confidences", b"confidences", "draft_confidences", b"draft_confidences", "drafts", b"drafts", "logprobs", b"logprobs", "states", b"states", "tokens", b"tokens", "top_logprobs", b"top_logprobs", "top_tokens", b"top_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confidences", b"confidences", "draft_confidences", b"draft_confidences", "draft_runner_confidences", b"draft_runner_confidences", "draft_runners", b"draft_runners", "drafts", b"drafts", "logprobs", b"logprobs", "pruned", b"pruned", "runner_confidences", b"runner_confidences", "runners", b"runners", "slots", b"slots", "states", b"states", "tokens", b"tokens", "top_logprobs", b"top_logprobs", "top_tokens", b"top_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Answer: _TypeAlias = Answer  # noqa: Y015
+
+@_typing.final
+class Notice(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WINDOWS_FIELD_NUMBER: _builtins.int
+    SLOTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def windows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        windows: _abc.Iterable[_builtins.int] | None = ...,
+        slots: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["slots", b"slots", "windows", b"windows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Notice: _TypeAlias = Notice  # noqa: Y015

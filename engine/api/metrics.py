@@ -6,6 +6,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from engine.loop import Loop
+from engine.speculation.costs import WIDTHS
 
 
 class Metrics(Collector):
@@ -32,8 +33,26 @@ class Metrics(Collector):
         yield CounterMetricFamily(
             "farstage_anchors_rejected", "First MTP drafts that were wrong.", tally.anchors_rejected
         )
+        yield CounterMetricFamily("farstage_rows_stale", "Rows that proved wrong while in flight.", tally.stale_rows)
+        yield CounterMetricFamily(
+            "farstage_rows_skipped", "Stale rows that the last stage did not run.", tally.skipped_rows
+        )
         if scheduler := self._loop.scheduler:
-            roster = scheduler.roster
+            roster, costs = scheduler.roster, scheduler.costs
+            compute = GaugeMetricFamily(
+                "farstage_window_seconds", "The controller's estimate of all stages' compute.", labels=["model", "rows"]
+            )
+            for model, own in ("target", costs), ("draft", self._loop.draft_costs):
+                for rows in WIDTHS if own else ():
+                    compute.add_metric([model, str(rows)], own.compute(rows, 0) if own else 0)
+            yield compute
+            yield GaugeMetricFamily(
+                "farstage_position_seconds",
+                "What attention adds, for each row and position.",
+                costs.scale * costs.per_context,
+            )
+            yield GaugeMetricFamily("farstage_link_seconds", "All of a trip that is not compute.", costs.link)
+            yield GaugeMetricFamily("farstage_link_row_seconds", "What each row adds to that.", costs.link_per_row)
             yield GaugeMetricFamily("farstage_requests_running", "Requests that hold a lane.", len(roster.running))
             yield GaugeMetricFamily("farstage_requests_waiting", "Requests in the queue.", len(roster.waiting))
             yield GaugeMetricFamily(

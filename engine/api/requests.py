@@ -1,7 +1,7 @@
 """The bodies of the two completion routes. Unknown fields pass; known ones that we cannot honour are refused."""
 
 import json
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, field_validator
 
@@ -17,6 +17,19 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
+class TextPart(BaseModel):
+    text: str
+
+
+class Prediction(BaseModel):
+    type: Literal["content"] = "content"
+    content: str | list[TextPart]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+
+
 class Body(BaseModel):
     model_config = ConfigDict(extra="allow")
 
@@ -29,7 +42,8 @@ class Body(BaseModel):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     speculation: Speculation | None = None
-    cache_salt: str | None = None  # Nothing is kept between requests, so every salt is already apart from every other.
+    cache_salt: str | None = None
+    prediction: Prediction | None = None
 
     @classmethod
     def parse(cls, data: bytes) -> Self:

@@ -39,6 +39,10 @@ def build_app(service: Service, name: str) -> FastAPI:
         limits = {"max_model_len": planned[0].max_context} if planned else {}
         return {"id": name, "object": "model", "created": created, "owned_by": "farstage", **limits}
 
+    async def answer(request: Request, body: Body, prompt: list[int], field: str) -> Response:
+        prediction = await asyncio.to_thread(service.predicted, body.prediction.text) if body.prediction else []
+        return await _Exchange(service, body, name, prompt, field, prediction).respond(request)
+
     @app.get("/health")
     async def health() -> Response:
         if trouble := service.loop.trouble:
@@ -63,14 +67,14 @@ def build_app(service: Service, name: str) -> FastAPI:
         body = ChatBody.parse(await _read(request))
         check_model(body.model)
         prompt = await asyncio.to_thread(service.chat_prompt, body.messages, body.chat_template_kwargs)
-        return await _Exchange(service, body, name, prompt, "messages").respond(request)
+        return await answer(request, body, prompt, "messages")
 
     @app.post("/v1/completions")
     async def text(request: Request) -> Response:
         body = TextBody.parse(await _read(request))
         check_model(body.model)
         prompt = await asyncio.to_thread(service.text_prompt, body.prompt)
-        return await _Exchange(service, body, name, prompt, "prompt").respond(request)
+        return await answer(request, body, prompt, "prompt")
 
     return app
 
@@ -78,12 +82,22 @@ def build_app(service: Service, name: str) -> FastAPI:
 class _Exchange:
     """One request's choices, from the engine's thread to the client. However it ends, they are cancelled."""
 
-    def __init__(self, service: Service, body: Body, name: str, prompt: list[int], field: str) -> None:
+    def __init__(
+        self, service: Service, body: Body, name: str, prompt: list[int], field: str, prediction: list[int]
+    ) -> None:
         self._service, self._body, self._writer = service, body, Writer(body, name, service.tokenizer)
         self._inbox: asyncio.Queue[tuple[int, Piece | Exception]] = asyncio.Queue()
         self._event_loop = asyncio.get_running_loop()
         readers = [functools.partial(self._deliver, index) for index in range(body.n)]
-        self._generations = service.submit(prompt, body.sampling(), body.speculation, readers, field=field)
+        self._generations = service.submit(
+            prompt,
+            body.sampling(),
+            body.speculation,
+            readers,
+            field=field,
+            cache_salt=body.cache_salt,
+            prediction=prediction,
+        )
 
     async def respond(self, request: Request) -> Response:
         if self._body.stream:

@@ -30,4 +30,4 @@ def decode(data: bytes, rows: int, hidden: int, dtype: str) -> np.ndarray:
     count = len(data) // (GROUP + 2)
     scales = np.frombuffer(data, ml_dtypes.bfloat16, count).astype(np.float32)
     groups = np.frombuffer(data, np.int8, offset=2 * count).reshape(count, GROUP) * scales[:, None]
-    return np.ascontiguousarray(groups.reshape(rows, -1)[:, :hidden])
+    return np.ascontiguousarray(groups.reshape(rows, hidden + -hidden % GROUP)[:, :hidden])

@@ -19,7 +19,7 @@ from engine.stage.assignment import Assignment
 from engine.stage.host import Host
 from engine.stage.offer import Offer
 from engine.stage.stage import Stage
-from engine.window import Reply, Window
+from engine.window import Notice, Reply, Window
 from models.checkpoint.files import Progress
 from transport import stage_pb2 as pb
 from transport.streams import PROTOCOL, LinkError, Stream, dial
@@ -91,6 +91,12 @@ class Pipeline:
             self._onward.send(wire.work_frame(window, activations, [seconds], self._settings.wire_dtype))
         else:
             self._arrivals.put(Arrival(self._epoch, 0, self._stage.reply(window, None), time.monotonic()))
+
+    def declare(self, notice: Notice) -> None:
+        """Straight to every worker, where it may arrive before the windows that it names."""
+        frame = pb.Frame(notice=pb.Notice(windows=notice.windows, slots=notice.slots))
+        for control in self._streams[: len(self._peers)]:
+            control.send(frame)
 
     def receive(self, timeout: float = 0.0) -> tuple[Reply, float] | None:
         """The next reply and when it came, if it comes in time."""

@@ -30,7 +30,7 @@ def read_work(work: pb.Work, hidden: int) -> tuple[Window, np.ndarray]:
     ]
     window = _value(Window, work.window, segments=segments)
     data = work.activations
-    if work.dtype not in DTYPES or not window.rows or len(data) != encoded_size(window.rows, hidden, work.dtype):
+    if work.dtype not in DTYPES or len(data) != encoded_size(window.rows, hidden, work.dtype):
         raise MalformedWindowError("malformed window: its activations do not match its rows")
     return window, decode(data, window.rows, hidden, work.dtype)
 

@@ -13,7 +13,8 @@ from engine.stage.assignment import Assignment
 from engine.stage.batching import MalformedWindowError
 from engine.stage.host import Host
 from engine.stage.stage import Stage
-from engine.window import MAX_ROWS, PREFILL_BUCKETS, pages_for
+from engine.stage.stale import StaleRows
+from engine.window import MAX_ROWS, PREFILL_BUCKETS, Notice, pages_for
 from models.checkpoint.files import Progress
 from models.checkpoint.holding import QUANTISED
 from models.errors import ModelError
@@ -36,6 +37,7 @@ class Epoch:
     streams: list[Stream] = dataclasses.field(default_factory=list)
     onward: Stream | None = None  # To the next stage.
     stage: Stage | None = None
+    stale: StaleRows = dataclasses.field(default_factory=StaleRows)
 
     def end(self) -> None:
         self.stage = None
@@ -61,8 +63,9 @@ class Worker:
         with self._reporting(epoch):
             if stream is epoch.control:
                 self._take_assignment(epoch)
-                stream.receive()
-                raise LinkError("it got a second frame on its control stream")
+                while (frame := stream.receive()).HasField("notice"):
+                    epoch.stale.hear(Notice(frame.notice.windows, frame.notice.slots))
+                raise LinkError("it got an unexpected frame on its control stream")
             while True:
                 try:
                     frame = stream.receive()
@@ -179,6 +182,8 @@ class Worker:
             if not (stage := epoch.stage):
                 raise LinkError("it got a window outside its epoch")
             window, x = wire.read_work(frame.work, stage.config.hidden_size)
+            window, kept = epoch.stale.prune(window)
+            x = x if kept is None else x[kept]
             if epoch.onward:
                 y, seconds = stage.forward(window, x)
                 epoch.onward.send(wire.work_frame(window, y, [*frame.work.seconds, seconds], frame.work.dtype))

@@ -1,106 +1,161 @@
-"""Feeds the draft model. It is a one-stage pipeline on stage 0, which uses the same lanes and page numbers.
+"""Feeds the draft model. It is a one-stage pipeline on stage 0, which uses the same lanes, pages and slots.
 
-It guesses one token a step, at the tip of all that a sequence has in flight or could send. So it
-runs ahead while windows travel, and skips whatever a likelier n-gram match already covers.
+A step asks its opinion at the few nodes where that is worth most, sent or not. So it runs ahead while
+windows travel, down every likely branch at once, and skips what a long match already covers.
 """
 
 import dataclasses
-import math
-from collections.abc import Callable
+import itertools
+from collections import abc
+from typing import Literal, NamedTuple
 
-from engine.scheduler.scheduler import Scheduler
+from engine.scheduler.choosing import offers
+from engine.scheduler.cursor import take_moves
+from engine.scheduler.scheduler import Scheduler, opinions
 from engine.scheduler.sequence import Sequence
+from engine.scheduler.tree import Node
 from engine.speculation import controller
 from engine.speculation.controller import Load
 from engine.speculation.costs import Costs
-from engine.speculation.proposer import Draft, Guess
 from engine.window import MAX_ROWS, Reply, Segment, Window
 
-LONG_SHOT = 0.1  # Below this chance a guess is not worth making, even in idle time.
-RETRY = 16  # A drafter that does not pay is still asked once in this many trips.
+LONG_SHOT = 0.1  # Tokens. For less, a step is not worth making even in idle time.
+RETRY = 32  # A drafter that does not pay is still asked once in this many trips.
+HORIZON = 96  # The most nodes of a tree that are considered.
+
+
+class Question(NamedTuple):
+    gain: float  # In tokens, over what the matches there offer.
+    node: Node
+    sequence: Sequence
 
 
 class Drafting:
-    def __init__(self, scheduler: Scheduler, costs: Costs, run: Callable[[Window], Reply]) -> None:
+    def __init__(self, scheduler: Scheduler, costs: Costs, run: abc.Callable[[Window], Reply]) -> None:
         self._scheduler, self._costs, self._run = scheduler, costs, run
-        self.behind = False  # The last step only read, and there is more to read.
 
-    def step(self) -> bool:
-        """Runs the draft model once, if that is worth more than sending or waiting, and says whether it guessed.
+    def step(self) -> Literal["guessed", "read"] | None:
+        """Runs the draft model once, if that is worth more than sending or waiting.
 
         Reading a long prompt takes many steps, and windows must go out between them.
         """
-        sequences, segments, free = [], [], MAX_ROWS
-        decoding = [sequence for sequence in self._scheduler.roster.running if sequence.decoding]
-        for sequence in decoding:
-            if (
-                free
-                and sequence.policy.strategy == "draft"
-                and (path := self._path(sequence, len(decoding))) is not None
-            ):
-                sequences.append(sequence)
-                segments.append(self._segment(sequence, path, free))
-                free -= len(segments[-1].tokens)
-        self.behind = bool(segments) and not any(segment.sampled for segment in segments)
-        if not segments:
-            return False
-        window = Window(0, segments)
+        self._scheduler.roster.make_room()
+        running = [sequence for sequence in self._scheduler.roster.running if sequence.policy.strategy == "draft"]
+        ready = [sequence for sequence in running if sequence.decoding]
+        asked: dict[Sequence, list[Node]] = {}
+        for question in self._questions(ready):
+            asked.setdefault(question.sequence, []).append(question.node)
+        # The wait for a first token is idle time, in which a prompt can be read.
+        if not asked and self._idle_for(self._costs.compute(1, 0)):
+            asked = {s: [] for s in running if not s.decoding and not s.unsent and s.drafter.sent < len(s.tokens)}
+        shares, free = [], MAX_ROWS
+        for sequence, nodes in asked.items():
+            if free and (share := self._segment(sequence, nodes, free)):
+                shares.append((sequence, *share))
+                free -= len(share[0].tokens)
+        if not shares:
+            return None
+        window = Window(
+            0, [segment for _, segment, _ in shares], *take_moves(sequence.drafter for sequence, *_ in shares)
+        )
         reply = self._run(window)
         self._costs.observe(window, reply, None)
-        for sequence, answer in zip(sequences, reply.answers, strict=True):
-            sequence.proposer.line.extend(map(Guess, answer.tokens, answer.confidences))
-        return not self.behind
+        for (sequence, _, nodes), answer in zip(shares, reply.answers, strict=True):
+            for node, opinion in zip(
+                nodes,
+                opinions(answer.tokens, answer.confidences, answer.runners, answer.runner_confidences),
+                strict=True,
+            ):
+                sequence.tree.hear(node, opinion)
+        return "guessed" if any(nodes for *_, nodes in shares) else "read"
 
-    def _path(self, sequence: Sequence, crowd: int) -> list[Draft] | None:
-        """The drafts after which the model should guess, or None if it should not."""
-        policy, expected = sequence.policy, sequence.proposer.model_chance
-        if sequence.in_flight >= policy.max_in_flight:
-            return None
-        chain = sequence.drafts()
-        settled = next((n for n, draft in enumerate(chain) if not draft.informed and draft.chance < expected), None)
-        chain = chain[:settled]
-        path = [*sequence.ahead, *chain]
-        position = len(sequence.tokens) + len(path)
-        has_guess = sequence.proposer.shared(path) == len(path) < len(sequence.proposer.line)
-        if has_guess or len(chain) >= sequence.room or position > self._scheduler.roster.capacity(sequence):
-            return None
-        if policy.fixed_window or (sequence.unsent and not path and sequence.trips % RETRY == 0 and not sequence.ahead):
-            return path
-        costs, seconds = self._scheduler.costs, self._costs.compute(1, position)
-        chances = [draft.chance for draft in chain]
-        load = Load().plus(position, 1).extended(position, chances)
-        if math.prod(chances) * expected < crowd * controller.break_even(costs, load, position, seconds):
-            return None
-        if sequence.unsent:
-            return path
-        # A step that outlasts the wait for the next reply delays the correction, should one be needed.
-        oldest = self._scheduler.flights[0]
-        late = self._scheduler.clock() + seconds - oldest.sent_at - costs.latency(oldest.rows, oldest.context)
-        chance = math.prod(draft.chance for draft in path) * expected
-        return path if chance >= LONG_SHOT + max(0.0, min(late, seconds)) * controller.rate(costs, load) else None
-
-    def _segment(self, sequence: Sequence, path: list[Draft], most: int) -> Segment:
-        """Brings the model's cache up to the path's end, or `most` rows nearer to it."""
-        line, shared = sequence.proposer.line, sequence.proposer.shared(path)
-        while len(line) > shared:
-            line.pop()
-        line.extend(Guess(draft.token, None) for draft in path[shared:])
-        committed = len(sequence.tokens)
-        end = committed + len(path)
-        start = min(sequence.drafter_sent, committed + shared, end - 1)
-        tokens = sequence.tokens[start : start + most] + [draft.token for draft in path[max(start - committed, 0) :]]
-        tokens = tokens[:most]
-        self._scheduler.roster.grow(sequence, end)
-        settings = dataclasses.replace(sequence.request.settings, logprobs=False, top_logprobs=0)
-        segment = Segment.chain(
-            sequence.lane,
-            tokens,
-            start,
-            sequence.pages,
-            sampled=int(start + len(tokens) == end),
-            first_page=sequence.drafter_pages_sent,
-            pages=sequence.pages[sequence.drafter_pages_sent :],
-            settings=None if start else settings,
+    def _questions(self, sequences: abc.Sequence[Sequence]) -> list[Question]:
+        forced = [question for sequence in sequences if (question := self._forced(sequence))]
+        if forced or not (priced := [sequence for sequence in sequences if not sequence.policy.fixed_window]):
+            return forced
+        scheduler, costs, now = self._scheduler, self._scheduler.costs, self._scheduler.clock()
+        leaders = [sequence for sequence in priced if sequence.unsent and scheduler.slack > 0]
+        sequence = (leaders or priced)[0]
+        position, crowd = len(sequence.tokens), sum(other.decoding for other in scheduler.roster.running)
+        load = Load().plus(position, 1)
+        if leaders:
+            load = controller.lead(costs, load, offers(sequence, now, costs.latency(1, 0)))
+        rate, row = crowd * controller.rate(costs, load), crowd * controller.break_even(costs, load, position, 0)
+        questions = sorted((q for each in priced for q in self._open(each, row)), key=lambda question: -question.gain)
+        best, best_gain, gains = (
+            0,
+            0.0 if leaders else LONG_SHOT,
+            itertools.accumulate(question.gain for question in questions),
         )
-        sequence.drafter_sent, sequence.drafter_pages_sent = start + len(tokens), len(sequence.pages)
-        return segment
+        for count, gain in zip(range(1, MAX_ROWS), gains, strict=False):
+            seconds = self._costs.compute(count, count * position)
+            # A step delays whatever could be sent, and a correction if it outlasts the wait for the next reply.
+            delay = (
+                seconds
+                if leaders
+                else max(seconds - self._wait(), controller.SLACK_PRICE * seconds, seconds - max(scheduler.slack, 0))
+            )
+            if gain - rate * delay > best_gain:
+                best, best_gain = count, gain - rate * delay
+        return questions[:best]
+
+    def _open(self, sequence: Sequence, row: float) -> abc.Iterator[Question]:
+        """`row` is what sending a guess would cost, in tokens."""
+        for node in itertools.islice(sequence.tree.walk(), HORIZON):
+            if not node.opinion and node.position + 2 < sequence.limit:
+                options = sequence.tree.options(node)
+                gain = node.reach * sequence.proposer.skill * (1 - (options[0].chance if options else 0)) - row
+                if gain > 0:
+                    yield Question(gain, node, sequence)
+
+    def _forced(self, sequence: Sequence) -> Question | None:
+        """What is asked whatever it costs: the end of a fixed window's chain, and now and then a retry."""
+        tree, policy = sequence.tree, sequence.policy
+        if not policy.fixed_window:
+            due = sequence.unsent and sequence.trips % RETRY == 0 and not tree.root.opinion
+            unsure = due and not any(option.chance > 0.5 for option in tree.options(tree.root))
+            return Question(1, tree.root, sequence) if unsure and sequence.trips else None
+        if len(sequence.unanswered) >= policy.max_in_flight:
+            return None
+        tip, chain = tree.tip(), list(itertools.islice(tree.chain(), policy.window))
+        for node, after in itertools.zip_longest([tip, *chain][: policy.window], chain):
+            if (
+                not node.opinion
+                and node.position + 2 < sequence.limit
+                and not (after and after.chance > sequence.proposer.skill)
+            ):
+                return Question(1, node, sequence)
+        return None
+
+    def _wait(self) -> float:
+        """Seconds until the next reply."""
+        flights = self._scheduler.flights
+        return flights[0].sent_at + flights[0].latency - self._scheduler.clock() if flights else 0.0
+
+    def _idle_for(self, seconds: float) -> bool:
+        running = self._scheduler.roster.running
+        return min(self._wait(), self._scheduler.slack) > seconds and not any(s.decoding or s.unsent for s in running)
+
+    def _segment(self, sequence: Sequence, wanted: abc.Sequence[Node], most: int) -> tuple[Segment, list[Node]] | None:
+        """Brings the model's cache up to these nodes, or `most` rows nearer. Returns the nodes that are sampled too."""
+        cursor, root = sequence.drafter, sequence.tree.root
+        committed = sequence.tokens[cursor.sent : cursor.sent + most]
+        reaches_root, nodes = cursor.sent + len(committed) == len(sequence.tokens), list[Node]()
+        for node in wanted if reaches_root else ():
+            path = []
+            while node.parent and not node.drafted:
+                path.append(node)
+                node = node.parent
+            for step in reversed(path):
+                if len(committed) + len(nodes) >= most or not self._scheduler.roster.house(sequence, step):
+                    break
+                step.drafted = True
+                nodes.append(step)
+        if not committed and not nodes:
+            return None
+        sampled = [root] * (reaches_root and bool(committed)) + nodes
+        settings = dataclasses.replace(sequence.request.settings, logprobs=False, top_logprobs=0)
+        segment = cursor.segment(
+            sequence.lane, sequence.pages, committed, nodes, settings, sampled=len(sampled), wants_runners=True
+        )
+        return segment, sampled

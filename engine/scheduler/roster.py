@@ -7,8 +7,11 @@ every stage runs them before the new owner's.
 import collections
 
 from engine.scheduler.sequence import Sequence
-from engine.window import pages_for
-from models.limits import PAGE_SIZE
+from engine.scheduler.tree import Node
+from engine.window import MAX_DRAFT_DEPTH, home_slot, pages_for
+from models.limits import MAX_BRANCH, PAGE_SIZE
+
+LONGEST_BRANCH = MAX_BRANCH - MAX_DRAFT_DEPTH  # Which leaves an MTP chain room to follow any row.
 
 
 class Roster:
@@ -43,6 +46,30 @@ class Roster:
         while len(sequence.pages) < pages_for(positions):
             sequence.pages.append(self.free_pages.pop())
 
+    def house(self, sequence: Sequence, node: Node) -> bool:
+        """Gives a draft a slot, as far as free pages go: no one is pre-empted for a guess."""
+        parent = node.parent
+        assert parent
+        if node.slot is not None:
+            return True
+        if (
+            (parent.parent and parent.slot is None)
+            or parent.away >= LONGEST_BRANCH
+            or node.position >= self.capacity(sequence)
+        ):
+            return False
+        self.grow(sequence, node.position + 1)
+        if not parent.away and not any(other.slot is not None and not other.away for other in parent.children.values()):
+            node.slot = home_slot(sequence.pages, node.position)
+            return True
+        if not sequence.scratch:
+            if len(self.free_pages) <= len(self.running) + len(self.waiting):
+                return False
+            sequence.scratch_pages.append(page := self.free_pages.pop())
+            sequence.scratch += range(page * PAGE_SIZE, (page + 1) * PAGE_SIZE)
+        node.slot, node.away = sequence.scratch.pop(), parent.away + 1
+        return True
+
     def make_room(self) -> None:
         """Finds a slot for every committed token, by sending the youngest sequences back to the queue."""
         for sequence in list(self.running):
@@ -57,7 +84,5 @@ class Roster:
     def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.free_lanes.append(sequence.lane)
-        self.free_pages.extend(reversed(sequence.pages))
-        sequence.pages = []
-        sequence.pages_sent = sequence.drafter_sent = sequence.drafter_pages_sent = 0
-        sequence.rewind(0)
+        self.free_pages.extend(reversed(sequence.pages + sequence.scratch_pages))
+        sequence.reset()

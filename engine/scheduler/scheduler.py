@@ -8,14 +8,19 @@ import math
 from collections import abc
 from typing import NamedTuple
 
+from engine.scheduler.choosing import Choice, choose
+from engine.scheduler.cursor import take_moves
 from engine.scheduler.roster import Roster
-from engine.scheduler.sequence import Finish, Request, Sequence, Token, Update
+from engine.scheduler.sequence import DROPPED, Finish, Request, Sequence, Token, Update
 from engine.scheduler.tally import Tally
+from engine.scheduler.tree import Node
 from engine.speculation import controller
-from engine.speculation.controller import Load
+from engine.speculation.controller import Load, Traffic
 from engine.speculation.costs import Costs
-from engine.speculation.proposer import Draft
-from engine.window import MAX_DRAFT_DEPTH, MAX_ROWS, PREFILL_BUCKETS, Answer, Reply, Segment, Window
+from engine.speculation.memory import Memories
+from engine.speculation.proposer import Opinion
+from engine.window import MAX_DRAFT_DEPTH, MAX_ROWS, PREFILL_BUCKETS, Answer, Notice, Reply, Segment, Window
+from models.limits import RUNNERS_UP
 
 MTP_RETRY = 8  # A head that does not pay is still asked once in this many trips.
 
@@ -24,7 +29,7 @@ class Share(NamedTuple):
     """One sequence's rows in a window in flight."""
 
     sequence: Sequence
-    generation: int
+    nodes: list[Node]  # Of its sampled rows.
     trips: int  # The length of the chain of decode windows that this one ends.
     segment: Segment
 
@@ -34,8 +39,9 @@ class Flight(NamedTuple):
     shares: list[Share]
     sent_at: float
     alone: bool  # The pipeline was empty.
-    rows: int
-    context: int
+    load: Load
+    latency: float
+    busy: float
 
 
 class Scheduler:
@@ -43,176 +49,196 @@ class Scheduler:
         self, lanes: int, pages: int, costs: Costs, clock: abc.Callable[[], float], tally: Tally, rows: int = MAX_ROWS
     ) -> None:
         """`rows` is the widest window that a prompt may fill."""
-        self._rows = rows
         self.roster, self.costs, self.clock = Roster(lanes, pages), costs, clock
         self.flights: collections.deque[Flight] = collections.deque()
-        self._tally = tally
+        self._rows, self._tally, self._memories = rows, tally, Memories()
+        self._due = 0.0  # When the newest window's reply is expected.
         self._sequences: dict[Request, Sequence] = {}
 
     def submit(self, request: Request) -> None:
-        self._sequences[request] = Sequence(request, self._tally.conflicts)
+        self._sequences[request] = Sequence(request, self._memories.of(request.tenant), self._tally.conflicts)
         self.roster.waiting.append(self._sequences[request])
 
     def cancel(self, request: Request) -> None:
         if sequence := self._sequences.pop(request, None):
             self.roster.remove(sequence)
+            sequence.proposer.remember(sequence.tokens[len(request.prompt) :])
 
     @property
     def slack(self) -> float:
         """Seconds of work that the pipeline could take before the next window would have to queue."""
-        if not self.flights:
-            return math.inf
-        busy = sum(self.costs.occupancy(flight.rows, flight.context) for flight in self.flights)
-        return self.costs.latency(self.flights[0].rows, self.flights[0].context) - busy
+        return self.flights[0].latency - sum(flight.busy for flight in self.flights) if self.flights else math.inf
+
+    def notice(self) -> Notice | None:
+        """The rows in flight that have become stale since the last call."""
+        stale = []
+        for sequence in {share.sequence for flight in self.flights for share in flight.shares if share.sequence.stale}:
+            stale += [row for row in sequence.stale if row[0] >= self.flights[0].window.id]
+            sequence.stale = []
+        self._tally.stale_rows += len(stale)
+        return Notice([window for window, _ in stale], [slot for _, slot in stale]) if stale else None
 
     def next_window(self) -> Window | None:
         """The window to send now, if there is one."""
         self.roster.make_room()
         self.roster.admit()
-        slack = self.slack
-        decoding = [sequence for sequence in self.roster.running if sequence.decoding]
-        # A full pipeline holds rows back, so that they share the next window instead of queueing apart.
-        shares = self._lead(decoding) if slack > 0 else []
-        free = MAX_ROWS - sum(len(share.segment.tokens) for share in shares)
+        slack, now, running, number = self.slack, self.clock(), self.roster.running, self._tally.windows + 1
+        choice = choose(self.costs, running, self._traffic(), slack, now)
+        shares = [self._take(sequence, number, choice) for sequence in running if sequence in choice.drafts]
+        free = MAX_ROWS - sum(len(share.segment.tokens) for share in shares if share)
         # Rows past MAX_ROWS are for prompts alone, and few while others wait for their next token.
-        wider = (min(self._rows, PREFILL_BUCKETS[0]) if decoding else self._rows) - MAX_ROWS
-        leaders = {share.sequence for share in shares}
-        for sequence in self.roster.running:
-            if sequence in leaders:
-                continue
-            if sequence.decoding:
-                share = None if sequence.unsent else self._follow(sequence, free, slack, len(decoding))
-            else:
-                extra = min(wider, sequence.unsent - 1) if free and slack > 0 and sequence.unsent else 0
-                share = self._take(sequence, min(free + extra, sequence.unsent), []) if slack > 0 else None
-                free, wider = free + extra, wider - extra
-            if share:
-                shares.append(share)
-                free -= len(share.segment.tokens)
-        if not shares:
+        crowded = any(sequence.decoding for sequence in running)
+        wider = (min(self._rows, PREFILL_BUCKETS[0]) if crowded else self._rows) - MAX_ROWS
+        for sequence in running:
+            if free and slack > 0 and sequence.unsent and not sequence.decoding:
+                extra = min(wider, sequence.unsent - 1)
+                count = min(free + extra, sequence.unsent)
+                shares.append(self._take(sequence, number, choice, count))
+                free, wider = free + extra - count, wider - extra
+        if not (taken := [share for share in shares if share]):
             return None
-        self._tally.windows += 1
-        window = Window(self._tally.windows, [share.segment for share in shares])
-        self.flights.append(Flight(window, shares, self.clock(), not self.flights, window.rows, window.context))
+        self._tally.windows = number
+        window = Window(
+            number, [share.segment for share in taken], *take_moves(share.sequence.stages for share in taken)
+        )
+        load = Load(window.rows, window.context, choice.load.tokens)
+        flight = Flight(
+            window, taken, now, not self.flights, load, self.costs.latency(*load[:2]), self.costs.occupancy(*load[:2])
+        )
+        due = now + flight.latency
+        if self.flights:
+            due = max(due, self._due + flight.busy)
+        for share in taken:
+            for node in share.nodes:
+                node.due = due
+        self._due = due
+        self.flights.append(flight)
         return window
 
     def on_reply(self, reply: Reply, arrived: float) -> list[Update]:
         flight = self.flights.popleft()
         assert reply.id == flight.window.id, "stages run windows in the order sent"
         self.costs.observe(flight.window, reply, arrived - flight.sent_at if flight.alone else None)
-        pairs = zip(flight.shares, reply.answers, strict=True)
-        return [self._settle(share, answer) for share, answer in pairs if share.generation == share.sequence.generation]
+        updates = (self._settle(share, answer) for share, answer in zip(flight.shares, reply.answers, strict=True))
+        return [update for update in updates if update]
 
-    def _lead(self, decoding: list[Sequence]) -> list[Share]:
-        """A row for each sequence's newest token, and the drafts that pay."""
-        leaders = [sequence for sequence in decoding if sequence.unsent][:MAX_ROWS]
-        load = Load(len(leaders), sum(sequence.sent for sequence in leaders), len(leaders))
-        shares = []
-        for sequence in leaders:
-            drafts = self._housed(sequence, MAX_ROWS - load.rows)
-            if sequence.policy.fixed_window:
-                fuller = load._replace(rows=load.rows + len(drafts))
-            else:
-                fuller = controller.lead(self.costs, load, sequence.sent, [draft.chance for draft in drafts])
-            shares.append(self._take(sequence, 1, drafts[: fuller.rows - load.rows]))
-            load = fuller
-        return [share for share in shares if share]
+    def _traffic(self) -> Traffic:
+        if not self.flights:
+            return Traffic()
+        live = [
+            flight
+            for flight in self.flights
+            if any(flight.window.id in share.sequence.unanswered for share in flight.shares)
+        ]
+        latency = sum(flight.latency for flight in live) / len(live) if live else 1.0
+        return Traffic(sum(flight.busy for flight in live), sum(flight.load.tokens for flight in live), latency)
 
-    def _follow(self, sequence: Sequence, free: int, slack: float, crowd: int) -> Share | None:
-        """More drafts, behind a window that has not been answered."""
-        policy = sequence.policy
-        # A fixed window may overfill the pipeline, but not while that keeps another request's rows out.
-        forced = policy.fixed_window and not any(other.unsent for other in self.roster.running)
-        if sequence.in_flight >= policy.max_in_flight or (slack <= 0 and not forced):
+    def _take(self, sequence: Sequence, window: int, choice: Choice, prompt_rows: int = 0) -> Share | None:
+        """Marks as sent some of its prompt, or else its newest token and the drafts chosen for it."""
+        start, root, decoding = sequence.stages.sent, sequence.tree.root, sequence.decoding
+        committed = sequence.tokens[start : start + (prompt_rows or sequence.unsent)]
+        drafts = [node for node in choice.drafts.get(sequence, ()) if self.roster.house(sequence, node)]
+        if not committed and not drafts:
             return None
-        drafts = self._housed(sequence, free)
-        if not policy.fixed_window:
-            chances = [draft.chance for draft in drafts]
-            drafts = drafts[: controller.follow(self.costs, sequence.sent, chances, sequence.reach, slack, crowd)]
-        return self._take(sequence, 0, drafts)
-
-    def _housed(self, sequence: Sequence, most: int) -> list[Draft]:
-        """Its next drafts, as far as free pages go: no one is pre-empted for a guess."""
-        drafts, start = sequence.drafts()[:most], len(sequence.tokens) + len(sequence.ahead)
-        return drafts[: self.roster.capacity(sequence) - start]
-
-    def _take(self, sequence: Sequence, committed: int, drafts: list[Draft]) -> Share | None:
-        """Marks as sent the next `committed` tokens and then these drafts."""
-        start, decoding = sequence.sent, sequence.decoding
-        if not (tokens := sequence.tokens[start : start + committed] + [draft.token for draft in drafts]):
-            return None
-        sequence.sent += len(tokens)
-        self.roster.grow(sequence, sequence.sent)
-        sequence.proposer.read(sequence.tokens, start + committed)
-        sampled = len(tokens) if decoding else int(not sequence.unsent)
-        depth, floor = self._mtp_order(sequence, drafts) if sampled and sequence.policy.uses_mtp else (0, 0.0)
-        segment = Segment.chain(
-            sequence.lane,
-            tokens,
-            start,
-            sequence.pages,
-            sampled=sampled,
-            first_page=sequence.pages_sent,
-            pages=sequence.pages[sequence.pages_sent :],
-            settings=None if start else sequence.request.settings,
+        sequence.read(start + len(committed))
+        nodes = [root] * (bool(committed) and len(committed) == sequence.unsent) + drafts
+        depth, floor = self._mtp_order(sequence, choice.load) if nodes and sequence.policy.uses_mtp else (0, 0.0)
+        segment = sequence.stages.segment(
+            *(sequence.lane, sequence.pages, committed, drafts, sequence.request.settings),
+            sampled=len(nodes),
             draft_depth=depth,
             draft_floor=floor,
-            draft_on_reject_only=bool(drafts) and sequence.proposer.outguesses_model(drafts[-1]),
+            settled=[node.slot for node in drafts if depth and self._is_settled(sequence, node, drafts)],
             follows=not committed,
+            wants_runners=sequence.proposer.recycles,
             wants_states=sequence.request.wants_states,
         )
-        sequence.pages_sent = len(sequence.pages)
-        sequence.ahead.extend(drafts)
-        sequence.in_flight += 1
+        for node, slot in zip(reversed(nodes), reversed(segment.slots), strict=False):
+            node.window, node.sent_slot, node.depth = window, slot, node.position - root.position
+        if nodes:
+            sequence.unanswered[window] = len(nodes)
         sequence.drafted += len(drafts)
         if sequence.started is None:
             sequence.started = self.clock()
-        for draft in drafts:
-            self._tally.sent(draft)
-        return Share(sequence, sequence.generation, sequence.trips + decoding, segment)
+        for node in drafts:
+            self._tally.sent(node)
+        return Share(sequence, nodes, sequence.trips + decoding, segment)
 
-    def _mtp_order(self, sequence: Sequence, drafts: list[Draft]) -> tuple[int, float]:
+    def _is_settled(self, sequence: Sequence, node: Node, drafts: list[Node]) -> bool:
+        """Whether the node is a tip after which a match is likelier to be right than the MTP head."""
+        if any(child in drafts for child in node.children.values()):
+            return False
+        options = sequence.tree.options(node)
+        return bool(options) and options[0].source != "mtp" and options[0].chance > max(sequence.proposer.skill, 0.5)
+
+    def _mtp_order(self, sequence: Sequence, load: Load) -> tuple[int, float]:
         """How deep the last stage should draft, and the confidence at which another step stops paying."""
         depth = min(sequence.policy.window, MAX_DRAFT_DEPTH)
         if sequence.policy.fixed_window:
             return depth, 0.0
-        crowd = min(len(self.roster.running), MAX_ROWS - 1)
-        # Time is dearer while long drafts are landing.
-        load = Load(crowd, crowd * sequence.sent, crowd).extended(
-            sequence.sent, [d.chance for d in drafts][: MAX_ROWS - crowd]
+        position, crowd = len(sequence.tokens), len(self.roster.running)
+        load = load if load.rows else Load().plus(position, 1)
+        floor = controller.break_even(self.costs, load, position, self.costs.mtp_step / crowd) / max(
+            sequence.proposer.skill, 1e-3
         )
-        needed = controller.break_even(self.costs, load, sequence.sent, self.costs.mtp_step / crowd)
-        floor = needed / max(sequence.proposer.model_chance, 1e-3)
         return depth if floor < 1 else int(sequence.trips % MTP_RETRY == 0), min(floor, 1.0)
 
-    def _settle(self, share: Share, answer: Answer) -> Update:
-        """Commits the model's tokens for as long as the rows that they follow were right."""
+    def _settle(self, share: Share, answer: Answer) -> Update | None:
+        """Gives each row its answer, and commits the model's tokens for as long as the root has one."""
         sequence, request = share.sequence, share.sequence.request
-        sequence.in_flight -= 1
-        sequence.trips = max(sequence.trips, share.trips)
-        tokens: list[Token] = []
-        finish: Finish | None = None
-        width = len(answer.top_tokens) // max(len(answer.tokens), 1)
-        for row, (token, logprob) in enumerate(zip(answer.tokens, answer.logprobs, strict=True)):
-            if math.isnan(logprob):
-                finish = "non-finite"
-                break
-            if draft := sequence.commit(token):
-                self._tally.judged(draft, draft.token == token)
-            top = slice(row * width, (row + 1) * width)
-            source = draft.source if draft and draft.token == token else None
-            tokens.append(
-                Token(token, source, logprob, [*zip(answer.top_tokens[top], answer.top_logprobs[top], strict=True)])
-            )
-            finish = (
-                "stop" if token in request.stop_tokens else "length" if len(sequence.tokens) >= sequence.limit else None
-            )
-            if finish or not source:
-                break
+        nodes = share.nodes
+        if answer.pruned:
+            by_slot = dict(zip(reversed(share.segment.slots), reversed(nodes), strict=False))
+            nodes = [by_slot[slot] for slot in answer.slots]
+            self._tally.skipped_rows += len(share.nodes) - len(nodes)
+        if request not in self._sequences or (share.nodes and all(node.sent_slot == DROPPED for node in share.nodes)):
+            return None
+        sequence.trips, width = max(sequence.trips, share.trips), len(answer.top_tokens) // max(len(nodes), 1)
+        for row, node in enumerate(nodes):
+            if node.sent_slot != DROPPED:
+                top = slice(row * width, (row + 1) * width)
+                tops = [*zip(answer.top_tokens[top], answer.top_logprobs[top], strict=True)]
+                node.answer = Token(answer.tokens[row], None, answer.logprobs[row], tops)
+                sequence.answered(node)
+        if answer.runners:
+            liked = opinions(answer.tokens, answer.confidences, answer.runners, answer.runner_confidences)
+            for node, opinion in zip(nodes, liked, strict=True):
+                sequence.proposer.recycle(node.token, opinion)
+        tokens, finish = self._commit(sequence)
         if finish:
             self.cancel(request)
-        elif answer.drafts:
-            sequence.proposer.hear(answer.drafts, answer.draft_confidences)
+        elif tokens:
+            sequence.straighten()
+            node = sequence.tree.root
+            for depth, opinion in enumerate(
+                opinions(answer.drafts, answer.draft_confidences, answer.draft_runners, answer.draft_runner_confidences)
+            ):
+                sequence.tree.hear(node, opinion._replace(chained=depth > 0))
+                node = sequence.tree.child(node, opinion.tokens[0])
         assert sequence.started is not None
         states = share.segment.positions[0] * len(answer.states) // len(share.segment.tokens), answer.states
         return Update(request, tokens, finish, sequence.started, sequence.drafted, sequence.trips, states)
+
+    def _commit(self, sequence: Sequence) -> tuple[list[Token], Finish | None]:
+        tokens: list[Token] = []
+        while token := (parent := sequence.tree.root).answer:
+            if math.isnan(token.logprob):
+                return tokens, "non-finite"
+            for child in parent.children.values():
+                if child.window:
+                    self._tally.judged(child, child.token == token.id)
+            root = sequence.commit(token.id)
+            tokens.append(token._replace(source=root.source) if root.window else token)
+            if token.id in sequence.request.stop_tokens:
+                return tokens, "stop"
+            if len(sequence.tokens) >= sequence.limit:
+                return tokens, "length"
+        return tokens, None
+
+
+def opinions(
+    tokens: abc.Sequence[int], confidences: abc.Sequence[float], runners: abc.Sequence[int], shares: abc.Sequence[float]
+) -> abc.Iterator[Opinion]:
+    for row, (token, confidence) in enumerate(zip(tokens, confidences, strict=True)):
+        own = slice(row * RUNNERS_UP, (row + 1) * RUNNERS_UP)
+        yield Opinion([token, *runners[own]], [confidence, *shares[own]])

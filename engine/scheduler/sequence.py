@@ -2,17 +2,19 @@
 
 import collections
 import dataclasses
-import itertools
-import math
 from collections import abc
 from typing import Literal, NamedTuple
 
+from engine.scheduler.cursor import Cursor
+from engine.scheduler.tree import Node, Tree
+from engine.speculation.memory import Memory
+from engine.speculation.odds import Source
 from engine.speculation.policy import Policy
-from engine.speculation.proposer import Conflicts, Draft, Proposer, Source
-from engine.window import LaneSettings
+from engine.speculation.proposer import LEAD_IN, Conflicts, Proposer
+from engine.window import LaneSettings, home_slot
 
 Finish = Literal["stop", "length", "non-finite"]
-HOPELESS = 0.01  # No pipeline makes a draft below this chance pay.
+DROPPED = -1  # The `sent_slot` of a node that has been cut off.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,6 +25,8 @@ class Request:
     settings: LaneSettings
     policy: Policy
     wants_states: bool = False
+    tenant: abc.Hashable = None  # Nothing that is remembered crosses from one to another.
+    prediction: abc.Sequence[int] = ()  # What the client expects the reply to be.
 
 
 class Token(NamedTuple):
@@ -46,67 +50,95 @@ class Update:
 
 
 class Sequence:
-    """Rows have been sent for the first `sent` positions of `tokens` followed by `ahead`."""
+    """Its committed tokens, the tree of guesses after them, and the slots that hold both."""
 
-    def __init__(self, request: Request, conflicts: Conflicts) -> None:
+    def __init__(self, request: Request, memory: Memory, conflicts: Conflicts) -> None:
         self.request, self.policy = request, request.policy
-        self.tokens = list(request.prompt)  # Committed.
-        self.ahead: collections.deque[Draft] = collections.deque()  # In flight, and not yet judged.
+        self.tokens = list(request.prompt)
         self.limit = len(request.prompt) + request.max_tokens
-        self.proposer = Proposer(request.policy, conflicts)
+        predicted = [*request.prompt[-LEAD_IN:], *request.prediction] if request.prediction else ()
+        self.proposer = Proposer(request.policy, memory, conflicts, predicted)
+        self.tree = Tree(
+            Node(self.tokens[-1], len(self.tokens) - 1, ()), self.proposer, self.limit - 1
+        )  # The last needs no row.
         self.lane = 0
         self.pages: list[int] = []
-        self.sent = self.pages_sent = 0
-        self.drafter_sent = self.drafter_pages_sent = 0  # The same, for the draft model's own cache.
-        self.generation = 0  # Raising it makes every row in flight stale.
-        self.in_flight = 0  # Windows of this generation.
+        self.scratch_pages: list[int] = []
+        self.scratch: list[int] = []  # Their free slots.
+        self.stages, self.drafter = Cursor(), Cursor()
+        self.unanswered: collections.Counter[int] = collections.Counter()  # Rows that may be right, by window.
+        self.stale: list[tuple[int, int]] = []  # The window and slot of rows in flight that cannot.
         self.started: float | None = None
         self.drafted = self.trips = 0
 
     @property
     def unsent(self) -> int:
         """Committed tokens that have no row yet."""
-        return max(len(self.tokens) - self.sent, 0)
+        return len(self.tokens) - self.stages.sent
 
     @property
     def decoding(self) -> bool:
         """Past its first token, and not rebuilding its KV."""
         return len(self.tokens) > len(self.request.prompt) and self.unsent <= 1
 
-    @property
-    def reach(self) -> float:
-        """The chance that every draft in flight is right."""
-        return math.prod(draft.chance for draft in self.ahead)
+    def read(self, end: int) -> None:
+        """Lets the proposer catch up with the prompt, a chunk at a time."""
+        self.proposer.read(self.tokens, end)
+        if end == len(self.tokens) == len(self.request.prompt):
+            self.tree.root.matches = self.proposer.matches_after(self.tokens)
 
-    @property
-    def room(self) -> int:
-        """The most drafts for the next window. The last token allowed needs no row."""
-        return max(0, min(self.policy.window, self.limit - 1 - len(self.tokens) - len(self.ahead)))
-
-    def drafts(self) -> list[Draft]:
-        """What could be sent next."""
-        chain, reach = [], 1.0
-        for draft in itertools.islice(self.proposer.propose(self.ahead), self.room):
-            reach *= draft.chance
-            if reach < HOPELESS and not self.policy.fixed_window:
-                break
-            chain.append(draft)
-        return chain
-
-    def commit(self, token: int) -> Draft | None:
-        """Appends the model's token, and returns the draft that had been sent in its place."""
-        line = self.proposer.line
-        if not line or line[0].token != token:
-            self.drafter_sent = min(self.drafter_sent, len(self.tokens))
-        self.proposer.commit(token)
+    def commit(self, token: int) -> Node:
+        """Appends the model's token, which becomes the root, and cuts off every other guess."""
+        old, root = self.tree.root, self.tree.child(self.tree.root, token)
+        for loser in old.children.values():
+            if loser is not root:
+                self._drop(loser)
+        root.matches, root.parent = self.proposer.commit(old.token, old.matches, old.opinion, token), None
+        if root.away:
+            self._bring_home(root)
+        self.stages.sent += bool(root.window)
+        self.drafter.sent += root.drafted
         self.tokens.append(token)
-        draft = self.ahead.popleft() if self.ahead else None
-        if draft and draft.token != token:
-            self.rewind(len(self.tokens) - 1)
-        return draft
+        self.tree.root = root
+        return root
 
-    def rewind(self, position: int) -> None:
-        """Gives up the rows from `position` on. No stage is told: later rows overwrite them."""
-        self.sent, self.in_flight = position, 0
-        self.ahead.clear()
-        self.generation += 1
+    def straighten(self) -> None:
+        """Once a branch has won, its likeliest guesses take the home slots that the losers left."""
+        node = self.tree.root
+        while housed := [child for child in node.children.values() if child.slot is not None]:
+            node = min(housed, key=lambda child: (child.away > 0, -child.chance))
+            if node.away:
+                self._bring_home(node)
+
+    def reset(self) -> None:
+        """Forgets all that any cache holds. No stage need be told: later rows overwrite it."""
+        old = self.tree.root
+        self._drop(old)
+        self.tree.root = Node(old.token, old.position, old.matches)
+        self.pages, self.scratch_pages, self.scratch = [], [], []
+        self.stages, self.drafter = Cursor(), Cursor()
+
+    def _bring_home(self, node: Node) -> None:
+        assert node.slot is not None
+        move = node.slot, home_slot(self.pages, node.position)
+        for cursor, computed in (self.stages, node.window), (self.drafter, node.drafted):
+            if computed:
+                cursor.moves.append(move)
+        self.scratch.append(node.slot)
+        node.slot = move[1]
+        for descendant in node.subtree():
+            descendant.away -= descendant.away > 0
+
+    def _drop(self, top: Node) -> None:
+        for node in top.subtree():
+            if node.away and node.slot is not None:
+                self.scratch.append(node.slot)
+            if node.window and not node.answer:
+                self.answered(node)
+                self.stale.append((node.window, node.sent_slot))
+            node.sent_slot = DROPPED
+
+    def answered(self, node: Node) -> None:
+        self.unanswered[node.window] -= 1
+        if not self.unanswered[node.window]:
+            del self.unanswered[node.window]

@@ -10,7 +10,7 @@ from engine.window import MAX_ROWS
 Strategy = Literal["auto", "off", "ngram", "mtp", "mtp-ngram", "draft"]
 Location = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
 
-DEFAULTS = {"window": 31, "fixed_window": False, "max_in_flight": 4, "ngram_size": 32, "ngram_min_match": 1}
+DEFAULTS = {"window": MAX_ROWS - 1, "fixed_window": False, "max_in_flight": 8, "ngram_size": 32, "ngram_min_match": 1}
 _WINDOW, _NGRAM = {"window", "fixed_window"}, {"max_in_flight", "ngram_size", "ngram_min_match"}
 KNOBS: dict[Strategy, set[str]] = {
     "auto": _WINDOW | _NGRAM | {"mtp_head", "draft_model"},

@@ -1,16 +1,29 @@
-"""How many drafts are worth sending. A row goes when it raises the expected tokens per second.
+"""Which rows are worth sending: those whose expected tokens outweigh the time that they take.
 
-A *leading* window starts with a sequence's last committed token, and its drafts only lengthen a trip
-that is made anyway. A *following* window holds drafts alone, and is wasted unless all before it are right.
+Candidates come likeliest first, from every sequence at once, so a window's width, its branching and
+its sharing among requests are all one choice: how many to take.
+
+A *leading* window carries a newest committed token, so its drafts only lengthen a trip that is made
+anyway. A *following* window holds drafts alone, behind windows that have not been answered.
 """
 
-import itertools
-import operator
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from engine.speculation.costs import Costs
 from engine.window import MAX_ROWS
+
+PATIENCE = 8  # Unlikely candidates in a row that bring no gain, after which none will.
+SLACK_PRICE = 0.1  # Slack is an estimate, so even time within it is charged this much.
+
+
+class Candidate(Protocol):
+    @property
+    def position(self) -> int: ...
+
+    @property
+    def worth(self) -> float:
+        """The tokens that sending it now is expected to bring a trip sooner."""
 
 
 class Load(NamedTuple):
@@ -20,50 +33,62 @@ class Load(NamedTuple):
     context: int = 0
     tokens: float = 0.0  # That it is expected to commit.
 
-    def plus(self, position: int, chance: float) -> "Load":
-        return Load(self.rows + 1, self.context + position, self.tokens + chance)
-
-    def extended(self, position: int, chances: Iterable[float]) -> "Load":
-        """With a whole chain of drafts added."""
-        reaches = list(itertools.accumulate(chances, operator.mul))
-        return Load(self.rows + len(reaches), self.context + position * len(reaches), self.tokens + sum(reaches))
+    def plus(self, position: int, tokens: float) -> "Load":
+        return Load(self.rows + 1, self.context + position, self.tokens + tokens)
 
 
-def rate(costs: Costs, load: Load) -> float:
-    return load.tokens / costs.latency(load.rows, load.context)
+class Traffic(NamedTuple):
+    """What is in flight already."""
+
+    busy: float = 0.0  # Seconds of the slowest machine or link.
+    tokens: float = 0.0  # That its windows are expected to commit.
+    latency: float = 1.0  # Theirs, on average.
 
 
-def lead(costs: Costs, load: Load, position: int, chances: Sequence[float]) -> Load:
-    """The window with the best number of these drafts added."""
-    best, best_rate, reach = load, rate(costs, load), 1.0
-    for chance in chances[: MAX_ROWS - load.rows]:
-        reach *= chance
-        load = load.plus(position, reach)
-        if (now := rate(costs, load)) > best_rate:
+QUIET = Traffic()
+
+
+def rate(costs: Costs, load: Load, traffic: Traffic = QUIET) -> float:
+    """The pipeline's tokens per second, if windows like this one and those in flight went round for ever.
+
+    A window's cycle is its own trip or, once the bottleneck is full, the time that all of them take there.
+    """
+    latency, busy = costs.latency(load.rows, load.context), costs.occupancy(load.rows, load.context)
+    if not traffic.busy:
+        return load.tokens / latency
+    own = latency + _larger(latency, busy + traffic.busy) - _larger(latency, busy)
+    return load.tokens / own + traffic.tokens / _larger(traffic.latency, busy + traffic.busy)
+
+
+def lead(costs: Costs, load: Load, candidates: Iterable[Candidate], traffic: Traffic = QUIET) -> Load:
+    """The window with the best number of these added."""
+    best, best_rate = load, rate(costs, load, traffic)
+    for candidate in candidates:
+        if load.rows >= MAX_ROWS or (load.rows - best.rows >= PATIENCE and candidate.worth < 0.5):
+            break
+        load = load.plus(candidate.position, candidate.worth)
+        if (now := rate(costs, load, traffic)) > best_rate:
             best, best_rate = load, now
     return best
 
 
-def follow(costs: Costs, position: int, chances: Sequence[float], reach: float, slack: float, crowd: int) -> int:
-    """How many of these drafts to send behind those in flight, which are all right with chance `reach`.
+def follow(
+    costs: Costs, candidates: Sequence[Candidate], useful: Sequence[float], slack: float, price: float
+) -> tuple[Load, float]:
+    """The best following window of these, which may be empty, and the tokens that it gains.
 
-    The first `slack` seconds of the pipeline's time would be idle; any more delays the correction.
-    Time is priced at the rate that waiting for the reply would give each of the `crowd` decoding sequences.
+    With its first n + 1 rows it holds a right one with chance `useful[n]`. Otherwise it delays a
+    correction, by all that does not fit in the `slack` seconds that the pipeline would be idle.
+    A second is worth `price` tokens.
     """
-    if not chances:
-        return 0
-    price = crowd * rate(costs, lead(costs, Load().plus(position, 1), position, chances[1:]))
-    useful, load, best, best_gain = reach * chances[0], Load(), 0, 0.0
-    for chance in chances:
-        reach *= chance
-        load = load.plus(position, reach)
+    load, best, best_gain = Load(), Load(), 0.0
+    for candidate, chance in zip(candidates, useful, strict=True):
+        load = load.plus(candidate.position, candidate.worth)
         busy = costs.occupancy(load.rows, load.context)
-        # Slack is an estimate, so even time within it is charged a little.
-        wasted = max(busy - slack, 0.25 * busy)
-        gain = load.tokens - price * (useful * busy + (1 - useful) * wasted)
+        gain = load.tokens - price * (chance * busy + (1 - chance) * max(busy - slack, SLACK_PRICE * busy))
         if gain > best_gain:
-            best, best_gain = load.rows, gain
-    return best
+            best, best_gain = load, gain
+    return best, best_gain
 
 
 def break_even(costs: Costs, load: Load, position: int, seconds: float) -> float:
@@ -72,3 +97,8 @@ def break_even(costs: Costs, load: Load, position: int, seconds: float) -> float
     return rate(costs, load) * (
         seconds + costs.latency(more.rows, more.context) - costs.latency(load.rows, load.context)
     )
+
+
+def _larger(a: float, b: float) -> float:
+    """A soft maximum: windows begin to meet before the bottleneck is quite full."""
+    return float((a**6 + b**6) ** (1 / 6))

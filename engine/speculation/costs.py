@@ -2,17 +2,22 @@
 
 import collections
 import dataclasses
+import itertools
 import random
+import statistics
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from engine.window import MAX_ROWS, LaneSettings, Reply, Segment, Window, pages_for
 
-WIDTHS = (1, 4, 8, 16, 32, MAX_ROWS)
+WIDTHS = (1, 2, 4, 8, 16, 32, MAX_ROWS)
 FAR_WIDTH, FAR_POSITION = 16, 2048  # The probe that prices attention.
 REPEATS = 2
 LEARNING_RATE = 0.2
+SHAPE_RATE = 0.05  # Slower for one width's own cost than for all together, which is where a machine's noise shows.
+TRIPS, LATEST = 24, 3  # The link's bandwidth is fitted to so many timed trips, and its delay to the last few.
+_OCTAVES = np.log2(np.maximum(np.arange(MAX_ROWS + 1), 1))
 
 
 @dataclasses.dataclass
@@ -26,6 +31,10 @@ class Costs:
     busiest: float = 1.0  # The share of the compute that falls on the busiest machine.
     mtp_step: float = 0.0
     scale: float = 1.0  # Compute lately, over compute at start-up.
+    machines: Sequence[str] = ()  # Each stage's cores.
+    _trips: collections.deque[tuple[int, float]] = dataclasses.field(
+        default_factory=lambda: collections.deque(maxlen=TRIPS)
+    )
 
     def compute(self, rows: int, context: int) -> float:
         by_rows = self.by_rows[rows] if rows <= MAX_ROWS else self.by_rows[MAX_ROWS] * rows / MAX_ROWS
@@ -42,12 +51,31 @@ class Costs:
     def observe(self, window: Window, reply: Reply, trip: float | None) -> None:
         """`trip` is given if the window had the pipeline to itself."""
         rows, compute = window.rows, sum(reply.seconds)
+        if any(answer.pruned for answer in reply.answers):
+            return
         if all(segment.sampled == len(segment.tokens) for segment in window.segments):
-            self.scale = _nudged(self.scale, self.scale * compute / self.compute(rows, window.context))
+            surprise = _nudged(1.0, compute / self.compute(rows, window.context)) - 1
+            self.scale *= 1 + surprise
+            near = np.maximum(1 - np.abs(_OCTAVES - _OCTAVES[rows]), 0)
+            self.by_rows = _rising(self.by_rows * (1 + SHAPE_RATE / LEARNING_RATE * surprise * near)).tolist()
+            if len(self.machines) == len(reply.seconds):
+                self.busiest = _nudged(self.busiest, _busiest(self.machines, reply.seconds))
         if trip is not None:
-            self.link = _nudged(self.link, trip - compute - reply.draft_seconds - self.link_per_row * rows)
+            self._time_link(rows, max(trip - compute - reply.draft_seconds, 0.0))
         if steps := max(len(answer.drafts) for answer in reply.answers):
             self.mtp_step = _nudged(self.mtp_step, reply.draft_seconds / steps)
+
+    def _time_link(self, rows: int, seconds: float) -> None:
+        """Medians, so that one stall changes nothing and a new link is known after two trips."""
+        self._trips.append((rows, seconds))
+        # Neighbouring trips, so that a change of delay is not taken for one of bandwidth.
+        slopes = [(b - a) / (n - m) for (m, a), (n, b) in itertools.pairwise(self._trips) if abs(n - m) >= 2]
+        if len(slopes) >= LATEST:
+            self.link_per_row = max(statistics.median(slopes[-2 * LATEST - 1 :]), 0.0)
+        delays = [
+            seconds - self.link_per_row * rows for rows, seconds in itertools.islice(reversed(self._trips), LATEST)
+        ]
+        self.link = max(statistics.median([*delays, self.link, self.link][:LATEST]), 0.0)
 
 
 def measure(
@@ -73,13 +101,23 @@ def measure(
     by_rows = np.interp(range(MAX_ROWS + 1), widths, np.maximum(totals, 1e-6)).tolist()
     far = min(FAR_POSITION, max_context - FAR_WIDTH)
     per_context = (sum(probe(FAR_WIDTH, far)[0]) - by_rows[FAR_WIDTH]) / (FAR_WIDTH * far) if far >= 256 else 0.0
-    loads: collections.defaultdict[str, float] = collections.defaultdict(float)
-    for stages, _ in probes:
-        for machine, seconds in zip(machines, stages, strict=True):
-            loads[machine] += seconds
+    busiest = _busiest(machines, np.sum([stages for stages, _ in probes], axis=0).tolist())
     link = min(link for _, link in probes)
     link_per_row = (probes[-1][1] - link) / widths[-1]
-    return Costs(by_rows, max(per_context, 0.0), link, link_per_row, max(loads.values()) / sum(loads.values()))
+    return Costs(by_rows, max(per_context, 0.0), link, link_per_row, busiest, machines=machines)
+
+
+def _busiest(machines: Sequence[str], seconds: Sequence[float]) -> float:
+    loads: collections.defaultdict[str, float] = collections.defaultdict(float)
+    for machine, own in zip(machines, seconds, strict=True):
+        loads[machine] += own
+    return max(loads.values()) / max(sum(loads.values()), 1e-9)
+
+
+def _rising(values: np.ndarray) -> np.ndarray:
+    """More rows never cost less."""
+    rising: np.ndarray = (np.maximum.accumulate(values) + np.minimum.accumulate(values[::-1])[::-1]) / 2
+    return rising
 
 
 def _nudged(estimate: float, sample: float) -> float:

@@ -1,19 +1,58 @@
-"""How often each kind of guess has lately been right, in one sequence."""
+"""From the proposers' votes to each token's chance of being right, learnt from every committed token.
 
-from collections.abc import Hashable
+A vote gives a token odds against "none of these". The odds are corrected by weights for the vote's
+features, which gradient steps on the log-likelihood keep calibrated: a multinomial logistic model.
+"""
 
-PRIOR_WEIGHT = 4.0  # The prior counts as this many results.
-MEMORY = 0.98  # What is left of a kind's results after each new one.
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+Source = Literal["ngram", "history", "prediction", "recycled", "mtp", "draft"]
+LEARNING_RATE = 0.15
+LIMIT = 6.0  # Of a weight, so that no run of luck takes long to unlearn.
+SECOND_WITNESS = 1.5  # Proposers often err alike, so a further vote multiplies the odds by at most one more than this.
+
+
+class Vote(NamedTuple):
+    token: int
+    odds: float
+    source: Source
+    kind: Hashable  # Votes of one kind are right about equally often.
+
+
+class Option(NamedTuple):
+    token: int
+    chance: float  # Of being right if all before it are.
+    source: Source  # Of its first vote.
+    features: Sequence[Hashable]
 
 
 class Odds:
-    def __init__(self) -> None:
-        self._results: dict[Hashable, tuple[float, float]] = {}  # Hits, and trials.
+    def __init__(self, weights: Mapping[Hashable, float]) -> None:
+        self.weights = dict(weights)
 
-    def chance(self, kind: Hashable, prior: float) -> float:
-        hits, trials = self._results.get(kind, (0.0, 0.0))
-        return (hits + PRIOR_WEIGHT * prior) / (trials + PRIOR_WEIGHT)
+    def weigh(self, votes: Iterable[Vote]) -> list[Option]:
+        """Likeliest first."""
+        by_token: dict[int, list[Vote]] = {}
+        for vote in votes:
+            by_token.setdefault(vote.token, []).append(vote)
+        scored, weight = [], self.weights.get
+        for token, own in by_token.items():
+            best, *others = sorted(own, key=lambda vote: -vote.odds)
+            features, odds = [best.source, (best.source, best.kind)], best.odds
+            for other in others:
+                features.append((best.source, other.source))
+                odds *= 1 + min(other.odds, SECOND_WITNESS)
+            scored.append(
+                (odds * math.exp(sum([weight(feature, 0.0) for feature in features])), token, own[0].source, features)
+            )
+        total = 1 + sum([entry[0] for entry in scored])
+        scored.sort(key=lambda entry: -entry[0])
+        return [Option(token, odds / total, source, features) for odds, token, source, features in scored]
 
-    def record(self, kind: Hashable, hit: bool) -> None:
-        hits, trials = self._results.get(kind, (0.0, 0.0))
-        self._results[kind] = hits * MEMORY + hit, trials * MEMORY + 1
+    def learn(self, options: Iterable[Option], token: int) -> None:
+        for option in options:
+            step = LEARNING_RATE * ((option.token == token) - option.chance)
+            for feature in option.features:
+                self.weights[feature] = max(-LIMIT, min(self.weights.get(feature, 0.0) + step, LIMIT))

@@ -1,144 +1,112 @@
-"""One sequence's drafts: its n-gram matches and a model's guesses, merged into one chain.
+"""One sequence's guesses: what may follow any node of its tree, and how likely each is.
 
-Both are scored against every committed token, sent or not, so their chances stay calibrated even
-while the controller is sending nothing.
+Every source votes, and is scored against every committed token, sent or not. So the chances stay
+calibrated even while the controller is sending nothing.
 """
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from engine.speculation.odds import Odds
+from engine.speculation.memory import BREAK, Memory
+from engine.speculation.odds import Odds, Option, Source, Vote
 from engine.speculation.policy import Policy
-from engine.speculation.suffixes import Continuation, Match, SuffixIndex
+from engine.speculation.suffixes import Match, SuffixIndex
 
-Source = Literal["ngram", "mtp", "draft"]
-Conflicts = collections.Counter[
-    tuple[int, str]
-]  # By the match's length, rounded down to a power of two, and who was right.
+# By the match's length, rounded down to a power of two, and who was right.
+Conflicts = collections.Counter[tuple[int, str]]
+Matches = tuple[Match, ...]  # One for each of a proposer's indexes.
 
-CONTRADICTING = 0.7  # What is left, at first, of a model's chance when a match says otherwise.
-
-
-class Guess(NamedTuple):
-    """A token in the line that a model has followed past the committed ones."""
-
-    token: int
-    confidence: float | None  # None if the model was given the token.
-    chained: bool = False  # An MTP head guessed it from its own state, and not from the trunk's.
+TRUST = 0.9  # The share of a model's confidence that is believed at first.
+LEAD_IN = 8  # Tokens of the prompt that go before a prediction, so that its first token has a match.
+RECYCLED = 0.2  # The first odds of a token that the model was sure of, the last time that it followed this one.
+SKILL_MEMORY = 0.95
 
 
-class Draft(NamedTuple):
-    token: int
-    chance: float  # Of being right if all before it are.
-    source: Source
-    depth: int  # How far past the committed tokens it was when proposed, from 1.
-    match: Match  # The n-gram match that ends with it.
-    informed: bool  # A model has had its say at this position.
+class Opinion(NamedTuple):
+    """A model's likeliest next tokens, with their shares."""
+
+    tokens: Sequence[int]
+    confidences: Sequence[float]
+    chained: bool = False  # An MTP head formed it from its own state, and not from the trunk's.
 
 
 class Proposer:
-    def __init__(self, policy: Policy, conflicts: Conflicts) -> None:
-        self._policy, self._conflicts = policy, conflicts
-        self._index = SuffixIndex(policy.ngram_size)
-        self._odds = Odds()
+    def __init__(self, policy: Policy, memory: Memory, conflicts: Conflicts, prediction: Sequence[int] = ()) -> None:
+        """A `prediction` starts with the prompt's last LEAD_IN tokens."""
+        self._policy, self._memory, self._conflicts = policy, memory, conflicts
         self._model: Source = "mtp" if policy.uses_mtp else "draft"
-        self.line: collections.deque[Guess] = collections.deque()
-
-    @property
-    def model_chance(self) -> float:
-        """That the model's next guess, not yet made, will be right."""
-        return self._odds.chance("model", 0.5)
-
-    def outguesses_model(self, after: Draft) -> bool:
-        """Whether a match is likelier than a model to be right about the token that follows this draft."""
-        found = self._index.continuation(after.match)
-        return bool(
-            found and found.length >= self._policy.ngram_min_match and self._ngram_chance(found) > self.model_chance
-        )
+        self._odds, self._own = Odds(memory.weights), SuffixIndex(policy.ngram_size)
+        self._indexes: dict[Source, SuffixIndex] = {}
+        if policy.uses_ngrams:
+            self._indexes["ngram"] = self._own
+            if memory.replies.size:
+                self._indexes["history"] = memory.replies
+            if prediction:
+                self._indexes["prediction"] = predicted = SuffixIndex(policy.ngram_size)
+                for token in prediction:
+                    predicted.add(token)
+        self.recycles = policy.uses_ngrams and policy.ngram_min_match == 1
+        self.skill = 0.6  # How often the model's first guess has lately been right.
 
     def read(self, tokens: Sequence[int], end: int) -> None:
         """Catches up with the prompt, as far as `end`."""
-        if self._policy.uses_ngrams:
-            for token in tokens[self._index.size : end]:
-                self._index.add(token)
+        if self._indexes:
+            for token in tokens[self._own.size : end]:
+                self._own.add(token)
 
-    def commit(self, token: int) -> None:
-        found = None
-        if self._policy.uses_ngrams:
-            if found := self._index.continuation(self._index.match):
-                self._odds.record(_ngram_kind(found), found.token == token)
-            self._index.add(token)
-        if self.line:
-            guess = self.line.popleft()
-            if guess.confidence is not None:
-                self._odds.record(_model_kind(guess.confidence, guess.chained), guess.token == token)
-                if not guess.chained:
-                    self._odds.record("model", guess.token == token)
-                if found and found.token != guess.token and not guess.chained:
-                    self._odds.record("contradicting", guess.token == token)
-                    right = {found.token: "ngram", guess.token: self._model}.get(token, "neither")
-                    self._conflicts[1 << (found.length.bit_length() - 1), right] += 1
-            if guess.token != token:
-                self.line.clear()
+    def matches_after(self, tokens: Sequence[int]) -> Matches:
+        """Of the end of a text that has been read."""
+        matches = tuple(Match() for _ in self._indexes)
+        for token in tokens[-self._policy.ngram_size :]:
+            matches = self.advance(matches, token)
+        return matches
 
-    def hear(self, tokens: Iterable[int], confidences: Iterable[float]) -> None:
-        """Takes an MTP chain that starts right after the committed tokens."""
-        pairs = enumerate(zip(tokens, confidences, strict=True))
-        self.line = collections.deque(Guess(token, confidence, depth > 0) for depth, (token, confidence) in pairs)
+    def advance(self, matches: Matches, token: int) -> Matches:
+        return tuple(
+            [index.advance(match, token) for index, match in zip(self._indexes.values(), matches, strict=True)]
+        )
 
-    def shared(self, drafts: Iterable[Draft]) -> int:
-        """How many of these drafts, which follow the committed tokens, the model's line agrees with."""
-        count = 0
-        for guess, draft in zip(self.line, drafts, strict=False):
-            if guess.token != draft.token:
-                break
-            count += 1
-        return count
+    def options(self, token: int, matches: Matches, opinion: Opinion | None) -> list[Option]:
+        return self._odds.weigh(self._votes(token, matches, opinion))
 
-    def propose(self, ahead: Sequence[Draft]) -> Iterator[Draft]:
-        """The chain that continues the drafts in flight, for as long as anything has a guess."""
-        match, depth = ahead[-1].match if ahead else self._index.match, len(ahead)
-        on_line = self.shared(ahead) == depth
-        while True:
-            guess = self.line[depth] if on_line and depth < len(self.line) else None
-            if (choice := self._choose(self._index.continuation(match), guess)) is None:
-                return
-            token, chance, source = choice
-            match, depth = self._index.advance(match, token), depth + 1
-            yield Draft(token, chance, source, depth, match, informed=guess is not None)
-            on_line = guess is not None and guess.token == token
+    def commit(self, last: int, matches: Matches, opinion: Opinion | None, token: int) -> Matches:
+        """Learns from the token that followed the committed text, and returns the matches that end with it."""
+        self._odds.learn(self.options(last, matches, opinion), token)
+        if opinion and not opinion.chained:
+            self.skill = SKILL_MEMORY * self.skill + (1 - SKILL_MEMORY) * (opinion.tokens[0] == token)
+            found = self._own.followers(matches[0]) if matches else []
+            if found and found[0].token != opinion.tokens[0]:
+                right = {found[0].token: "ngram", opinion.tokens[0]: self._model}.get(token, "neither")
+                self._conflicts[1 << (found[0].length.bit_length() - 1), right] += 1
+        if self._indexes:
+            self._own.add(token)
+        return self.advance(matches, token)
 
-    def _ngram_chance(self, found: Continuation) -> float:
-        return self._odds.chance(_ngram_kind(found), _ngram_prior(found))
+    def recycle(self, token: int, opinion: Opinion) -> None:
+        """Takes the model's own likeliest tokens after a row, right or wrong, as guesses for when that token recurs."""
+        self._memory.successors[token] = opinion[:2]
 
-    def _choose(self, found: Continuation | None, guess: Guess | None) -> tuple[int, float, Source] | None:
-        options: list[tuple[int, float, Source]] = []
-        if guess and guess.confidence is not None:
-            kind = _model_kind(guess.confidence, guess.chained)
-            options.append((guess.token, self._odds.chance(kind, min(guess.confidence, 0.97)), self._model))
-        if found and found.length >= self._policy.ngram_min_match:
-            options.append((found.token, self._ngram_chance(found), "ngram"))
-        if len(options) < 2:
-            return options[0] if options else None
-        (guessed, model, _), (matched, ngram, _) = options
-        if guessed == matched:
-            # The two often err alike, so the weaker counts for half of an independent witness.
-            return guessed, 1 - (1 - max(model, ngram)) * (1 - min(model, ngram) / 2), self._model
-        # At most one is right, and the likelier goes.
-        # A model is surest of the usual word just where a match knows better, so it must earn the right to overrule.
-        model = min(model, self._odds.chance("contradicting", CONTRADICTING * model))
-        token, chance, source = (matched, ngram, options[1][2]) if ngram > model else (guessed, model, self._model)
-        return token, (chance - model * ngram) / (1 - model * ngram), source
+    def remember(self, reply: Sequence[int]) -> None:
+        self._memory.weights |= self._odds.weights
+        if self._indexes:
+            self._memory.add(reply)
 
-
-def _ngram_kind(found: Continuation) -> tuple[int, bool]:
-    return found.length if found.length < 4 else found.length.bit_length() + 1, found.unanimous
-
-
-def _ngram_prior(found: Continuation) -> float:
-    return found.length / (found.length + 2.0) if found.unanimous else found.length / (2 * found.length + 4.0)
-
-
-def _model_kind(confidence: float, chained: bool) -> tuple[str, int, bool]:
-    return "model", int(confidence * 4.999), chained
+    def _votes(self, last: int, matches: Matches, opinion: Opinion | None) -> Iterator[Vote]:
+        if opinion:
+            doubt = 1 - TRUST * min(sum(opinion.confidences), 1)
+            for rank, (token, confidence) in enumerate(zip(opinion.tokens, opinion.confidences, strict=True)):
+                if confidence > 0:
+                    kind = rank > 0, int(confidence * 3.999), opinion.chained
+                    yield Vote(token, TRUST * confidence / doubt, self._model, kind)
+        if self.recycles and not opinion and (seen := self._memory.successors.get(last)):
+            for rank, (token, confidence) in enumerate(zip(*seen, strict=True)):
+                yield Vote(token, RECYCLED * confidence**0.5, "recycled", rank > 0)
+        for (source, index), match in zip(self._indexes.items(), matches, strict=True):
+            followers = index.followers(match)
+            doubt = 1 - sum([follower.chance for follower in followers])
+            for rank, (token, length, chance) in enumerate(followers):
+                if token != BREAK and min(length, self._policy.ngram_size) >= self._policy.ngram_min_match:
+                    yield Vote(
+                        token, chance / doubt, source, (rank > 0, length if length < 4 else length.bit_length() + 1)
+                    )

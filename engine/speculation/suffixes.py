@@ -2,10 +2,15 @@
 
 This is a suffix automaton. A state stands for the substrings that end at the same places in the text.
 `length` is that of its longest, `link` leads to the state of their next shorter suffixes, and `next`
-holds the tokens that have followed them.
+holds the tokens that have followed them. `count` is how often they occur.
 """
 
+import itertools
 from typing import NamedTuple
+
+RECENT, OFFERED = 8, 3  # Of a suffix's followers, the commonest few among the latest are offered.
+LATEST = 0.5  # The latest follower counts as having occurred this much more often.
+SHORTER = 0.5  # Of what the longest suffix leaves to chance, the share that the next shorter one gets.
 
 
 class Match(NamedTuple):
@@ -15,16 +20,16 @@ class Match(NamedTuple):
     length: int = 0
 
 
-class Continuation(NamedTuple):
+class Follower(NamedTuple):
     token: int
     length: int  # Of the suffix that it followed.
-    unanimous: bool  # No other token has followed that suffix.
+    chance: float  # A first estimate, from that length and from how often it followed.
 
 
 class SuffixIndex:
     def __init__(self, longest: int) -> None:
         self._longest = longest
-        self._length, self._link = [0], [-1]
+        self._length, self._link, self._count = [0], [-1], [0]
         self._next: list[dict[int, int]] = [{}]  # The most recently confirmed token is each one's last.
         self._whole = 0  # The state of the whole text.
         self.size = 0
@@ -35,6 +40,11 @@ class SuffixIndex:
         if token in followers:
             followers[token] = followers.pop(token)
         self._extend(token)
+        # The suffixes that a match can reach by one more token. There are at most so many, however the text repeats.
+        state = self._next[self._settled(self.match).state][token]
+        while state:
+            self._count[state] += 1
+            state = self._link[state]
         self.match = self.advance(self.match, token)
         self.size += 1
 
@@ -48,13 +58,32 @@ class SuffixIndex:
             return Match()
         return Match(self._next[state][token], min(length + 1, self._longest))
 
-    def continuation(self, match: Match) -> Continuation | None:
-        """What most recently followed the longest suffix that anything has followed."""
+    def followers(self, match: Match) -> list[Follower]:
+        """What has followed the longest suffix that anything has followed, likeliest first, and then a shorter one."""
         state, length = self._followed(match)
         if not length:
-            return None
-        followers = self._next[state]
-        return Continuation(next(reversed(followers)), length, len(followers) == 1)
+            return []
+        found = self._ranked(state, length, 1.0)
+        if len(found) < OFFERED and (shorter := self._link[state]) > 0 and len(self._next[shorter]) > len(found):
+            left = SHORTER * (1 - sum([follower.chance for follower in found]))
+            found += [
+                other
+                for other in self._ranked(shorter, self._length[shorter], left)
+                if other.token not in self._next[state]
+            ][:2]
+        return found
+
+    def _ranked(self, state: int, length: int, share: float) -> list[Follower]:
+        nexts, unseen = self._next[state], 4 / length**1.5
+        if len(nexts) == 1:
+            ((token, after),) = nexts.items()
+            count = self._count[after] or 1
+            return [Follower(token, length, share * count / (count + unseen))]
+        counts = [[float(self._count[nexts[token]] or 1), token] for token in itertools.islice(reversed(nexts), RECENT)]
+        counts[0][0] += LATEST
+        total = max(sum([count for count, _ in counts]), self._count[state]) + unseen * len(counts) ** 0.5
+        counts.sort(key=lambda pair: -pair[0])
+        return [Follower(int(token), length, share * count / total) for count, token in counts[:OFFERED]]
 
     def _settled(self, match: Match) -> Match:
         """Finds the match's state again: it may have been split, or the match cut to the longest allowed."""
@@ -83,6 +112,7 @@ class SuffixIndex:
             return
         # Only the shorter substrings of `seen` end here too, so they get a state of their own.
         shorter = self._new_state(self._length[state] + 1, self._link[seen], dict(self._next[seen]))
+        self._count[shorter] = self._count[seen]
         self._link[seen] = self._link[self._whole] = shorter
         while state >= 0 and self._next[state][token] == seen:
             self._next[state][token] = shorter
@@ -91,5 +121,6 @@ class SuffixIndex:
     def _new_state(self, length: int, link: int, followers: dict[int, int]) -> int:
         self._length.append(length)
         self._link.append(link)
+        self._count.append(0)
         self._next.append(followers)
         return len(self._next) - 1

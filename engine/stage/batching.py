@@ -80,7 +80,10 @@ class LaneBook:
 
     def read(self, window: Window) -> list[list[Row]]:
         """Takes in the window's page tables and settings, and returns each segment's rows."""
-        _require(1 <= window.rows <= self._assignment.rows, f"it must have 1 to {self._assignment.rows} rows")
+        _require(
+            bool(window.segments) and window.rows <= self._assignment.rows,
+            f"it must have 1 to {self._assignment.rows} rows",
+        )
         _require(sum(segment.sampled for segment in window.segments) <= MAX_ROWS, "too many rows are sampled")
         moves = [*window.move_sources, *window.move_targets]
         _require(len(window.move_sources) == len(window.move_targets), "its moves are not pairs")
@@ -96,6 +99,14 @@ class LaneBook:
             token, after.position + 1, after.lane, after.paged, [*after.branch, *range(scratch, scratch + depth)]
         ), depth
 
+    def slot_before(self, row: Row) -> int:
+        """Its parent's."""
+        return (
+            row.branch[-2]
+            if len(row.branch) > 1
+            else home_slot(memoryview(self._pages[row.lane]), max(row.position - 1, 0))
+        )
+
     def _rows(self, segment: Segment) -> list[Row]:
         self._check(segment)
         if segment.pages:
@@ -104,13 +115,14 @@ class LaneBook:
         if segment.settings:
             self._set(segment.lane, segment.settings)
         rows: list[Row] = []
+        ends = [0, *(segment.stem_ends or [len(segment.stem)])]
         table = memoryview(self._pages[segment.lane])
         for token, position, parent, slot in zip(
             segment.tokens, segment.positions, segment.parents, segment.slots, strict=True
         ):
-            _require(-1 <= parent < len(rows), "a row comes before its parent")
+            _require(-len(ends) < parent < len(rows), "a row comes before its parent")
             _require(parent < 0 or position == rows[parent].position + 1, "a row does not follow its parent")
-            branch = segment.stem if parent < 0 else rows[parent].branch
+            branch = segment.stem[ends[-parent - 1] : ends[-parent]] if parent < 0 else rows[parent].branch
             if branch or slot != home_slot(table, position):
                 branch = [*branch, slot]
             _require(len(branch) <= min(MAX_BRANCH, position + 1), "a branch is too long")
@@ -120,7 +132,9 @@ class LaneBook:
     def _check(self, segment: Segment) -> None:
         count, assignment = len(segment.tokens), self._assignment
         _require(
-            0 < count == len(segment.positions) == len(segment.parents) == len(segment.slots), "its columns differ"
+            (count > 0 or segment.pruned)
+            and count == len(segment.positions) == len(segment.parents) == len(segment.slots),
+            "its columns differ",
         )
         _require(0 <= segment.lane < assignment.lanes, "no such lane")
         _require(0 <= segment.sampled <= count, "more rows are sampled than there are")

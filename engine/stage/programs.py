@@ -5,13 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from engine.stage import step
 from engine.stage.assignment import Assignment
 from engine.stage.batching import LaneBook
 from engine.stage.devices import Devices
 from engine.stage.step import BRANCH, Cache, Model
+from engine.window import MAX_ROWS
 from models.kernels.backend import Backend, floats, integers
 from models.kernels.pool import Pool
 from models.limits import MAX_BRANCH, PAGE_SIZE
@@ -36,7 +36,7 @@ class Programs:
         return self._trace(step.draft, bucket, floats(bucket))
 
     def move(self) -> Any:
-        cache, slots = self._devices.join([self.cache_shapes]), (np.int32(0), np.int32(0))
+        cache, slots = self._devices.join([self.cache_shapes]), (integers(), integers(MAX_ROWS, 2))
         return self._devices.trace(lambda _, cache, slots: (step.move(cache, *slots), ()), (), cache, slots)
 
     def _trace(self, function: Callable[..., Any], bucket: int, operand: object) -> Any:

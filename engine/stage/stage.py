@@ -14,9 +14,10 @@ from engine.stage.assignment import Assignment
 from engine.stage.batching import LaneBook, Row, pack
 from engine.stage.devices import Devices
 from engine.stage.machine import caching_on_every_host
+from engine.stage.paths import Paths
 from engine.stage.programs import Programs
 from engine.stage.step import Model
-from engine.window import BUCKETS, PREFILL_BUCKETS, Answer, Reply, Segment, Window
+from engine.window import BUCKETS, MAX_ROWS, PREFILL_BUCKETS, Answer, Reply, Window
 from models.checkpoint.files import Progress
 from models.kernels.backend import Backend
 from models.kernels.checks import checked
@@ -41,7 +42,7 @@ class Stage:
         model, self.assignment, self._devices, self._turn = models[0], assignment, devices, turn
         self.config, self.first, self.last = model.trunk.config, model.trunk.first, model.trunk.last
         self._has_head, self._book = model.mtp is not None, LaneBook(assignment, self.config.vocab_size, devices.share)
-        self._due: dict[int, tuple[int, int]] = {}  # The position and token that each lane must go on with.
+        self._paths = Paths(self._book)
         nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Matrix))
         formats, shape = (
             {node.format for node in nodes if isinstance(node, Matrix)},
@@ -60,16 +61,18 @@ class Stage:
         """Any stage but the last: the activations for the next, and the seconds that they took."""
         with self._turn(window, x):
             start = time.perf_counter()
-            y, _ = self._run(window, self._book.read(window), x)
-            return np.asarray(y)[: window.rows], time.perf_counter() - start
+            results = self._run(window, self._book.read(window), x)
+            y = np.asarray(results[0])[: window.rows] if results else np.empty((0, self.config.hidden_size), np.float32)
+            return y, time.perf_counter() - start
 
     def reply(self, window: Window, x: np.ndarray | None, seconds: Sequence[float] = ()) -> Reply:
         """The last stage. `seconds` is the compute of those before it."""
         with self._turn(window, x):
             start = time.perf_counter()
             rows = self._book.read(window)
-            states, on_device = self._run(window, rows, x)
-            sampled = jax.device_get(on_device)
+            if not (results := self._run(window, rows, x)):
+                return Reply(window.id, [Answer((), (), pruned=True) for _ in rows], [*seconds, 0.0])
+            states, sampled = results[0], jax.device_get(results[1])
             computed = time.perf_counter()
             spans = _spans([segment.sampled for segment in window.segments])
             chosen = [sampled.tokens[span].tolist() for span in spans]
@@ -77,12 +80,22 @@ class Stage:
             draft_seconds = time.perf_counter() - computed
         answers = []
         for segment, tokens, span, own in zip(window.segments, chosen, spans, _spans([*map(len, rows)]), strict=True):
-            top = span, slice(self._book.top_logprobs[segment.lane])
-            tops = sampled.top_tokens[top].ravel().tolist(), sampled.top_logprobs[top].ravel().tolist()
-            kept = np.asarray(states)[own].astype(ml_dtypes.bfloat16).tobytes() if segment.wants_states else b""
-            scores = sampled.logprobs[span].tolist(), sampled.confidences[span].tolist()
-            guesses, confidences = drafts.get(segment.lane, ([], []))
-            answers.append(Answer(tokens, *scores, *tops, guesses, confidences, kept))
+            top, runners = (
+                (span, slice(self._book.top_logprobs[segment.lane])),
+                span if segment.wants_runners else slice(0),
+            )
+            answer = Answer(
+                *(tokens, sampled.logprobs[span].tolist(), sampled.confidences[span].tolist()),
+                top_tokens=sampled.top_tokens[top].ravel().tolist(),
+                top_logprobs=sampled.top_logprobs[top].ravel().tolist(),
+                states=np.asarray(states)[own].astype(ml_dtypes.bfloat16).tobytes() if segment.wants_states else b"",
+                runners=sampled.runners[runners].ravel().tolist(),
+                runner_confidences=sampled.runner_confidences[runners].ravel().tolist(),
+                pruned=segment.pruned,
+                slots=segment.slots[len(segment.slots) - segment.sampled :] if segment.pruned else (),
+                **drafts.get(segment.lane, {}),
+            )
+            answers.append(answer)
         return Reply(window.id, answers, [*seconds, computed - start], draft_seconds)
 
     def time_step(self, window: Window, x: np.ndarray) -> float:
@@ -93,9 +106,15 @@ class Stage:
         self.cache, _ = jax.block_until_ready(self._steps[len(batch) - 1](self._weights, self.cache, shared))
         return time.perf_counter() - start
 
-    def _run(self, window: Window, rows: list[list[Row]], x: np.ndarray | None) -> tuple[jax.Array, Sampled]:
-        for source, target in zip(window.move_sources, window.move_targets, strict=True):
-            self.cache, _ = self._move((), self.cache, (np.int32(source), np.int32(target)))
+    def _run(self, window: Window, rows: list[list[Row]], x: np.ndarray | None) -> tuple[jax.Array, Sampled] | None:
+        """None if every row has been taken out."""
+        moves = list(zip(window.move_sources, window.move_targets, strict=True))
+        for start in range(0, len(moves), MAX_ROWS):
+            pairs = np.array(moves[start : start + MAX_ROWS], np.int32)
+            self.cache, _ = self._move((), self.cache, (np.int32(len(pairs)), np.resize(pairs, (MAX_ROWS, 2))))
+        self._paths.move(window)
+        if not window.rows:
+            return None
         batch, x = self._inputs(window, rows, x)
         self.cache, (y, sampled) = self._steps[len(batch) - 1](self._weights, self.cache, (self._book.tables, batch, x))
         return y, sampled
@@ -111,19 +130,14 @@ class Stage:
             x = np.concatenate([x, np.zeros((bucket - len(x), x.shape[1]), np.float32)])
         return batch, x
 
-    def _draft(
-        self, window: Window, rows: list[list[Row]], chosen: list[list[int]]
-    ) -> dict[int, tuple[list[int], list[float]]]:
-        """Each lane's MTP chain and its confidences, from the end of the path that the model accepted."""
+    def _draft(self, window: Window, rows: list[list[Row]], chosen: list[list[int]]) -> dict[int, dict[str, Any]]:
+        """Each lane's MTP chain, as fields of its answer, from the end of the path that the model accepted."""
         starts, depths, floors = [], [], []
         for segment, own, tokens in zip(window.segments, rows, chosen, strict=True):
-            stale = segment.follows and self._due.get(segment.lane) != (segment.positions[0], segment.tokens[0])
-            if stale or not tokens:
+            if not (end := self._paths.follow(segment, own, tokens)):
                 continue
-            end, token = _accepted_end(segment, tokens)
-            self._due[segment.lane] = own[end].position + 1, token
-            row, depth = self._book.draft_row(own[end], token, segment.draft_depth)
-            if depth > 0 and not (segment.draft_on_reject_only and end == len(own) - 1):
+            row, depth = self._book.draft_row(*end, segment.draft_depth)
+            if depth > 0:
                 starts.append(row)
                 depths.append(depth)
                 floors.append(segment.draft_floor)
@@ -132,8 +146,16 @@ class Stage:
         batch = pack(starts, depths)
         padded = np.array(floors + [0] * (len(batch) - 1 - len(floors)), np.float32)
         self.cache, results = self._drafts[len(padded)](self._weights, self.cache, (self._book.tables, batch, padded))
-        chains = zip(starts, *jax.device_get(results), strict=False)
-        return {row.lane: (ids[sure > 0].tolist(), sure[sure > 0].tolist()) for row, ids, sure in chains}
+        chains = {}
+        for row, ids, shares in zip(starts, *jax.device_get(results), strict=False):
+            ids, shares = ids[shares[:, 0] > 0], shares[shares[:, 0] > 0]
+            chains[row.lane] = {
+                "drafts": ids[:, 0].tolist(),
+                "draft_confidences": shares[:, 0].tolist(),
+                "draft_runners": ids[:, 1:].ravel().tolist(),
+                "draft_runner_confidences": shares[:, 1:].ravel().tolist(),
+            }
+        return chains
 
     def _compile(self, programs: Programs, progress: Progress) -> None:
         """Ahead of time, so that a shape that was not compiled is an error and never a pause."""
@@ -159,12 +181,3 @@ def _spans(lengths: Sequence[int]) -> list[slice]:
     for length in lengths:
         spans.append(slice(start, start := start + length))
     return spans
-
-
-def _accepted_end(segment: Segment, tokens: Sequence[int]) -> tuple[int, int]:
-    """Walks down from the first sampled row while a child holds the model's token; returns that row and token."""
-    first = end = len(segment.tokens) - segment.sampled
-    for row in range(first + 1, len(segment.tokens)):
-        if segment.parents[row] == end and segment.tokens[row] == tokens[end - first]:
-            end = row
-    return end, tokens[end - first]

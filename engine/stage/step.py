@@ -13,6 +13,7 @@ from models.kernels.pool import Pool
 from models.kernels.rows import Rows
 from models.kernels.sampling import Lanes, Sampled, sample
 from models.kernels.storage import narrow, widen
+from models.limits import RUNNERS_UP
 from models.mtp import DraftVocabulary, MtpHead
 from models.trunk import Trunk
 
@@ -69,7 +70,7 @@ def step(
 
 def draft(
     model: Model, cache: Cache, tables: Tables, batch: Batch, floors: Float[Array, "rows"], backend: Backend
-) -> tuple[Cache, Int[Array, "rows depth"], Float[Array, "rows depth"]]:
+) -> tuple[Cache, Int[Array, "rows depth choices"], Float[Array, "rows depth choices"]]:
     """Chains the MTP head from each row, EXTRA steps deep or until its confidence is below its floor.
 
     Past the end of a row's chain the confidences are zero.
@@ -85,13 +86,14 @@ def draft(
         cache, state = _through_head(model, cache._replace(history=history), rows, tokens, before)
         # The lane's own settings and noise make this the token that the trunk would pick from like logits.
         sampled = sample((model.draft_vocabulary or model.trunk.logits)(state, rows.live), tables.lanes, history, rows)
-        drafts = drafts.at[:, depth].set(sampled.tokens)
-        confidences = confidences.at[:, depth].set(jnp.where(going, sampled.confidences, 0))
-        reach = jnp.where(jnp.arange(MAX_DRAFT_DEPTH) <= depth, confidences, 1).prod(axis=1)
+        drafts = drafts.at[:, depth].set(jnp.column_stack([sampled.tokens, sampled.runners]))
+        shares = jnp.column_stack([sampled.confidences, sampled.runner_confidences])
+        confidences = confidences.at[:, depth].set(jnp.where(going[:, None], shares, 0))
+        reach = jnp.where(jnp.arange(MAX_DRAFT_DEPTH) <= depth, confidences[..., 0], 1).prod(axis=1)
         going &= (depth + 1 < depths) & (reach >= floors)
         return depth + 1, cache, jnp.where(going, sampled.tokens, 0), state, going, drafts, confidences
 
-    empty = jnp.zeros((len(depths), MAX_DRAFT_DEPTH))
+    empty = jnp.zeros((len(depths), MAX_DRAFT_DEPTH, 1 + RUNNERS_UP))
     start = (
         jnp.int32(0),
         cache,
@@ -105,8 +107,13 @@ def draft(
     return cache, drafts, confidences
 
 
-def move(cache: Cache, source: Int[Array, ""], target: Int[Array, ""]) -> Cache:
-    """Copies all that is kept for one slot to another."""
+def move(cache: Cache, count: Int[Array, ""], pairs: Int[Array, "moves 2"]) -> Cache:
+    """Copies all that is kept for one slot to another, for the first `count` pairs in order."""
+    moved: Cache = lax.fori_loop(0, count, lambda index, cache: _move(cache, *pairs[index]), cache)
+    return moved
+
+
+def _move(cache: Cache, source: Int[Array, ""], target: Int[Array, ""]) -> Cache:
     history, states = (
         None if kept is None else kept.at[target].set(kept[source]) for kept in (cache.history, cache.states)
     )

@@ -128,9 +128,9 @@ def attention_case(shape: KvShape, dtype: str, context: int = 40, group: int = 6
         pool, spare = Pool.empty(2, 2 * pages + 1, shape, dtype, backend), 2 * pages * 16
         windows: list[list[tuple[int, int, tuple[int, ...]]]] = [
             [(position, 0, ()) for position in range(context)],
-            [(context + step, 0, ()) for step in range(3)] + [(0, 1, ()), (1, 1, ())],
+            [(context + step, 0, ()) for step in range(3)],
         ]
-        windows[1] += [(1, 1, (spare + 5,)), (2, 1, (spare + 5, spare + 1))]
+        windows[1] += [(0, 1, ()), (1, 1, ()), (1, 1, (spare + 5,)), (2, 1, (spare + 5, spare + 1))]
         results = []
         for window in windows:
             lines = np.zeros((len(window) + 1, 3 + MAX_BRANCH), np.int32)

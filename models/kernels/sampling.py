@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from models.kernels.backend import floats, integers
 from models.kernels.rows import Rows
-from models.limits import MAX_TOP_LOGPROBS
+from models.limits import MAX_TOP_LOGPROBS, RUNNERS_UP
 
 # One lane's row of the settings table; `Settings` in the C++. Every field is one 32-bit word.
 SETTINGS = np.dtype(
@@ -42,6 +42,8 @@ class Sampled(NamedTuple):
     top_tokens: Int[Array, "rows top"]
     top_logprobs: Float[Array, "rows top"]
     confidences: Float[Array, "rows"]  # The winner's share of a softmax over the final scores, noise included.
+    runners: Int[Array, "rows runners"]  # The next best by those scores.
+    runner_confidences: Float[Array, "rows runners"]
 
 
 def sample(logits: Float[Array, "rows vocab"], lanes: Lanes, history: Int[Array, "slots"], rows: Rows) -> Sampled:
@@ -49,7 +51,8 @@ def sample(logits: Float[Array, "rows vocab"], lanes: Lanes, history: Int[Array,
     count, top = len(logits), min(MAX_TOP_LOGPROBS, logits.shape[1])
     if rows.live.library:
         results = integers(count), floats(count), integers(count, top), floats(count, top), floats(count)
-        return Sampled(*rows.live.call("sample", results, *rows.operands, logits, *lanes, history))
+        runners = integers(count, RUNNERS_UP), floats(count, RUNNERS_UP)
+        return Sampled(*rows.live.call("sample", (*results, *runners), *rows.operands, logits, *lanes, history))
     words = lanes.settings[rows.lanes]
     settings = {
         name: lax.bitcast_convert_type(words[:, index, None], SETTINGS[name])
@@ -78,7 +81,8 @@ def sample(logits: Float[Array, "rows vocab"], lanes: Lanes, history: Int[Array,
         lambda: (jnp.zeros((count, top)), jnp.zeros((count, top), jnp.int32)),
     )
     chosen = jnp.where(jnp.isfinite(logits).all(axis=1), logprobs[each, tokens], jnp.nan)
-    return Sampled(tokens, chosen, top_tokens, top_logprobs, jax.nn.softmax(scores).max(axis=1))
+    shares, best = lax.top_k(jax.nn.softmax(scores), 1 + RUNNERS_UP)
+    return Sampled(tokens, chosen, top_tokens, top_logprobs, shares[:, 0], best[:, 1:], shares[:, 1:])
 
 
 def _penalise(logits: Array, settings: dict[str, Array], history: Array, rows: Rows) -> Array:

@@ -23,3 +23,5 @@ def test_the_driver_measures_its_own_stages_beside_another_server(alphabet_model
     ]
     assert off["tokens_per_trip"] == 1 < mtp["tokens_per_trip"]
     assert (mtp["same_text_as_plain"], other["same_text_as_plain"]) == (True, None)
+    simulated = run_module("bench.simulate", "--like", tmp_path / "driver-result.json", "--cache-dir", cache_dir)
+    assert f"| {off['tokens_per_second']:.1f} |" in simulated.stdout, simulated.stderr

@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 
 from engine import Engine, ModelError, RequestError, Sampling, SettingsError, Speculation, StageError
+from engine.speculation.costs import Costs
 from tests import tiny
 from tests.helpers import SMOL, finish, random_tokens
 
@@ -66,9 +67,30 @@ def test_speculative_equals_plain(glm, strategy, sampling):
     plain, _ = finish(glm.complete(PROMPT, sampling, Speculation.off()))
     for knobs, in_flight in zip(KNOBS, [None, 6, 1, 3], strict=True):
         speculation = Speculation(strategy=strategy, max_in_flight=None if strategy == "mtp" else in_flight, **knobs)
-        tokens, timings = finish(glm.complete(PROMPT, sampling, speculation))
+        tokens, timings = finish(glm.complete(PROMPT, sampling, speculation, cache_salt=str(speculation)))
         assert tokens == plain
         assert timings.draft_n > 0 or not knobs
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_trees_equal_plain(glm, strategy, monkeypatch):
+    """With rows that seem free, so that trees grow wide whatever this machine's speed."""
+    scheduler, moves = glm._service.loop.scheduler, []
+    monkeypatch.setattr(scheduler, "costs", Costs([0.001] * 65, link=1.0))
+    monkeypatch.setattr(Costs, "observe", lambda _, window, *rest: moves.extend(window.move_sources))
+    sampling = SEEDED.model_copy(
+        update={"temperature": 1.0, "logit_bias": dict.fromkeys(range(3), 30), "logprobs": 1, "max_tokens": 150}
+    )
+    plain, ours = (
+        [
+            (entry.token_id, entry.logprob)
+            for piece in glm.complete(PROMPT, sampling, how, cache_salt=how)
+            for entry in piece.logprobs
+        ]
+        for how in ("off", strategy)
+    )
+    assert ours == plain
+    assert moves
 
 
 def test_batched_equals_alone_and_nothing_compiles(glm):
@@ -125,7 +147,12 @@ def test_every_strategy_saves_trips(alphabet_model, cache_dir):
 
         def trips(strategy, count):
             tokens, timings = finish(
-                llm.complete(":", Sampling(temperature=0, max_tokens=count), Speculation(strategy=strategy))
+                llm.complete(
+                    ":",
+                    Sampling(temperature=0, max_tokens=count),
+                    Speculation(strategy=strategy),
+                    cache_salt=f"{strategy}{count}",
+                )
             )
             assert bytes(tokens) == (b"abcdefghijklmnopqrstuvwxyz" * 5)[:count]
             return timings.round_trips
@@ -133,6 +160,15 @@ def test_every_strategy_saves_trips(alphabet_model, cache_dir):
         assert trips("off", 26) == trips("ngram", 26) == 25
         assert max(trips(strategy, 26) for strategy in ("mtp", "mtp-ngram", "draft")) < 13
         assert trips("ngram", 130) < 45
+        assert trips("ngram", 26) < 13, "the same salt has its first reply to copy"
+        predicted = llm.complete(
+            ":",
+            Sampling(temperature=0, max_tokens=26),
+            "ngram",
+            prediction="abcdefghijklmnopqrstuvwxyz",
+            cache_salt="new",
+        )
+        assert finish(predicted)[1].round_trips < 13
 
 
 def test_a_real_model_copies_in_few_trips(cache_dir):

@@ -30,6 +30,7 @@ def assert_drafts(answer, model, tokens):
     assert answer.drafts == logits.argmax(-1).tolist()
     # The winner's probability depends on every logit.
     np.testing.assert_allclose(answer.draft_confidences, logits.softmax(-1).max(-1).values, rtol=3e-4)
+    assert answer.draft_runners == logits.topk(4).indices[:, 1:].ravel().tolist()
 
 
 @pytest.mark.parametrize(("family", "cuts", "tuned"), [("flash", (), True), ("glm", (2,), True), ("glm", (), False)])
@@ -76,8 +77,8 @@ def test_no_time_goes_on_drafts_that_stage_0_cannot_use(alphabet_model, cache_di
     def drafts(text, start, **fields):
         return bytes(stages.run(chain(list(text), start, [0], draft_depth=2, **fields))[0].drafts)
 
-    assert drafts(b"ab", 0, draft_on_reject_only=True) == b""
+    assert drafts(b"ab", 0, settled=[1]) == b""
     assert drafts(b"cd", 2, follows=True) == b"fg"
-    assert drafts(b"eX", 4, follows=True, draft_on_reject_only=True) == b"gh"
+    assert drafts(b"eX", 4, follows=True, settled=[5]) == b"gh"
     assert drafts(b"gh", 6, follows=True) == b""
     assert drafts(b"f", 5) == b"hi"

@@ -15,6 +15,8 @@ struct Settings {
   uint32_t key[2];
 };
 
+constexpr int kRunners = 3;
+
 struct Sampler {
   const Settings* settings;
   const int32_t* bias_tokens;
@@ -26,6 +28,8 @@ struct Sampler {
 struct Sampled {
   int32_t *tokens, *top_tokens;
   float *logprobs, *top_logprobs, *confidences;
+  int32_t* runners;
+  float* runner_confidences;
 };
 
 template <class Word>
@@ -105,7 +109,9 @@ inline float sum_of_exponentials(const std::vector<float>& scores, float top) {
 // Writes the likeliest tokens with their logprobs, and returns the log of the softmax's denominator.
 inline float rank(const std::vector<float>& logits, int64_t most, int32_t* tokens, float* logprobs) {
   std::fill_n(logprobs, most, -INFINITY);
+  std::fill_n(tokens, most, 0);
   for (size_t token = 0; token < logits.size(); ++token) {
+    if (logits[token] <= logprobs[most - 1]) continue;
     int64_t place = most;
     for (; place > 0 && logits[token] > logprobs[place - 1]; --place) {
       if (place < most) tokens[place] = tokens[place - 1], logprobs[place] = logprobs[place - 1];
@@ -140,10 +146,12 @@ inline void sample(const float* all_logits, const Rows& rows, const Sampler& sam
       scores[sampler.bias_tokens[i]] += sampler.bias_values[i];
     penalise(scores, settings, rows, row, sampler.history);
     if (settings.temperature > 0) filter_and_perturb(scores, settings, rows.length(row));
-    const float highest = largest(scores.data(), scores.size());
-    const auto best = std::find(scores.begin(), scores.end(), highest);
-    out.confidences[row] = 1 / sum_of_exponentials(scores, highest);
-    out.tokens[row] = std::min<int64_t>(best - scores.begin(), sampler.vocabulary - 1);
+    int32_t best[1 + kRunners];
+    float shares[1 + kRunners];
+    rank(scores, 1 + kRunners, best, shares);
+    out.tokens[row] = best[0], out.confidences[row] = std::exp(shares[0]);
+    for (int i = 0; i < kRunners; ++i)
+      out.runners[row * kRunners + i] = best[1 + i], out.runner_confidences[row * kRunners + i] = std::exp(shares[1 + i]);
     out.logprobs[row] = settings.logprobs ? logits[out.tokens[row]] - denominator : 0;
   });
 }

@@ -1,19 +1,19 @@
-import functools
 import random
 
 import pytest
 
-from tests.engine.scheduler.virtual import World, novel, plain, repetitive
+from tests.engine.scheduler.virtual import Circle, copying, forking, novel, plain, repetitive
+from tests.engine.scheduler.virtual import Watched as World
+from transport.emulator import Link
 
 STRATEGIES = ("off", "ngram", "mtp", "mtp-ngram", "draft")
 CIRCLE = [*range(23), 0, 1, 2]
-copying = functools.partial(repetitive, novelty=0)
 
 
 def random_speculation(choose):
     strategy = choose.choice(STRATEGIES)
     knobs = (
-        {} if strategy == "off" else {"window": choose.choice([1, 3, 12, 63]), "fixed_window": choose.random() < 0.5}
+        {} if strategy == "off" else {"window": choose.choice([1, 3, 12, 63]), "fixed_window": choose.random() < 0.3}
     )
     if strategy not in ("off", "mtp"):
         knobs |= {"max_in_flight": choose.randint(1, 6), "ngram_size": choose.choice([2, 32])}
@@ -24,21 +24,29 @@ def random_speculation(choose):
 def test_any_mix_of_requests_gives_plain_tokens_and_frees_every_page(seed):
     choose = random.Random(seed)
     lanes, pages = choose.choice([1, 3, 8]), choose.choice([11, 16, 100])
+    model, shape = (
+        choose.choice([repetitive, forking]),
+        {"stages": choose.randint(1, 4), "shared": choose.random() < 0.3},
+    )
     world = World(
-        repetitive,
+        model,
         choose.choice([0, 0.005, 0.1]),
         lanes,
         pages,
         choose.random(),
-        jitter=0.03,
-        rows=256 if seed % 3 else 64,
+        choose.choice([0, 0.001]),
+        0.03,
+        256 if seed % 3 else 64,
+        **shape,
     )
     expected, cancelled = {}, set()
     for _ in range(8):
         prompt, count = [choose.randrange(23) for _ in range(choose.randint(1, 100))], choose.randint(1, 70)
         stops = [22] * (choose.random() < 0.2)
-        tokens = plain(repetitive, prompt, count)
-        request = world.submit(prompt, count, random_speculation(choose), stops)
+        tokens = plain(model, prompt, count)
+        request = world.submit(
+            prompt, count, random_speculation(choose), stops, prediction=tokens[choose.randrange(99) :]
+        )
         expected[request] = tokens[: tokens.index(22) + 1] if stops and 22 in tokens else tokens
         for _ in range(choose.randrange(12)):
             world.step()
@@ -85,7 +93,7 @@ def test_windows_in_flight_and_their_width_obey_the_knobs(most):
 
 def test_a_slow_link_fills_with_windows_by_itself():
     world, update = alone(copying, "ngram", 600, link=0.2)
-    assert world.most_in_flight == 4
+    assert world.most_in_flight >= 4
     assert update.trips < 12
 
 
@@ -116,8 +124,8 @@ def test_requests_share_windows():
 @pytest.mark.parametrize("link", [0, 0.025, 0.1])
 @pytest.mark.parametrize("novelty", [0.1, 0.6, 1])
 def test_useless_or_dear_drafts_do_not_slow_a_reply(strategy, link, novelty):
-    model, costly = functools.partial(repetitive, novelty=novelty), {"link": link, "per_row": 0.012, "skill": 0.05}
-    assert alone(model, strategy, **costly)[0].now < 1.05 * alone(model, "off", **costly)[0].now
+    model, costly = Circle(novelty), {"link": link, "per_row": 0.012, "skill": 0.05}
+    assert alone(model, strategy, **costly)[0].seconds < 1.031 * alone(model, "off", **costly)[0].seconds
 
 
 @pytest.mark.parametrize("strategy", ["mtp", "mtp-ngram", "draft"])
@@ -148,16 +156,65 @@ def test_decoding_does_not_wait_for_the_draft_model_to_read_a_long_prompt():
     request = world.submit(list(range(1500)), 30, "draft")
     while not world.tokens[request]:
         world.step()
-    assert world.windows[-1].segments[0].positions[0] == 1500
+    world.step()
+    assert 1500 in [window.segments[0].positions[0] for window in world.windows[-2:]]
     assert world.run().last[request].trips < 29
 
 
 def test_a_fixed_window_does_not_starve_other_requests():
     world = World(copying)
-    hog = world.submit(CIRCLE, 1500, {"strategy": "ngram", "fixed_window": True})
+    hog = world.submit(CIRCLE, 1500, {"strategy": "ngram", "fixed_window": True, "window": 31, "max_in_flight": 4})
     while len(world.tokens[hog]) < 100:
         world.step()
     other = world.submit([1, 2], 3)
     while len(world.tokens[other]) < 3:
         world.step()
     assert len(world.tokens[hog]) < 800
+
+
+def test_a_tree_covers_what_no_chain_can():
+    cheap = {"link": 0.1, "per_row": 0.0001}
+    world, tree = alone(forking, "ngram", 400, **cheap)
+    _, chain = alone(forking, {"strategy": "ngram", "fixed_window": True}, 400, **cheap)
+    assert tree.trips < 0.6 * chain.trips
+    assert any(window.move_sources for window in world.windows)
+    assert any(segment.follows and segment.stem for window in world.windows for segment in window.segments)
+
+
+def test_stale_rows_are_skipped_down_a_long_pipeline():
+    world, _ = alone(repetitive, {"strategy": "ngram", "fixed_window": True, "window": 8}, stages=4)
+    assert world.tally.stale_rows > world.tally.skipped_rows > world.tally.stale_rows / 4
+    assert list(world.tokens.values()) == [plain(repetitive, CIRCLE, 200)]
+
+
+def test_the_width_follows_the_link_within_a_few_trips():
+    world = World(Circle(0.5), link=0, per_row=0.006)
+    world.submit(CIRCLE, 900, {"strategy": "ngram", "max_in_flight": 1})
+
+    def width_after(trips):
+        end = len(world.windows) + trips + 8
+        while len(world.windows) < end:
+            world.step()
+        return sum(window.rows for window in world.windows[-8:]) / 8
+
+    fast = width_after(60)
+    world.set_link(Link(400))
+    slow = width_after(3)
+    world.set_link(Link(400, mbps=0.2))
+    assert max(fast, width_after(12)) < 2.5 < 4 < slow
+
+
+def test_a_tenant_copies_its_own_earlier_reply_and_no_one_elses():
+    world, trips = World(novel), []
+    for tenant in "a", "b", "a":
+        request = world.submit([1], 100, "ngram", tenant=tenant)
+        trips.append(world.run().last[request].trips)
+    assert trips[0] == trips[1] == 99 > 5 * trips[2]
+    assert {source for source, _ in world.tally.accepted} == {"history"}
+
+
+def test_a_prediction_is_followed_from_its_start_and_found_again_after_a_change():
+    world, right = World(novel), plain(novel, CIRCLE, 100)
+    request = world.submit(CIRCLE, 100, "ngram", prediction=[*right[:40], 7, 7, *right[45:]])
+    assert world.run().tokens[request] == right
+    assert world.last[request].trips < 20

@@ -1,20 +1,26 @@
 import collections
+import itertools
 import random
 
+import numpy as np
 import pytest
 
 from engine import Speculation
+from engine.scheduler.tree import Node, Tree
+from engine.speculation import memory
+from engine.speculation.memory import Memory
+from engine.speculation.odds import Odds, Vote
 from engine.speculation.policy import resolve
-from engine.speculation.proposer import Proposer
+from engine.speculation.proposer import Opinion, Proposer
 from engine.speculation.suffixes import SuffixIndex
 
 
 def followers(text, context, longest):
-    """By brute force: the longest suffix of `context` that something follows in `text`, and all that do."""
+    """By brute force: the longest suffix of `context` that something follows in `text`, and how often each does."""
     for length in range(min(longest, len(context)), 0, -1):
-        if found := {text[end] for end in range(length, len(text)) if text[end - length : end] == context[-length:]}:
-            return length, found
-    return None
+        if found := [text[end] for end in range(length, len(text)) if text[end - length : end] == context[-length:]]:
+            return length, collections.Counter(found)
+    return 0, {}
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -27,52 +33,75 @@ def test_the_index_finds_the_longest_suffix(seed):
         index.add(text[-1])
         match, context = index.match, list(text)
         for _ in range(3):
-            found, expected = index.continuation(match), followers(text, context, longest)
-            assert (found is None) == (expected is None)
-            if found:
-                assert (found.length, found.unanimous) == (expected[0], len(expected[1]) == 1)
-                assert found.token in expected[1]
+            found, (length, counts) = index.followers(match), followers(text, context, longest)
+            assert [counts[each.token] for each in found if each.length == length] == sorted(counts.values())[:-4:-1]
+            assert len({each.token for each in found}) == len(found)
+            assert sum(each.chance for each in found) < 1
             context.append(choose.randrange(3))
             match = index.advance(match, context[-1])
 
 
-def proposer_after(text, speculation, conflicts=None):
-    proposer = Proposer(resolve(speculation, has_mtp=True), conflicts)
+def tree_after(text, speculation, conflicts=None):
+    proposer = Proposer(resolve(speculation, has_mtp=True), Memory(), conflicts)
     proposer.read(list(text), len(text))
-    return proposer
+    return Tree(Node(text[-1], len(text) - 1, proposer.matches_after(text)), proposer, 999), proposer
 
 
-def proposed(proposer, count):
-    drafts = [draft for _, draft in zip(range(count), proposer.propose([]), strict=False)]
-    return bytes(draft.token for draft in drafts), [draft.source for draft in drafts]
+def proposed(text, speculation, count, heard=b"", confidence=0.9):
+    tree, _ = tree_after(text, speculation)
+    node = tree.root
+    for token in heard:
+        tree.hear(node, Opinion([token], [confidence]))
+        node = tree.child(node, token)
+    nodes = list(itertools.islice(tree.chain(), count))
+    return bytes(node.token for node in nodes), [node.source for node in nodes]
 
 
-def test_the_latest_continuation_wins_and_short_matches_can_be_refused():
-    assert proposed(proposer_after(b"ab1 ab2-ab", Speculation.ngram()), 2)[0] == b"2-"
-    assert proposed(proposer_after(b"ab1 ab2-ab", Speculation.ngram(ngram_min_match=3)), 2)[0] == b""
+def test_the_commonest_and_then_the_latest_continuation_wins_and_short_matches_can_be_refused():
+    assert proposed(b"ab1 ab2-ab", Speculation.ngram(), 2)[0] == b"2-"
+    assert proposed(b"ab1 ab1.ab2-ab", Speculation.ngram(), 1)[0] == b"1"
+    assert proposed(b"ab1 ab2-ab", Speculation.ngram(ngram_min_match=3), 2)[0] == b""
 
 
 def test_an_ngram_is_looked_up_with_the_anchor():
-    proposer = proposer_after(b"the quick fox; ?", Speculation.mtp_ngram())
-    proposer.hear(b"qu", [0.9, 0.9])
-    assert proposed(proposer, 5) == (b"quick", ["mtp", "mtp", "ngram", "ngram", "ngram"])
+    assert proposed(b"the quick fox; ?", Speculation.mtp_ngram(), 5, b"qu") == (b"quick", ["mtp"] * 2 + ["ngram"] * 3)
 
 
 def test_an_ngram_miss_does_not_silence_mtp():
-    proposer = proposer_after(b"abc", Speculation.mtp_ngram())
-    proposer.hear(b"xyz", [0.5] * 3)
-    assert proposed(proposer, 9)[0] == b"xyz"
+    assert proposed(b"abc", Speculation.mtp_ngram(), 9, b"xyz", 0.5)[0] == b"xyz"
 
 
-@pytest.mark.parametrize(("text", "winner"), [(b"a long and exact match. a long and exact ma", b"t"), (b"at ma", b"X")])
-def test_a_long_match_overrules_the_anchor_and_a_short_one_does_not(text, winner):
-    proposer = proposer_after(text, Speculation.mtp_ngram())
-    proposer.hear(b"X", [0.6])
-    assert proposed(proposer, 1)[0] == winner
+@pytest.mark.parametrize(
+    ("text", "order"), [(b"a long and exact match. a long and exact ma", b"tX"), (b"at ma", b"Xt")]
+)
+def test_a_match_and_an_anchor_that_disagree_are_both_offered(text, order):
+    tree, _ = tree_after(text, Speculation.mtp_ngram())
+    tree.hear(tree.root, Opinion(b"X", [0.6]))
+    assert bytes(node.token for node in tree.walk() if node.parent is tree.root)[:2] == order
 
 
 def test_a_conflict_is_counted_by_its_match_and_its_outcome():
-    proposer = proposer_after(b"abcde! abcde", Speculation.mtp_ngram(), conflicts := collections.Counter())
-    proposer.hear(b"?", [0.5])
-    proposer.commit(ord("!"))
+    tree, proposer = tree_after(b"abcde! abcde", Speculation.mtp_ngram(), conflicts := collections.Counter())
+    proposer.commit(tree.root.token, tree.root.matches, Opinion(b"?", [0.5]), ord("!"))
     assert conflicts == {(4, "ngram"): 1}
+
+
+@pytest.mark.parametrize("truth", [(0.05, 0.1), (0.7, 0.2)])
+def test_chances_become_calibrated(truth):
+    odds, choose, chances = Odds({}), random.Random(0), []
+    for _ in range(600):
+        options = odds.weigh([Vote(0, 1.0, "ngram", 0), Vote(1, 5.0, "draft", 0)])
+        chances.append([option.chance for option in sorted(options)])
+        odds.learn(options, choose.choices(range(3), [*truth, 1 - sum(truth)])[0])
+    assert np.mean(chances[100:], axis=0) == pytest.approx(truth, abs=0.05)
+
+
+def test_what_is_remembered_is_bounded(monkeypatch):
+    for name, value in ("TENANT_TOKENS", 100), ("ALL_TOKENS", 1000):
+        monkeypatch.setattr(memory, name, value)
+    memories = memory.Memories()
+    for number in range(200):
+        for tenant in "regular", number:
+            memories.of(tenant).add([number] * 30)
+    assert 50 <= memories.of("regular").replies.size <= 100
+    assert (memories.of(199).replies.size, memories.of(190).replies.size) == (31, 0)

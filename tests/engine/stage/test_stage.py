@@ -8,7 +8,8 @@ import torch
 
 from engine.stage import cores
 from engine.stage.batching import MalformedWindowError
-from engine.window import LaneSettings, Segment, home_slot
+from engine.stage.stale import StaleRows
+from engine.window import LaneSettings, Notice, Segment, Window, home_slot
 from tests.helpers import Stages, chain, random_tokens
 
 TABLE = [5, 2, 9]
@@ -44,6 +45,28 @@ def test_a_tree_gives_each_row_what_its_own_chain_would(stages):
     assert (*answer.tokens, *answer.logprobs, answer.drafts) == last_row(stages, [*context, 2, 4, 6, 7, 8])
 
 
+def test_skipping_stale_rows_changes_no_other_row_and_drops_nothing_else(stages):
+    context, stale = random_tokens(14), StaleRows()
+    stale.hear(Notice([1, 1, 2], [home_slot(TABLE, 14), home_slot(TABLE, 15), home_slot(TABLE, 15)]))
+    stages.run(chain(context, 0, TABLE, settings=SETTINGS))
+    tree = Segment(
+        0, [1, 2, 3, 4], [14, 14, 15, 15], [-1, -1, 0, 1], [home_slot(TABLE, 14), 700, home_slot(TABLE, 15), 701], 4
+    )
+    window, kept = stale.prune(Window(1, [tree]))
+    (answer,) = stages.run(*window.segments)
+    assert (kept, answer.slots) == ([1, 3], [700, 701])
+    assert (answer.tokens[1], answer.logprobs[1]) == last_row(stages, [*context, 2, 4])[:2]
+
+    # A window that loses every row still brings its moves and its pages.
+    window, _ = stale.prune(Window(2, [chain([9], 15, [5, 30], settings=SETTINGS)]))
+    (answer,) = stages.run(
+        *window.segments, move_sources=[700, 701], move_targets=[home_slot(TABLE, p) for p in (14, 15)]
+    )
+    assert (answer.pruned, answer.tokens) == (True, ())
+    (answer,) = stages.run(Segment.chain(0, [6], 16, [5, 30], sampled=1))
+    assert (*answer.tokens, *answer.logprobs) == last_row(stages, [*context, 2, 4, 6])[:2]
+
+
 def test_sequences_that_share_a_window_do_not_affect_each_other(stages):
     segments = [
         chain(random_tokens(n, n), 0, [10 * lane, 10 * lane + 1], lane, SETTINGS) for lane, n in enumerate((1, 30, 9))
@@ -69,6 +92,7 @@ def test_states_are_the_trunks(checkpoint, stages):
         {"parents": [1, 0]},
         {"slots": [1024, 0]},
         {"stem": [1]},
+        {"parents": [-2, 0]},
         {"stem": [1] * 31, "positions": [99, 100]},
         {"pages": [64]},
         {"first_page": 15},

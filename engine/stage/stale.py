@@ -1,0 +1,51 @@
+"""Takes out of a window the rows that stage 0 has declared stale. What else it carries still goes through."""
+
+import dataclasses
+import threading
+from collections.abc import Collection
+
+from engine.window import Notice, Segment, Window
+
+MOST_WINDOWS = 4096  # That notices are kept for.
+
+
+class StaleRows:
+    """One thread hears notices while another runs windows."""
+
+    def __init__(self) -> None:
+        self._slots: dict[int, set[int]] = {}
+        self._passed, self._lock = 0, threading.Lock()
+
+    def hear(self, notice: Notice) -> None:
+        with self._lock:
+            for window, slot in zip(notice.windows, notice.slots, strict=False):
+                if self._passed < window < self._passed + MOST_WINDOWS:
+                    self._slots.setdefault(window, set()).add(slot)
+
+    def prune(self, window: Window) -> tuple[Window, list[int] | None]:
+        """The window to run, and which of the rows it keeps, or None for all."""
+        with self._lock:
+            self._passed, stale = window.id, self._slots.pop(window.id, None)
+        if not stale:
+            return window, None
+        slots = (slot for segment in window.segments for slot in segment.slots)
+        kept = [row for row, slot in enumerate(slots) if slot not in stale]
+        return dataclasses.replace(window, segments=[_without(segment, stale) for segment in window.segments]), kept
+
+
+def _without(segment: Segment, stale: Collection[int]) -> Segment:
+    kept = [row for row, slot in enumerate(segment.slots) if slot not in stale]
+    columns = segment.tokens, segment.positions, segment.parents, segment.slots
+    if len(kept) == len(segment.slots) or len(set(map(len, columns))) > 1:  # The stage refuses uneven columns.
+        return segment
+    tokens, positions, parents, slots = ([column[row] for row in kept] for column in columns)
+    places = {row: place for place, row in enumerate(kept)}
+    return dataclasses.replace(
+        segment,
+        tokens=tokens,
+        positions=positions,
+        parents=[parent if parent < 0 else places.get(parent, len(kept)) for parent in parents],
+        slots=slots,
+        sampled=sum(row >= len(segment.slots) - segment.sampled for row in kept),
+        pruned=True,
+    )
