@@ -71,9 +71,10 @@ def zeros_on(device: Device, shapes: Any) -> Any:
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype, device=device), shapes)
 
 
-def chunk_rows(inputs: int) -> int:
-    """A power of two, so that chunks fall on panels."""
-    return max(1 << (CHUNK // inputs).bit_length() >> 1, 64)
+def chunk_rows(shape: Shape) -> int:
+    """Even chunks, because a package pads its last one; and of whole panels."""
+    chunks = -(-math.prod(shape) // CHUNK)
+    return min(-(-shape[0] // (64 * chunks)) * 64, shape[0])
 
 
 class Loader(Source):
@@ -126,7 +127,7 @@ class Loader(Source):
         for member, parts in enumerate(stack):
             start = 0
             for part in parts:
-                step = len(part.rows) if part.transposed else chunk_rows(part.shape[1])
+                step = len(part.rows) if part.transposed else chunk_rows(part.shape)
                 chunks = range(0, len(part.rows), step)
                 tasks += [(member, start + n, part._replace(rows=part.rows[n : n + step])) for n in chunks]
                 start += len(part.rows)

@@ -112,7 +112,7 @@ def _write_part(
     def write(name: str, transaction: Any) -> None:
         form, (outputs, *rest) = formats[name], tensors[name].shape
         inputs, arrays = math.prod(rest), {}
-        step = min(chunk_rows(inputs), outputs)
+        step = chunk_rows(tensors[name].shape)
         for plane, (covers, dtype) in form.planes().items():
             grid = {"name": "regular", "configuration": {"chunk_shape": [step, inputs // covers]}}
             metadata = {

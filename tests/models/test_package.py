@@ -84,6 +84,13 @@ def test_packing_resumes_and_mends(aligned, tmp_path):
     assert (packed.fingerprint, packed.layer_digest(2)) == (source.fingerprint, source.layer_digest(2))
 
 
+def test_chunks_waste_no_room(aligned, tmp_path, monkeypatch):
+    monkeypatch.setattr("models.checkpoint.loader.CHUNK", 50_000)
+    source = Checkpoint(str(aligned("llama")), tmp_path)
+    layer = write_package(source, tmp_path / "out", "none", quiet).parts["layer-1"]
+    assert sum(file.size for file in layer.files.values()) < 1.02 * source.tensors.stored_bytes(layer.tensors)
+
+
 def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
