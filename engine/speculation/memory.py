@@ -23,6 +23,11 @@ class Memory:
         ] = {}  # What the model last liked after each token.
         self._tokens: list[int] = []
 
+    @property
+    def size(self) -> int:
+        """In tokens. The vocabulary bounds the successors."""
+        return OVERHEAD + self.replies.size + len(self.successors)
+
     def add(self, reply: Sequence[int]) -> None:
         self._tokens += [*reply[-TENANT_TOKENS // 2 :], BREAK]
         if len(self._tokens) > TENANT_TOKENS:  # Running requests keep the old index, in which their matches are.
@@ -37,7 +42,7 @@ class Memories:
 
     def of(self, tenant: Hashable) -> Memory:
         memory = self._tenants[tenant] = self._tenants.pop(tenant) if tenant in self._tenants else Memory()
-        held = sum(OVERHEAD + each.replies.size for each in self._tenants.values())
-        while held > ALL_TOKENS:
-            held -= OVERHEAD + self._tenants.popitem(last=False)[1].replies.size
+        held = sum(each.size for each in self._tenants.values())
+        while held > ALL_TOKENS and len(self._tenants) > 1:
+            held -= self._tenants.popitem(last=False)[1].size
         return memory

@@ -105,3 +105,10 @@ def test_what_is_remembered_is_bounded(monkeypatch):
             memories.of(tenant).add([number] * 30)
     assert 50 <= memories.of("regular").replies.size <= 100
     assert (memories.of(199).replies.size, memories.of(190).replies.size) == (31, 0)
+
+
+def test_what_the_model_liked_after_a_token_is_guessed_when_it_recurs():
+    tree, proposer = tree_after(b"xa", Speculation.ngram())
+    proposer.recycle(ord("a"), Opinion(b"bc", [0.7, 0.2]))
+    proposer.recycle(ord("b"), Opinion(b"d", [0.9]))
+    assert [(chr(node.token), node.source) for node in tree.walk()][1:] == [(token, "recycled") for token in "bcd"]
