@@ -119,7 +119,7 @@ def add_speculation_flags(parser: Parser) -> None:
 
     add("--speculation", dest="strategy", choices=get_args(Strategy), help="default: auto, the best of what is loaded")
     knob("--speculative-window", "window", "the most draft tokens in a window")
-    add("--fixed-window", action="store_true", help="send every draft that fits, whatever it costs")
+    add("--fixed-window", action="store_true", help="send the likeliest chain, whatever it costs")
     knob("--max-in-flight", "max_in_flight", "the most windows in flight for one request")
     knob("--ngram-size", "ngram_size", "the longest suffix matched")
     knob("--ngram-min-match", "ngram_min_match", "the shortest match that may draft")

@@ -13,7 +13,7 @@ from engine.speculation.costs import Costs
 from engine.window import MAX_ROWS
 
 
-class Offer(NamedTuple):
+class Candidate(NamedTuple):
     worth: float
     position: int
     node: Node
@@ -31,6 +31,8 @@ def choose(costs: Costs, running: abc.Sequence[Sequence], traffic: Traffic, slac
     leaders = [sequence for sequence in decoding if sequence.unsent][:MAX_ROWS] if slack > 0 else []
     drafts: dict[Sequence, list[Node]] = {sequence: [] for sequence in leaders}
     load = Load(len(leaders), sum(sequence.stages.sent for sequence in leaders), len(leaders))
+    if leaders and controller.gains_by_waiting(costs, load, traffic):
+        return Choice({}, Load())
     # A fixed window may overfill the pipeline, but not while that keeps another request's rows out.
     unopposed, priced = not any(sequence.unsent for sequence in running), []
     for sequence in decoding:
@@ -47,76 +49,69 @@ def choose(costs: Costs, running: abc.Sequence[Sequence], traffic: Traffic, slac
     if not priced:
         return Choice(drafts, load)
     trip = costs.latency(1, 0)
-    merged = heapq.merge(*(offers(sequence, now, trip) for sequence in priced), key=lambda offer: -offer.worth)
-    seen, candidates = itertools.tee(itertools.islice(merged, MAX_ROWS - load.rows))
+    merged = heapq.merge(*(candidates_of(sequence, now, trip) for sequence in priced), key=lambda each: -each.worth)
+    # The trees grow only as far as these are read.
+    candidates, runners_up, taken = itertools.tee(itertools.islice(merged, MAX_ROWS - load.rows), 3)
     if not load.rows:
         chosen = _follow(costs, list(candidates), slack, len(decoding))
     else:
         chosen = controller.lead(costs, load, candidates, traffic)
-        if chosen.rows > load.rows and all(sequence.policy.max_in_flight > 1 for sequence in priced):
-            seen, again = itertools.tee(seen)
-            chosen = _shorten(
-                costs,
-                load,
-                chosen,
-                list(itertools.islice(again, 2 * (chosen.rows - load.rows) + 4)),
-                slack,
-                len(decoding),
-            )
-    for offer in itertools.islice(seen, chosen.rows - load.rows):
-        drafts.setdefault(offer.sequence, []).append(offer.node)
+        if (count := chosen.rows - load.rows) and all(sequence.policy.max_in_flight > 1 for sequence in priced):
+            chosen = _shorten(costs, load, count, list(itertools.islice(runners_up, 2 * count + 4)), slack)
+    for each in itertools.islice(taken, chosen.rows - load.rows):
+        drafts.setdefault(each.sequence, []).append(each.node)
     return Choice(drafts, chosen)
 
 
-def _shorten(costs: Costs, base: Load, longest: Load, candidates: list[Offer], slack: float, crowd: int) -> Load:
-    """A shorter lead, if the rest would do better in a window of their own that overlaps it in the stages."""
-    loads = list(
-        itertools.accumulate(candidates, lambda load, offer: load.plus(offer.position, offer.worth), initial=base)
-    )
-    price, count = controller.rate(costs, longest), longest.rows - base.rows
+def _shorten(costs: Costs, base: Load, count: int, candidates: list[Candidate], slack: float) -> Load:
+    """A lead with fewer than `count` drafts, if the rest would do better in a window that overlaps it in the stages."""
+    loads = [base]
+    for each in candidates[:count]:
+        loads.append(loads[-1].plus(each.position, each.worth))
+    price = controller.rate(costs, loads[count])
 
     def gain(kept: int) -> float:
         load, rest = loads[kept], candidates[kept:]
-        latency, later = costs.latency(*load[:2]), {offer.node for offer in rest}
-        useful = [
-            min(chance, 1.0) for chance in itertools.accumulate(o.worth * (o.node.parent not in later) for o in rest)
-        ]
-        idle = min(slack, latency) - costs.occupancy(*load[:2])
+        latency, later = costs.latency(load.rows, load.context), {each.node for each in rest}
+        useful = _running_chance(each.worth * (each.node.parent not in later) for each in rest)
+        idle = min(slack, latency) - costs.occupancy(load.rows, load.context)
         behind = controller.follow(costs, rest, useful, idle, price)[1] if idle > 0 else 0
         return load.tokens - price * latency + behind
 
-    return loads[max(sorted({count * quarters // 4 for quarters in range(1, 5)}, reverse=True), key=gain)]
+    return loads[max((count * quarters // 4 for quarters in (4, 3, 2, 1)), key=gain)]
 
 
-def offers(sequence: Sequence, now: float, trip: float) -> abc.Iterator[Offer]:
+def candidates_of(sequence: Sequence, now: float, trip: float) -> abc.Iterator[Candidate]:
     """Its unsent nodes, likeliest first. One whose fate will soon be known could as well wait, and so is worth less."""
     count = 0
     for node in sequence.tree.walk():
         if not (parent := node.parent):
             node.worth = 1.0
         elif not node.window:
-            node.worth = (
-                node.reach * max(0.0, min((parent.due - now) / trip, 1.0))
-                if parent.window
-                else parent.worth * node.chance
-            )
-            yield Offer(node.worth, node.position, node, sequence)
+            sooner = max(0.0, min((parent.due - now) / trip, 1.0))
+            node.worth = node.reach * sooner if parent.window else parent.worth * node.chance
+            yield Candidate(node.worth, node.position, node, sequence)
             if (count := count + 1) == sequence.policy.window:
                 return
 
 
-def _follow(costs: Costs, candidates: abc.Sequence[Offer], slack: float, crowd: int) -> Load:
+def _follow(costs: Costs, candidates: abc.Sequence[Candidate], slack: float, crowd: int) -> Load:
     """Time is priced at what the likeliest of them would give each decoding sequence, sent after the reply instead."""
     if not candidates:
         return Load()
     first = candidates[0]
     below, later = {first.node}, []
-    for offer in candidates:
-        if offer.node.parent in below:
-            below.add(offer.node)
-            later.append(offer._replace(worth=offer.node.reach / first.node.reach))
+    for each in candidates:
+        if each.node.parent in below:
+            below.add(each.node)
+            later.append(each._replace(worth=each.node.reach / first.node.reach))
     price = crowd * controller.rate(costs, controller.lead(costs, Load().plus(first.position, 1), later))
-    tops = (offer.node.reach if offer.node.parent and offer.node.parent.window else 0.0 for offer in candidates)
-    return controller.follow(
-        costs, candidates, [min(chance, 1.0) for chance in itertools.accumulate(tops)], slack, price
-    )[0]
+    useful = _running_chance(
+        each.node.reach * bool(each.node.parent and each.node.parent.window) for each in candidates
+    )
+    return controller.follow(costs, candidates, useful, slack, price)[0]
+
+
+def _running_chance(reaches: abc.Iterable[float]) -> list[float]:
+    """That one of the first n subtrees starts right, given each one's chance."""
+    return [min(chance, 1.0) for chance in itertools.accumulate(reaches)]

@@ -9,14 +9,15 @@ import itertools
 from collections import abc
 from typing import Literal, NamedTuple
 
-from engine.scheduler.choosing import offers
+from engine.scheduler.choosing import candidates_of
 from engine.scheduler.cursor import take_moves
-from engine.scheduler.scheduler import Scheduler, opinions
+from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.sequence import Sequence
 from engine.scheduler.tree import Node
 from engine.speculation import controller
 from engine.speculation.controller import Load
 from engine.speculation.costs import Costs
+from engine.speculation.proposer import opinions_of_rows
 from engine.window import MAX_ROWS, Reply, Segment, Window
 
 LONG_SHOT = 0.1  # Tokens. For less, a step is not worth making even in idle time.
@@ -55,17 +56,11 @@ class Drafting:
                 free -= len(share[0].tokens)
         if not shares:
             return None
-        window = Window(
-            0, [segment for _, segment, _ in shares], *take_moves(sequence.drafter for sequence, *_ in shares)
-        )
-        reply = self._run(window)
+        moves = take_moves(sequence.drafter for sequence, *_ in shares)
+        reply = self._run(window := Window(0, [segment for _, segment, _ in shares], *moves))
         self._costs.observe(window, reply, None)
         for (sequence, _, nodes), answer in zip(shares, reply.answers, strict=True):
-            for node, opinion in zip(
-                nodes,
-                opinions(answer.tokens, answer.confidences, answer.runners, answer.runner_confidences),
-                strict=True,
-            ):
+            for node, opinion in zip(nodes, opinions_of_rows(answer), strict=True):
                 sequence.tree.hear(node, opinion)
         return "guessed" if any(nodes for *_, nodes in shares) else "read"
 
@@ -79,22 +74,15 @@ class Drafting:
         position, crowd = len(sequence.tokens), sum(other.decoding for other in scheduler.roster.running)
         load = Load().plus(position, 1)
         if leaders:
-            load = controller.lead(costs, load, offers(sequence, now, costs.latency(1, 0)))
+            load = controller.lead(costs, load, candidates_of(sequence, now, costs.latency(1, 0)))
         rate, row = crowd * controller.rate(costs, load), crowd * controller.break_even(costs, load, position, 0)
         questions = sorted((q for each in priced for q in self._open(each, row)), key=lambda question: -question.gain)
-        best, best_gain, gains = (
-            0,
-            0.0 if leaders else LONG_SHOT,
-            itertools.accumulate(question.gain for question in questions),
-        )
-        for count, gain in zip(range(1, MAX_ROWS), gains, strict=False):
+        best, best_gain = 0, 0.0 if leaders else LONG_SHOT
+        # A step delays whatever could be sent, and a correction if it outlasts the wait for the next reply.
+        idle = 0.0 if leaders else max(min(self._wait(), scheduler.slack), 0.0)
+        for count, gain in enumerate(itertools.accumulate(question.gain for question in questions[:MAX_ROWS]), 1):
             seconds = self._costs.compute(count, count * position)
-            # A step delays whatever could be sent, and a correction if it outlasts the wait for the next reply.
-            delay = (
-                seconds
-                if leaders
-                else max(seconds - self._wait(), controller.SLACK_PRICE * seconds, seconds - max(scheduler.slack, 0))
-            )
+            delay = max(seconds - idle, controller.SLACK_PRICE * seconds)
             if gain - rate * delay > best_gain:
                 best, best_gain = count, gain - rate * delay
         return questions[:best]
@@ -119,11 +107,8 @@ class Drafting:
             return None
         tip, chain = tree.tip(), list(itertools.islice(tree.chain(), policy.window))
         for node, after in itertools.zip_longest([tip, *chain][: policy.window], chain):
-            if (
-                not node.opinion
-                and node.position + 2 < sequence.limit
-                and not (after and after.chance > sequence.proposer.skill)
-            ):
+            matched = after and after.chance > sequence.proposer.skill
+            if not node.opinion and not matched and node.position + 2 < sequence.limit:
                 return Question(1, node, sequence)
         return None
 

@@ -18,9 +18,8 @@ from engine.speculation import controller
 from engine.speculation.controller import Load, Traffic
 from engine.speculation.costs import Costs
 from engine.speculation.memory import Memories
-from engine.speculation.proposer import Opinion
+from engine.speculation.proposer import opinions_of_drafts, opinions_of_rows
 from engine.window import MAX_DRAFT_DEPTH, MAX_ROWS, PREFILL_BUCKETS, Answer, Notice, Reply, Segment, Window
-from models.limits import RUNNERS_UP
 
 MTP_RETRY = 8  # A head that does not pay is still asked once in this many trips.
 
@@ -38,8 +37,8 @@ class Flight(NamedTuple):
     window: Window
     shares: list[Share]
     sent_at: float
-    alone: bool  # The pipeline was empty.
-    load: Load
+    ahead: float  # Seconds of work that the pipeline already had.
+    tokens: float  # That it is expected to commit.
     latency: float
     busy: float
 
@@ -98,40 +97,38 @@ class Scheduler:
         if not (taken := [share for share in shares if share]):
             return None
         self._tally.windows = number
-        window = Window(
-            number, [share.segment for share in taken], *take_moves(share.sequence.stages for share in taken)
-        )
-        load = Load(window.rows, window.context, choice.load.tokens)
-        flight = Flight(
-            window, taken, now, not self.flights, load, self.costs.latency(*load[:2]), self.costs.occupancy(*load[:2])
-        )
-        due = now + flight.latency
-        if self.flights:
-            due = max(due, self._due + flight.busy)
-        for share in taken:
-            for node in share.nodes:
-                node.due = due
-        self._due = due
-        self.flights.append(flight)
+        moves = take_moves(share.sequence.stages for share in taken)
+        window = Window(number, [share.segment for share in taken], *moves)
+        self._launch(window, taken, choice.load.tokens, now)
         return window
 
     def on_reply(self, reply: Reply, arrived: float) -> list[Update]:
         flight = self.flights.popleft()
         assert reply.id == flight.window.id, "stages run windows in the order sent"
-        self.costs.observe(flight.window, reply, arrived - flight.sent_at if flight.alone else None)
+        others = flight.ahead + sum(later.busy for later in self.flights)
+        self.costs.observe(flight.window, reply, arrived - flight.sent_at, others)
         updates = (self._settle(share, answer) for share, answer in zip(flight.shares, reply.answers, strict=True))
         return [update for update in updates if update]
 
+    def _launch(self, window: Window, shares: list[Share], tokens: float, now: float) -> None:
+        size, ahead = (window.rows, window.context), sum(flight.busy for flight in self.flights)
+        latency, busy = self.costs.latency(*size), self.costs.occupancy(*size)
+        self._due = max(now + latency, self._due + busy) if self.flights else now + latency
+        for share in shares:
+            for node in share.nodes:
+                node.due = self._due
+        self.flights.append(Flight(window, shares, now, ahead, tokens, latency, busy))
+
     def _traffic(self) -> Traffic:
-        if not self.flights:
-            return Traffic()
         live = [
             flight
             for flight in self.flights
             if any(flight.window.id in share.sequence.unanswered for share in flight.shares)
         ]
         latency = sum(flight.latency for flight in live) / len(live) if live else 1.0
-        return Traffic(sum(flight.busy for flight in live), sum(flight.load.tokens for flight in live), latency)
+        busy, tokens = sum(flight.busy for flight in live), sum(flight.tokens for flight in live)
+        rows, context = sum(flight.window.rows for flight in live), sum(flight.window.context for flight in live)
+        return Traffic(busy, tokens, latency, rows, context)
 
     def _take(self, sequence: Sequence, window: int, choice: Choice, prompt_rows: int = 0) -> Share | None:
         """Marks as sent some of its prompt, or else its newest token and the drafts chosen for it."""
@@ -178,9 +175,8 @@ class Scheduler:
             return depth, 0.0
         position, crowd = len(sequence.tokens), len(self.roster.running)
         load = load if load.rows else Load().plus(position, 1)
-        floor = controller.break_even(self.costs, load, position, self.costs.mtp_step / crowd) / max(
-            sequence.proposer.skill, 1e-3
-        )
+        needed = controller.break_even(self.costs, load, position, self.costs.mtp_step / crowd)
+        floor = needed / max(sequence.proposer.skill, 1e-3)
         return depth if floor < 1 else int(sequence.trips % MTP_RETRY == 0), min(floor, 1.0)
 
     def _settle(self, share: Share, answer: Answer) -> Update | None:
@@ -201,8 +197,7 @@ class Scheduler:
                 node.answer = Token(answer.tokens[row], None, answer.logprobs[row], tops)
                 sequence.answered(node)
         if answer.runners:
-            liked = opinions(answer.tokens, answer.confidences, answer.runners, answer.runner_confidences)
-            for node, opinion in zip(nodes, liked, strict=True):
+            for node, opinion in zip(nodes, opinions_of_rows(answer), strict=True):
                 sequence.proposer.recycle(node.token, opinion)
         tokens, finish = self._commit(sequence)
         if finish:
@@ -210,10 +205,8 @@ class Scheduler:
         elif tokens:
             sequence.straighten()
             node = sequence.tree.root
-            for depth, opinion in enumerate(
-                opinions(answer.drafts, answer.draft_confidences, answer.draft_runners, answer.draft_runner_confidences)
-            ):
-                sequence.tree.hear(node, opinion._replace(chained=depth > 0))
+            for opinion in opinions_of_drafts(answer):
+                sequence.tree.hear(node, opinion)
                 node = sequence.tree.child(node, opinion.tokens[0])
         assert sequence.started is not None
         states = share.segment.positions[0] * len(answer.states) // len(share.segment.tokens), answer.states
@@ -234,11 +227,3 @@ class Scheduler:
             if len(sequence.tokens) >= sequence.limit:
                 return tokens, "length"
         return tokens, None
-
-
-def opinions(
-    tokens: abc.Sequence[int], confidences: abc.Sequence[float], runners: abc.Sequence[int], shares: abc.Sequence[float]
-) -> abc.Iterator[Opinion]:
-    for row, (token, confidence) in enumerate(zip(tokens, confidences, strict=True)):
-        own = slice(row * RUNNERS_UP, (row + 1) * RUNNERS_UP)
-        yield Opinion([token, *runners[own]], [confidence, *shares[own]])

@@ -29,7 +29,7 @@ class Speculation(BaseModel):
 
     strategy: Strategy = "auto"
     window: int | None = Field(default=None, ge=1)  # The most draft tokens in a window.
-    fixed_window: bool | None = None  # Send every draft that fits, whatever it costs.
+    fixed_window: bool | None = None  # Send the likeliest chain as far as it fits, whatever it costs.
     max_in_flight: int | None = Field(default=None, ge=1, le=64)  # Windows, for each sequence.
     ngram_size: int | None = Field(default=None, ge=1, le=1024)  # The longest suffix matched.
     ngram_min_match: int | None = Field(default=None, ge=1)

@@ -14,6 +14,7 @@ from engine.speculation.costs import Costs
 from engine.window import MAX_ROWS
 
 PATIENCE = 8  # Unlikely candidates in a row that bring no gain, after which none will.
+WAITING_GAIN = 1.05  # The least that is worth a wait.
 SLACK_PRICE = 0.1  # Slack is an estimate, so even time within it is charged this much.
 
 
@@ -43,6 +44,8 @@ class Traffic(NamedTuple):
     busy: float = 0.0  # Seconds of the slowest machine or link.
     tokens: float = 0.0  # That its windows are expected to commit.
     latency: float = 1.0  # Theirs, on average.
+    rows: int = 0
+    context: int = 0
 
 
 QUIET = Traffic()
@@ -58,6 +61,16 @@ def rate(costs: Costs, load: Load, traffic: Traffic = QUIET) -> float:
         return load.tokens / latency
     own = latency + _larger(latency, busy + traffic.busy) - _larger(latency, busy)
     return load.tokens / own + traffic.tokens / _larger(traffic.latency, busy + traffic.busy)
+
+
+def gains_by_waiting(costs: Costs, load: Load, traffic: Traffic) -> bool:
+    """Whether to wait for those in flight and share a window with them, which reads the weights once and not twice."""
+    merged = Load(load.rows + traffic.rows, load.context + traffic.context, load.tokens + traffic.tokens)
+    return (
+        traffic.tokens > 0
+        and merged.rows <= MAX_ROWS
+        and rate(costs, merged) > WAITING_GAIN * rate(costs, load, traffic)
+    )
 
 
 def lead(costs: Costs, load: Load, candidates: Iterable[Candidate], traffic: Traffic = QUIET) -> Load:

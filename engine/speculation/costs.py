@@ -48,8 +48,8 @@ class Costs:
         """How long a window keeps the next one waiting."""
         return max(self.busiest * self.compute(rows, context), self.link_per_row * rows)
 
-    def observe(self, window: Window, reply: Reply, trip: float | None) -> None:
-        """`trip` is given if the window had the pipeline to itself."""
+    def observe(self, window: Window, reply: Reply, trip: float | None, others: float = 0.0) -> None:
+        """`others` is the seconds of other work that shared the pipeline with the window."""
         rows, compute = window.rows, sum(reply.seconds)
         if any(answer.pruned for answer in reply.answers):
             return
@@ -61,7 +61,10 @@ class Costs:
             if len(self.machines) == len(reply.seconds):
                 self.busiest = _nudged(self.busiest, _busiest(self.machines, reply.seconds))
         if trip is not None:
-            self._time_link(rows, max(trip - compute - reply.draft_seconds, 0.0))
+            # Among other windows a trip only bounds the link: it may have queued, or not.
+            seconds, expected = max(trip - compute - reply.draft_seconds, 0.0), self.link + self.link_per_row * rows
+            if (nearest := min(max(expected, seconds - others), seconds)) != expected or not others:
+                self._time_link(rows, nearest)
         if steps := max(len(answer.drafts) for answer in reply.answers):
             self.mtp_step = _nudged(self.mtp_step, reply.draft_seconds / steps)
 

@@ -12,6 +12,8 @@ from engine.speculation.memory import BREAK, Memory
 from engine.speculation.odds import Odds, Option, Source, Vote
 from engine.speculation.policy import Policy
 from engine.speculation.suffixes import Match, SuffixIndex
+from engine.window import Answer
+from models.limits import RUNNERS_UP
 
 # By the match's length, rounded down to a power of two, and who was right.
 Conflicts = collections.Counter[tuple[int, str]]
@@ -29,6 +31,24 @@ class Opinion(NamedTuple):
     tokens: Sequence[int]
     confidences: Sequence[float]
     chained: bool = False  # An MTP head formed it from its own state, and not from the trunk's.
+
+
+def opinions_of_rows(answer: Answer) -> Iterator[Opinion]:
+    return _opinions(answer.tokens, answer.confidences, answer.runners, answer.runner_confidences)
+
+
+def opinions_of_drafts(answer: Answer) -> Iterator[Opinion]:
+    """The MTP head's, each after the first choice of the one before."""
+    chain = _opinions(answer.drafts, answer.draft_confidences, answer.draft_runners, answer.draft_runner_confidences)
+    return (opinion._replace(chained=depth > 0) for depth, opinion in enumerate(chain))
+
+
+def _opinions(
+    tokens: Sequence[int], confidences: Sequence[float], runners: Sequence[int], shares: Sequence[float]
+) -> Iterator[Opinion]:
+    for row, (token, confidence) in enumerate(zip(tokens, confidences, strict=True)):
+        own = slice(row * RUNNERS_UP, (row + 1) * RUNNERS_UP)
+        yield Opinion([token, *runners[own]], [confidence, *shares[own]])
 
 
 class Proposer:
@@ -99,9 +119,6 @@ class Proposer:
                 if confidence > 0:
                     kind = rank > 0, int(confidence * 3.999), opinion.chained
                     yield Vote(token, TRUST * confidence / doubt, self._model, kind)
-        if self.recycles and not opinion and (seen := self._memory.successors.get(last)):
-            for rank, (token, confidence) in enumerate(zip(*seen, strict=True)):
-                yield Vote(token, RECYCLED * confidence**0.5, "recycled", rank > 0)
         for (source, index), match in zip(self._indexes.items(), matches, strict=True):
             followers = index.followers(match)
             doubt = 1 - sum([follower.chance for follower in followers])
@@ -110,3 +127,6 @@ class Proposer:
                     yield Vote(
                         token, chance / doubt, source, (rank > 0, length if length < 4 else length.bit_length() + 1)
                     )
+        if self.recycles and not opinion and (seen := self._memory.successors.get(last)):
+            for rank, (token, confidence) in enumerate(zip(*seen, strict=True)):
+                yield Vote(token, RECYCLED * confidence**0.5, "recycled", rank > 0)

@@ -179,3 +179,18 @@ def test_clients_that_leave_free_their_pages(client, url, stream):
     assert reply.choices[0].text == "123456789"
     wait_for(lambda: metric(url, "farstage_pages_used") == 0)
     assert metric(url, "farstage_windows_total") - before < 20 * 440 / 4, "they were served to the end"
+
+
+def test_a_prediction_and_a_salts_own_history_save_trips_and_change_nothing(client):
+    def trips(salt, **fields):
+        extra = {"speculation": {"strategy": "ngram", "fixed_window": True}, "cache_salt": salt}
+        reply = client.chat.completions.create(
+            model="abc", messages=HELLO, temperature=0, max_tokens=26, extra_body=extra, **fields
+        )
+        assert reply.choices[0].message.content == ALPHABET
+        return reply.timings["round_trips"]
+
+    predicted = trips(
+        "first", prediction={"type": "content", "content": [{"type": "text", "text": "abcdefghij-lmnopqrstuvwxyz"}]}
+    )
+    assert max(predicted, trips("first")) < 10 < trips("second")

@@ -204,6 +204,28 @@ def test_the_width_follows_the_link_within_a_few_trips():
     assert max(fast, width_after(12)) < 2.5 < 4 < slow
 
 
+def test_the_link_is_followed_while_the_pipeline_is_never_idle():
+    world = World(copying, link=0.1)
+    world.submit(CIRCLE, 3000, {"strategy": "ngram", "window": 4, "fixed_window": True, "max_in_flight": 3})
+    for rtt in 600, 50:
+        world.set_link(Link(rtt))
+        for _ in range(40):
+            world.step()
+        assert world.scheduler.costs.link == pytest.approx(rtt / 1000, rel=0.15)
+
+
+@pytest.mark.parametrize(("link", "most"), [(0.002, 1), (0.2, 2)])
+def test_requests_that_start_apart_come_to_share_a_window_only_where_that_pays(link, most):
+    world = World(novel, link=link, shared=True)
+    for number in range(2):
+        world.submit([number], 100)
+        world.step()
+    for _ in range(40):
+        world.step()
+    world.most_in_flight = 0
+    assert world.run().most_in_flight == most
+
+
 def test_a_tenant_copies_its_own_earlier_reply_and_no_one_elses():
     world, trips = World(novel), []
     for tenant in "a", "b", "a":
