@@ -48,8 +48,10 @@ def choose(costs: Costs, running: abc.Sequence[Sequence], traffic: Traffic, slac
                 load = load.plus(node.position, node.worth)
     if not priced:
         return Choice(drafts, load)
-    trip = costs.latency(1, 0)
-    merged = heapq.merge(*(candidates_of(sequence, now, trip) for sequence in priced), key=lambda each: -each.worth)
+    trip, least = costs.latency(1, 0), controller.least_worth(costs, load if load.rows else Load(1, 0, len(decoding)))
+    merged = heapq.merge(
+        *(candidates_of(sequence, now, trip, least) for sequence in priced), key=lambda each: -each.worth
+    )
     # The trees grow only as far as these are read.
     candidates, runners_up, taken = itertools.tee(itertools.islice(merged, MAX_ROWS - load.rows), 3)
     if not load.rows:
@@ -81,10 +83,10 @@ def _shorten(costs: Costs, base: Load, count: int, candidates: list[Candidate], 
     return loads[max((count * quarters // 4 for quarters in (4, 3, 2, 1)), key=gain)]
 
 
-def candidates_of(sequence: Sequence, now: float, trip: float) -> abc.Iterator[Candidate]:
+def candidates_of(sequence: Sequence, now: float, trip: float, least: float = 0.0) -> abc.Iterator[Candidate]:
     """Its unsent nodes, likeliest first. One whose fate will soon be known could as well wait, and so is worth less."""
     count = 0
-    for node in sequence.tree.walk():
+    for node in sequence.tree.walk(least):
         if not (parent := node.parent):
             node.worth = 1.0
         elif not node.window:

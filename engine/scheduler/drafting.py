@@ -89,7 +89,7 @@ class Drafting:
 
     def _open(self, sequence: Sequence, row: float) -> abc.Iterator[Question]:
         """`row` is what sending a guess would cost, in tokens."""
-        for node in itertools.islice(sequence.tree.walk(), HORIZON):
+        for node in itertools.islice(sequence.tree.walk(row), HORIZON):
             if not node.opinion and node.position + 2 < sequence.limit:
                 options = sequence.tree.options(node)
                 gain = node.reach * sequence.proposer.skill * (1 - (options[0].chance if options else 0)) - row

@@ -93,7 +93,7 @@ class Sequence:
         for loser in old.children.values():
             if loser is not root:
                 self._drop(loser)
-        root.matches, root.parent = self.proposer.commit(old.token, old.matches, old.opinion, token), None
+        root.matches, root.parent = self.proposer.commit(self.tree.options(old), old.matches, old.opinion, token), None
         if root.away:
             self._bring_home(root)
         self.stages.sent += bool(root.window)
@@ -136,7 +136,7 @@ class Sequence:
             if node.window and not node.answer:
                 self.answered(node)
                 self.stale.append((node.window, node.sent_slot))
-            node.sent_slot = DROPPED
+            node.sent_slot, node.parent = DROPPED, None  # No cycle is left for the garbage collector.
 
     def answered(self, node: Node) -> None:
         self.unanswered[node.window] -= 1

@@ -45,8 +45,9 @@ class Node:
     def subtree(self) -> Iterator["Node"]:
         stack = [self]
         while stack:
-            yield (node := stack.pop())
+            node = stack.pop()
             stack += node.children.values()
+            yield node
 
     def stem(self) -> list[int]:
         """The scratch slots of the path to it, oldest first."""
@@ -80,8 +81,8 @@ class Tree:
     def hear(self, node: Node, opinion: Opinion) -> None:
         node.opinion, node.options = opinion, None
 
-    def walk(self) -> Iterator[Node]:
-        """The root, and then every node that has a hope, likeliest first. It grows the tree as it goes."""
+    def walk(self, least: float = HOPELESS) -> Iterator[Node]:
+        """The root, and then every node whose reach is at least this, likeliest first. It grows the tree as it goes."""
         order = itertools.count()
         self.root.reach, heap = 1.0, [(-1.0, next(order), self.root)]
         while heap:
@@ -89,7 +90,7 @@ class Tree:
             if node.position + 1 >= self._end:
                 continue
             for token, chance, source, _ in self.options(node):
-                if (reach := node.reach * chance) < HOPELESS:
+                if (reach := node.reach * chance) < max(least, HOPELESS):
                     break
                 child = self.child(node, token)
                 child.chance, child.reach, child.source = chance, reach, child.source if child.window else source

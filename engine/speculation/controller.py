@@ -73,6 +73,15 @@ def gains_by_waiting(costs: Costs, load: Load, traffic: Traffic) -> bool:
     )
 
 
+def least_worth(costs: Costs, load: Load) -> float:
+    """Well below what any further row of this window would have to bring. It saves looking at such guesses."""
+    latency, position = costs.latency(load.rows, load.context), load.context // load.rows
+    each = min(
+        costs.latency(load.rows + more, load.context + more * position) / more - latency / more for more in (1, 4, 16)
+    )
+    return 0.5 * load.tokens / latency * each
+
+
 def lead(costs: Costs, load: Load, candidates: Iterable[Candidate], traffic: Traffic = QUIET) -> Load:
     """The window with the best number of these added."""
     best, best_rate = load, rate(costs, load, traffic)

@@ -32,7 +32,7 @@ class Costs:
     mtp_step: float = 0.0
     scale: float = 1.0  # Compute lately, over compute at start-up.
     machines: Sequence[str] = ()  # Each stage's cores.
-    _trips: collections.deque[tuple[int, float]] = dataclasses.field(
+    _trips: collections.deque[tuple[int, float, bool]] = dataclasses.field(
         default_factory=lambda: collections.deque(maxlen=TRIPS)
     )
 
@@ -64,20 +64,21 @@ class Costs:
             # Among other windows a trip only bounds the link: it may have queued, or not.
             seconds, expected = max(trip - compute - reply.draft_seconds, 0.0), self.link + self.link_per_row * rows
             if (nearest := min(max(expected, seconds - others), seconds)) != expected or not others:
-                self._time_link(rows, nearest)
+                self._time_link(rows, nearest, exact=not others)
         if steps := max(len(answer.drafts) for answer in reply.answers):
             self.mtp_step = _nudged(self.mtp_step, reply.draft_seconds / steps)
 
-    def _time_link(self, rows: int, seconds: float) -> None:
+    def _time_link(self, rows: int, seconds: float, exact: bool) -> None:
         """Medians, so that one stall changes nothing and a new link is known after two trips."""
-        self._trips.append((rows, seconds))
+        self._trips.append((rows, seconds, exact))
         # Neighbouring trips, so that a change of delay is not taken for one of bandwidth.
-        slopes = [(b - a) / (n - m) for (m, a), (n, b) in itertools.pairwise(self._trips) if abs(n - m) >= 2]
-        if len(slopes) >= LATEST:
-            self.link_per_row = max(statistics.median(slopes[-2 * LATEST - 1 :]), 0.0)
-        delays = [
-            seconds - self.link_per_row * rows for rows, seconds in itertools.islice(reversed(self._trips), LATEST)
-        ]
+        pairs = itertools.pairwise(trip[:2] for trip in self._trips if trip[2])
+        slopes = [(b - a) / (n - m) for (m, a), (n, b) in pairs if abs(n - m) >= 2]
+        if (
+            len(latest := sorted(slopes[-2 * LATEST - 1 :])) >= LATEST
+        ):  # It moves only when nearly all of them disagree.
+            self.link_per_row = max(min(max(self.link_per_row, latest[1]), latest[-2]), 0.0)
+        delays = [seconds - self.link_per_row * rows for rows, seconds, _ in list(self._trips)[-LATEST:]]
         self.link = max(statistics.median([*delays, self.link, self.link][:LATEST]), 0.0)
 
 

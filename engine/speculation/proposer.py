@@ -90,9 +90,9 @@ class Proposer:
     def options(self, token: int, matches: Matches, opinion: Opinion | None) -> list[Option]:
         return self._odds.weigh(self._votes(token, matches, opinion))
 
-    def commit(self, last: int, matches: Matches, opinion: Opinion | None, token: int) -> Matches:
+    def commit(self, options: Sequence[Option], matches: Matches, opinion: Opinion | None, token: int) -> Matches:
         """Learns from the token that followed the committed text, and returns the matches that end with it."""
-        self._odds.learn(self.options(last, matches, opinion), token)
+        self._odds.learn(options, token)
         if opinion and not opinion.chained:
             self.skill = SKILL_MEMORY * self.skill + (1 - SKILL_MEMORY) * (opinion.tokens[0] == token)
             found = self._own.followers(matches[0]) if matches else []
