@@ -40,7 +40,7 @@ class _Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         if not self._announced and not self._service.loop.trouble:
             self._announced = True
-            gc.freeze()  # A full collection would otherwise walk all of JAX, and pause decoding for a tenth of a second.
+            gc.freeze()  # Otherwise each full collection would pause decoding to walk all of JAX.
             log.info("ready at %s: %s", self._url, self._service.summary())
         return await super().on_tick(counter) or self._service.loop.fatal is not None
 
