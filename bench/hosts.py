@@ -19,8 +19,8 @@ from models.sharding import Shard
 from transport.emulator import Link
 
 
-def measured(metrics: Mapping[str, float], stages: int, link: Link, hidden: int, rtt_ms: float) -> Hosts:
-    """Local stages that cost what a server's controller had measured, behind an emulated round trip of `rtt_ms`."""
+def measured(metrics: Mapping[str, float], stages: int, link: Link, hidden: int, rtt_ms: float, hops: int) -> Hosts:
+    """Local stages that cost what a server's controller had measured, with so many `hops` of half `rtt_ms`."""
 
     def cost(model: str, share: float) -> Seconds:
         pattern = rf'farstage_window_seconds{{model="{model}",rows="(\d+)"}}'
@@ -39,7 +39,7 @@ def measured(metrics: Mapping[str, float], stages: int, link: Link, hidden: int,
         return lambda window: float(share * (table[window.rows] + attention * window.context))
 
     stage = cost("target", 1 / stages)
-    handling = max(metrics["farstage_link_seconds"] / stages - rtt_ms / 2000, 0)
+    handling = max(metrics["farstage_link_seconds"] / hops - rtt_ms / 2000, 0)
     return Hosts([stage] * stages, link, 4 * hidden, shared=True, handling=handling, drafter=cost("draft", 1))
 
 

@@ -115,6 +115,8 @@ def _benchmark(given: dict[str, Any]) -> None:
                 "model": given.get("model", DEFAULT_MODEL) if starts_servers else None,
             }
             facts |= {
+                "stages": given.get("stages", 2),
+                "link_mbps": float(given["link_mbps"]) if "link_mbps" in given else None,
                 "concurrency": given["concurrency"],
                 "servers": servers,
                 "rows": summaries,

@@ -37,6 +37,8 @@ class Turn(NamedTuple):
 class Outcome(NamedTuple):
     speed: float  # Tokens per second of each request, after its first.
     per_trip: float
+    # Of all requests, from the first token of any to the last. Holding back a prompt raises `speed`, but not this.
+    together: float
 
 
 def main() -> None:
@@ -57,7 +59,7 @@ def main() -> None:
         help="without --like (default: minimax-m2.7)",
     )
     add("--format", choices=list(FORMATS), default="Q4_K", help="default: Q4_K")
-    add("--stages", type=counts, default=(2,), metavar="N,…", help="default: 2")
+    add("--stages", type=counts, metavar="N,…", help="default: those of --like, or 2")
     add("--bandwidth-gbs", type=float, default=1800.0, metavar="GBS", help="that a stage reaches (default: 1800)")
     add("--tflops", type=float, default=280.0, metavar="N", help="that a stage reaches (default: 280)")
     add("--skill", type=float, default=0.65, help="how often a model's first guess is right (default: 0.65)")
@@ -81,19 +83,25 @@ def table(given: dict[str, Any]) -> Iterator[str]:
     name = given.get("tokenizer") or (like["model"] if like else DEFAULT_MODEL)
     model = Checkpoint(name, Path(given.get("cache_dir", "~/.cache/farstage")).expanduser())
     workloads = {given["corpus"].name: _corpus_turns(model, given)} if "corpus" in given else _result_turns(model, like)
-    if ("mtp" in given["speculation"]) if like else (given["speculation"] == "draft"):
+    drafter = like and any('model="draft"' in name for name in like["servers"][0]["metrics"])
+    if (like and "mtp" in given["speculation"]) or (given["speculation"] == "draft" and not drafter):
         raise SettingsError("draft is simulated --like a run that had a --draft-model, and MTP on a released --model")
+    own = like.get("stages", 2) if like else 2
     released = None if like else hosts.Released(given["shape"], given["format"])
     rtts = given.get("rtt_ms") or ([server["rtt_ms"] for server in like["servers"]] if like else (1, 25, 100, 200))
-    grid = itertools.product(workloads, given["stages"], rtts, given["concurrency"])
+    grid = itertools.product(workloads, given.get("stages", [own]), rtts, given["concurrency"])
     for number, (workload, stages, rtt, crowd) in enumerate(grid):
-        link, measured = Link(rtt, given["jitter_ms"], given.get("mbps")), {}
+        link, measured = Link(rtt, given["jitter_ms"], given.get("mbps") or (like or {}).get("link_mbps")), {}
         if released:
             place = released.hosts(stages, link, 1e9 * given["bandwidth_gbs"], 1e12 * given["tflops"])
         elif like:
             server = min(like["servers"], key=lambda server: abs(server["rtt_ms"] - rtt))
-            place = hosts.measured(server["metrics"], stages, link, model.config.hidden_size, server["rtt_ms"])
-            alike = (crowd, link) == (like["concurrency"], Link(rtt)) and "corpus" not in given
+            place = hosts.measured(server["metrics"], stages, link, model.config.hidden_size, server["rtt_ms"], own)
+            alike = (crowd, stages, link) == (
+                like["concurrency"],
+                own,
+                Link(rtt, 0, like.get("link_mbps")),
+            ) and "corpus" not in given
             rows = [row for row in like["rows"] if alike and (row["workload"], row["rtt_ms"]) == (workload, rtt)]
             measured = {row["strategy"]: f"{row['tokens_per_second']:.1f}" for row in rows}
         cells = {"workload": workload, "stages": str(stages), "RTT, ms": f"{rtt:g}", "requests": str(crowd)}
@@ -114,14 +122,14 @@ def _compare(given: dict[str, Any], place: Hosts, turns: Sequence[Turn], crowd: 
     cells = {
         "plain": f"{plain.speed:.1f}",
         strategy: f"{ours.speed:.1f}",
-        "over plain": f"{ours.speed / plain.speed:.2f}",
+        "over plain": f"{ours.together / plain.together:.2f}",
     }
     cells["tokens per trip"] = f"{ours.per_trip:.2f}"
     shapes = itertools.product(given["fixed"], [None] if strategy == "mtp" else [1, 4])
-    if fixed := [(run(strategy, fixed_window=True, window=w, max_in_flight=n).speed, w, n or 1) for w, n in shapes]:
+    if fixed := [(run(strategy, fixed_window=True, window=w, max_in_flight=n).together, w, n or 1) for w, n in shapes]:
         cells |= {
-            "best fixed": "{:.1f} ({} x {})".format(*max(fixed)),
-            "over that": f"{ours.speed / max(fixed)[0]:.2f}",
+            "best fixed": "{1} x {2}".format(*max(fixed)),
+            "over that": f"{ours.together / max(fixed)[0]:.2f}",
         }
     if given.get("three_trip"):
         old = run("ngram", True, fixed_window=True, window=12, max_in_flight=1, ngram_min_match=3)
@@ -148,6 +156,7 @@ def replay(
         [],
     )
     drafted: dict[Request, int] = {}
+    ends: list[float] = []
 
     def note(update: Update) -> None:
         accepted = sum(token.source is not None for token in update.tokens)
@@ -160,8 +169,9 @@ def replay(
         if update.finish:
             spans.append(world.now - firsts[update.request])
             trips.append(update.trips)
+            ends.append(world.now)
 
-    world.on_update = note
+    world.on_update, elapsed = note, 0.0
     for start in range(0, len(turns), crowd):
         for key, (prompt, reply) in enumerate(turns[start : start + crowd], start):
             tenant = key % crowd if one_tenant else key
@@ -170,19 +180,23 @@ def replay(
             )
         while world.step():
             pass
+        elapsed += ends[-1] - min(firsts.values())
+        firsts.clear()
     tokens = sum(len(reply) - 1 for _, reply in turns)
-    return Outcome(tokens / sum(spans), tokens / sum(trips))
+    return Outcome(tokens / sum(spans), tokens / sum(trips), tokens / elapsed)
 
 
 def _check(given: dict[str, Any]) -> None:
     if "corpus" not in given and "like" not in given:
         raise SettingsError("give a --corpus of recorded conversations, or --like with a result of bench.run")
-    positive = [*given["stages"], *given["concurrency"], *given["fixed"], given.get("mbps", 1)]
+    positive = [*given.get("stages", ()), *given["concurrency"], *given["fixed"], given.get("mbps", 1)]
     positive += [given[name] for name in ("turns", "context", "bandwidth_gbs", "tflops", "skill")]
     if not all(0 < value < math.inf for value in positive) or not all(
         0 <= value < math.inf for value in (given["jitter_ms"], *given.get("rtt_ms", ()))
     ):
         raise SettingsError("times must be zero or more, and every other number above zero")
+    if given.get("three_trip") and max(given["concurrency"]) > 1:
+        raise SettingsError("--three-trip models one request at a time")
     if given["skill"] >= 1 or max(given["fixed"], default=1) >= MAX_ROWS:
         raise SettingsError(f"--skill must be below 1, and --fixed below {MAX_ROWS}")
 

@@ -33,6 +33,9 @@ def choose(costs: Costs, running: abc.Sequence[Sequence], traffic: Traffic, slac
     load = Load(len(leaders), sum(sequence.stages.sent for sequence in leaders), len(leaders))
     if leaders and controller.gains_by_waiting(costs, load, traffic):
         return Choice({}, Load())
+    # Guesses must leave prompts up to half of the window.
+    prompts = sum(sequence.unsent for sequence in running if not sequence.decoding)
+    most = max(MAX_ROWS - min(prompts, MAX_ROWS // 2), load.rows)
     # A fixed window may overfill the pipeline, but not while that keeps another request's rows out.
     unopposed, priced = not any(sequence.unsent for sequence in running), []
     for sequence in decoding:
@@ -43,7 +46,7 @@ def choose(costs: Costs, running: abc.Sequence[Sequence], traffic: Traffic, slac
         if not policy.fixed_window:
             priced += [sequence] * (slack > 0)
         elif slack > 0 or unopposed:
-            for node in itertools.islice(sequence.tree.chain(), min(policy.window, MAX_ROWS - load.rows)):
+            for node in itertools.islice(sequence.tree.chain(), min(policy.window, most - load.rows)):
                 drafts.setdefault(sequence, []).append(node)
                 load = load.plus(node.position, node.worth)
     if not priced:
@@ -53,7 +56,7 @@ def choose(costs: Costs, running: abc.Sequence[Sequence], traffic: Traffic, slac
         *(candidates_of(sequence, now, trip, least) for sequence in priced), key=lambda each: -each.worth
     )
     # The trees grow only as far as these are read.
-    candidates, runners_up, taken = itertools.tee(itertools.islice(merged, MAX_ROWS - load.rows), 3)
+    candidates, runners_up, taken = itertools.tee(itertools.islice(merged, most - load.rows), 3)
     if not load.rows:
         chosen = _follow(costs, list(candidates), slack, len(decoding))
     else:

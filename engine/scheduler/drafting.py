@@ -22,6 +22,7 @@ from engine.window import MAX_ROWS, Reply, Segment, Window
 
 LONG_SHOT = 0.1  # Tokens. For less, a step is not worth making even in idle time.
 RETRY = 32  # A drafter that does not pay is still asked once in this many trips.
+TYPICAL_REPLY = 256  # Tokens. A reply that has run longer is expected to run as long again.
 HORIZON = 96  # The most nodes of a tree that are considered.
 
 
@@ -42,7 +43,7 @@ class Drafting:
         """
         self._scheduler.roster.make_room()
         running = [sequence for sequence in self._scheduler.roster.running if sequence.policy.strategy == "draft"]
-        ready = [sequence for sequence in running if sequence.decoding]
+        ready = [sequence for sequence in running if sequence.decoding and self._worth_reading(sequence)]
         asked: dict[Sequence, list[Node]] = {}
         for question in self._questions(ready):
             asked.setdefault(question.sequence, []).append(question.node)
@@ -63,6 +64,15 @@ class Drafting:
             for node, opinion in zip(nodes, opinions_of_rows(answer), strict=True):
                 sequence.tree.hear(node, opinion)
         return "guessed" if any(nodes for *_, nodes in shares) else "read"
+
+    def _worth_reading(self, sequence: Sequence) -> bool:
+        """Whether the rest of the reply can repay the reading of all that the model has not yet seen."""
+        length, unread = len(sequence.tokens), len(sequence.tokens) - sequence.drafter.sent
+        if sequence.policy.fixed_window or unread <= MAX_ROWS:
+            return True
+        remaining = min(sequence.limit - length, max(length - len(sequence.request.prompt), TYPICAL_REPLY))
+        saved = sequence.proposer.skill * self._scheduler.costs.latency(1, length) - self._costs.compute(1, length)
+        return remaining * saved / 2 > self._costs.compute(unread, unread * (length - unread // 2))
 
     def _questions(self, sequences: abc.Sequence[Sequence]) -> list[Question]:
         forced = [question for sequence in sequences if (question := self._forced(sequence))]

@@ -73,6 +73,8 @@ class Roster:
     def make_room(self) -> None:
         """Finds a slot for every committed token, by sending the youngest sequences back to the queue."""
         for sequence in list(self.running):
+            if self.capacity(sequence) < len(sequence.tokens):
+                sequence.spend_scratch_page()
             while sequence in self.running and self.capacity(sequence) < len(sequence.tokens):
                 youngest = self.running[-1]
                 self._release(youngest)

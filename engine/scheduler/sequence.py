@@ -12,6 +12,7 @@ from engine.speculation.odds import Source
 from engine.speculation.policy import Policy
 from engine.speculation.proposer import LEAD_IN, Conflicts, Proposer
 from engine.window import LaneSettings, home_slot
+from models.limits import PAGE_SIZE
 
 Finish = Literal["stop", "length", "non-finite"]
 DROPPED = -1  # The `sent_slot` of a node that has been cut off.
@@ -109,6 +110,12 @@ class Sequence:
             node = min(housed, key=lambda child: (child.away > 0, -child.chance))
             if node.away:
                 self._bring_home(node)
+
+    def spend_scratch_page(self) -> None:
+        """Makes it a page of text, if no guess is there. Moves out of it still run before any row is written to it."""
+        if self.scratch_pages and len(self.scratch) == PAGE_SIZE * len(self.scratch_pages):
+            self.pages.append(page := self.scratch_pages.pop())
+            self.scratch = [slot for slot in self.scratch if slot // PAGE_SIZE != page]
 
     def reset(self) -> None:
         """Forgets all that any cache holds. No stage need be told: later rows overwrite it."""

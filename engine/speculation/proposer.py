@@ -20,6 +20,7 @@ Conflicts = collections.Counter[tuple[int, str]]
 Matches = tuple[Match, ...]  # One for each of a proposer's indexes.
 
 TRUST = 0.9  # The share of a model's confidence that is believed at first.
+PREDICTION_CHUNK = 256
 LEAD_IN = 8  # Tokens of the prompt that go before a prediction, so that its first token has a match.
 RECYCLED = 0.2  # The first odds of a token that the model was sure of, the last time that it followed this one.
 SKILL_MEMORY = 0.95
@@ -63,9 +64,8 @@ class Proposer:
             if memory.replies.size:
                 self._indexes["history"] = memory.replies
             if prediction:
-                self._indexes["prediction"] = predicted = SuffixIndex(policy.ngram_size)
-                for token in prediction:
-                    predicted.add(token)
+                self._indexes["prediction"] = SuffixIndex(policy.ngram_size)
+        self._prediction = prediction
         self.recycles = policy.uses_ngrams and policy.ngram_min_match == 1
         self.skill = 0.6  # How often the model's first guess has lately been right.
 
@@ -74,6 +74,10 @@ class Proposer:
         if self._indexes:
             for token in tokens[self._own.size : end]:
                 self._own.add(token)
+        # A long prediction is read a little with each window, far faster than the reply can follow it.
+        if predicted := self._indexes.get("prediction"):
+            for token in self._prediction[predicted.size : predicted.size + PREDICTION_CHUNK]:
+                predicted.add(token)
 
     def matches_after(self, tokens: Sequence[int]) -> Matches:
         """Of the end of a text that has been read."""
@@ -105,7 +109,8 @@ class Proposer:
 
     def recycle(self, token: int, opinion: Opinion) -> None:
         """Takes the model's own likeliest tokens after a row, right or wrong, as guesses for when that token recurs."""
-        self._memory.successors[token] = opinion[:2]
+        if opinion.confidences[0] > 0:  # It is not, after non-finite logits.
+            self._memory.successors[token] = opinion[:2]
 
     def remember(self, reply: Sequence[int]) -> None:
         self._memory.weights |= self._odds.weights

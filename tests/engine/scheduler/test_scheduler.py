@@ -153,21 +153,40 @@ def test_the_draft_model_runs_ahead_and_gives_way_to_a_long_match():
 
 def test_decoding_does_not_wait_for_the_draft_model_to_read_a_long_prompt():
     world = World(novel)
-    request = world.submit(list(range(1500)), 30, "draft")
+    request = world.submit(list(range(1500)), 100, "draft")
     while not world.tokens[request]:
         world.step()
     world.step()
     assert 1500 in [window.segments[0].positions[0] for window in world.windows[-2:]]
-    assert world.run().last[request].trips < 29
+    assert world.run().last[request].trips < 90
 
 
-def test_a_fixed_window_does_not_starve_other_requests():
+def test_the_draft_model_does_not_read_a_long_prompt_for_a_short_reply():
+    def seconds(strategy):
+        world = World(novel, link=0, pages=300, shared=True)
+        world.submit(list(range(4000)), 20, strategy)
+        return world.run().seconds
+
+    assert seconds("draft") < 1.01 * seconds("off")
+
+
+@pytest.mark.parametrize("count", [76, 92, 108])
+def test_guesses_never_cost_a_lone_request_its_pages(count):
+    world = World(forking, link=0.1, pages=(20 + count) // 16, per_row=0)
+    request = world.submit(CIRCLE[:20], count, "ngram")
+    assert world.run().tokens[request] == plain(forking, CIRCLE[:20], count)
+    assert any(window.move_sources for window in world.windows)
+    assert world.scheduler.roster.preemptions == 0
+
+
+@pytest.mark.parametrize("fixed", [True, False])
+def test_a_well_guessed_reply_does_not_starve_a_prompt(fixed):
     world = World(copying)
-    hog = world.submit(CIRCLE, 1500, {"strategy": "ngram", "fixed_window": True, "window": 31, "max_in_flight": 4})
+    hog = world.submit(CIRCLE, 1500, {"strategy": "ngram", "fixed_window": fixed, "max_in_flight": 4})
     while len(world.tokens[hog]) < 100:
         world.step()
-    other = world.submit([1, 2], 3)
-    while len(world.tokens[other]) < 3:
+    other = world.submit([1, 2] * 100, 1)
+    while not world.tokens[other]:
         world.step()
     assert len(world.tokens[hog]) < 800
 
