@@ -81,11 +81,10 @@ class Job:
             if own:
                 address = format_address(own_address(name), 0)
                 self._server = Follower(host, address, self._end) if own % size else Worker(host, address, Bars())
-            # The second round keeps stage 0 from dialling a leader that has no followers yet.
             members = self._roll.gather(pb.Member(address=self._server.address if self._server else ""))
             if size > 1 and own == team[0]:
                 host.followers = Crew({n: members[n].address for n in team[1:]}, host, self._end)
-            self._roll.gather(pb.Member())
+            self._roll.gather(pb.Member())  # So that stage 0 dials no leader that has no followers yet.
         except (LinkError, OSError) as error:
             raise StageError(f"the hosts cannot reach each other: {error}") from None
         log.info(

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from jax.experimental.pallas import triton
 
 from bench.synthetic import config_of
 from models.checkpoint.assumed import Assumed
@@ -58,6 +59,8 @@ def test_stages_compile_for_tpu_with_the_pool_in_place_and_no_copy_of_the_weight
 
 @functools.cache
 def lowered(model, form, bucket=8, **changes):
+    if hasattr(triton, "get_gpu_info"):
+        pytest.skip("this JAX lowers Triton kernels only for a card that is present")
     programs = programs_of(jax.devices(), "gpu", model, form, **changes)
     return programs, programs.step(bucket).lower(lowering_platforms=("cuda",)).as_text()
 
