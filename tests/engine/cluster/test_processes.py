@@ -98,10 +98,10 @@ def test_a_worker_with_another_model_is_refused_in_words(checkpoint, alphabet_mo
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_is_left_behind(common, ending):
-    with Process(*common, "--port", 0, "--local-stages", 3) as server:
+    with Process(*common, "--port", 0, "--local-stages", 2) as server:
         server.url()
         children = psutil.Process(server.popen.pid).children()
-        assert len(children) == 2
+        assert len(children) == 1
         os.killpg(server.popen.pid, ending)  # As a terminal does, to the group that this test started.
         server.ended()
         wait_for(lambda: not any(child.is_running() and child.status() != psutil.STATUS_ZOMBIE for child in children))

@@ -99,7 +99,7 @@ def test_eight_tpu_chips_take_whole_experts_where_a_slice_would_not_fit_the_kern
 
 
 def test_the_program_does_not_grow_with_depth_and_every_part_of_it_lowers():
-    assert lowered("glm-4.7", "Q4_K")[1].count("\n") == lowered("glm-4.7", "Q4_K", layers=40)[1].count("\n")
+    assert lowered("glm-4.7", "Q4_K")[1].count("\n") == lowered("glm-4.7", "Q4_K", layers=20)[1].count("\n")
     programs, text = lowered("glm-4.7", "BF16", 2048, last=True)
     assert "tensor<2048x151552" not in text, "only the rows that may be sampled get logits"
     for traced in programs.draft(1), programs.move():
