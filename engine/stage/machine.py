@@ -58,6 +58,11 @@ class Machine:
         self.local = [device for device in everywhere if device.process_index == jax.process_index()]
         self.platform: str = self.local[0].platform
         on_cpu, threads = self.platform == "cpu", settings.threads or usable_cores()
+        if on_cpu and len(hosts) > 1 and jax.__version_info__ >= (0, 12):
+            cure = "use JAX 0.10, or one host for each stage"
+            raise SettingsError(
+                f"a stage over several CPU hosts hangs in a collective on JAX {jax.__version__}; {cure}"
+            )
         if settings.cpu_experts and on_cpu:
             raise SettingsError("--cpu-experts keeps experts off an accelerator, and this host computes on its CPU")
         self.library: Library | None = native_library(self.cache_dir) if on_cpu or settings.cpu_experts else None

@@ -5,6 +5,7 @@ import functools
 import signal
 
 import httpx
+import jax
 import pytest
 import torch
 
@@ -14,6 +15,7 @@ from tests import tiny, writers
 from tests.helpers import Process, free_port, random_tokens
 
 PROMPT = random_tokens(35) * 2
+spans_hosts = pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="refused on this JAX")
 SPECULATION = {"glm": "mtp-ngram", "minimax": "ngram"}
 
 
@@ -96,6 +98,7 @@ def test_two_hosts_as_two_stages_of_minimax_each_keep_their_compiled_steps(model
     assert list((tmp_path / "compiled").iterdir())
 
 
+@spans_hosts
 def test_two_hosts_as_one_stage_of_glm_end_when_one_dies(model, serving):
     with job(*serving("glm"), *STAGE_0, "--hosts-per-stage", 2) as (first, other):
         first.says("layers 0-3 on 2 CPU")
@@ -105,6 +108,7 @@ def test_two_hosts_as_one_stage_of_glm_end_when_one_dies(model, serving):
         assert "error: host 1: the connection closed" in "".join(first.log)
 
 
+@spans_hosts
 def test_two_hosts_as_one_worker_of_minimax(model, serving):
     with job(*serving("minimax"), "--listen", "127.0.0.1:0") as (first, _):
         peer = first.says(r"listening on (\S+),")[1]
