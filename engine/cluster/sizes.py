@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import operator
 from collections.abc import Callable
 
@@ -73,7 +72,5 @@ class Sizes:
         if self.holding.shard.count > 1:
             source = survey(build, catalogue, dataclasses.replace(self.holding, shard=Shard()))[1]
         shapes = {part.name: part.shape for part in source.asked}
-        stored = (
-            catalogue.format(name, shape).bytes_of(shape[0], math.prod(shape[1:])) for name, shape in shapes.items()
-        )
+        stored = (catalogue.format(name, shape).bytes_of(shape) for name, shape in shapes.items())
         return Size(bytes_of(module) - experts, experts, download=sum(stored), weights=weights)

@@ -39,7 +39,8 @@ def write_package(source: Checkpoint, out: Path, quantize: str, progress: Progre
         form = formats[part.name] = holding.format(stored, part) if _may_quantise(part) else stored
         parts[part_of(part.name)][part.name] = Listed(form.name, form.block, part.shape)
     sizes = {
-        name: sum(_bytes(formats[tensor], listed) for tensor, listed in part.items()) for name, part in parts.items()
+        name: sum(formats[tensor].bytes_of(listed.shape) for tensor, listed in part.items())
+        for name, part in parts.items()
     }
 
     manifest = _resume(source, out, quantize)
@@ -67,10 +68,6 @@ def write_package(source: Checkpoint, out: Path, quantize: str, progress: Progre
 
 def _may_quantise(part: Slice) -> bool:
     return part.care in ("usual", "high")
-
-
-def _bytes(form: Format, listed: Listed) -> int:
-    return form.bytes_of(listed.shape[0], math.prod(listed.shape[1:]))
 
 
 def _resume(source: Checkpoint, out: Path, quantize: str) -> Manifest:
@@ -132,7 +129,7 @@ def _write_part(
 
     try:
         with ThreadPoolExecutor(THREADS) as threads:
-            for batch in _batches({name: _bytes(formats[name], listed) for name, listed in tensors.items()}):
+            for batch in _batches({name: formats[name].bytes_of(listed.shape) for name, listed in tensors.items()}):
                 with tensorstore.Transaction(atomic=True) as transaction:
                     list(threads.map(write, batch, [transaction] * len(batch)))
     except ValueError as error:  # TensorStore's only kind.

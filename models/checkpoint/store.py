@@ -42,7 +42,7 @@ class Store(ABC):
 
     def stored_bytes(self, names: Collection[str]) -> int:
         """What these tensors take on disk."""
-        return sum(form.bytes_of(shape[0], math.prod(shape[1:])) for form, shape, _ in map(self.describe, names))
+        return sum(form.bytes_of(shape) for form, shape, _ in map(self.describe, names))
 
     def values(self, name: str) -> np.ndarray:
         shape = self.describe(name)[1]

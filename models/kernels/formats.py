@@ -63,7 +63,8 @@ class Format:
                 planes["subminimums"] = self.group, np.int8
         return {name: (covers, np.dtype(dtype)) for name, (covers, dtype) in planes.items()}
 
-    def bytes_of(self, outputs: int, inputs: int) -> int:
+    def bytes_of(self, shape: tuple[int, ...]) -> int:
+        outputs, inputs = shape[0], math.prod(shape[1:])
         return outputs * sum(inputs // covers * dtype.itemsize for covers, dtype in self.planes().values())
 
 
