@@ -15,13 +15,13 @@ from bench.run import DEFAULT_MODEL
 from bench.synthetic import RELEASED
 from bench.world import Hosts, World
 from engine import flags
+from engine.chat.messages import plain_messages
+from engine.chat.template import ChatTemplate
 from engine.corpus import read_answers
 from engine.errors import SettingsError
 from engine.scheduler.sequence import Request, Update
 from engine.speculation.config import Speculation, Strategy
 from engine.speculation.policy import resolve
-from engine.text.messages import plain_messages
-from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
 from engine.window import MAX_ROWS, LaneSettings, pages_for
 from models.checkpoint.checkpoint import Checkpoint

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from engine.chat.messages import plain_messages
 from engine.errors import RequestError, SettingsError
-from engine.text.messages import plain_messages
 
 Conversation = list[dict[str, Any]]
 

@@ -5,6 +5,7 @@ import queue
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Self
 
+from engine.chat.prompts import Chat, Prompt
 from engine.generation import Piece
 from engine.sampling import Sampling
 from engine.service import Service
@@ -43,9 +44,13 @@ class Engine:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
         prediction: str | None = None,
+        tools: Sequence[Mapping[str, Any]] = (),
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        response_format: Mapping[str, Any] | None = None,
     ) -> Pieces:
-        prompt = self._service.chat_prompt(messages, chat_template_kwargs or {})
-        return self._generate(prompt, sampling, speculation, "messages", cache_salt, prediction)
+        chat = Chat(messages, chat_template_kwargs or {}, tools, tool_choice, parallel_tool_calls, response_format)
+        return self._generate(self._service.prompter.chat(chat), sampling, speculation, cache_salt, prediction)
 
     def complete(
         self,
@@ -56,30 +61,22 @@ class Engine:
         cache_salt: str | None = None,
         prediction: str | None = None,
     ) -> Pieces:
-        return self._generate(
-            self._service.text_prompt(prompt), sampling, speculation, "prompt", cache_salt, prediction
-        )
+        return self._generate(self._service.prompter.text(prompt), sampling, speculation, cache_salt, prediction)
 
     def _generate(
         self,
-        prompt: list[int],
+        prompt: Prompt,
         sampling: Sampling | None,
         speculation: Speculation | None,
-        field: str,
         cache_salt: str | None,
         prediction: str | None,
     ) -> Pieces:
         """Starts when first read. Closing it, or dropping it, cancels the request."""
         inbox: queue.SimpleQueue[Piece | Exception] = queue.SimpleQueue()
-        (generation,) = self._service.submit(
-            prompt,
-            sampling or Sampling(),
-            speculation,
-            [inbox.put],
-            field=field,
-            cache_salt=cache_salt,
-            prediction=self._service.predicted(prediction),
+        (generation,) = self._service.prepare(
+            prompt, sampling or Sampling(), speculation, [inbox.put], tenant=("", cache_salt), prediction=prediction
         )
+        self._service.loop.submit([generation])
         try:
             while True:
                 if isinstance(piece := inbox.get(), Exception):

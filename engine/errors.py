@@ -15,6 +15,15 @@ class RequestError(ValueError):
         self.field, self.code = field, code
 
 
+class ContextError(RequestError):
+    """Agents match these words, and then compact their conversation."""
+
+    def __init__(self, field: str, tokens: int, context: int) -> None:
+        message = f"this model's maximum context length is {context} tokens, and the prompt has {tokens} tokens"
+        super().__init__(field, f"{message}, which leaves none for a reply", "context_length_exceeded")
+        self.tokens, self.context = tokens, context
+
+
 class BusyError(RuntimeError):
     """The queue is full."""
 

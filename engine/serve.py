@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from engine import flags
 from engine.errors import SettingsError
-from engine.settings import HostSettings, JobSettings, Settings, claim_platform, flag
+from engine.settings import EndpointSettings, HostSettings, JobSettings, Settings, claim_platform, flag
 from transport.address import is_loopback, listen_on, parse_address
 
 if TYPE_CHECKING:
@@ -28,6 +28,8 @@ def main() -> None:
     add("--host", help="default: 127.0.0.1")
     add("--port", type=int, help="default: 8000")
     add("--served-model-name", metavar="NAME", help="default: --model, as typed")
+    add("--chat-template", metavar="FILE", help="a Jinja template, in place of the model's own")
+    add("--cors-origin", action="append", metavar="ORIGIN", help="let pages from there call us; * for any. Repeatable")
     add = parser.add_argument_group("worker").add_argument
     add("--listen", metavar="HOST:PORT", help="be a worker; stage 0 says which layers to load")
     add(
@@ -63,18 +65,18 @@ def _port(given: dict[str, Any]) -> contextlib.AbstractContextManager[socket.soc
     """Taken before anything loads, so that a wrong one is refused at once."""
     if "download_only" in given:
         return contextlib.nullcontext()
-    host, port = given.get("host", "127.0.0.1"), given.get("port", 8000)
+    endpoint = flags.read(EndpointSettings, given)
     try:
-        return listen_on(host, port)
+        return listen_on(endpoint.host, endpoint.port)
     except ValueError as error:
-        raise SettingsError(f"cannot listen on {host}:{port}: {error}") from None
+        raise SettingsError(f"cannot listen on {endpoint.host}:{endpoint.port}: {error}") from None
 
 
 def _be_stage_0(given: dict[str, Any], settings: Settings, listener: socket.socket | None, host: "Host | None") -> None:
     if listener:
         from engine.api.server import serve
 
-        return serve(settings, listener, given.get("served_model_name", settings.model), host)
+        return serve(settings, listener, flags.read(EndpointSettings, given), host)
     from engine.service import Service
 
     with contextlib.closing(Service(settings, host)) as service:

@@ -4,14 +4,15 @@ import contextlib
 import hashlib
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
 
 from pydantic import ValidationError
 
+from engine.chat.prompts import Prompt, Prompter
+from engine.chat.template import ChatTemplate
 from engine.cluster.local import LocalStages
 from engine.cluster.plan import Planner, check_split
-from engine.errors import RequestError, SettingsError, StageError, first_fault
+from engine.errors import ContextError, RequestError, SettingsError, StageError, first_fault
 from engine.generation import Generation, Piece
 from engine.loop import Loop
 from engine.sampling import NEUTRAL, Sampling
@@ -20,11 +21,10 @@ from engine.settings import Settings
 from engine.speculation.config import Speculation
 from engine.speculation.policy import resolve
 from engine.stage.host import Host
-from engine.text.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
 from models.checkpoint.checkpoint import Checkpoint
 from models.errors import ModelError
-from models.limits import PAGE_SIZE
+from models.limits import MAX_BIASES, PAGE_SIZE
 
 Deliver = Callable[[Piece | Exception], None]
 
@@ -39,8 +39,9 @@ class Service:
             undo.callback(self.host.close)
             self.checkpoint = checkpoint = self.host.checkpoint
             check_split(checkpoint.config, settings)
-            self.tokenizer, self.template = Tokenizer(checkpoint), ChatTemplate(checkpoint)
+            self.tokenizer, self.template = Tokenizer(checkpoint), ChatTemplate(checkpoint, settings.chat_template)
             self._defaults, self._stop_tokens = self._read_generation_config()
+            self.prompter = Prompter(self.tokenizer, self.template, checkpoint.config.vocab_size, self._stop_tokens)
             self._mtp = self._choose_head()
             draft_model = self._open_draft_model(speculation.draft_model) if speculation.draft_model else None
             try:
@@ -77,28 +78,23 @@ class Service:
         weights = "" if own.quantize == "none" else f" with {own.quantize} weights"
         return f"{split} layers in {own.dtype}{weights}, {capacity}, speculation {self.policy.strategy}"
 
-    def chat_prompt(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> list[int]:
-        return self._encode(self.template.render(messages, variables), "messages", add_special_tokens=False)
+    @property
+    def max_context(self) -> int | None:
+        """None until the stages have been planned."""
+        return next((assignment.max_context for assignment in self.loop.pipeline.assignments), None)
 
-    def text_prompt(self, prompt: str | Sequence[int]) -> list[int]:
-        return self._encode(prompt, "prompt", add_special_tokens=True) if isinstance(prompt, str) else list(prompt)
-
-    def predicted(self, text: str | None) -> list[int]:
-        return self._encode(text, "prediction", add_special_tokens=False) if text else []
-
-    def submit(
+    def prepare(
         self,
-        prompt: Sequence[int],
+        prompt: Prompt,
         sampling: Sampling,
         speculation: Speculation | None,
         readers: Sequence[Deliver],
         *,
-        field: str = "prompt",
         wants_states: bool = False,
-        cache_salt: str | None = None,
-        prediction: Sequence[int] = (),
+        tenant: tuple[str, str | None] = ("", None),
+        prediction: str | None = None,
     ) -> list[Generation]:
-        """Starts one choice for each reader. `field` is what an error should call the prompt."""
+        """One choice for each reader, for the loop to start. A `tenant` is an API key and a salt."""
         if trouble := self.loop.trouble:
             raise StageError(trouble)
         try:
@@ -108,41 +104,41 @@ class Service:
             raise RequestError("speculation", first_fault(error)[1]) from None
         except ValueError as error:
             raise RequestError("speculation", str(error)) from None
-        room = self._check_tokens(prompt, sampling, field)
+        if sampling.ignore_eos and prompt.guide:
+            raise RequestError("ignore_eos", "it cannot go with a schema, which the end token completes")
+        room = self._room_after(prompt)
+        self.check_ids(sampling.logit_bias, "logit_bias")
+        if prompt.banned and len(sampling.logit_bias) < MAX_BIASES:
+            biases = {**sampling.logit_bias, **dict.fromkeys(prompt.banned, -100.0)}
+            sampling = sampling.model_copy(update={"logit_bias": biases})
         max_tokens = min(sampling.max_tokens or room, room)
+        predicted = self.prompter.encode(prediction, "prediction")[:max_tokens] if prediction else ()
         stop_tokens = frozenset() if sampling.ignore_eos else self._stop_tokens
-        generations, tenant = [], cache_salt and hashlib.sha256(cache_salt.encode(errors="replace")).digest()
+        generations, owner = [], hashlib.sha256(ascii((tenant[0], tenant[1] or "")).encode()).digest()
         for choice, deliver in enumerate(readers):
-            lane_settings = sampling.lane_settings(self._defaults, len(prompt), choice)
+            settings = sampling.lane_settings(self._defaults, len(prompt.tokens), choice)
+            guide, parser = prompt.guide() if prompt.guide else None, prompt.parser() if prompt.parser else None
             request = Request(
-                prompt, max_tokens, stop_tokens, lane_settings, policy, wants_states, tenant, prediction[:max_tokens]
+                prompt.tokens, max_tokens, stop_tokens, settings, policy, wants_states, owner, predicted, guide
             )
-            generations.append(Generation(request, sampling.stop, self.tokenizer, deliver))
-        self.loop.submit(generations)
+            generations.append(Generation(request, sampling.stop, self.prompter.spell, deliver, parser))
         return generations
 
-    def _check_tokens(self, prompt: Sequence[int], sampling: Sampling, field: str) -> int:
-        """Returns the room that the context has left for the reply."""
-        context, size = self.loop.pipeline.assignments[0].max_context, self.checkpoint.config.vocab_size
-        if not prompt:
-            raise RequestError(field, "it has no tokens")
-        if len(prompt) >= context:
-            message = (
-                f"this model's maximum context length is {context} tokens, and the prompt has {len(prompt)} tokens"
-            )
-            raise RequestError(field, f"{message}, which leaves none for a reply", "context_length_exceeded")
-        for name, tokens in (field, prompt), ("logit_bias", sampling.logit_bias):
-            for token in tokens:
-                if type(token) is not int or not 0 <= token < size:
-                    raise RequestError(name, f"{token!r} is not a token id, which run from 0 to {size - 1}")
-        return context - len(prompt)
+    def check_ids(self, tokens: Collection[int], field: str) -> None:
+        size = self.checkpoint.config.vocab_size
+        for token in tokens:
+            if type(token) is not int or not 0 <= token < size:
+                raise RequestError(field, f"{token!r} is not a token id, which run from 0 to {size - 1}")
 
-    def _encode(self, text: str, field: str, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError(field, "it holds half of a surrogate pair, which is not text") from None
-        return self.tokenizer.encode(text, add_special_tokens)
+    def _room_after(self, prompt: Prompt) -> int:
+        """What the context has left for the reply."""
+        assert self.max_context
+        if not prompt.tokens:
+            raise RequestError(prompt.field, "it has no tokens")
+        if len(prompt.tokens) >= self.max_context:
+            raise ContextError(prompt.field, len(prompt.tokens), self.max_context)
+        self.check_ids(prompt.tokens, prompt.field)
+        return self.max_context - len(prompt.tokens)
 
     def _read_generation_config(self) -> tuple[Sampling, frozenset[int]]:
         fields, origin = self.checkpoint.json("generation_config.json"), self.checkpoint.origin

@@ -79,6 +79,15 @@ class JobSettings(Flags):
         return self
 
 
+class EndpointSettings(Flags):
+    """Only `engine.serve` takes these."""
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    served_model_name: str | None = None
+    cors_origin: tuple[str, ...] = ()
+
+
 class Settings(HostSettings):
     """Stage 0's, which tells the workers what they need of them."""
 
@@ -94,6 +103,7 @@ class Settings(HostSettings):
     wire_dtype: Literal["lossless", "bfloat16", "int8"] = "lossless"
     tensor_parallel: PositiveInt | None = None
     download_only: bool = False
+    chat_template: Path | None = None
     max_context: int | None = Field(default=None, ge=2)
     max_batch: int = Field(default=16, ge=1, le=1024)
     kv_cache_gib: PositiveFloat | None = None

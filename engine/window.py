@@ -16,6 +16,7 @@ BUCKETS = (1, 8, 24, 64)  # A window is padded to the first of these that holds 
 MAX_ROWS = BUCKETS[-1]  # Of a window on a CPU, and of the rows that any window samples.
 PREFILL_BUCKETS = (256, 1024, 2048)  # For prompts, where every stage is on accelerators.
 MAX_DRAFT_DEPTH = 8  # Of an MTP chain.
+MAX_MASKS = 1024  # That the last stage keeps for grammars.
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -50,6 +51,7 @@ class Segment:
     first_page: int = 0
     pages: Sequence[int] = ()  # New entries of the lane's page table, from `first_page` on.
     settings: LaneSettings | None = None  # Sent once, when the lane changes hands.
+    masks: Sequence[int] = ()  # Under a grammar, each sampled row's place in the table of masks; 0 for none.
     draft_depth: int = 0  # The most MTP drafts to return.
     draft_floor: float = 0.0  # The MTP chain ends once its confidence is below this.
     settled: Sequence[int] = ()  # Slots after which stage 0 has a better guess than the head would.
@@ -73,6 +75,9 @@ class Window:
     # Slots to copy, in order, before any row runs: an accepted branch goes home this way.
     move_sources: Sequence[int] = ()
     move_targets: Sequence[int] = ()
+    # New entries of the table of masks. Each is a bit for each token that is allowed, deflated.
+    mask_places: Sequence[int] = ()
+    masks: Sequence[bytes] = ()
 
     @property
     def rows(self) -> int:

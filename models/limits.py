@@ -5,3 +5,8 @@ MAX_BRANCH = 32  # A row's ancestors, itself included, that may lie outside its 
 MAX_BIASES = 1024  # Entries of one request's `logit_bias`.
 MAX_TOP_LOGPROBS = 20
 RUNNERS_UP = 3  # The tokens that a drafter offers besides its first choice.
+
+
+def mask_words(vocabulary: int) -> int:
+    """The 32-bit words of a mask that has a bit for each token."""
+    return -(-vocabulary // 32)

@@ -118,10 +118,12 @@ def save(model, folder, sharded=True):
     return folder
 
 
-def write_tokenizer(folder, extra=()):
-    """One token for each byte, in the byte's own place."""
+def write_tokenizer(folder, extra=(), pieces=()):
+    """One token for each byte, in the byte's own place. `pieces` follow the special tokens, and encode no prompt."""
     alphabet = bytes_to_unicode()
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({alphabet[byte]: byte for byte in range(256)}, []))
+    spelled = ["".join(alphabet[byte] for byte in piece) for piece in pieces]
+    names = [alphabet[byte] for byte in range(256)] + (["<s>", "</s>", *extra, *spelled] if pieces else [])
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({name: token for token, name in enumerate(names)}, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens(["<s>", "</s>", *extra])
@@ -134,17 +136,19 @@ def logprobs_of(model, tokens):
         return model(torch.tensor([tokens])).logits[0].log_softmax(-1).numpy()
 
 
-def successor_model(successors, family="llama"):
+def successor_model(successors, family="llama", vocab=VOCAB, **changes):
     """A model whose reply is scripted: after token t it all but surely says successors[t], and otherwise ends."""
-    model = oracle(family, hidden_size=VOCAB, num_attention_heads=2, tie_word_embeddings=False)
+    model = oracle(
+        family, vocab_size=vocab, hidden_size=vocab, num_attention_heads=2, tie_word_embeddings=False, **changes
+    )
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
             if "o_proj" in name or "down_proj" in name:
                 tensor.zero_()
-        model.model.embed_tokens.weight.copy_(torch.eye(VOCAB))
+        model.model.embed_tokens.weight.copy_(torch.eye(vocab))
         model.model.norm.weight.fill_(1)
         model.lm_head.weight.zero_()
-        for token in range(VOCAB):
+        for token in range(vocab):
             model.lm_head.weight[successors.get(token, EOS), token] = 2
     return model
 

@@ -449,6 +449,8 @@ class Window(_message.Message):
     SEGMENTS_FIELD_NUMBER: _builtins.int
     MOVE_SOURCES_FIELD_NUMBER: _builtins.int
     MOVE_TARGETS_FIELD_NUMBER: _builtins.int
+    MASK_PLACES_FIELD_NUMBER: _builtins.int
+    MASKS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     @_builtins.property
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Segment]: ...
@@ -456,6 +458,10 @@ class Window(_message.Message):
     def move_sources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def move_targets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def mask_places(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def masks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
         self,
         *,
@@ -463,10 +469,12 @@ class Window(_message.Message):
         segments: _abc.Iterable[Global___Segment] | None = ...,
         move_sources: _abc.Iterable[_builtins.int] | None = ...,
         move_targets: _abc.Iterable[_builtins.int] | None = ...,
+        mask_places: _abc.Iterable[_builtins.int] | None = ...,
+        masks: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "move_sources", b"move_sources", "move_targets", b"move_targets", "segments", b"segments"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "mask_places", b"mask_places", "masks", b"masks", "move_sources", b"move_sources", "move_targets", b"move_targets", "segments", b"segments"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -494,6 +502,7 @@ class Segment(_message.Message):
     STEM_ENDS_FIELD_NUMBER: _builtins.int
     WANTS_RUNNERS_FIELD_NUMBER: _builtins.int
     PRUNED_FIELD_NUMBER: _builtins.int
+    MASKS_FIELD_NUMBER: _builtins.int
     lane: _builtins.int
     sampled: _builtins.int
     first_page: _builtins.int
@@ -521,6 +530,8 @@ class Segment(_message.Message):
     def settled(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def stem_ends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def masks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -542,10 +553,11 @@ class Segment(_message.Message):
         stem_ends: _abc.Iterable[_builtins.int] | None = ...,
         wants_runners: _builtins.bool = ...,
         pruned: _builtins.bool = ...,
+        masks: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_depth", b"draft_depth", "draft_floor", b"draft_floor", "first_page", b"first_page", "follows", b"follows", "lane", b"lane", "pages", b"pages", "parents", b"parents", "positions", b"positions", "pruned", b"pruned", "sampled", b"sampled", "settings", b"settings", "settled", b"settled", "slots", b"slots", "stem", b"stem", "stem_ends", b"stem_ends", "tokens", b"tokens", "wants_runners", b"wants_runners", "wants_states", b"wants_states"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_depth", b"draft_depth", "draft_floor", b"draft_floor", "first_page", b"first_page", "follows", b"follows", "lane", b"lane", "masks", b"masks", "pages", b"pages", "parents", b"parents", "positions", b"positions", "pruned", b"pruned", "sampled", b"sampled", "settings", b"settings", "settled", b"settled", "slots", b"slots", "stem", b"stem", "stem_ends", b"stem_ends", "tokens", b"tokens", "wants_runners", b"wants_runners", "wants_states", b"wants_states"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

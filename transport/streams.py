@@ -14,7 +14,7 @@ import grpc
 from transport.address import listen_on, parse_address
 from transport.stage_pb2 import Failure, Frame, Open, Welcome
 
-PROTOCOL = 2
+PROTOCOL = 3
 SERVICE = "farstage.Stage"
 OPEN_SECONDS = 10.0  # For the other side's first frame.
 LISTENER_PATIENCE = 180.0  # Above the default --stage-timeout. A vanished stage 0 keeps a worker busy this long.

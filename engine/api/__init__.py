@@ -1,1 +1,1 @@
-"""The OpenAI endpoint."""
+"""The HTTP endpoint: three protocols, each a translation onto the same service."""

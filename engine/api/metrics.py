@@ -56,9 +56,9 @@ class Metrics(Collector):
             yield GaugeMetricFamily("farstage_requests_running", "Requests that hold a lane.", len(roster.running))
             yield GaugeMetricFamily("farstage_requests_waiting", "Requests in the queue.", len(roster.waiting))
             yield GaugeMetricFamily(
-                "farstage_pages_used", "KV pages held by requests.", roster.pages - len(roster.free_pages)
+                "farstage_pages_used", "KV pages held by requests.", roster.pages.count - roster.pages.free
             )
-            yield GaugeMetricFamily("farstage_pages", "KV pages in the pool.", roster.pages)
+            yield GaugeMetricFamily("farstage_pages", "KV pages in the pool.", roster.pages.count)
             yield CounterMetricFamily(
                 "farstage_preemptions", "Requests sent back to the queue for pages.", roster.preemptions
             )

@@ -9,21 +9,21 @@ import uvicorn
 
 from engine.api.routes import build_app
 from engine.service import Service
-from engine.settings import Settings
+from engine.settings import EndpointSettings, Settings
 from engine.stage.host import Host
 from transport.address import format_address
 
 log = logging.getLogger(__name__)
 
 
-def serve(settings: Settings, listener: socket.socket, name: str, own: Host | None = None) -> None:
+def serve(settings: Settings, listener: socket.socket, endpoint: EndpointSettings, own: Host | None = None) -> None:
     # Accepted sockets inherit this. Without it a streamed chunk can wait 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     host, port = listener.getsockname()[:2]
     service = Service(settings, own)
     try:
         config = uvicorn.Config(
-            build_app(service, name), log_level="warning", lifespan="off", timeout_graceful_shutdown=3
+            build_app(service, endpoint), log_level="warning", lifespan="off", timeout_graceful_shutdown=3
         )
         _Server(config, service, f"http://{format_address(host, port)}/v1").run([listener])
     finally:

@@ -2,17 +2,23 @@
 
 import dataclasses
 from collections import abc
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine.scheduler.tree import Node
 from engine.window import LaneSettings, Segment, home_slot
+
+
+class Move(NamedTuple):
+    source: int
+    target: int
+    position: int
 
 
 @dataclasses.dataclass
 class Cursor:
     sent: int = 0  # The committed positions that have rows.
     pages_sent: int = 0
-    moves: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # To go with its next segment.
+    moves: list[Move] = dataclasses.field(default_factory=list)  # To go with its next segment.
 
     def segment(
         self,
@@ -62,8 +68,8 @@ class Cursor:
 
 
 def take_moves(cursors: abc.Iterable[Cursor]) -> tuple[list[int], list[int]]:
-    moves: list[tuple[int, int]] = []
+    moves: list[Move] = []
     for cursor in cursors:
         moves += cursor.moves
         cursor.moves = []
-    return [source for source, _ in moves], [target for _, target in moves]
+    return [move.source for move in moves], [move.target for move in moves]

@@ -1,11 +1,14 @@
 """Who runs and who waits, and the lanes and pages that the running hold.
 
 A freed page or lane can be given out at once. Stale rows that still name it were sent earlier, so
-every stage runs them before the new owner's.
+every stage runs them before the new owner's. For the same reason a page can be shared as soon as its rows are sent.
 """
 
 import collections
+import itertools
+from collections.abc import Callable, Iterator
 
+from engine.scheduler.pages import Pages
 from engine.scheduler.sequence import Sequence
 from engine.scheduler.tree import Node
 from engine.window import MAX_DRAFT_DEPTH, home_slot, pages_for
@@ -15,12 +18,11 @@ LONGEST_BRANCH = MAX_BRANCH - MAX_DRAFT_DEPTH  # Which leaves an MTP chain room 
 
 
 class Roster:
-    def __init__(self, lanes: int, pages: int) -> None:
+    def __init__(self, lanes: int, pages: int, newest_window: Callable[[], int]) -> None:
         self.waiting: collections.deque[Sequence] = collections.deque()
         self.running: list[Sequence] = []  # Oldest first.
         self.free_lanes = list(reversed(range(lanes)))
-        self.free_pages = list(reversed(range(pages)))
-        self.pages, self.preemptions = pages, 0
+        self.pages, self.preemptions, self._newest_window = Pages(pages), 0, newest_window
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
@@ -32,19 +34,47 @@ class Roster:
         """Starts waiting sequences in order, leaving each running one a page to grow into."""
         while self.waiting and self.free_lanes:
             sequence = self.waiting[0]
-            if pages_for(len(sequence.tokens)) + len(self.running) > len(self.free_pages):
+            lacking = pages_for(len(sequence.tokens)) + len(self.running) - self.pages.free
+            if lacking > 0 and lacking > sum(map(self.pages.is_held, self._cached(sequence))):
                 return
             self.running.append(self.waiting.popleft())
             sequence.lane = self.free_lanes.pop()
+            self.adopt(sequence)
             self.grow(sequence, len(sequence.tokens))
+
+    def adopt(self, sequence: Sequence) -> None:
+        """Skips as much of what is left of its prompt as the cache holds."""
+        first, found = sequence.stages.sent // PAGE_SIZE, list(self._cached(sequence))
+        if not found:
+            return
+        end = first + len(found)
+        for page in found:
+            self.pages.hold(page)
+        for page in sequence.pages[first:end]:
+            self.pages.release(page)
+        sequence.pages[first:end] = found
+        if len(sequence.tokens) == len(sequence.request.prompt):
+            sequence.cached += end * PAGE_SIZE - sequence.stages.sent
+        sequence.shared, sequence.stages.sent = end, end * PAGE_SIZE
+        sequence.stages.pages_sent = min(sequence.stages.pages_sent, first)
+        if sequence.drafter.sent == first * PAGE_SIZE:
+            drafted = itertools.takewhile(self.pages.drafted.__contains__, found)
+            sequence.drafter.sent += PAGE_SIZE * len(list(drafted))
+
+    def share(self, sequence: Sequence) -> None:
+        """Offers the cache its pages that have become whole."""
+        whole = sequence.whole_pages(sequence.stages)
+        for index in range(sequence.shared, whole):
+            self.pages.share(sequence.pages[index], sequence.keys[index], self._newest_window())
+        sequence.shared = max(sequence.shared, whole)
 
     def capacity(self, sequence: Sequence) -> int:
         """The positions that it could hold with every free page."""
-        return (len(sequence.pages) + len(self.free_pages)) * PAGE_SIZE
+        return (len(sequence.pages) + self.pages.free) * PAGE_SIZE
 
     def grow(self, sequence: Sequence, positions: int) -> None:
         while len(sequence.pages) < pages_for(positions):
-            sequence.pages.append(self.free_pages.pop())
+            sequence.pages.append(self.pages.take())
 
     def house(self, sequence: Sequence, node: Node) -> bool:
         """Gives a draft a slot, as far as free pages go: no one is pre-empted for a guess."""
@@ -63,9 +93,9 @@ class Roster:
             node.slot = home_slot(sequence.pages, node.position)
             return True
         if not sequence.scratch:
-            if len(self.free_pages) <= len(self.running) + len(self.waiting):
+            if self.pages.free <= len(self.running) + len(self.waiting):
                 return False
-            sequence.scratch_pages.append(page := self.free_pages.pop())
+            sequence.scratch_pages.append(page := self.pages.take())
             sequence.scratch += range(page * PAGE_SIZE, (page + 1) * PAGE_SIZE)
         node.slot, node.away = sequence.scratch.pop(), parent.away + 1
         return True
@@ -76,15 +106,34 @@ class Roster:
             if self.capacity(sequence) < len(sequence.tokens):
                 sequence.spend_scratch_page()
             while sequence in self.running and self.capacity(sequence) < len(sequence.tokens):
-                youngest = self.running[-1]
-                self._release(youngest)
-                self.waiting.appendleft(youngest)
+                self.send_back()
                 self.preemptions += 1
             if sequence in self.running:
                 self.grow(sequence, len(sequence.tokens))
 
+    def send_back(self) -> None:
+        """The youngest. It keeps its tokens, and will find in the cache whatever of its KV is still there."""
+        self.waiting.appendleft(youngest := self.running[-1])
+        self._release(youngest)
+
+    def _cached(self, sequence: Sequence) -> Iterator[int]:
+        """The cache's pages from its cursor on. The last token always needs a row, for the token after it."""
+        end = 0 if sequence.request.wants_states else (len(sequence.tokens) - 1) // PAGE_SIZE
+        for index in range(sequence.stages.sent // PAGE_SIZE, end):
+            if (page := self.pages.find(sequence.keys[index])) is None:
+                return
+            yield page
+
     def _release(self, sequence: Sequence) -> None:
+        self.share(sequence)
+        for index in range(min(sequence.shared, sequence.whole_pages(sequence.drafter))):
+            if self.pages.find(sequence.keys[index]) == sequence.pages[index]:
+                self.pages.drafted.add(sequence.pages[index])
         self.running.remove(sequence)
         self.free_lanes.append(sequence.lane)
-        self.free_pages.extend(reversed(sequence.pages + sequence.scratch_pages))
+        for page in reversed(sequence.pages + sequence.scratch_pages):
+            self.pages.release(page)
+        # A prefix is evicted from its end, even where some of its pages were another sequence's.
+        for index in reversed(range(sequence.shared)):
+            self.pages.touch(sequence.keys[index])
         sequence.reset()

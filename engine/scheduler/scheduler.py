@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from engine.scheduler.choosing import Choice, choose
 from engine.scheduler.cursor import take_moves
+from engine.scheduler.guide import MaskTable
 from engine.scheduler.roster import Roster
 from engine.scheduler.sequence import DROPPED, Finish, Request, Sequence, Token, Update
 from engine.scheduler.tally import Tally
@@ -48,9 +49,9 @@ class Scheduler:
         self, lanes: int, pages: int, costs: Costs, clock: abc.Callable[[], float], tally: Tally, rows: int = MAX_ROWS
     ) -> None:
         """`rows` is the widest window that a prompt may fill."""
-        self.roster, self.costs, self.clock = Roster(lanes, pages), costs, clock
+        self.roster, self.costs, self.clock = Roster(lanes, pages, lambda: tally.windows + 1), costs, clock
         self.flights: collections.deque[Flight] = collections.deque()
-        self._rows, self._tally, self._memories = rows, tally, Memories()
+        self._rows, self._tally, self._memories, self._masks = rows, tally, Memories(), MaskTable()
         self._due = 0.0  # When the newest window's reply is expected.
         self._sequences: dict[Request, Sequence] = {}
 
@@ -61,7 +62,7 @@ class Scheduler:
     def cancel(self, request: Request) -> None:
         if sequence := self._sequences.pop(request, None):
             self.roster.remove(sequence)
-            sequence.proposer.remember(sequence.tokens[len(request.prompt) :])
+            sequence.proposer.remember(sequence.tokens, len(request.prompt))
 
     @property
     def slack(self) -> float:
@@ -84,21 +85,13 @@ class Scheduler:
         slack, now, running, number = self.slack, self.clock(), self.roster.running, self._tally.windows + 1
         choice = choose(self.costs, running, self._traffic(), slack, now)
         shares = [self._take(sequence, number, choice) for sequence in running if sequence in choice.drafts]
-        free = MAX_ROWS - sum(len(share.segment.tokens) for share in shares if share)
-        # Rows past MAX_ROWS are for prompts alone, and few while others wait for their next token.
-        crowded = any(sequence.decoding for sequence in running)
-        wider = (min(self._rows, PREFILL_BUCKETS[0]) if crowded else self._rows) - MAX_ROWS
-        for sequence in running:
-            if free and slack > 0 and sequence.unsent and not sequence.decoding:
-                extra = min(wider, sequence.unsent - 1)
-                count = min(free + extra, sequence.unsent)
-                shares.append(self._take(sequence, number, choice, count))
-                free, wider = free + extra - count, wider - extra
+        if slack > 0:
+            shares += self._prompts(number, choice, sum(len(share.segment.tokens) for share in shares if share))
         if not (taken := [share for share in shares if share]):
             return None
         self._tally.windows = number
         moves = take_moves(share.sequence.stages for share in taken)
-        window = Window(number, [share.segment for share in taken], *moves)
+        window = Window(number, [share.segment for share in taken], *moves, *self._masks.take_news())
         self._launch(window, taken, choice.load.tokens, now)
         return window
 
@@ -109,6 +102,22 @@ class Scheduler:
         self.costs.observe(flight.window, reply, arrived - flight.sent_at, others)
         updates = (self._settle(share, answer) for share, answer in zip(flight.shares, reply.answers, strict=True))
         return [update for update in updates if update]
+
+    def _prompts(self, window: int, choice: Choice, taken: int) -> abc.Iterator[Share | None]:
+        """Fills the window. The oldest prompt and the shortest take turns to go first, so that neither waits long."""
+        running, free = self.roster.running, MAX_ROWS - taken
+        # Rows past MAX_ROWS are for prompts alone, and few while others wait for their next token.
+        crowded = any(sequence.decoding for sequence in running)
+        wider = (min(self._rows, PREFILL_BUCKETS[0]) if crowded else self._rows) - MAX_ROWS
+        prompts = [sequence for sequence in running if sequence.unsent and not sequence.decoding]
+        for sequence in sorted(prompts, key=lambda sequence: sequence.unsent * (window % 2)):
+            if not free:
+                return
+            self.roster.adopt(sequence)
+            extra = min(wider, sequence.unsent - 1)
+            count = min(free + extra, sequence.unsent)
+            yield self._take(sequence, window, choice, count)
+            free, wider = free + extra - count, wider - extra
 
     def _launch(self, window: Window, shares: list[Share], tokens: float, now: float) -> None:
         size, ahead = (window.rows, window.context), sum(flight.busy for flight in self.flights)
@@ -147,6 +156,7 @@ class Scheduler:
             draft_floor=floor,
             settled=[node.slot for node in drafts if depth and self._is_settled(sequence, node, drafts)],
             follows=not committed,
+            masks=[self._masks.place(allowed.mask) for node in nodes if (allowed := sequence.tree.allowed(node))],
             wants_runners=sequence.proposer.recycles,
             wants_states=sequence.request.wants_states,
         )
@@ -155,6 +165,7 @@ class Scheduler:
         if nodes:
             sequence.unanswered[window] = len(nodes)
         sequence.drafted += len(drafts)
+        self.roster.share(sequence)
         if sequence.started is None:
             sequence.started = self.clock()
         for node in drafts:
@@ -210,13 +221,17 @@ class Scheduler:
                 node = sequence.tree.child(node, opinion.tokens[0])
         assert sequence.started is not None
         states = share.segment.positions[0] * len(answer.states) // len(share.segment.tokens), answer.states
-        return Update(request, tokens, finish, sequence.started, sequence.drafted, sequence.trips, states)
+        counts = sequence.started, sequence.drafted, sequence.trips
+        allowed = sequence.tree.root.allowed
+        return Update(request, tokens, finish, *counts, states, sequence.cached, allowed.fault if allowed else "")
 
     def _commit(self, sequence: Sequence) -> tuple[list[Token], Finish | None]:
         tokens: list[Token] = []
         while token := (parent := sequence.tree.root).answer:
             if math.isnan(token.logprob):
                 return tokens, "non-finite"
+            if parent.allowed and parent.allowed.fault:
+                return tokens, "grammar"
             for child in parent.children.values():
                 if child.window:
                     self._tally.judged(child, child.token == token.id)

@@ -5,7 +5,9 @@ import dataclasses
 from collections import abc
 from typing import Literal, NamedTuple
 
-from engine.scheduler.cursor import Cursor
+from engine.scheduler.cursor import Cursor, Move
+from engine.scheduler.guide import Guide
+from engine.scheduler.pages import Keys
 from engine.scheduler.tree import Node, Tree
 from engine.speculation.memory import Memory
 from engine.speculation.odds import Source
@@ -14,7 +16,7 @@ from engine.speculation.proposer import LEAD_IN, Conflicts, Proposer
 from engine.window import LaneSettings, home_slot
 from models.limits import PAGE_SIZE
 
-Finish = Literal["stop", "length", "non-finite"]
+Finish = Literal["stop", "length", "non-finite", "grammar"]
 DROPPED = -1  # The `sent_slot` of a node that has been cut off.
 
 
@@ -28,6 +30,7 @@ class Request:
     wants_states: bool = False
     tenant: abc.Hashable = None  # Nothing that is remembered crosses from one to another.
     prediction: abc.Sequence[int] = ()  # What the client expects the reply to be.
+    guide: Guide | None = None
 
 
 class Token(NamedTuple):
@@ -48,6 +51,8 @@ class Update:
     drafted: int  # So far.
     trips: int
     states: tuple[int, bytes]  # If asked for: the rows' states, after the offset in bytes at which they belong.
+    cached: int = 0  # Prompt tokens that the prefix cache spared.
+    fault: str = ""  # If the grammar could not go on.
 
 
 class Sequence:
@@ -58,10 +63,11 @@ class Sequence:
         self.tokens = list(request.prompt)
         self.limit = len(request.prompt) + request.max_tokens
         predicted = [*request.prompt[-LEAD_IN:], *request.prediction] if request.prediction else ()
-        self.proposer = Proposer(request.policy, memory, conflicts, predicted)
-        self.tree = Tree(
-            Node(self.tokens[-1], len(self.tokens) - 1, ()), self.proposer, self.limit - 1
-        )  # The last needs no row.
+        self.proposer = Proposer(request.policy, memory, conflicts, predicted, request.prompt)
+        root = Node(self.tokens[-1], len(self.tokens) - 1, ())
+        self.tree = Tree(root, self.proposer, self.limit - 1, request.guide)  # The last token needs no row.
+        self.keys = Keys(request.tenant, self.tokens)
+        self.shared = 0  # How many of its pages came from the prefix cache, or have been offered to it.
         self.lane = 0
         self.pages: list[int] = []
         self.scratch_pages: list[int] = []
@@ -70,7 +76,7 @@ class Sequence:
         self.unanswered: collections.Counter[int] = collections.Counter()  # Rows that may be right, by window.
         self.stale: list[tuple[int, int]] = []  # The window and slot of rows in flight that cannot.
         self.started: float | None = None
-        self.drafted = self.trips = 0
+        self.drafted = self.trips = self.cached = 0
 
     @property
     def unsent(self) -> int:
@@ -82,10 +88,17 @@ class Sequence:
         """Past its first token, and not rebuilding its KV."""
         return len(self.tokens) > len(self.request.prompt) and self.unsent <= 1
 
+    def whole_pages(self, cursor: Cursor) -> int:
+        """How many of its pages that cache will hold whole, whatever becomes of the sequence.
+
+        The root's row may yet be declared stale, and a move that has not been sent may never be.
+        """
+        return min(cursor.sent, len(self.tokens) - 1, *(move.position for move in cursor.moves)) // PAGE_SIZE
+
     def read(self, end: int) -> None:
-        """Lets the proposer catch up with the prompt, a chunk at a time."""
-        self.proposer.read(self.tokens, end)
-        if end == len(self.tokens) == len(self.request.prompt):
+        """Lets the proposer catch up with the text, a chunk at a time."""
+        behind = self.proposer.read(self.tokens, end)
+        if end == len(self.tokens) and (behind or end == len(self.request.prompt)):
             self.tree.root.matches = self.proposer.matches_after(self.tokens)
 
     def commit(self, token: int) -> Node:
@@ -94,7 +107,9 @@ class Sequence:
         for loser in old.children.values():
             if loser is not root:
                 self._drop(loser)
-        root.matches, root.parent = self.proposer.commit(self.tree.options(old), old.matches, old.opinion, token), None
+        root.matches = self.proposer.commit(self.tree.options(old), old.matches, old.opinion, token, len(self.tokens))
+        self.tree.allowed(root)  # It is worked out from the parent, which is about to go.
+        root.parent = None
         if root.away:
             self._bring_home(root)
         self.stages.sent += bool(root.window)
@@ -121,18 +136,18 @@ class Sequence:
         """Forgets all that any cache holds. No stage need be told: later rows overwrite it."""
         old = self.tree.root
         self._drop(old)
-        self.tree.root = Node(old.token, old.position, old.matches)
-        self.pages, self.scratch_pages, self.scratch = [], [], []
+        self.tree.root = Node(old.token, old.position, old.matches, allowed=old.allowed)
+        self.pages, self.scratch_pages, self.scratch, self.shared = [], [], [], 0
         self.stages, self.drafter = Cursor(), Cursor()
 
     def _bring_home(self, node: Node) -> None:
         assert node.slot is not None
-        move = node.slot, home_slot(self.pages, node.position)
+        move = Move(node.slot, home_slot(self.pages, node.position), node.position)
         for cursor, computed in (self.stages, node.window), (self.drafter, node.drafted):
             if computed:
                 cursor.moves.append(move)
         self.scratch.append(node.slot)
-        node.slot = move[1]
+        node.slot = move.target
         for descendant in node.subtree():
             descendant.away -= descendant.away > 0
 

@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from engine.scheduler.guide import Allowed, Guide
 from engine.speculation.odds import Option, Source
 from engine.speculation.proposer import Matches, Opinion, Proposer
 
@@ -41,6 +42,7 @@ class Node:
     due: float = 0.0  # When that window's reply is expected.
     drafted: bool = False  # The draft model has computed it.
     answer: "Token | None" = None  # What the model chose after it.
+    allowed: Allowed | None = None  # Under a grammar.
 
     def subtree(self) -> Iterator["Node"]:
         stack = [self]
@@ -60,17 +62,28 @@ class Node:
 
 
 class Tree:
-    def __init__(self, root: Node, proposer: Proposer, end: int) -> None:
+    def __init__(self, root: Node, proposer: Proposer, end: int, guide: Guide | None = None) -> None:
         """No node is at or past the position `end`."""
-        self.root, self._proposer, self._end = root, proposer, end
+        self.root, self._proposer, self._end, self._guide = root, proposer, end, guide
+        root.allowed = guide.start() if guide else None
+
+    def allowed(self, node: Node) -> Allowed | None:
+        if self._guide and node.allowed is None:
+            before = node.parent and self.allowed(node.parent)
+            assert before
+            node.allowed = self._guide.after(before, node.token)
+        return node.allowed
 
     def options(self, node: Node) -> list[Option]:
         # Deep in flight, weighing again after every token would cost more than it could change.
         if node.options is None or (node.weighed != self.root.position and (not node.window or node is self.root)):
-            node.options, node.weighed = (
-                self._proposer.options(node.token, node.matches, node.opinion),
-                self.root.position,
-            )
+            node.weighed, allowed = self.root.position, self.allowed(node)
+            if allowed and allowed.forced is not None:
+                node.options = [Option(allowed.forced, 1.0, "grammar", ())]
+            else:
+                node.options = self._proposer.options(
+                    node.token, node.matches, node.opinion, allowed and allowed.allows
+                )
         return node.options
 
     def child(self, node: Node, token: int) -> Node:

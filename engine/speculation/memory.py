@@ -3,30 +3,56 @@
 import collections
 from collections.abc import Hashable, Sequence
 
+import numpy as np
+
 from engine.speculation.suffixes import SuffixIndex
 
 LONGEST = 32  # The longest suffix matched in earlier replies.
 TENANT_TOKENS = 50_000  # At about 500 bytes each. When they are reached, the older half goes.
-ALL_TOKENS = 200_000  # Past these, the tenant that has been away longest is forgotten.
+SHELF_TOKENS, WORTH_SHELVING = 300_000, 1024  # Of a tenant's indexed conversations: in all, and each.
+SHELF_PLACES = 16
+ALL_TOKENS = 500_000  # Past these, the tenant that has been away longest is forgotten.
 OVERHEAD = 100  # What a tenant counts as, in tokens, however little it has said.
 BREAK = -1  # Stands between replies.
 
 
 class Memory:
-    """One tenant's. Only replies are kept: an agent's earlier prompts are in its next one."""
+    """One tenant's. Only replies are drafted from: an agent's earlier prompts are in its next one."""
 
     def __init__(self) -> None:
         self.replies = SuffixIndex(LONGEST)
         self.weights: dict[Hashable, float] = {}
-        self.successors: dict[
-            int, tuple[Sequence[int], Sequence[float]]
-        ] = {}  # What the model last liked after each token.
+        # What the model last liked after each token.
+        self.successors: dict[int, tuple[Sequence[int], Sequence[float]]] = {}
         self._tokens: list[int] = []
+        self._shelf: list[tuple[np.ndarray, SuffixIndex]] = []  # Oldest first.
 
     @property
     def size(self) -> int:
         """In tokens. The vocabulary bounds the successors."""
-        return OVERHEAD + self.replies.size + len(self.successors)
+        return OVERHEAD + self.replies.size + len(self.successors) + self._shelved
+
+    @property
+    def _shelved(self) -> int:
+        return sum(index.size for _, index in self._shelf)
+
+    def shelve(self, tokens: Sequence[int], index: SuffixIndex) -> None:
+        """Keeps a conversation's index for its next turn, as the prefix cache keeps its KV."""
+        if len(tokens) >= WORTH_SHELVING:
+            self._shelf.append((np.array(tokens), index))
+        while len(self._shelf) > SHELF_PLACES or self._shelved > SHELF_TOKENS:
+            del self._shelf[0]
+
+    def resume(self, prompt: Sequence[int], longest: int) -> tuple[SuffixIndex, int]:
+        """An index, and how much of the prompt it has read. It may also hold text that the client has since dropped."""
+        wanted, common = np.array(prompt if self._shelf else ()), [0] * len(self._shelf)
+        for place, (tokens, index) in enumerate(self._shelf):
+            same = tokens[: len(wanted)] == wanted[: len(tokens)]
+            length = len(same) if same.all() else int(same.argmin())
+            common[place] = length * (index.longest == longest and index.size <= 2 * length)
+        if not (best := max(common, default=0)):
+            return SuffixIndex(longest), 0
+        return self._shelf.pop(common.index(best))[1], best
 
     def add(self, reply: Sequence[int]) -> None:
         self._tokens += [*reply[-TENANT_TOKENS // 2 :], BREAK]

@@ -8,7 +8,7 @@ import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-Source = Literal["ngram", "history", "prediction", "recycled", "mtp", "draft"]
+Source = Literal["ngram", "history", "prediction", "recycled", "mtp", "draft", "grammar"]
 LEARNING_RATE = 0.15
 LIMIT = 6.0  # Of a weight, so that no run of luck takes long to unlearn.
 SECOND_WITNESS = 1.5  # Proposers often err alike, so a further vote multiplies the odds by at most one more than this.

@@ -5,7 +5,7 @@ calibrated even while the controller is sending nothing.
 """
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from engine.speculation.memory import BREAK, Memory
@@ -20,7 +20,7 @@ Conflicts = collections.Counter[tuple[int, str]]
 Matches = tuple[Match, ...]  # One for each of a proposer's indexes.
 
 TRUST = 0.9  # The share of a model's confidence that is believed at first.
-PREDICTION_CHUNK = 256
+PREDICTION_CHUNK, PROMPT_CHUNK = 256, 2048  # Tokens read with one window, so that no other request waits long.
 LEAD_IN = 8  # Tokens of the prompt that go before a prediction, so that its first token has a match.
 RECYCLED = 0.2  # The first odds of a token that the model was sure of, the last time that it followed this one.
 SKILL_MEMORY = 0.95
@@ -53,11 +53,19 @@ def _opinions(
 
 
 class Proposer:
-    def __init__(self, policy: Policy, memory: Memory, conflicts: Conflicts, prediction: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        memory: Memory,
+        conflicts: Conflicts,
+        prediction: Sequence[int] = (),
+        prompt: Sequence[int] = (),
+    ) -> None:
         """A `prediction` starts with the prompt's last LEAD_IN tokens."""
         self._policy, self._memory, self._conflicts = policy, memory, conflicts
         self._model: Source = "mtp" if policy.uses_mtp else "draft"
-        self._odds, self._own = Odds(memory.weights), SuffixIndex(policy.ngram_size)
+        self._odds = Odds(memory.weights)
+        self._own, self._read = memory.resume(prompt if policy.uses_ngrams else (), policy.ngram_size)
         self._indexes: dict[Source, SuffixIndex] = {}
         if policy.uses_ngrams:
             self._indexes["ngram"] = self._own
@@ -69,18 +77,20 @@ class Proposer:
         self.recycles = policy.uses_ngrams and policy.ngram_min_match == 1
         self.skill = 0.6  # How often the model's first guess has lately been right.
 
-    def read(self, tokens: Sequence[int], end: int) -> None:
-        """Catches up with the prompt, as far as `end`."""
-        if self._indexes:
-            for token in tokens[self._own.size : end]:
-                self._own.add(token)
+    def read(self, tokens: Sequence[int], end: int) -> bool:
+        """Catches up with the text, toward `end`, and says whether it was behind."""
+        unread = tokens[self._read : min(end, self._read + PROMPT_CHUNK)] if self._indexes else ()
+        for token in unread:
+            self._own.add(token)
+        self._read += len(unread)
         # A long prediction is read a little with each window, far faster than the reply can follow it.
         if predicted := self._indexes.get("prediction"):
             for token in self._prediction[predicted.size : predicted.size + PREDICTION_CHUNK]:
                 predicted.add(token)
+        return bool(unread)
 
     def matches_after(self, tokens: Sequence[int]) -> Matches:
-        """Of the end of a text that has been read."""
+        """Of the end of a text."""
         matches = tuple(Match() for _ in self._indexes)
         for token in tokens[-self._policy.ngram_size :]:
             matches = self.advance(matches, token)
@@ -91,10 +101,15 @@ class Proposer:
             [index.advance(match, token) for index, match in zip(self._indexes.values(), matches, strict=True)]
         )
 
-    def options(self, token: int, matches: Matches, opinion: Opinion | None) -> list[Option]:
-        return self._odds.weigh(self._votes(token, matches, opinion))
+    def options(
+        self, token: int, matches: Matches, opinion: Opinion | None, allows: Callable[[int], bool] | None = None
+    ) -> list[Option]:
+        votes = self._votes(token, matches, opinion)
+        return self._odds.weigh((vote for vote in votes if allows(vote.token)) if allows else votes)
 
-    def commit(self, options: Sequence[Option], matches: Matches, opinion: Opinion | None, token: int) -> Matches:
+    def commit(
+        self, options: Sequence[Option], matches: Matches, opinion: Opinion | None, token: int, position: int
+    ) -> Matches:
         """Learns from the token that followed the committed text, and returns the matches that end with it."""
         self._odds.learn(options, token)
         if opinion and not opinion.chained:
@@ -103,8 +118,9 @@ class Proposer:
             if found and found[0].token != opinion.tokens[0]:
                 right = {found[0].token: "ngram", opinion.tokens[0]: self._model}.get(token, "neither")
                 self._conflicts[1 << (found[0].length.bit_length() - 1), right] += 1
-        if self._indexes:
+        if self._indexes and self._read == position:
             self._own.add(token)
+            self._read += 1
         return self.advance(matches, token)
 
     def recycle(self, token: int, opinion: Opinion) -> None:
@@ -112,10 +128,11 @@ class Proposer:
         if opinion.confidences[0] > 0:  # It is not, after non-finite logits.
             self._memory.successors[token] = opinion[:2]
 
-    def remember(self, reply: Sequence[int]) -> None:
+    def remember(self, tokens: Sequence[int], prompt_length: int) -> None:
         self._memory.weights |= self._odds.weights
         if self._indexes:
-            self._memory.add(reply)
+            self._memory.add(tokens[prompt_length:])
+            self._memory.shelve(tokens[: self._read], self._own)
 
     def _votes(self, last: int, matches: Matches, opinion: Opinion | None) -> Iterator[Vote]:
         if opinion:

@@ -28,7 +28,7 @@ class Follower(NamedTuple):
 
 class SuffixIndex:
     def __init__(self, longest: int) -> None:
-        self._longest = longest
+        self.longest = longest
         self._length, self._link, self._count = [0], [-1], [0]
         self._next: list[dict[int, int]] = [{}]  # The most recently confirmed token is each one's last.
         self._whole = 0  # The state of the whole text.
@@ -56,7 +56,7 @@ class SuffixIndex:
             length = self._length[state]
         if token not in self._next[state]:
             return Match()
-        return Match(self._next[state][token], min(length + 1, self._longest))
+        return Match(self._next[state][token], min(length + 1, self.longest))
 
     def followers(self, match: Match) -> list[Follower]:
         """What has followed the longest suffix that anything has followed, likeliest first, and then a shorter one."""

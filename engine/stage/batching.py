@@ -80,15 +80,15 @@ class LaneBook:
 
     def read(self, window: Window) -> list[list[Row]]:
         """Takes in the window's page tables and settings, and returns each segment's rows."""
-        _require(
+        require(
             bool(window.segments) and window.rows <= self._assignment.rows,
             f"it must have 1 to {self._assignment.rows} rows",
         )
-        _require(sum(segment.sampled for segment in window.segments) <= MAX_ROWS, "too many rows are sampled")
+        require(sum(segment.sampled for segment in window.segments) <= MAX_ROWS, "too many rows are sampled")
         moves = [*window.move_sources, *window.move_targets]
-        _require(len(window.move_sources) == len(window.move_targets), "its moves are not pairs")
-        _require(_within(moves, self._slots), "a move is outside the pool")
-        _require(len({segment.lane for segment in window.segments}) == len(window.segments), "a lane appears twice")
+        require(len(window.move_sources) == len(window.move_targets), "its moves are not pairs")
+        require(_within(moves, self._slots), "a move is outside the pool")
+        require(len({segment.lane for segment in window.segments}) == len(window.segments), "a lane appears twice")
         return [self._rows(segment) for segment in window.segments]
 
     def draft_row(self, after: Row, token: int, depth: int) -> tuple[Row, int]:
@@ -120,37 +120,37 @@ class LaneBook:
         for token, position, parent, slot in zip(
             segment.tokens, segment.positions, segment.parents, segment.slots, strict=True
         ):
-            _require(-len(ends) < parent < len(rows), "a row comes before its parent")
-            _require(parent < 0 or position == rows[parent].position + 1, "a row does not follow its parent")
+            require(-len(ends) < parent < len(rows), "a row comes before its parent")
+            require(parent < 0 or position == rows[parent].position + 1, "a row does not follow its parent")
             branch = segment.stem[ends[-parent - 1] : ends[-parent]] if parent < 0 else rows[parent].branch
             if branch or slot != home_slot(table, position):
                 branch = [*branch, slot]
-            _require(len(branch) <= min(MAX_BRANCH, position + 1), "a branch is too long")
+            require(len(branch) <= min(MAX_BRANCH, position + 1), "a branch is too long")
             rows.append(Row(token, position, segment.lane, position + 1 - len(branch), branch))
         return rows
 
     def _check(self, segment: Segment) -> None:
         count, assignment = len(segment.tokens), self._assignment
-        _require(
+        require(
             (count > 0 or segment.pruned)
             and count == len(segment.positions) == len(segment.parents) == len(segment.slots),
             "its columns differ",
         )
-        _require(0 <= segment.lane < assignment.lanes, "no such lane")
-        _require(0 <= segment.sampled <= count, "more rows are sampled than there are")
-        _require(0 <= segment.draft_depth <= MAX_DRAFT_DEPTH, "too many drafts are asked for")
-        _require(_within(segment.tokens, self._vocabulary), "a token is outside the vocabulary")
-        _require(_within(segment.positions, assignment.max_context), "a position is outside the context")
-        _require(_within([*segment.slots, *segment.stem], self._slots), "a slot is outside the pool")
-        _require(_within(segment.pages, assignment.pages), "a page is outside the pool")
-        _require(0 <= segment.first_page <= self._pages.shape[1] - len(segment.pages), "a page table is too long")
+        require(0 <= segment.lane < assignment.lanes, "no such lane")
+        require(0 <= segment.sampled <= count, "more rows are sampled than there are")
+        require(0 <= segment.draft_depth <= MAX_DRAFT_DEPTH, "too many drafts are asked for")
+        require(_within(segment.tokens, self._vocabulary), "a token is outside the vocabulary")
+        require(_within(segment.positions, assignment.max_context), "a position is outside the context")
+        require(_within([*segment.slots, *segment.stem], self._slots), "a slot is outside the pool")
+        require(_within(segment.pages, assignment.pages), "a page is outside the pool")
+        require(0 <= segment.first_page <= self._pages.shape[1] - len(segment.pages), "a page table is too long")
 
     def _set(self, lane: int, settings: LaneSettings) -> None:
         biases = len(settings.bias_tokens)
-        _require(biases == len(settings.bias_values) <= MAX_BIASES, "too many biases")
-        _require(_within(settings.bias_tokens, self._vocabulary), "a bias is outside the vocabulary")
-        _require(_within([settings.top_k, settings.prompt_length], 2**31), "a setting is out of range")
-        _require(0 <= settings.top_logprobs <= MAX_TOP_LOGPROBS, "too many logprobs")
+        require(biases == len(settings.bias_values) <= MAX_BIASES, "too many biases")
+        require(_within(settings.bias_tokens, self._vocabulary), "a bias is outside the vocabulary")
+        require(_within([settings.top_k, settings.prompt_length], 2**31), "a setting is out of range")
+        require(0 <= settings.top_logprobs <= MAX_TOP_LOGPROBS, "too many logprobs")
         derived = {"biases": biases, "key_low": settings.key & 0xFFFFFFFF, "key_high": settings.key >> 32}
         names = SETTINGS.names or ()
         self._settings[lane] = tuple(derived[name] if name in derived else getattr(settings, name) for name in names)
@@ -163,6 +163,6 @@ def _within(values: Sequence[int], end: int) -> bool:
     return not values or (min(values) >= 0 and max(values) < end)
 
 
-def _require(holds: bool, fault: str) -> None:
+def require(holds: bool, fault: str) -> None:
     if not holds:
         raise MalformedWindowError(f"malformed window: {fault}")

@@ -14,7 +14,7 @@ from engine.stage.step import BRANCH, Cache, Model
 from engine.window import MAX_ROWS
 from models.kernels.backend import Backend, floats, integers
 from models.kernels.pool import Pool
-from models.limits import MAX_BRANCH, PAGE_SIZE
+from models.limits import MAX_BRANCH, PAGE_SIZE, mask_words
 from models.sharding import Shard
 
 
@@ -30,7 +30,9 @@ class Programs:
 
     def step(self, bucket: int) -> Any:
         trunk = self._model.trunk
-        return self._trace(step.step, bucket, None if trunk.first else floats(bucket, trunk.config.hidden_size))
+        x = None if trunk.first else floats(bucket, trunk.config.hidden_size)
+        forbidden = integers(min(bucket, MAX_ROWS), mask_words(trunk.config.vocab_size)) if trunk.last else None
+        return self._trace(step.step, bucket, x, forbidden)
 
     def draft(self, bucket: int) -> Any:
         return self._trace(step.draft, bucket, floats(bucket))
@@ -39,12 +41,12 @@ class Programs:
         cache, slots = self._devices.join([self.cache_shapes]), (integers(), integers(MAX_ROWS, 2))
         return self._devices.trace(lambda _, cache, slots: (step.move(cache, *slots), ()), (), cache, slots)
 
-    def _trace(self, function: Callable[..., Any], bucket: int, operand: object) -> Any:
+    def _trace(self, function: Callable[..., Any], bucket: int, *operands: object) -> Any:
         def flat(weights: list[jax.Array], cache: Cache, shared: Any) -> tuple[Cache, Any]:
             cache, *results = function(jax.tree.unflatten(self._structure, weights), cache, *shared, self._backend)
             return cache, results
 
-        shared = self._tables, integers(1 + bucket, BRANCH + MAX_BRANCH), operand
+        shared = self._tables, integers(1 + bucket, BRANCH + MAX_BRANCH), *operands
         return self._devices.trace(flat, self.weights, self._devices.join([self.cache_shapes]), shared)
 
     def _empty_cache(self) -> Cache:

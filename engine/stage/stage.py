@@ -14,6 +14,7 @@ from engine.stage.assignment import Assignment
 from engine.stage.batching import LaneBook, Row, pack
 from engine.stage.devices import Devices
 from engine.stage.machine import caching_on_every_host
+from engine.stage.masks import Masks
 from engine.stage.paths import Paths
 from engine.stage.programs import Programs
 from engine.stage.step import Model
@@ -43,6 +44,7 @@ class Stage:
         self.config, self.first, self.last = model.trunk.config, model.trunk.first, model.trunk.last
         self._has_head, self._book = model.mtp is not None, LaneBook(assignment, self.config.vocab_size, devices.share)
         self._paths = Paths(self._book)
+        self._masks = Masks(self.config.vocab_size, devices.share) if self.last else None
         nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Matrix))
         formats, shape = (
             {node.format for node in nodes if isinstance(node, Matrix)},
@@ -100,8 +102,8 @@ class Stage:
 
     def time_step(self, window: Window, x: np.ndarray) -> float:
         """The seconds of the compiled step alone, with its inputs already on the device."""
-        batch, padded = self._inputs(window, self._book.read(window), x)
-        shared = jax.block_until_ready((self._book.tables, *self._devices.share((batch, padded))))
+        batch, padded, forbidden = self._inputs(window, self._book.read(window), x)
+        shared = jax.block_until_ready((self._book.tables, *self._devices.share((batch, padded)), forbidden))
         start = time.perf_counter()
         self.cache, _ = jax.block_until_ready(self._steps[len(batch) - 1](self._weights, self.cache, shared))
         return time.perf_counter() - start
@@ -113,22 +115,25 @@ class Stage:
             pairs = np.array(moves[start : start + MAX_ROWS], np.int32)
             self.cache, _ = self._move((), self.cache, (np.int32(len(pairs)), np.resize(pairs, (MAX_ROWS, 2))))
         self._paths.move(window)
+        if self._masks:
+            self._masks.read(window)
         if not window.rows:
             return None
-        batch, x = self._inputs(window, rows, x)
-        self.cache, (y, sampled) = self._steps[len(batch) - 1](self._weights, self.cache, (self._book.tables, batch, x))
+        inputs = self._inputs(window, rows, x)
+        step = self._steps[len(inputs[0]) - 1]
+        self.cache, (y, sampled) = step(self._weights, self.cache, (self._book.tables, *inputs))
         return y, sampled
 
     def _inputs(
         self, window: Window, rows: list[list[Row]], x: np.ndarray | None
-    ) -> tuple[np.ndarray, np.ndarray | None]:
+    ) -> tuple[np.ndarray, np.ndarray | None, Any]:
         spans = zip(window.segments, _spans([*map(len, rows)]), strict=True)
         wanted = [row for segment, span in spans for row in range(span.stop - segment.sampled, span.stop)]
         batch = pack([row for segment in rows for row in segment], wanted)
         bucket = len(batch) - 1
         if x is not None and len(x) < bucket:
             x = np.concatenate([x, np.zeros((bucket - len(x), x.shape[1]), np.float32)])
-        return batch, x
+        return batch, x, self._masks and self._masks.forbidden(window, min(bucket, MAX_ROWS))
 
     def _draft(self, window: Window, rows: list[list[Row]], chosen: list[list[int]]) -> dict[int, dict[str, Any]]:
         """Each lane's MTP chain, as fields of its answer, from the end of the path that the model accepted."""

@@ -40,8 +40,10 @@ def _without(segment: Segment, stale: Collection[int]) -> Segment:
         return segment
     tokens, positions, parents, slots = ([column[row] for row in kept] for column in columns)
     places = {row: place for place, row in enumerate(kept)}
+    first_mask = len(segment.slots) - len(segment.masks)
     return dataclasses.replace(
         segment,
+        masks=[segment.masks[row - first_mask] for row in kept if row >= first_mask],
         tokens=tokens,
         positions=positions,
         parents=[parent if parent < 0 else places.get(parent, len(kept)) for parent in parents],

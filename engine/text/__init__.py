@@ -1,1 +1,1 @@
-"""Between text and tokens: the tokenizer, the chat template, and stop strings."""
+"""Between text and tokens: the tokenizer, and stop strings."""

@@ -9,7 +9,7 @@ class TextStream:
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._pending = ""
-        self.stopped = False
+        self.stop: str | None = None  # The one that was met.
         self.length = 0  # Characters so far, sent or not.
         self.taken = 0
 
@@ -20,10 +20,11 @@ class TextStream:
         # Of stops that this token completes, the one that ends first wins, however the text is cut.
         found = [(start + len(stop), start) for stop in self._stops if (start := self._pending.find(stop)) >= 0]
         if found:
-            self._pending, self.stopped = self._pending[: min(found)[1]], True
+            end, start = min(found)
+            self._pending, self.stop = self._pending[:start], self._pending[start:end]
 
     def take(self, final: bool) -> str:
-        if final and not self.stopped:
+        if final and not self.stop:
             self.add(b"", final=True)
         end = len(self._pending) if final else min(map(self._could_start, self._stops), default=len(self._pending))
         text, self._pending = self._pending[:end], self._pending[end:]

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from collections.abc import Iterable
 
 import tokenizers
 
@@ -40,6 +41,9 @@ class Tokenizer:
         # The batch call lets go of the GIL, so a long prompt does not stall the decode loop.
         ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
 
     def token_id(self, token: str) -> int | None:
         found: int | None = self._inner.token_to_id(token)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 import ml_dtypes
 import numpy as np
 
+from engine.chat.prompts import Chat, Prompt
 from engine.corpus import Conversation
 from engine.errors import RequestError, SettingsError
 from engine.generation import Generation, Piece
@@ -69,19 +70,20 @@ class Gatherer:
             reader = functools.partial(lambda number, piece: self._inbox.put((number, piece)), number)
             try:
                 prompt = self._prompt(self._corpus[index])
-                (generation,) = self._service.submit(prompt, sampling, None, [reader], wants_states=True)
+                (generation,) = self._service.prepare(prompt, sampling, None, [reader], wants_states=True)
             except RequestError as error:
                 self._skipped[index] = error
                 if len(self._skipped) == len(self._corpus):
                     raise SettingsError(f"the model can answer no prompt of the data: {error}") from None
                 continue
-            self._open[number], self.asked = (generation, list(prompt)), number + 1
+            self._service.loop.submit([generation])
+            self._open[number], self.asked = (generation, list(prompt.tokens)), number + 1
             return
 
-    def _prompt(self, conversation: Conversation) -> list[int]:
+    def _prompt(self, conversation: Conversation) -> Prompt:
         if self._service.template.exists:
-            return self._service.chat_prompt(conversation, {})
-        return self._service.text_prompt("\n\n".join(str(message.get("content") or "") for message in conversation))
+            return self._service.prompter.chat(Chat(conversation))
+        return self._service.prompter.text("\n\n".join(str(message.get("content") or "") for message in conversation))
 
     def _keep(self, number: int) -> None:
         generation, tokens = self._open.pop(number)

@@ -108,6 +108,11 @@ def read_lines(path: Path, start: int, count: int, line: int, columns: range) ->
         raise ModelError(f"{path}: {error.strerror}") from None
 
 
+def decode_text(data: bytes) -> str:
+    """However an editor saved it."""
+    return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+
+
 def read_text(files: Files, name: str) -> str | None:
     """A text file, read as transformers reads it, with any byte-order mark dropped."""
     if (data := files.small(name)) is None:
@@ -115,7 +120,7 @@ def read_text(files: Files, name: str) -> str | None:
     if data.startswith(b"version https://git-lfs"):
         refuse_pointer(data, files.origin(name))
     try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        return decode_text(data)
     except UnicodeDecodeError as error:
         raise ModelError(f"{files.origin(name)} is not UTF-8 text: {error.reason}") from None
 

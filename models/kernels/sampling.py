@@ -2,7 +2,7 @@
 
 The noise is a hash of the lane's key, the new token's position and its id, so a position's token is
 the same whenever and in whatever window it is computed. The steps run in transformers' order: bias,
-penalties, temperature, top-k, top-p, min-p. Tokens that tie at a filter's edge are all kept.
+penalties, grammar, temperature, top-k, top-p, min-p. Tokens that tie at a filter's edge are all kept.
 """
 
 from typing import NamedTuple
@@ -25,6 +25,8 @@ SETTINGS = np.dtype(
     + [("key_low", "u4"), ("key_high", "u4")]
 )
 
+Forbidden = Int[Array, "rows words"]  # A bit for each token that a grammar rules out, lowest first.
+
 
 class Lanes(NamedTuple):
     """How each lane samples."""
@@ -46,13 +48,20 @@ class Sampled(NamedTuple):
     runner_confidences: Float[Array, "rows runners"]
 
 
-def sample(logits: Float[Array, "rows vocab"], lanes: Lanes, history: Int[Array, "slots"], rows: Rows) -> Sampled:
+def sample(
+    logits: Float[Array, "rows vocab"],
+    lanes: Lanes,
+    history: Int[Array, "slots"],
+    rows: Rows,
+    forbidden: Forbidden | None = None,
+) -> Sampled:
     """Chooses the token after each row. `history` holds each slot's token, for the penalties."""
     count, top = len(logits), min(MAX_TOP_LOGPROBS, logits.shape[1])
     if rows.live.library:
         results = integers(count), floats(count), integers(count, top), floats(count, top), floats(count)
         runners = integers(count, RUNNERS_UP), floats(count, RUNNERS_UP)
-        return Sampled(*rows.live.call("sample", (*results, *runners), *rows.operands, logits, *lanes, history))
+        operands = *rows.operands, logits, *lanes, history, *([] if forbidden is None else [forbidden])
+        return Sampled(*rows.live.call("sample", (*results, *runners), *operands))
     words = lanes.settings[rows.lanes]
     settings = {
         name: lax.bitcast_convert_type(words[:, index, None], SETTINGS[name])
@@ -68,6 +77,9 @@ def sample(logits: Float[Array, "rows vocab"], lanes: Lanes, history: Int[Array,
     penalised = (settings["repetition_penalty"] != 1) | (settings["presence_penalty"] != 0)
     penalised |= settings["frequency_penalty"] != 0
     scores = lax.cond(wanted(penalised), lambda: _penalise(scores, settings, history, rows), lambda: scores)
+    if forbidden is not None:
+        bits = (forbidden[:, :, None] >> jnp.arange(32)) & 1
+        scores = jnp.where(bits.reshape(count, -1)[:, : scores.shape[1]] != 0, -jnp.inf, scores)
     warm = settings["temperature"] > 0
     scores = lax.cond(
         wanted(warm), lambda: jnp.where(warm, _filter_and_perturb(scores, settings, rows), scores), lambda: scores

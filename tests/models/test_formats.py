@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tokenizers
 
-from engine.text.template import ChatTemplate
+from engine.chat.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.files import Folder

@@ -22,6 +22,7 @@ struct Sampler {
   const int32_t* bias_tokens;
   const float* bias_values;
   const int32_t* history;  // The token in each slot.
+  const uint32_t* forbidden;  // For each row, a bit for each token that a grammar rules out; or null.
   int64_t vocabulary, most_biases, most_top;
 };
 
@@ -52,6 +53,15 @@ inline void penalise(std::vector<float>& logits, const Settings& settings, const
     float& logit = logits[token];
     logit = logit > 0 ? logit / settings.repetition_penalty : logit * settings.repetition_penalty;
     if (seen[token] > 1) logit -= settings.presence_penalty + settings.frequency_penalty * (seen[token] - 1);
+  }
+}
+
+inline void forbid(std::vector<float>& scores, const uint32_t* words, int64_t vocabulary) {
+  for (int64_t first = 0; first < vocabulary; first += 32) {
+    const uint32_t word = words[first / 32];
+    if (!word) continue;
+    for (int64_t bit = 0, end = std::min<int64_t>(32, vocabulary - first); bit < end; ++bit)
+      scores[first + bit] = word >> bit & 1 ? -INFINITY : scores[first + bit];
   }
 }
 
@@ -145,6 +155,7 @@ inline void sample(const float* all_logits, const Rows& rows, const Sampler& sam
     for (int64_t i = lane * sampler.most_biases, end = i + settings.biases; i < end; ++i)
       scores[sampler.bias_tokens[i]] += sampler.bias_values[i];
     penalise(scores, settings, rows, row, sampler.history);
+    if (sampler.forbidden) forbid(scores, sampler.forbidden + row * ((sampler.vocabulary + 31) / 32), sampler.vocabulary);
     if (settings.temperature > 0) filter_and_perturb(scores, settings, rows.length(row));
     int32_t best[1 + kRunners];
     float shares[1 + kRunners];

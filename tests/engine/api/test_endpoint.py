@@ -17,6 +17,7 @@ SPECULATIONS = ["off", {"strategy": "mtp-ngram", "fixed_window": True}]
 @pytest.fixture(scope="module")
 def url(alphabet_model, cache_dir):
     settings = ["--port=0", "--local-stages=2", "--link-rtt-ms=4", "--max-batch=2", "--served-model-name=abc"]
+    settings += ["--cors-origin=http://page.test"]
     with Process("--model", alphabet_model, "--cache-dir", cache_dir, *settings) as server:
         yield server.url()
         assert "Traceback" not in "".join(server.log)
@@ -110,6 +111,49 @@ def test_seeds_repeat_and_choices_differ(client):
     assert first[0] != first[1]
 
 
+def test_a_list_of_prompts_with_echo(client):
+    reply = client.completions.create(
+        model="abc", prompt=["0", [ord(":")]], n=2, echo=True, max_tokens=3, temperature=0
+    )
+    assert [(choice.index, choice.text) for choice in reply.choices] == [*enumerate(["0123"] * 2 + [":abc"] * 2)]
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (2, 12)
+    with pytest.raises(openai.BadRequestError, match="echo"):
+        client.completions.create(model="abc", prompt="0", echo=True, logprobs=1)
+
+
+def test_tokenize_and_detokenize(url):
+    def post(route, **fields):
+        return httpx.post(f"{url}/{route}", json=fields).json()
+
+    assert post("tokenize", prompt="é</s>") == {"tokens": [195, 169, 257], "count": 3, "max_model_len": 512}
+    assert post("tokenize", content="a")["tokens"] == [97]
+    assert post("detokenize", tokens=post("tokenize", messages=HELLO)["tokens"])["prompt"] == "<s>user:Hello</s><s>:"
+    assert post("detokenize", tokens=[300])["error"]["param"] == "tokens"
+
+
+def test_cors_is_for_the_origins_named(url):
+    def allowed(origin):
+        asking = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+        return httpx.options(f"{url}/v1/completions", headers=asking).headers.get("Access-Control-Allow-Origin")
+
+    assert (allowed("http://page.test"), allowed("http://other.test")) == ("http://page.test", None)
+
+
+def test_a_schema_holds_across_a_link_and_its_forced_text_takes_no_trips(client):
+    schema = {"properties": {"a_long_name": {"const": "and its one value"}, "n": {"enum": ["abc", "abd"]}}}
+    form = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema | {"required": ["a_long_name", "n"]}}}
+    form["json_schema"]["schema"] |= {"type": "object", "additionalProperties": False}
+    plain, guessed = (
+        client.chat.completions.create(
+            model="abc", messages=HELLO, temperature=0, response_format=form, extra_body={"speculation": speculation}
+        )
+        for speculation in SPECULATIONS
+    )
+    assert plain.choices[0].message.content == '{"a_long_name": "and its one value", "n": "abc"}'
+    assert guessed.choices[0].message.content == plain.choices[0].message.content
+    assert guessed.timings["round_trips"] < 6
+
+
 def test_models_health_and_metrics(client, url):
     assert [model.id for model in client.models.list()] == [client.models.retrieve("abc").id] == ["abc"]
     assert httpx.get(f"{url}/health").status_code == 200
@@ -141,8 +185,10 @@ def test_models_health_and_metrics(client, url):
         ({"speculation": "draft"}, "speculation"),
         ({"speculation": {"window": 64}}, "speculation.window"),
         ({"speculation": {"strategy": "off", "window": 4}}, "speculation"),
-        ({"tools": [{"type": "function"}]}, "tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"tools": [{"type": "function"}]}, "tools.0.function"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type"),
+        ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
     ],
 )
 def test_a_bad_request_names_its_field(url, fields, named):

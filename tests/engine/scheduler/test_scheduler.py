@@ -42,6 +42,9 @@ def test_any_mix_of_requests_gives_plain_tokens_and_frees_every_page(seed):
     expected, cancelled = {}, set()
     for _ in range(8):
         prompt, count = [choose.randrange(23) for _ in range(choose.randint(1, 100))], choose.randint(1, 70)
+        if expected and choose.random() < 0.6:  # A follow-up, a retry or a sibling, for the prefix cache.
+            earlier = choose.choice(list(expected))
+            prompt = [*earlier.prompt, *expected[earlier], *prompt][: choose.randint(1, 100)]
         stops = [22] * (choose.random() < 0.2)
         tokens = plain(model, prompt, count)
         request = world.submit(
@@ -57,7 +60,7 @@ def test_any_mix_of_requests_gives_plain_tokens_and_frees_every_page(seed):
     for request, tokens in expected.items():
         assert world.tokens[request] == (tokens[: len(world.tokens[request])] if request in cancelled else tokens)
     roster = world.scheduler.roster
-    assert (sorted(roster.free_pages), sorted(roster.free_lanes)) == ([*range(pages)], [*range(lanes)])
+    assert (roster.pages.free, sorted(roster.free_lanes)) == (pages, [*range(lanes)])
 
 
 def test_the_youngest_gives_way_when_pages_run_out():

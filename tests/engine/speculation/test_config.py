@@ -1,7 +1,7 @@
 import pytest
 
 from engine import SettingsError, Speculation, flags
-from engine.api.requests import TextBody
+from engine.api.completions import TextBody
 from engine.speculation.policy import resolve
 
 

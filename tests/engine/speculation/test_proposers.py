@@ -82,7 +82,7 @@ def test_a_match_and_an_anchor_that_disagree_are_both_offered(text, order):
 
 def test_a_conflict_is_counted_by_its_match_and_its_outcome():
     tree, proposer = tree_after(b"abcde! abcde", Speculation.mtp_ngram(), conflicts := collections.Counter())
-    proposer.commit([], tree.root.matches, Opinion(b"?", [0.5]), ord("!"))
+    proposer.commit([], tree.root.matches, Opinion(b"?", [0.5]), ord("!"), 0)
     assert conflicts == {(4, "ngram"): 1}
 
 

@@ -11,16 +11,14 @@ from engine.window import LaneSettings
 EOS = b"<eos>"
 
 
-class Spelling:
-    """A tokenizer whose tokens are their own bytes."""
-
-    token_bytes = staticmethod(bytes)
-    is_special = staticmethod(lambda token: False)
+def spell(token):
+    """Here tokens are their own bytes."""
+    return b"" if token == EOS else token
 
 
 def read(windows, stops=(), finish="length"):
     request, pieces = Request([1], 99, frozenset([EOS]), LaneSettings(logprobs=True), None), []
-    generation = Generation(request, stops, Spelling, pieces.append)
+    generation = Generation(request, stops, spell, pieces.append)
     for number, window in enumerate(windows, 1):
         tokens = [Token(token, "ngram", -1.0, ()) for token in window]
         if generation.advance(

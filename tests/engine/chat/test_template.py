@@ -2,7 +2,7 @@ import pytest
 import transformers
 
 from engine import RequestError
-from engine.text.template import ChatTemplate
+from engine.chat.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
 from models.checkpoint.checkpoint import Checkpoint
 from tests.helpers import SMOL

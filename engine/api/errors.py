@@ -1,0 +1,35 @@
+"""A failure as a status, and in the shape that each protocol gives it."""
+
+from starlette.exceptions import HTTPException
+
+from engine.api.bodies import Json
+from engine.errors import BusyError, ContextError, RequestError
+
+_OPENAI_KINDS = {401: "authentication_error", 429: "rate_limit_error", 503: "server_error"}
+_ANTHROPIC_KINDS = _OPENAI_KINDS | {404: "not_found_error", 413: "request_too_large", 503: "api_error"}
+
+
+def status_of(error: Exception) -> int:
+    if isinstance(error, RequestError):
+        return 404 if error.code == "model_not_found" else 400
+    if isinstance(error, HTTPException):
+        return error.status_code
+    return 429 if isinstance(error, BusyError) else 503
+
+
+def openai_error(error: Exception) -> Json:
+    field, code = (error.field, error.code) if isinstance(error, RequestError) else (None, None)
+    kind = _OPENAI_KINDS.get(status_of(error), "invalid_request_error")
+    return {"error": {"message": _message(error), "type": kind, "param": field, "code": code}}
+
+
+def anthropic_error(error: Exception) -> Json:
+    message = _message(error)
+    if isinstance(error, ContextError):  # The words on which Anthropic's clients compact.
+        message = f"prompt is too long: {error.tokens} tokens > {error.context - 1} maximum; {message}"
+    kind = _ANTHROPIC_KINDS.get(status_of(error), "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def _message(error: Exception) -> str:
+    return error.detail if isinstance(error, HTTPException) else str(error)

@@ -1,0 +1,37 @@
+"""/tokenize and /detokenize, with the fields of both vLLM and llama.cpp."""
+
+from pydantic import AliasChoices, Field, StrictInt
+
+from engine.api.bodies import Json, Parsed
+from engine.chat.prompts import Chat
+from engine.errors import RequestError
+from engine.service import Service
+
+
+class TokenizeBody(Parsed):
+    prompt: str | None = None
+    content: str | None = None
+    messages: list[Json] | None = None
+    tools: list[Json] = []
+    chat_template_kwargs: Json = {}
+    add_generation_prompt: bool = True
+    add_special: bool | None = Field(default=None, validation_alias=AliasChoices("add_special_tokens", "add_special"))
+
+    def answer(self, service: Service) -> Json:
+        if self.messages is not None:
+            variables = {"add_generation_prompt": self.add_generation_prompt, **self.chat_template_kwargs}
+            tokens = service.prompter.chat(Chat(self.messages, variables, self.tools)).tokens
+        elif (text := self.content if self.prompt is None else self.prompt) is not None:
+            special = self.prompt is not None if self.add_special is None else self.add_special
+            tokens = service.prompter.encode(text, "prompt", special)
+        else:
+            raise RequestError("prompt", "give prompt, content or messages")
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": service.max_context}
+
+
+class DetokenizeBody(Parsed):
+    tokens: list[StrictInt]
+
+    def answer(self, service: Service) -> Json:
+        service.check_ids(self.tokens, "tokens")
+        return dict.fromkeys(["prompt", "content"], service.tokenizer.decode(self.tokens))

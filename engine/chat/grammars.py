@@ -1,0 +1,151 @@
+"""Grammars, in llguidance's Lark, for a reply that must be JSON or well-formed calls."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import llguidance
+
+from engine.chat.dialects import Dialect
+from engine.chat.tools import Schema, Tool, types_of
+
+MAX_SCHEMA = 1 << 20  # Characters, over all that one request has enforced.
+# Spaced as the templates write JSON. Free whitespace would let a model go on with it for ever.
+SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+ANYTHING, NEWLINES = "/(?s:.*)/", r"/\n{1,4}/?"
+_DATE, _TIME = (
+    r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])",
+    r"([01]\d|2[0-3])(:[0-5]\d){2}(\.\d{1,9})?(Z|[+-]\d\d:\d\d)",
+)
+FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "email": r"[\w.+-]+@[\w-]+(\.[\w-]+)+",
+    "uri": r"[a-zA-Z][\w+.-]*:[!-;=?-~]+",
+}
+_UNSPELLED = "anyOf", "oneOf", "allOf", "not", "if", "$ref", "patternProperties", "dependentRequired", "minProperties"
+
+
+class SchemaError(ValueError):
+    pass
+
+
+def reply_grammar(
+    schema: Schema | None, dialect: Dialect | None, calls: Sequence[str], parallel: bool, gap: bool
+) -> str:
+    """JSON of this schema, or some of these calls. Each is a `call_rules`, numbered by its place.
+
+    A `gap` is the newlines that a model may put after its reasoning.
+    """
+    rules, choices = list(calls), []
+    if schema is not None:
+        rules.append(f"json: {_json(schema)}")
+        choices.append("json")
+    if dialect and calls:
+        rules.append("call: " + " | ".join(f"call_{number}" for number in range(len(calls))))
+        more = f"({_text(dialect.separator)} call)*" * parallel
+        choices.append(f"{_text(dialect.opener)} call {more} {_text(dialect.closer)}")
+    grammar = "\n".join([f"start: {NEWLINES * gap} ({' | '.join(choices)})", *rules])
+    check(grammar)
+    return grammar
+
+
+def call_rules(number: int, tool: Tool, dialect: Dialect, typed: bool) -> str:
+    """If `typed`, its arguments follow the schema, in the schema's order. Otherwise only its form is fixed."""
+    (before, tag, after), rules, arguments = dialect.argument, list[str](), []
+    properties, required = tool.parameters.get("properties") or {}, tool.parameters.get("required") or []
+    if typed:
+        if keyword := next((name for name in _UNSPELLED if name in tool.parameters), None):
+            raise SchemaError(f"{keyword} is not supported at the top of a tool's parameters")
+        if not isinstance(properties, Mapping) or not isinstance(required, list):
+            raise SchemaError("properties must be an object, and required a list")
+        for place, (key, schema) in enumerate(properties.items()):
+            value = _value(f"{number}_{place}", tool, schema, tag, rules)
+            arguments.append(f"({_text(before.format(key))} {value} {_text(after)}){'?' * (key not in required)}")
+    if not typed or not (properties or tool.strict):
+        start, end = before.split("{}")
+        rules.append(f"ANY_{number}: {_bare([], tag)}")
+        arguments = [f'({_text(start)} /[^<>"]{{1,256}}/ {_text(end)} ANY_{number} {_text(after)})*']
+    call = " ".join([_text(dialect.call[0].format(tool.name)), *arguments, _text(dialect.call[1])])
+    text = "\n".join([f"call_{number}: {call}", *rules])
+    check(f"start: call_{number}\n{text}")
+    return text
+
+
+def check(grammar: str) -> None:
+    if len(grammar) > MAX_SCHEMA:
+        raise SchemaError(f"it is over {MAX_SCHEMA >> 20} MiB")
+    if fault := llguidance.LLMatcher.validate_grammar(grammar):
+        raise SchemaError(explain(fault))
+
+
+def explain(fault: str) -> str:
+    """llguidance's first line, less its place in a grammar that the user never saw."""
+    first = fault.splitlines()[0]
+    return (first.partition(": ")[2] if first.startswith("at ") else first).removeprefix(
+        "failed to compile JSON schema: "
+    )
+
+
+def _value(name: str, tool: Tool, schema: object, tag: str, rules: list[str]) -> str:
+    """Strings are written bare, and all else as JSON. The closing tag is part of it."""
+    choices = []
+    for place, branch in enumerate(tool.branches(schema)):
+        if "string" not in types_of(branch):
+            rules.append(f"value_{name}_{place}: {_json(_standing_alone(branch, tool.parameters))}")
+            choices.append(f"value_{name}_{place} {_text(tag)}")
+        elif isinstance(values := [branch["const"]] if "const" in branch else branch.get("enum"), list):
+            choices += [_text((each if isinstance(each, str) else json.dumps(each)) + tag) for each in values]
+        else:
+            rules.append(f"VALUE_{name}_{place}: {_bare(_string_limits(branch), tag)}")
+            choices.append(f"VALUE_{name}_{place}")
+    return f"({' | '.join(choices)})"
+
+
+def _string_limits(schema: Schema) -> list[str]:
+    if keyword := next((name for name in _UNSPELLED if name in schema), None):
+        raise SchemaError(f"this {keyword} is not supported for an argument that may be a string")
+    limits = []
+    if "minLength" in schema or "maxLength" in schema:
+        bounds = schema.get("minLength", 0), schema.get("maxLength", 0)
+        if any(type(bound) is not int for bound in bounds):
+            raise SchemaError("minLength and maxLength must be integers")
+        limits.append(f"(?s:.{{{bounds[0]},{schema.get('maxLength', '')}}})")
+    if "pattern" in schema:
+        pattern = str(schema["pattern"])
+        start, end = pattern.startswith("^"), pattern.endswith("$") and not pattern.endswith(r"\$")
+        limits.append("(?s:.*)" * (not start) + f"(?:{pattern[start : len(pattern) - end]})" + "(?s:.*)" * (not end))
+    if "format" in schema:
+        if str(schema["format"]) not in FORMATS:
+            raise SchemaError(f"a string argument's format must be one of {', '.join(FORMATS)}")
+        limits.append(FORMATS[schema["format"]])
+    return [f"/{llguidance.regex_to_lark(limit, 'dw')}/" for limit in limits]
+
+
+def _bare(limits: Sequence[str], tag: str) -> str:
+    return f"({' & '.join(limits or [ANYTHING])} & ~({ANYTHING} {_text(tag)} {ANYTHING})) {_text(tag)}"
+
+
+def _standing_alone(schema: Schema, whole: Schema) -> Schema:
+    """A part of a schema, with the whole inside it if it refers to that."""
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, list):
+            return [moved(each) for each in value]
+        if not isinstance(value, Mapping):
+            return value
+        inner = {name: moved(each) for name, each in value.items()}
+        local = isinstance(reference := value.get("$ref"), str) and reference.startswith("#")
+        return inner | {"$ref": f"#/$defs/whole{reference[1:]}"} if local and reference else inner
+
+    return schema if (own := moved(schema)) == schema else own | {"$defs": {"whole": moved(whole)}}
+
+
+def _json(schema: Schema) -> str:
+    return "%json " + json.dumps({**schema, "x-guidance": SPACING})
+
+
+def _text(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False) if text else ""

@@ -1,0 +1,104 @@
+"""The checkpoint's chat template, rendered in a sandbox with the settings that transformers uses."""
+
+import datetime
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from engine.chat.dialects import THOUGHT, dialect_of
+from engine.chat.messages import plain_messages, with_one_system
+from engine.errors import RequestError
+from models.checkpoint.checkpoint import Checkpoint
+from models.checkpoint.files import decode_text
+from models.errors import ModelError
+
+
+class ChatTemplate:
+    def __init__(self, checkpoint: Checkpoint, file: Path | None = None) -> None:
+        """A `file` replaces the checkpoint's own."""
+        config = checkpoint.json("tokenizer_config.json")
+        named = {
+            name: value for name, value in config.items() if name.endswith("_token") and isinstance(value, str | dict)
+        }
+        self.special_tokens = {
+            name: value if isinstance(value, str) else value.get("content") for name, value in named.items()
+        }
+        source = _read(file) if file else checkpoint.text("chat_template.jinja") or config.get("chat_template")
+        listed = source if isinstance(source, list) else [{"name": "default", "template": source}]
+        sources = {entry.get("name"): entry.get("template") for entry in listed if isinstance(entry, dict)}
+        plain = sources.get("default")
+        with_tools = sources.get("tool_use", plain)
+        try:
+            self._plain, self._with_tools = (_compile(s) if isinstance(s, str) else None for s in (plain, with_tools))
+        except jinja2.TemplateSyntaxError as error:
+            origin = file or checkpoint.name
+            raise ModelError(f"the chat template of {origin}, line {error.lineno}: {error.message}") from None
+        self.dialect, self.reasons = dialect_of(str(with_tools)), THOUGHT in str(plain)
+        self._keeps_later_system = self._probe()
+
+    @property
+    def exists(self) -> bool:
+        return self._plain is not None
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+        tools: Sequence[Mapping[str, Any]] = (),
+    ) -> str:
+        if replaced := next((name for name in ("messages", "tools") if name in variables), None):
+            raise RequestError("chat_template_kwargs", f"it cannot replace the {replaced}")
+        plain = plain_messages(messages)
+        return self._render(plain if self._keeps_later_system else with_one_system(plain), variables, tools)
+
+    def _render(
+        self, messages: list[dict[str, Any]], variables: Mapping[str, Any], tools: Sequence[Mapping[str, Any]]
+    ) -> str:
+        if (template := self._with_tools if tools else self._plain) is None:
+            raise RequestError("messages", "this model has no chat template; use /v1/completions, or --chat-template")
+        defaults = {**self.special_tokens, "add_generation_prompt": True, "documents": None}
+        try:
+            return template.render({**defaults, **variables, "messages": messages, "tools": list(tools) or None})
+        except Exception as error:  # A template is a program, and fails as any program does.
+            raise RequestError("messages", f"the model's chat template refused them: {error}") from None
+
+    def _probe(self) -> bool:
+        roles = "user", "assistant", "system", "user"
+        try:
+            return "(system)" in self._render([{"role": role, "content": f"({role})"} for role in roles], {}, ())
+        except RequestError:
+            return False
+
+
+def _read(file: Path) -> str:
+    try:
+        return decode_text(file.expanduser().read_bytes())
+    except (OSError, UnicodeError) as error:
+        raise ModelError(f"--chat-template {file}: {getattr(error, 'strerror', None) or 'it is not text'}") from None
+
+
+def _compile(source: str) -> jinja2.Template:
+    def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+        return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own escapes HTML.
+
+    def raise_exception(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    sandbox.filters["tojson"] = to_json
+    sandbox.globals |= {
+        "raise_exception": raise_exception,
+        "strftime_now": lambda form: datetime.datetime.now().strftime(form),
+    }
+    # `generation` blocks only mark the assistant's text for training.
+    tags = {"generation": "if true", "endgeneration": "endif"}
+    return sandbox.from_string(
+        re.sub(r"(\{%-?\s*)(\w*generation)(?=\s*-?%\})", lambda m: m[1] + tags.get(m[2], m[2]), source)
+    )

@@ -1,0 +1,101 @@
+"""A request's tools, and the types that their schemas give to arguments."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from engine.errors import RequestError
+
+Schema = Mapping[str, Any]
+TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
+TYPES |= {type(None): "null"}
+ANY = frozenset(TYPES.values())
+_SYNONYMS = {"integer": "number", "int": "number", "float": "number", "str": "string", "bool": "boolean"}
+_SYNONYMS |= {"dict": "object", "list": "array", "tuple": "array"}
+MOST_BRANCHES = 256  # Of one argument's schema that are looked at. References may go round in circles.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tool:
+    name: str
+    parameters: Schema
+    strict: bool
+
+    def types(self, key: str) -> frozenset[str]:
+        """Those that an argument may have."""
+        found: set[str] = set()
+        for whole in self.branches(self.parameters):
+            if isinstance(properties := whole.get("properties"), Mapping) and key in properties:
+                found.update(*map(types_of, self.branches(properties[key])))
+        return frozenset(found) or ANY
+
+    def branches(self, schema: object) -> Iterator[Schema]:
+        """The alternatives that a schema allows, with references followed."""
+        stack = [schema]
+        for _ in range(MOST_BRANCHES):
+            if not stack:
+                return
+            if not isinstance(schema := stack.pop(), Mapping):
+                yield {}
+            elif isinstance(reference := schema.get("$ref"), str) and (target := self._follow(reference)):
+                stack.append({**target, **{name: value for name, value in schema.items() if name != "$ref"}})
+            elif combiner := next((name for name in _COMBINERS if _is_choice(schema, name)), None):
+                shared = {name: value for name, value in schema.items() if name != combiner}
+                stack += [{**shared, **each} if isinstance(each, Mapping) else {} for each in schema[combiner][::-1]]
+            elif isinstance(kinds := schema.get("type"), list):
+                stack += [{**schema, "type": kind} for kind in kinds[::-1]]
+            else:
+                yield schema
+
+    def _follow(self, reference: str) -> Schema | None:
+        root, *steps = reference.split("/")
+        found: Any = self.parameters if root == "#" else None
+        for step in steps:
+            found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, Mapping) else None
+        return found if isinstance(found, Mapping) else None
+
+
+_COMBINERS = "anyOf", "oneOf", "allOf"
+
+
+def _is_choice(schema: Schema, name: str) -> bool:
+    return isinstance(schema.get(name), list) and (name != "allOf" or len(schema[name]) == 1)
+
+
+def types_of(branch: Schema) -> frozenset[str]:
+    kind = branch.get("type")
+    if isinstance(kind, str) and (kind := _SYNONYMS.get(kind.lower(), kind.lower())) in ANY:
+        return frozenset([kind, "null"] if branch.get("nullable") else [kind])
+    values = [branch["const"]] if "const" in branch else branch.get("enum")
+    return frozenset(TYPES.get(type(value), "object") for value in values) if isinstance(values, list) else ANY
+
+
+def read_tools(tools: Sequence[Mapping[str, Any]]) -> dict[str, Tool]:
+    """From OpenAI's form, which is also the one that templates take."""
+    found = {}
+    for index, tool in enumerate(tools):
+        if not isinstance(tool, Mapping) or tool.get("type", "function") != "function":
+            raise RequestError(f"tools.{index}.type", "only function tools are supported")
+        function, field = tool.get("function"), f"tools.{index}.function"
+        if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
+            raise RequestError(field, "it needs a name")
+        if not 0 < len(name) <= 256 or any(letter.isspace() or letter in '<>"{}' for letter in name):
+            raise RequestError(f"{field}.name", "must be 1 to 256 characters, with no space, quote or bracket")
+        if not isinstance(parameters := function.get("parameters") or {}, Mapping):
+            raise RequestError(f"{field}.parameters", "must be a JSON schema")
+        found[name] = Tool(name, parameters, function.get("strict") is True)
+    return found
+
+
+def as_json(text: str, types: frozenset[str]) -> str:
+    """A value as the model wrote it, where strings are bare. What has none of the other types is a string."""
+    bare = text.strip()
+    if "string" not in types:
+        bare = {"True": "true", "False": "false", "None": "null"}.get(bare, bare)
+    try:
+        kind = TYPES[type(json.loads(bare, parse_constant=int))]  # `int` refuses NaN and Infinity.
+    except (ValueError, RecursionError):
+        kind = "string"
+    typed = kind != "string" and (kind in types or "string" not in types)
+    return bare if typed else json.dumps(text, ensure_ascii=False)

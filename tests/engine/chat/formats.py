@@ -1,0 +1,45 @@
+"""Chat templates of our own that write tools and reasoning as each family's do, and the text of their calls."""
+
+import json
+
+_GLM = """<s>{% if tools %}<|system|>{{ tools | tojson }}{% endif %}
+{% for m in messages %}
+<|{{ m.role }}|>{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}
+{%- for call in m.tool_calls or [] %}<tool_call>{{ call.function.name }}
+{%- for key, value in call.function.arguments.items() %}<arg_key>{{ key }}</arg_key>GAP<arg_value>
+{{- value if value is string else value | tojson }}</arg_value>{% endfor %}</tool_call>{% endfor %}
+{% endfor %}
+<|assistant|>"""
+_OFF = "enable_thinking is defined and not enable_thinking"
+TEMPLATES = {
+    "glm-4.7": _GLM.replace("GAP", "") + f"{{{{ '</think>' if {_OFF} else '<think>' }}}}",
+    "glm-4.5": _GLM.replace("GAP", "\n") + f"{{{{ '<think></think>' if {_OFF} }}}}",
+    "minimax": """<s>{{ messages[0].content if messages[0].role == 'system' }}{{ tools | tojson if tools }}</s>
+{% for m in messages if m.role != 'system' %}
+{{ m.role }}:{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}
+{%- if m.tool_calls %}<minimax:tool_call>{{ m.tool_calls | map(attribute='function') | list | tojson }}{% endif %}</s>
+{% endfor %}
+assistant:<think>{{ '\\n' }}""",
+}
+
+
+def written(family, calls):
+    """`calls` are pairs of a name and arguments."""
+
+    def arguments(form, values):
+        bare = {k: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for k, v in values.items()}
+        return "".join(form.format(*pair) for pair in bare.items())
+
+    if family == "minimax":
+        form = '<parameter name="{}">{}</parameter>\n'
+        invokes = "".join(f'<invoke name="{name}">\n{arguments(form, values)}</invoke>\n' for name, values in calls)
+        return f"\n<minimax:tool_call>\n{invokes}</minimax:tool_call>"
+    gap = "\n" * (family == "glm-4.5")
+    form = f"<arg_key>{{}}</arg_key>{gap}<arg_value>{{}}</arg_value>{gap}"
+    return "".join(f"{gap}<tool_call>{name}{gap}{arguments(form, values)}</tool_call>" for name, values in calls)
+
+
+def tool(name, required=None, strict=None, **properties):
+    parameters = {"type": "object", "properties": properties, "required": required or []}
+    function = {"name": name, "parameters": parameters} | ({"strict": True} if strict else {})
+    return {"type": "function", "function": function}
