@@ -1,6 +1,5 @@
 """Measure generated tokens per second over HTTP, by workload, round trip and strategy."""
 
-import argparse
 import contextlib
 import itertools
 import math
@@ -52,13 +51,19 @@ def main() -> None:
     add("--url", action="append", default=[], metavar="[NAME=]URL", help="measure a running OpenAI server; repeatable")
     add("--rtt-ms", type=flags.list_of(float), metavar="MS,…", help="emulated round trips (default: 0,25,100)")
     add("--speculation", type=flags.list_of(str), metavar="STRATEGY,…", help="default: off,ngram")
-    add("--stages", type=_positive, metavar="N", help="default: 2")
+    add("--stages", type=flags.positive, metavar="N", help="default: 2")
     add("--workloads", type=flags.list_of(str), metavar="NAME,…", help=f"default: {','.join(WORKLOADS)}")
     add("--corpus", type=Path, metavar="FILE", help="your own prompts: JSON Lines, JSON or text")
-    add("--prompts", type=_positive, default=8, metavar="N", help="the most of a workload, evenly spaced (default: 8)")
-    add("--repeats", type=_positive, default=3, metavar="N", help="default: 3")
-    add("--concurrency", type=_positive, default=1, metavar="N", help="requests that start together (default: 1)")
-    add("--max-tokens", type=_positive, default=128, metavar="N", help="default: 128")
+    add(
+        "--prompts",
+        type=flags.positive,
+        default=8,
+        metavar="N",
+        help="the most of a workload, evenly spaced (default: 8)",
+    )
+    add("--repeats", type=flags.positive, default=3, metavar="N", help="default: 3")
+    add("--concurrency", type=flags.positive, default=1, metavar="N", help="requests that start together (default: 1)")
+    add("--max-tokens", type=flags.positive, default=128, metavar="N", help="default: 128")
     add("--temperature", type=float, default=0.0, help="default: 0")
     add("--out", type=Path, default=Path("bench-results"), metavar="DIR", help="default: bench-results")
     for name in SERVER_FLAGS:
@@ -168,12 +173,6 @@ def _server_arguments(given: dict[str, Any], rtt: float) -> list[str]:
     arguments = ["--model", given.get("model", DEFAULT_MODEL), "--local-stages", str(given.get("stages", 2))]
     arguments += ["--link-rtt-ms", str(rtt)] if rtt else []
     return arguments + [f"{flag(name)}={given[name]}" for name in SERVER_FLAGS if name in given]
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
-    return int(text)
 
 
 if __name__ == "__main__":

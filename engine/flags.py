@@ -36,6 +36,12 @@ def list_of(kind: Callable[[str], Item]) -> Callable[[str], tuple[Item, ...]]:
     return parse
 
 
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
+    return int(text)
+
+
 def add_model_flags(parser: Parser) -> None:
     add = parser.add_argument_group("model").add_argument
     add(
