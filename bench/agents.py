@@ -97,10 +97,7 @@ def _host_time(repeats: int) -> None:
 
 def _seconds_per_token(context: int, strategy: str, count: int = 1000) -> float:
     """The scheduler, the proposers and the text, on a follow-up turn, against stages that answer at once."""
-    choose, text = random.Random(0), list[int]()
-    while len(text) < context + count + 1:  # Fresh words, and runs copied from the last thousand.
-        start = choose.randrange(max(len(text) - 1000, 0), len(text) + 1)
-        text += [choose.randrange(50_000) for _ in range(4)] + text[start : start + 12]
+    text = _invented(context - 1000, seed=1) + _invented(1000 + count + 1, seed=0)  # Each context has the same end.
     costs = Costs([0.02 + 0.002 * rows for rows in range(MAX_ROWS + 1)], link=0.025)
     scheduler = Scheduler(1, pages_for(2 * len(text)), costs, lambda: 0.0, Tally())
     policy = resolve(Speculation.model_validate(strategy), False)
@@ -118,6 +115,15 @@ def _seconds_per_token(context: int, strategy: str, count: int = 1000) -> float:
                 if not update.finish:
                     ended = time.process_time()
     return (ended - began) / count
+
+
+def _invented(length: int, seed: int) -> list[int]:
+    """Fresh words, and runs copied from the last thousand."""
+    choose, text = random.Random(seed), list[int]()
+    while len(text) < length:
+        start = choose.randrange(max(len(text) - 1000, 0), len(text) + 1)
+        text += [choose.randrange(50_000) for _ in range(4)] + text[start : start + 12]
+    return text[:length]
 
 
 def _cached_shares(template: ChatTemplate, answered: Sequence[Conversation]) -> None:

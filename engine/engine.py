@@ -76,7 +76,7 @@ class Engine:
         (generation,) = self._service.prepare(
             prompt, sampling or Sampling(), speculation, [inbox.put], tenant=("", cache_salt), prediction=prediction
         )
-        self._service.loop.submit([generation])
+        self._service.loop.inbox.submit([generation])
         try:
             while True:
                 if isinstance(piece := inbox.get(), Exception):
@@ -85,4 +85,4 @@ class Engine:
                 if piece.finish_reason:
                     return
         finally:
-            self._service.loop.cancel(generation)
+            self._service.loop.inbox.cancel(generation)

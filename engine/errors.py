@@ -29,11 +29,18 @@ class BusyError(RuntimeError):
 
 
 class StageError(RuntimeError):
-    """A stage is missing, or has failed. If `permanent`, trying again cannot help."""
+    """A stage is missing, or has failed. If `permanent`, trying again cannot help.
 
-    def __init__(self, message: str, permanent: bool = False) -> None:
+    It had been `silent` for so many seconds when that was noticed.
+    """
+
+    def __init__(self, message: str, permanent: bool = False, silent: float = 0.0) -> None:
         super().__init__(message)
-        self.permanent = permanent
+        self.permanent, self.silent = permanent, silent
+
+
+class DeviceError(RuntimeError):
+    """A step failed, and the stage must be loaded again."""
 
 
 def first_fault(error: ValidationError) -> tuple[str, str]:

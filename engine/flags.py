@@ -69,6 +69,7 @@ def add_host_flags(parser: Parser) -> None:
 def add_pipeline_flags(parser: Parser) -> None:
     add = parser.add_argument_group("stages").add_argument
     add("--peers", type=list_of(str), metavar="HOST:PORT,…", help="the workers, in pipeline order")
+    add("--spares", type=list_of(str), metavar="HOST:PORT,…", help="workers that may replace a lost one")
     add("--local-stages", type=int, metavar="N", help="run N stages as processes on this machine")
     add("--link-rtt-ms", type=float, metavar="MS", help="emulate this round trip between local stages")
     add("--link-jitter-ms", type=float, metavar="MS", help="vary each crossing of that link by up to this much")
@@ -79,7 +80,7 @@ def add_pipeline_flags(parser: Parser) -> None:
         "--stage-timeout",
         type=float,
         metavar="SECONDS",
-        help="give up on a silent stage after this long (default: 120)",
+        help="requests wait this long for a lost stage (default: 120)",
     )
     add_number_flags(parser)
 

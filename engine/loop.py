@@ -1,22 +1,19 @@
-"""The engine's thread: joins the stages, then takes turns between replies, the draft model and new windows."""
+"""The engine's thread: joins the stages, takes turns between replies and new windows, and outlasts a lost stage."""
 
-import contextlib
 import dataclasses
 import logging
-import queue
 import threading
 import time
-from collections.abc import Callable
 
 from engine.cluster.local import LocalStages
+from engine.cluster.peers import Peers
 from engine.cluster.pipeline import Pipeline
 from engine.cluster.plan import Planner, storage_dtype
-from engine.errors import BusyError, SettingsError, StageError
-from engine.generation import Generation
+from engine.errors import DeviceError, SettingsError, StageError
+from engine.inbox import Inbox
 from engine.progress import Bars
 from engine.scheduler.drafting import Drafting
 from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.sequence import Request
 from engine.scheduler.tally import Tally
 from engine.settings import Settings
 from engine.speculation.costs import Costs, measure
@@ -30,12 +27,12 @@ from models.errors import ModelError
 
 log = logging.getLogger(__name__)
 
-MAX_WAITING = 256  # Requests beyond those that can run.
 RETRY_SECONDS = 0.5
+MOST_FRUITLESS = 5  # Losses with no token between them. Past these, it may be the requests that kill the stage.
 
 
 class Loop:
-    """Other threads call `submit`, `cancel` and `close`, and read the attributes."""
+    """Other threads use `inbox`, call `close`, and read the attributes."""
 
     def __init__(
         self, host: Host, settings: Settings, local: LocalStages, planner: Planner, draft_model: Checkpoint | None
@@ -44,11 +41,12 @@ class Loop:
         self._planner, self._draft_model = planner, draft_model
         self._woken, self._bars = threading.Event(), Bars()
         self.pipeline = Pipeline(host, settings, self._bars, self._woken.set)
+        self.inbox = Inbox(settings.max_batch, self._woken.set)
         self._drafter: Stage | None = None
-        self._commands: queue.SimpleQueue[tuple[Callable[[Scheduler, Request], None], Request]] = queue.SimpleQueue()
-        self._generations: dict[Request, Generation] = {}
-        self.changed = threading.Condition()  # Guards `_generations`, and announces the attributes below.
-        self.trouble: str | None = "the model is loading"  # Why no token can cross the stages.
+        self._priced: object = None  # The pipeline that the costs were measured on.
+        self._fruitless, self._kept = 0, False  # Whether every cache is as the scheduler left it.
+        self.changed = threading.Condition()  # Announces the attributes below.
+        self.trouble: str | None = self.inbox.refusal  # Why no token can cross the stages.
         self.unreachable_since: float | None = None
         self.fatal: Exception | None = None
         self.scheduler: Scheduler | None = None
@@ -59,26 +57,9 @@ class Loop:
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
-    def submit(self, generations: list[Generation]) -> None:
-        with self.changed:
-            if self.trouble:
-                raise StageError(self.trouble)
-            if len(self._generations) + len(generations) > self._settings.max_batch + MAX_WAITING:
-                raise BusyError(f"the queue is full, with {MAX_WAITING} requests waiting")
-            for generation in generations:
-                self._generations[generation.request] = generation
-                self._commands.put((Scheduler.submit, generation.request))
-        self._woken.set()
-
-    def cancel(self, generation: Generation) -> None:
-        with self.changed:
-            if self._generations.pop(generation.request, None):
-                self._commands.put((Scheduler.cancel, generation.request))
-        self._woken.set()
-
     def close(self) -> None:
         self._closed.set()
-        self._fail("the engine is closed")
+        self._end("the engine is closed")
         self.pipeline.leave()
         self._woken.set()
         self._local.close()
@@ -86,43 +67,72 @@ class Loop:
 
     def _run(self) -> None:
         try:
-            peers = self._settings.peers or self._local.addresses()
+            peers = Peers(self._settings.peers or self._local.addresses(), self._settings)
             while not self._closed.is_set():
                 try:
                     if self._settings.download_only:
-                        return self._download(list(peers))
-                    self._serve(*self._join(list(peers)))
+                        return self._download(peers)
+                    scheduler, drafting = self._join(peers)
+                except (StageError, ModelError, SettingsError) as error:
+                    self._wait_out(error)
+                    continue
+                try:
+                    self._serve(scheduler, drafting)
                 except StageError as error:
-                    self._recover(error)
+                    self._lose(scheduler, error)
         except Exception as error:
             if not self._closed.is_set():
                 if not isinstance(error, StageError | ModelError | SettingsError):
                     log.exception("the engine failed")
                 self.fatal = error
-                self._fail(str(error))
+                self._end(str(error))
         finally:
             self._bars.close()
             self.pipeline.leave()
 
-    def _recover(self, error: StageError) -> None:
+    def _lose(self, scheduler: Scheduler, error: StageError) -> None:
+        """Requests keep their tokens and wait, unless they would only meet the same fault again."""
+        scheduler.interrupt()
+        self._fruitless += bool(self.inbox.owed)
+        self.unreachable_since = time.monotonic() - error.silent
+        self._report(error)
+        if error.permanent or self._fruitless > MOST_FRUITLESS:
+            self.inbox.fail(str(error))
+            self._fruitless = 0
+
+    def _wait_out(self, error: Exception) -> None:
         """Before the first ready, a refusal means a wrong setting. After it, the right worker may yet return."""
+        if not self.scheduler and (not isinstance(error, StageError) or error.permanent):
+            raise error
+        self.unreachable_since = self.unreachable_since or time.monotonic()
+        self._report(error)
+        if not self._closed.wait(RETRY_SECONDS):
+            self._local.check(revive=bool(self.scheduler))
+
+    def _report(self, error: Exception) -> None:
         self.pipeline.leave()
         self._bars.close()
-        if self._closed.is_set() or (error.permanent and not self.scheduler):
-            raise error
+        if self._closed.is_set():
+            return
         if str(error) != self.trouble:
             log.warning("%s; trying again", error)
-        self.unreachable_since = self.unreachable_since or time.monotonic()
-        self._fail(str(error))
-        self._closed.wait(RETRY_SECONDS)
-        self._local.check()
+        self._announce(str(error))
+        if not self.scheduler or self._waited >= self._settings.stage_timeout:
+            self.inbox.refuse(str(error))
+        if self.scheduler:
+            self.inbox.hand_over(self.scheduler)
 
-    def _download(self, peers: list[str]) -> None:
+    @property
+    def _waited(self) -> float:
+        """For a stage that has been lost. At start-up, hosts come in any order, and none is given up."""
+        return time.monotonic() - self.unreachable_since if self.scheduler and self.unreachable_since else 0.0
+
+    def _download(self, peers: Peers) -> None:
         self.pipeline.join(peers, self._planner, self._progress("stage 0"), download_only=True)
         if self._draft_model:
             self._host.download(self._whole(self._draft_model), self._progress("draft model"), self._draft_model)
         self.downloaded = True
-        self._fail("the engine was started only to download")
+        self._end("the engine was started only to download")
 
     def _whole(self, model: Checkpoint) -> Assignment:
         """A draft model's assignment. It uses the pipeline's lanes and pages."""
@@ -131,29 +141,35 @@ class Loop:
             self.pipeline.assignments[0], layers=layers, dtype=dtype, mtp="", devices=1, rows=MAX_ROWS
         )
 
-    def _join(self, peers: list[str]) -> tuple[Scheduler, Drafting | None]:
-        config, draft_model = self._host.checkpoint.config, self._draft_model
-        self.pipeline.join(peers, self._planner, self._progress("stage 0"))
-        own = self.pipeline.assignments[0]
-        if draft_model and (not self._drafter or self._drafter.assignment != self._whole(draft_model)):
-            self._drafter = None
-            self._drafter = self._host.load(self._whole(draft_model), self._progress("draft model"), draft_model)
+    def _join(self, peers: Peers) -> tuple[Scheduler, Drafting | None]:
+        pipeline, scheduler, vocabulary = self.pipeline, self.scheduler, self._host.checkpoint.config.vocab_size
+        if not pipeline.join(peers, self._planner, self._progress("stage 0"), self._waited):
+            self._kept = False
+        own = pipeline.assignments[0]
+        self._load_drafter(own.max_context)
         self._bars.close()
-        costs = measure(self.pipeline.trip, self.pipeline.machines, config.vocab_size, own.max_context)
-        scheduler, drafting = Scheduler(own.lanes, own.pages, costs, time.monotonic, self.tally, own.rows), None
-        if self._drafter:
-            self.draft_costs = measure(
-                lambda window: (self._draft(window), 0.0), ["stage 0"], config.vocab_size, own.max_context
-            )
-            drafting = Drafting(scheduler, self.draft_costs, self._draft)
-        with self.changed:
-            if self.scheduler:
-                log.info("every stage is back")
-            self._commands = queue.SimpleQueue()
-            self.scheduler, self.unreachable_since = scheduler, None
-            self.trouble = self.trouble if self._closed.is_set() else None
-            self.changed.notify_all()
-        return scheduler, drafting
+        if scheduler and not self._kept:
+            scheduler.start_over(own.lanes, own.pages, own.rows)
+        if scheduler and (self._kept or self._priced == (peers.addresses, pipeline.assignments)):
+            pipeline.trip(scheduler.probe())
+        else:
+            costs = measure(pipeline.trip, pipeline.machines, vocabulary, own.max_context)
+            scheduler = scheduler or Scheduler(own.lanes, own.pages, costs, time.monotonic, self.tally, own.rows)
+            scheduler.costs, self._priced = costs, (peers.addresses, pipeline.assignments)
+        if self.scheduler:
+            self.tally.recoveries["reconnect" if self._kept else "replay"] += 1
+            log.info("every stage is back, %s", "with its KV" if self._kept else "and the KV will be rebuilt")
+        self.scheduler, self.unreachable_since, self.inbox.refusal = scheduler, None, None
+        self._kept = True
+        self._announce(None)
+        return scheduler, Drafting(scheduler, self.draft_costs, self._draft) if self.draft_costs else None
+
+    def _load_drafter(self, max_context: int) -> None:
+        if not (model := self._draft_model) or (self._drafter and self._drafter.assignment == self._whole(model)):
+            return
+        self._drafter, self._kept = None, False
+        self._drafter = self._host.load(self._whole(model), self._progress("draft model"), model)
+        self.draft_costs = measure(lambda w: (self._draft(w), 0.0), ["stage 0"], model.config.vocab_size, max_context)
 
     def _serve(self, scheduler: Scheduler, drafting: Drafting | None) -> None:
         heard = 0.0
@@ -162,42 +178,58 @@ class Loop:
             while received := self.pipeline.receive():
                 heard = received[1]
                 self._deliver(scheduler, *received)
-            with contextlib.suppress(queue.Empty):
-                while True:
-                    command, request = self._commands.get_nowait()
-                    command(scheduler, request)
+            self._take_requests(scheduler)
+            scheduler.roster.admitting = not (farewell := self.pipeline.farewell())
+            if farewell and not scheduler.roster.running:
+                raise farewell
             if notice := scheduler.notice():
                 self.pipeline.declare(notice)
             if (drafted := drafting and drafting.step()) == "guessed":
                 continue
             if window := scheduler.next_window():
                 self.pipeline.send(window)
-            elif drafted:
-                continue
-            elif not scheduler.flights:
-                self._woken.wait()
-            elif (
-                left := max(heard, scheduler.flights[0].sent_at) + self._settings.stage_timeout - time.monotonic()
-            ) > 0:
-                self._woken.wait(left)
-            else:
-                raise self.pipeline.silence()
+            elif not drafted:
+                self._await_news(scheduler, heard)
+
+    def _take_requests(self, scheduler: Scheduler) -> None:
+        """One may have been checked against the context of stages that have since been lost."""
+        self.inbox.hand_over(scheduler)
+        context = self.pipeline.assignments[0].max_context
+        if too_long := scheduler.confine(context):
+            self.inbox.fail(f"the stages that are left hold a context of only {context} tokens", too_long)
+            self.inbox.hand_over(scheduler)
+
+    def _await_news(self, scheduler: Scheduler, heard: float) -> None:
+        if not scheduler.flights:
+            self._woken.wait()
+            return
+        oldest = scheduler.flights[0]
+        if not self._woken.wait(max(heard, oldest.sent_at) + self._settings.stage_timeout - time.monotonic()):
+            raise self.pipeline.silence(oldest.window)
 
     def _deliver(self, scheduler: Scheduler, reply: Reply, arrived: float) -> None:
         for update in scheduler.on_reply(reply, arrived):
-            if (generation := self._generations.get(update.request)) and generation.advance(update, arrived):
-                self.cancel(generation)
+            self._fruitless *= not update.tokens
+            if (generation := self.inbox.owed.get(update.request)) and generation.advance(update, arrived):
+                self.inbox.cancel(generation)
 
     def _draft(self, window: Window) -> Reply:
         assert self._drafter
-        return self._drafter.reply(window, None)
+        try:
+            return self._drafter.reply(window, None)
+        except DeviceError as error:
+            self._drafter = None
+            raise StageError(f"the draft model: {error}", permanent=True) from None
 
-    def _fail(self, reason: str) -> None:
+    def _announce(self, trouble: str | None) -> None:
         with self.changed:
-            self.trouble, failed, self._generations = reason, self._generations, {}
+            self.trouble = trouble or self.inbox.ending
             self.changed.notify_all()
-        for generation in failed.values():
-            generation.deliver(StageError(reason))
+
+    def _end(self, reason: str) -> None:
+        self.inbox.ending = reason
+        self.inbox.refuse(reason)
+        self._announce(reason)
 
     def _progress(self, who: str) -> Progress:
         def report(activity: str, done: int, total: int) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import os
 import signal
 import socket
 import threading
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from engine import flags
 from engine.errors import SettingsError
-from engine.settings import EndpointSettings, HostSettings, JobSettings, Settings, claim_platform, flag
+from engine.settings import EndpointSettings, HostSettings, JobSettings, Settings, claim_platform, flag, read_key
 from transport.address import is_loopback, listen_on, parse_address
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+API_KEYS = "FARSTAGE_API_KEY"
 WORKER_FLAGS = {*HostSettings.model_fields, "listen", "insecure", "mtp_head"}
 
 
@@ -30,12 +32,17 @@ def main() -> None:
     add("--served-model-name", metavar="NAME", help="default: --model, as typed")
     add("--chat-template", metavar="FILE", help="a Jinja template, in place of the model's own")
     add("--cors-origin", action="append", metavar="ORIGIN", help="let pages from there call us; * for any. Repeatable")
-    add = parser.add_argument_group("worker").add_argument
+    add("--api-key", action="append", metavar="KEY", help=f"require a key. Repeatable; or ${API_KEYS}, with commas")
+    add("--ssl-certfile", metavar="FILE", help="serve HTTPS with this PEM certificate")
+    add("--ssl-keyfile", metavar="FILE", help="its private key, unless that is in the same file")
+    add = parser.add_argument_group("workers and links").add_argument
+    add("--cluster-key", metavar="FILE", help="from engine.keygen, on every host: links then use mutual TLS")
+    add("--drain-timeout", type=float, metavar="SECONDS", help="let replies end after SIGTERM (default: 60)")
     add("--listen", metavar="HOST:PORT", help="be a worker; stage 0 says which layers to load")
     add(
         "--insecure",
         action="store_true",
-        help="listen beyond loopback, though links are neither encrypted nor authenticated",
+        help="listen beyond loopback, though there is no --cluster-key",
     )
     flags.add_job_flags(parser)
     flags.add_pipeline_flags(parser)
@@ -46,6 +53,8 @@ def main() -> None:
     with flags.command():
         own = flags.read(HostSettings, given)
         claim_platform(own)
+        if read_key(own) and own.cluster_key and own.cluster_key.expanduser().stat().st_mode & 0o077:
+            log.warning("warning: other users can read %s; `chmod 600` it", own.cluster_key)
         if given.keys() & JobSettings.model_fields.keys():
             _be_in_job(given, own)
         elif "listen" in given:
@@ -57,15 +66,24 @@ def main() -> None:
             raise SettingsError("--insecure lets a worker or a job listen beyond loopback; give it with --listen")
         else:
             settings = flags.read_settings(given)
+            if settings.cluster_key and settings.stages < 2:
+                raise SettingsError("--cluster-key is for the links between stages, and there is only one stage")
             with _port(given) as listener:
                 _be_stage_0(given, settings, listener, None)
+
+
+def _endpoint(given: dict[str, Any]) -> EndpointSettings:
+    inherited = [key.strip() for key in os.environ[API_KEYS].split(",")] if API_KEYS in os.environ else []
+    return flags.read(EndpointSettings, given | {"api_key": [*given.get("api_key", ()), *inherited]})
 
 
 def _port(given: dict[str, Any]) -> contextlib.AbstractContextManager[socket.socket | None]:
     """Taken before anything loads, so that a wrong one is refused at once."""
     if "download_only" in given:
         return contextlib.nullcontext()
-    endpoint = flags.read(EndpointSettings, given)
+    endpoint = _endpoint(given)
+    if not is_loopback(endpoint.host) and not endpoint.api_key:
+        log.warning("warning: anyone who reaches %s can use the model; give --api-key", endpoint.host or "this host")
     try:
         return listen_on(endpoint.host, endpoint.port)
     except ValueError as error:
@@ -76,7 +94,7 @@ def _be_stage_0(given: dict[str, Any], settings: Settings, listener: socket.sock
     if listener:
         from engine.api.server import serve
 
-        return serve(settings, listener, flags.read(EndpointSettings, given), host)
+        return serve(settings, listener, _endpoint(given), host)
     from engine.service import Service
 
     with contextlib.closing(Service(settings, host)) as service:
@@ -91,23 +109,30 @@ def _check_worker(given: dict[str, Any], allowed: set[str]) -> None:
         name, _ = parse_address(given["listen"])
     except ValueError as error:
         raise SettingsError(f"--listen: {error}") from None
-    if not is_loopback(name) and "insecure" not in given:
+    if not is_loopback(name) and not given.keys() & {"insecure", "cluster_key"}:
         risk = "anyone who reaches that port could use this stage, and its traffic is not encrypted"
-        raise SettingsError(f"--listen {given['listen']}: {risk}; use a private network and add --insecure")
+        raise SettingsError(
+            f"--listen {given['listen']}: {risk}; give --cluster-key, or on a private network add --insecure"
+        )
 
 
 def _be_worker(address: str, host: "Host") -> None:
     from engine.cluster.worker import Worker
     from engine.progress import Bars
-    from transport.streams import LinkError
+    from transport.stream import LinkError
 
     try:
         worker = Worker(host, address, Bars())
     except LinkError as error:
         raise SettingsError(str(error)) from None
+    terminated = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     with contextlib.closing(worker):
         log.info("worker listening on %s, waiting for stage 0", worker.address)
-        threading.Event().wait()
+        terminated.wait()
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        log.info("shutting down once stage 0 has finished its replies")
+        worker.drain(host.machine.settings.drain_timeout)
 
 
 def _be_in_job(given: dict[str, Any], own: HostSettings) -> None:

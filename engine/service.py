@@ -41,7 +41,9 @@ class Service:
             check_split(checkpoint.config, settings)
             self.tokenizer, self.template = Tokenizer(checkpoint), ChatTemplate(checkpoint, settings.chat_template)
             self._defaults, self._stop_tokens = self._read_generation_config()
-            self.prompter = Prompter(self.tokenizer, self.template, checkpoint.config.vocab_size, self._stop_tokens)
+            self.prompter = Prompter(
+                self.tokenizer, self.template, checkpoint.config.vocab_size, self._stop_tokens, lambda: self.max_context
+            )
             self._mtp = self._choose_head()
             draft_model = self._open_draft_model(speculation.draft_model) if speculation.draft_model else None
             try:
@@ -95,8 +97,7 @@ class Service:
         prediction: str | None = None,
     ) -> list[Generation]:
         """One choice for each reader, for the loop to start. A `tenant` is an API key and a salt."""
-        if trouble := self.loop.trouble:
-            raise StageError(trouble)
+        self.loop.inbox.check_room(len(readers))
         try:
             asked = None if speculation is None else Speculation.model_validate(speculation)  # A name will do.
             policy = resolve(self.settings.speculation, bool(self._mtp), asked)

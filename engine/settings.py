@@ -1,6 +1,8 @@
 """Everything that can be set at start-up. Each field is a flag of `engine.serve`, and an argument of `Engine`."""
 
 import os
+import re
+import ssl
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -19,7 +21,9 @@ from pydantic import (
 
 from engine.errors import SettingsError, first_fault
 from engine.speculation.config import Location, Speculation
+from engine.window import MAX_LANES
 from transport.address import parse_address
+from transport.credentials import ClusterKey
 from transport.emulator import Link
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -49,6 +53,8 @@ class HostSettings(Flags):
     device: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
     memory_gib: float | None = Field(default=None, ge=0.01, le=1e6)
     cpu_experts: int = Field(default=0, ge=0, le=1 << 16)
+    cluster_key: Path | None = None
+    drain_timeout: float = Field(default=60.0, ge=0, le=1e6)
 
 
 class JobSettings(Flags):
@@ -86,12 +92,35 @@ class EndpointSettings(Flags):
     port: int = 8000
     served_model_name: str | None = None
     cors_origin: tuple[str, ...] = ()
+    api_key: tuple[str, ...] = Field(default=(), repr=False)
+    ssl_certfile: Path | None = None
+    ssl_keyfile: Path | None = None
+
+    @field_validator("api_key")
+    @classmethod
+    def _check_keys(cls, keys: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(re.fullmatch("[!-~]+", key) for key in keys):
+            raise ValueError("a key must be printable ASCII with no space, and not empty")
+        return keys
+
+    @model_validator(mode="after")
+    def _check_certificate(self) -> Self:
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ValueError("--ssl-keyfile needs --ssl-certfile")
+        try:
+            if self.ssl_certfile:
+                ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self.ssl_certfile, self.ssl_keyfile, "")
+        except OSError as error:
+            cause = "they are not a PEM certificate and its unlocked key" if isinstance(error, ssl.SSLError) else None
+            raise ValueError(f"--ssl-certfile and --ssl-keyfile: {cause or str(error.strerror).lower()}") from None
+        return self
 
 
 class Settings(HostSettings):
     """Stage 0's, which tells the workers what they need of them."""
 
     peers: tuple[str, ...] = ()
+    spares: tuple[str, ...] = ()
     local_stages: int | None = Field(default=None, ge=1, le=64)
     link_rtt_ms: NonNegativeFloat | None = None
     link_jitter_ms: NonNegativeFloat | None = None
@@ -105,7 +134,7 @@ class Settings(HostSettings):
     download_only: bool = False
     chat_template: Path | None = None
     max_context: int | None = Field(default=None, ge=2)
-    max_batch: int = Field(default=16, ge=1, le=1024)
+    max_batch: int = Field(default=16, ge=1, le=MAX_LANES)
     kv_cache_gib: PositiveFloat | None = None
     stage_timeout: float = Field(default=120.0, gt=0, le=1e6)
     speculation: Speculation = Speculation()
@@ -120,7 +149,7 @@ class Settings(HostSettings):
         link = Link(self.link_rtt_ms or 0.0, self.link_jitter_ms or 0.0, self.link_mbps)
         return None if link == Link() else link
 
-    @field_validator("peers")
+    @field_validator("peers", "spares")
     @classmethod
     def _check_peers(cls, peers: tuple[str, ...]) -> tuple[str, ...]:
         if len({parse_address(peer) for peer in peers}) < len(peers):
@@ -131,6 +160,10 @@ class Settings(HostSettings):
     def _check_together(self) -> Self:
         if self.peers and self.local_stages:
             raise ValueError("--peers and --local-stages are two ways to get stages; give one")
+        if self.spares and not self.peers:
+            raise ValueError("--spares stand in for --peers, and there are none")
+        if both := set(self.spares) & set(self.peers):
+            raise ValueError(f"{min(both)} is among both --peers and --spares")
         for name in "link_rtt_ms", "link_jitter_ms", "link_mbps":
             if getattr(self, name) is not None and (self.local_stages or 1) < 2:
                 raise ValueError(f"{flag(name)} emulates the link between local stages; give --local-stages 2 or more")
@@ -141,6 +174,13 @@ class Settings(HostSettings):
         if self.speculation.strategy == "draft" and not self.speculation.draft_model:
             raise ValueError("--speculation draft needs a --draft-model")
         return self
+
+
+def read_key(settings: HostSettings) -> ClusterKey | None:
+    try:
+        return ClusterKey.read(settings.cluster_key) if settings.cluster_key else None
+    except ValueError as error:
+        raise SettingsError(f"--cluster-key {settings.cluster_key}: {error}") from None
 
 
 def claim_platform(settings: HostSettings) -> None:

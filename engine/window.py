@@ -16,6 +16,7 @@ BUCKETS = (1, 8, 24, 64)  # A window is padded to the first of these that holds 
 MAX_ROWS = BUCKETS[-1]  # Of a window on a CPU, and of the rows that any window samples.
 PREFILL_BUCKETS = (256, 1024, 2048)  # For prompts, where every stage is on accelerators.
 MAX_DRAFT_DEPTH = 8  # Of an MTP chain.
+MAX_LANES = 1024
 MAX_MASKS = 1024  # That the last stage keeps for grammars.
 
 

@@ -7,6 +7,7 @@ import re
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -28,6 +29,7 @@ from models.checkpoint.holding import Holding
 from models.checkpoint.loader import load
 from models.trunk import Trunk
 from tests import tiny
+from tests.forked import Forked
 
 ROOT = Path(__file__).parents[1]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -126,24 +128,24 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def run_module(module, *arguments):
-    command = [sys.executable, "-m", module, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=3 * PATIENCE)
+def run_module(module, *arguments, **options):
+    with Process(*arguments, module=module, **options) as process:
+        status = process.ended()
+        return subprocess.CompletedProcess(module, status, process.stdout.read(), "".join(process.log))
 
 
 class Process:
-    """A command of ours, and what it logs."""
+    """A command of ours, and what it logs. If it is `fresh`, it imports everything itself, as a user's would."""
 
-    def __init__(self, *arguments, module="engine.serve", environment=None):
-        command = [sys.executable, "-m", module, *map(str, arguments)]
-        self.popen = subprocess.Popen(
-            command,
-            stderr=subprocess.PIPE,
-            text=True,
-            cwd=ROOT,
-            env=os.environ | (environment or {}),
-            start_new_session=True,
-        )
+    def __init__(self, *arguments, module="engine.serve", environment=None, fresh=False):
+        arguments, environment = [*map(str, arguments)], os.environ | (environment or {})
+        self.stdout = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
+        if fresh:
+            options = {"stderr": subprocess.PIPE, "text": True, "cwd": ROOT, "start_new_session": True}
+            command = [sys.executable, "-m", module, *arguments]
+            self.popen = subprocess.Popen(command, stdout=self.stdout, env=environment, **options)
+        else:
+            self.popen = Forked(module, arguments, self.stdout.name, ROOT, environment)
         self.log, self._lines = [], queue.SimpleQueue()
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
@@ -154,6 +156,7 @@ class Process:
     def __exit__(self, *_):
         self.popen.kill()
         self.popen.wait()
+        self.stdout.close()
 
     def _read(self):
         for line in self.popen.stderr:
@@ -171,7 +174,7 @@ class Process:
         return self.says(r"ready at (\S+)/v1")[1]
 
     def ended(self):
-        status = self.popen.wait(PATIENCE)
+        status = self.popen.wait(3 * PATIENCE)
         self._reader.join(PATIENCE)
         return status
 

@@ -54,6 +54,11 @@ class Emulator:
             _shut(connection, socket.SHUT_RDWR)
         self._listener.close()
 
+    def cut(self) -> None:
+        """Drops the connections that it carries, and goes on accepting others."""
+        for connection in self._sockets - {self._listener}:
+            _shut(connection, socket.SHUT_RDWR)
+
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             while True:

@@ -41,6 +41,7 @@ class Frame(_message.Message):
     MEMBERS_FIELD_NUMBER: _builtins.int
     FAREWELL_FIELD_NUMBER: _builtins.int
     NOTICE_FIELD_NUMBER: _builtins.int
+    PULSE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def open(self) -> Global___Open: ...
     @_builtins.property
@@ -69,6 +70,8 @@ class Frame(_message.Message):
     def farewell(self) -> Global___Nothing: ...
     @_builtins.property
     def notice(self) -> Global___Notice: ...
+    @_builtins.property
+    def pulse(self) -> Global___Pulse: ...
     def __init__(
         self,
         *,
@@ -85,12 +88,13 @@ class Frame(_message.Message):
         members: Global___Members | None = ...,
         farewell: Global___Nothing | None = ...,
         notice: Global___Notice | None = ...,
+        pulse: Global___Pulse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "failure", b"failure", "farewell", b"farewell", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "notice", b"notice", "open", b"open", "ping", b"ping", "progress", b"progress", "reply", b"reply", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "failure", b"failure", "farewell", b"farewell", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "notice", b"notice", "open", b"open", "ping", b"ping", "progress", b"progress", "pulse", b"pulse", "reply", b"reply", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "failure", b"failure", "farewell", b"farewell", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "notice", b"notice", "open", b"open", "ping", b"ping", "progress", b"progress", "reply", b"reply", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "failure", b"failure", "farewell", b"farewell", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "notice", b"notice", "open", b"open", "ping", b"ping", "progress", b"progress", "pulse", b"pulse", "reply", b"reply", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "failure", "welcome", "assign", "progress", "loaded", "work", "reply", "ping", "member", "members", "farewell", "notice"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "failure", "welcome", "assign", "progress", "loaded", "work", "reply", "ping", "member", "members", "farewell", "notice", "pulse"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -110,6 +114,48 @@ class Nothing(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Nothing: _TypeAlias = Nothing  # noqa: Y015
+
+@_typing.final
+class Pulse(_message.Message):
+    """Each end of a stream between stages sends one every second, and echoes the other's."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SENT_FIELD_NUMBER: _builtins.int
+    ECHO_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
+    ONWARD_SECONDS_FIELD_NUMBER: _builtins.int
+    ONWARD_BYTES_FIELD_NUMBER: _builtins.int
+    LEAVING_FIELD_NUMBER: _builtins.int
+    sent: _builtins.float
+    """By the clock of the end that it started from."""
+    echo: _builtins.bool
+    window: _builtins.int
+    """From a worker to stage 0:
+    The last that it has run.
+    """
+    onward_seconds: _builtins.float
+    """The round trip of its link to the next stage, or back to stage 0."""
+    onward_bytes: _builtins.int
+    leaving: _builtins.bool
+    """It has been told to stop."""
+    def __init__(
+        self,
+        *,
+        sent: _builtins.float = ...,
+        echo: _builtins.bool = ...,
+        window: _builtins.int = ...,
+        onward_seconds: _builtins.float = ...,
+        onward_bytes: _builtins.int = ...,
+        leaving: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["echo", b"echo", "leaving", b"leaving", "onward_bytes", b"onward_bytes", "onward_seconds", b"onward_seconds", "sent", b"sent", "window", b"window"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pulse: _TypeAlias = Pulse  # noqa: Y015
 
 @_typing.final
 class Open(_message.Message):
@@ -392,16 +438,20 @@ class Loaded(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DIGEST_FIELD_NUMBER: _builtins.int
+    CACHE_FIELD_NUMBER: _builtins.int
     digest: _builtins.str
     """Of the stage's first layer, to tell apart models of one shape."""
+    cache: _builtins.int
+    """The same for as long as the stage holds the KV that this stage 0 has put there."""
     def __init__(
         self,
         *,
         digest: _builtins.str = ...,
+        cache: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "digest", b"digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

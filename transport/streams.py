@@ -1,23 +1,21 @@
-"""Bidirectional streams of frames over gRPC, each of which starts with `Open`."""
+"""Dials and accepts streams over gRPC. Each starts with `Open`, and with a cluster key runs over mutual TLS."""
 
-import os
-import queue
-import re
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC reads this on import; its errors reach us as exceptions.
-
 import grpc
 
 from transport.address import listen_on, parse_address
-from transport.stage_pb2 import Failure, Frame, Open, Welcome
+from transport.credentials import NAME, ClusterKey
+from transport.stage_pb2 import Frame, Open, Welcome
+from transport.stream import LinkError, Stream
 
 PROTOCOL = 3
 SERVICE = "farstage.Stage"
 OPEN_SECONDS = 10.0  # For the other side's first frame.
-LISTENER_PATIENCE = 180.0  # Above the default --stage-timeout. A vanished stage 0 keeps a worker busy this long.
+NOTICE_SECONDS = 6.0  # Of silence, after which a stream between serving stages is given up and dialled again.
+GRACE_SECONDS = 1.0  # For which a host that sees another's death lets stage 0 see it first, and so name the right one.
 OPTIONS = (
     ("grpc.max_receive_message_length", 64 << 20),
     # A fixed, wide flow-control window: one that grows by probing would stall the first long prompt.
@@ -33,67 +31,24 @@ OPTIONS = (
 )
 
 
-class LinkError(Exception):
-    """A stream could not be opened, or has ended."""
-
-    def __init__(self, reason: str, permanent: bool = False) -> None:
-        super().__init__(reason)
-        self.permanent = permanent
-
-
-class Stream:
-    """One end of a stream. Any thread may send or close; one thread receives."""
-
-    def __init__(self) -> None:
-        self._outbox: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()
-        self.incoming: Iterator[Frame] = iter(())
-        self.closed = False
-        self.hang_up: Callable[[], object] = lambda: None
-
-    def outgoing(self) -> Iterator[Frame]:
-        while (frame := self._outbox.get()) is not None:
-            yield frame
-
-    def send(self, frame: Frame) -> None:
-        self._outbox.put(frame)
-
-    def receive(self, timeout: float | None = None) -> Frame:
-        """The next frame. The stream's end and the other side's `Failure` are both a `LinkError`."""
-        timer = None if timeout is None else threading.Timer(timeout, self.close)
-        try:
-            if timer:
-                timer.daemon = True
-                timer.start()
-            frame = next(self.incoming)
-        except (StopIteration, grpc.RpcError) as error:
-            raise LinkError("no answer" if timer and timer.finished.is_set() else _explain(error)) from None
-        finally:
-            if timer:
-                timer.cancel()
-        if frame.HasField("failure"):
-            raise LinkError(frame.failure.reason, frame.failure.permanent)
-        return frame
-
-    def fail(self, error: LinkError) -> None:
-        """Tells the other side why the stream ends."""
-        self.send(Frame(failure=Failure(reason=str(error), permanent=error.permanent)))
-        self.close()
-
-    def close(self) -> None:
-        self.closed = True
-        self._outbox.put(None)
-        self.hang_up()
-
-
-def dial(address: str, opening: Open, patience: float) -> tuple[Stream, Welcome]:
-    """Opens a stream, which ends by itself once keep-alives go unanswered for `patience` seconds."""
-    channel = grpc.insecure_channel(f"dns:///{address}", (*OPTIONS, *_patience(patience)))
-    connect = channel.stream_stream(f"/{SERVICE}/Connect", Frame.SerializeToString, Frame.FromString)
+def dial(
+    address: str, opening: Open, patience: float | None, key: ClusterKey | None = None, wait: float = OPEN_SECONDS
+) -> tuple[Stream, Welcome]:
+    """Opens a stream, which ends by itself once gRPC's keep-alives go unanswered for `patience` seconds."""
+    target, options = f"dns:///{address}", (*OPTIONS, *_patience(patience))
+    if key:
+        credentials = grpc.ssl_channel_credentials(key.certificate, key.private, key.certificate)
+        channel = grpc.secure_channel(target, credentials, (*options, ("grpc.ssl_target_name_override", NAME)))
+    else:
+        channel = grpc.insecure_channel(target, options)
+    connect: grpc.StreamStreamMultiCallable[bytes, Frame] = channel.stream_stream(
+        f"/{SERVICE}/Connect", None, Frame.FromString
+    )
     stream = Stream()
     stream.send(Frame(open=opening))
     stream.incoming, stream.hang_up = connect(stream.outgoing()), channel.close
     try:
-        answer = stream.receive(min(OPEN_SECONDS, patience))
+        answer = stream.receive(min(OPEN_SECONDS, wait))
         if not answer.HasField("welcome"):
             raise LinkError("it did not answer Open with Welcome", permanent=True)
     except LinkError:
@@ -112,17 +67,24 @@ class Listener:
         handle: Callable[[Open, Stream], None],
         refused: Callable[[Open], None] = lambda _: None,
         streams: int = 32,
-        patience: float = LISTENER_PATIENCE,
+        patience: float | None = None,
+        key: ClusterKey | None = None,
     ) -> None:
         self._fingerprint, self._handle, self._refused = fingerprint, handle, refused
-        method = grpc.stream_stream_rpc_method_handler(self._connect, Frame.FromString, Frame.SerializeToString)
+        method: grpc.RpcMethodHandler[Frame, bytes] = grpc.stream_stream_rpc_method_handler(
+            self._connect, Frame.FromString
+        )
         service = grpc.method_handlers_generic_handler(SERVICE, {"Connect": method})
         options = (*OPTIONS, *_patience(patience))
         self._server = grpc.server(
             ThreadPoolExecutor(streams), [service], options=options, maximum_concurrent_rpcs=streams
         )
         try:
-            self.port: int = self._server.add_insecure_port(address)
+            if key:
+                credentials = grpc.ssl_server_credentials([(key.private, key.certificate)], key.certificate, True)
+                self.port: int = self._server.add_secure_port(address, credentials)
+            else:
+                self.port = self._server.add_insecure_port(address)
         except RuntimeError:
             raise LinkError(f"cannot listen on {address}: {_why_not_bound(address)}", permanent=True) from None
         self._server.start()
@@ -130,9 +92,9 @@ class Listener:
     def close(self) -> None:
         self._server.stop(grace=None).wait()
 
-    def _connect(self, frames: Iterator[Frame], context: grpc.ServicerContext) -> Iterator[Frame]:
+    def _connect(self, frames: Iterator[Frame], context: grpc.ServicerContext) -> Iterator[bytes]:
         stream = Stream()
-        stream.incoming = frames
+        stream.incoming, stream.abort = frames, context.cancel
         if context.add_callback(stream.close):
             threading.Thread(target=self._serve, args=(stream,), daemon=True).start()
             yield from stream.outgoing()
@@ -157,24 +119,9 @@ class Listener:
             stream.close()
 
 
-def _patience(seconds: float) -> tuple[tuple[str, int], ...]:
-    milliseconds = min(round(seconds * 1000), 2**31 - 1)
+def _patience(seconds: float | None) -> tuple[tuple[str, int], ...]:
+    milliseconds = min(round((seconds or 1e9) * 1000), 2**31 - 1)
     return ("grpc.keepalive_timeout_ms", milliseconds), ("grpc.http2.ping_timeout_ms", milliseconds)
-
-
-def _explain(error: Exception) -> str:
-    """gRPC's account of a failure is a paragraph, with the cause somewhere in it."""
-    if not isinstance(error, grpc.Call):
-        return "the connection closed"
-    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-        return "that port is not a Farstage worker"
-    details = error.details() or ""
-    if re.search(r"resolv|DNS|lookup", details):
-        return "its name does not resolve"
-    cause = re.search(r"connection refused|no route to host|network is unreachable|timed out", details, re.IGNORECASE)
-    if cause:
-        return cause[0].lower()
-    return "no worker answers on that port" if "failed to connect" in details else "the connection closed"
 
 
 def _why_not_bound(address: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Protocol, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from starlette.responses import Response
 
 from engine.chat.prompts import Prompt, Prompter
 from engine.errors import RequestError, first_fault
@@ -129,6 +130,10 @@ def new_id(prefix: str) -> str:
 def event(body: Json, named: bool = False) -> str:
     data = json.dumps(body, separators=(",", ":"))  # All ASCII, so no client splits it at U+2028.
     return f"event: {body['type']}\ndata: {data}\n\n" if named else f"data: {data}\n\n"
+
+
+def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(json.dumps(body), status, headers, "application/json")
 
 
 def _check_depth(fields: Json) -> None:

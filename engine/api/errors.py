@@ -1,10 +1,12 @@
 """A failure as a status, and in the shape that each protocol gives it."""
 
 from starlette.exceptions import HTTPException
+from starlette.responses import Response
 
-from engine.api.bodies import Json
+from engine.api.bodies import Json, json_response
 from engine.errors import BusyError, ContextError, RequestError
 
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _OPENAI_KINDS = {401: "authentication_error", 429: "rate_limit_error", 503: "server_error"}
 _ANTHROPIC_KINDS = _OPENAI_KINDS | {404: "not_found_error", 413: "request_too_large", 503: "api_error"}
 
@@ -29,6 +31,11 @@ def anthropic_error(error: Exception) -> Json:
         message = f"prompt is too long: {error.tokens} tokens > {error.context - 1} maximum; {message}"
     kind = _ANTHROPIC_KINDS.get(status_of(error), "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+def error_response(path: str, error: Exception) -> Response:
+    status, shape = status_of(error), anthropic_error if path.startswith("/v1/messages") else openai_error
+    return json_response(shape(error), status, _HEADERS.get(status))
 
 
 def _message(error: Exception) -> str:

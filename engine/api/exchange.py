@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import json
 from collections.abc import AsyncIterator, Callable, Sequence
 
 from fastapi import Request, Response
@@ -11,7 +10,8 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from engine.api.bodies import Body, Json, text_of
+from engine.api.bodies import Body, json_response, text_of
+from engine.api.record import Record
 from engine.generation import Generation, Piece, joined
 from engine.service import Service
 
@@ -39,20 +39,22 @@ class Exchange:
             )
         self._unfinished = len(self._generations)
 
-    async def respond(self, request: Request) -> Response:
-        self._service.loop.submit(self._generations)
+    async def respond(self, request: Request, record: Record) -> Response:
+        """From here on the record is ours to close, unless this raises."""
+        self._service.loop.inbox.submit(self._generations)
         if self._stream:
-            return _EventStream(self._events(), self._cancel)
+            return _EventStream(self._events(record), self._cancel, record.close)
         watcher = asyncio.create_task(self._watch(request))
         try:
             replies: list[list[Piece]] = [[] for _ in self._generations]
             while self._unfinished:
-                index, piece = self._take(await self._inbox.get())
+                index, piece = self._take(await self._inbox.get(), record)
                 replies[index].append(piece)
-            return json_response(self._writer.whole([joined(pieces) for pieces in replies]))
         finally:
             watcher.cancel()
             self._cancel()
+        record.close()
+        return json_response(self._writer.whole([joined(pieces) for pieces in replies]))
 
     def _deliver(self, index: int, news: Piece | Exception) -> None:
         with contextlib.suppress(RuntimeError):  # The event loop has closed.
@@ -60,21 +62,22 @@ class Exchange:
 
     def _cancel(self) -> None:
         for generation in self._generations:
-            self._service.loop.cancel(generation)
+            self._service.loop.inbox.cancel(generation)
 
     async def _watch(self, request: Request) -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass
         self._inbox.put_nowait((0, ClientDisconnect()))
 
-    def _take(self, news: News) -> tuple[int, Piece]:
+    def _take(self, news: News, record: Record) -> tuple[int, Piece]:
         index, piece = news
         if isinstance(piece, Exception):
             raise piece
+        record.add(piece)
         self._unfinished -= piece.finish_reason is not None
         return index, piece
 
-    async def _events(self) -> AsyncIterator[str]:
+    async def _events(self, record: Record) -> AsyncIterator[str]:
         events: Sequence[str] = list(self._writer.opening())
         due = self._event_loop.time() + KEEP_ALIVE_SECONDS
         while self._unfinished:
@@ -88,14 +91,15 @@ class Exchange:
                 events = list(self._writer.idle())
                 continue
             if isinstance(news[1], Exception):
+                record.fail(news[1])
                 yield "".join(self._writer.failure(news[1]))
                 return
-            events = list(self._writer.piece(*self._take(news)))
+            events = list(self._writer.piece(*self._take(news, record)))
         yield "".join([*events, *self._writer.closing()])
 
 
 class _EventStream(StreamingResponse):
-    def __init__(self, events: AsyncIterator[str], on_end: Callable[[], None]) -> None:
+    def __init__(self, events: AsyncIterator[str], *on_end: Callable[[], None]) -> None:
         unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         super().__init__(events, media_type="text/event-stream", headers=unbuffered)
         self._on_end = on_end
@@ -113,8 +117,5 @@ class _EventStream(StreamingResponse):
         finally:
             for task in tasks:
                 task.cancel()
-            self._on_end()
-
-
-def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(json.dumps(body), status, headers, "application/json")
+            for action in self._on_end:
+                action()

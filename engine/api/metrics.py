@@ -1,64 +1,107 @@
-"""The engine's counts, read when Prometheus asks for them."""
+"""Every metric, each defined once. The engine's counts are read when Prometheus asks for them."""
 
-from collections.abc import Iterator
+import bisect
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from engine.generation import Timings
 from engine.loop import Loop
+from engine.scheduler.scheduler import Scheduler
 from engine.speculation.costs import WIDTHS
+
+SECONDS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
+Values = float | Mapping[Any, float]  # By one label's value, or by a tuple of several.
 
 
 class Metrics(Collector):
     def __init__(self, loop: Loop) -> None:
-        self._loop = loop
+        self._loop, self.registry = loop, CollectorRegistry()
+        self.registry.register(self)
+        own: dict[str, Any] = {"namespace": "farstage", "registry": self.registry}
+        self.first_token = Histogram("first_token_seconds", "From a request's arrival.", buckets=SECONDS, **own)
+        self._per_token = Histogram("token_seconds", "Each reply's mean, after its first.", buckets=SECONDS, **own)
+        self._per_trip = Histogram("trip_tokens", "Each reply's mean.", buckets=(1, 1.25, 1.5, *WIDTHS[1:]), **own)
+        self.requests = Counter("requests", "By how they ended.", ["outcome"], **own)
+
+    def finished(self, timings: Timings) -> None:
+        if timings.round_trips and (decoded := timings.predicted_n - 1):
+            self._per_token.observe(timings.predicted_ms / 1000 / decoded)
+            self._per_trip.observe(decoded / timings.round_trips)
 
     def collect(self) -> Iterator[Metric]:
-        tally = self._loop.tally
-        for name, counts in ("proposed", tally.proposed), ("accepted", tally.accepted):
-            drafts = CounterMetricFamily(f"farstage_drafts_{name}", f"Draft tokens {name}.", labels=["source", "depth"])
-            for (source, depth), count in sorted(counts.copy().items()):
-                drafts.add_metric([source, str(depth)], count)
-            yield drafts
-        conflicts = CounterMetricFamily(
-            "farstage_conflicts", "Times that a match and a model's first guess differed.", labels=["match", "right"]
-        )
-        for (length, right), count in sorted(tally.conflicts.copy().items()):
-            conflicts.add_metric([str(length), right], count)
-        yield conflicts
-        yield CounterMetricFamily("farstage_windows", "Windows sent.", tally.windows)
-        yield CounterMetricFamily(
-            "farstage_anchors_verified", "First MTP drafts that were right.", tally.anchors_verified
-        )
-        yield CounterMetricFamily(
-            "farstage_anchors_rejected", "First MTP drafts that were wrong.", tally.anchors_rejected
-        )
-        yield CounterMetricFamily("farstage_rows_stale", "Rows that proved wrong while in flight.", tally.stale_rows)
-        yield CounterMetricFamily(
-            "farstage_rows_skipped", "Stale rows that the last stage did not run.", tally.skipped_rows
-        )
+        yield from self._counts()
+        hops = self._loop.pipeline.hops()
+        names = [f"{stage}-{(stage + 1) % len(hops)}" for stage in range(len(hops))]
+        trips, sent = (dict(zip(names, [hop[column] for hop in hops], strict=True)) for column in range(2))
+        yield _gauge("link_round_trip_seconds", "The least of the last few.", trips, "link")
+        yield _counter("link_bytes", "Sent since the stages last joined.", sent, "link")
+        yield _gauge("up", "Whether a token can cross the stages.", not self._loop.trouble)
         if scheduler := self._loop.scheduler:
-            roster, costs = scheduler.roster, scheduler.costs
-            compute = GaugeMetricFamily(
-                "farstage_window_seconds", "The controller's estimate of all stages' compute.", labels=["model", "rows"]
-            )
-            for model, own in ("target", costs), ("draft", self._loop.draft_costs):
-                for rows in WIDTHS if own else ():
-                    compute.add_metric([model, str(rows)], own.compute(rows, 0) if own else 0)
-            yield compute
-            yield GaugeMetricFamily(
-                "farstage_position_seconds",
-                "What attention adds, for each row and position.",
-                costs.scale * costs.per_context,
-            )
-            yield GaugeMetricFamily("farstage_link_seconds", "All of a trip that is not compute.", costs.link)
-            yield GaugeMetricFamily("farstage_link_row_seconds", "What each row adds to that.", costs.link_per_row)
-            yield GaugeMetricFamily("farstage_requests_running", "Requests that hold a lane.", len(roster.running))
-            yield GaugeMetricFamily("farstage_requests_waiting", "Requests in the queue.", len(roster.waiting))
-            yield GaugeMetricFamily(
-                "farstage_pages_used", "KV pages held by requests.", roster.pages.count - roster.pages.free
-            )
-            yield GaugeMetricFamily("farstage_pages", "KV pages in the pool.", roster.pages.count)
-            yield CounterMetricFamily(
-                "farstage_preemptions", "Requests sent back to the queue for pages.", roster.preemptions
-            )
+            yield from self._state(scheduler)
+
+    def _counts(self) -> Iterator[Metric]:
+        tally = self._loop.tally
+        yield _counter("tokens", "Committed.", tally.tokens)
+        yield _counter("prompt_tokens", "Of prompts that have been prefilled.", tally.prompt_tokens)
+        yield _counter("prefix_hit_tokens", "Those of them that the prefix cache held.", tally.cached_tokens)
+        yield _counter("drafts_proposed", "Draft tokens sent.", tally.proposed, "source", "depth")
+        yield _counter("drafts_accepted", "Draft tokens that were right.", tally.accepted, "source", "depth")
+        yield _counter("full_accepts", "Paths of drafts that were right to their end.", tally.full_accepts)
+        yield _counter("early_rejects", "Tokens for which drafts were sent, and none was right.", tally.early_rejects)
+        yield _counter(
+            "reject_seconds", "The compute that those drafts and their followers took.", tally.reject_seconds
+        )
+        yield _counter("conflicts", "Times that a match and a model differed.", tally.conflicts, "match", "right")
+        yield _counter("anchors_verified", "First MTP drafts that were right.", tally.anchors_verified)
+        yield _counter("anchors_rejected", "First MTP drafts that were wrong.", tally.anchors_rejected)
+        yield _counter("windows", "Sent.", tally.windows)
+        yield _counter("window_grows", "Trips on which a request sent more drafts than on its last.", tally.grows)
+        yield _counter("window_shrinks", "Trips on which it sent fewer.", tally.shrinks)
+        yield _histogram("window_rows", "Of windows with a decoding request.", tally.widths.copy())
+        yield _counter("rows_stale", "Rows that proved wrong while in flight.", tally.stale_rows)
+        yield _counter("rows_skipped", "Stale rows that the last stage did not run.", tally.skipped_rows)
+        yield _counter("stage_seconds", "Each stage's compute.", tally.stage_seconds, "stage")
+        yield _counter("recoveries", "From a lost stage or link.", tally.recoveries, "kind")
+
+    def _state(self, scheduler: Scheduler) -> Iterator[Metric]:
+        roster, costs, pages = scheduler.roster, scheduler.costs, scheduler.roster.pages
+        models = {"target": costs, "draft": self._loop.draft_costs}
+        compute = {(name, rows): own.compute(rows, 0) for name, own in models.items() if own for rows in WIDTHS}
+        yield _gauge("window_seconds", "The controller's estimate of all stages' compute.", compute, "model", "rows")
+        yield _gauge("position_seconds", "What attention adds, by row and position.", costs.scale * costs.per_context)
+        yield _gauge("link_seconds", "All of a trip that is not compute.", costs.link)
+        yield _gauge("link_row_seconds", "What each row adds to that.", costs.link_per_row)
+        yield _gauge("windows_in_flight", "Sent and not answered.", len(scheduler.flights))
+        yield _gauge("requests_running", "Requests that hold a lane.", len(roster.running))
+        yield _gauge("requests_waiting", "Requests in the queue.", len(roster.waiting))
+        yield _gauge("pages", "KV pages in the pool.", pages.count)
+        yield _gauge("pages_used", "Those that requests hold.", pages.count - pages.free)
+        yield _gauge("pages_cached", "Those that only the prefix cache holds.", pages.idle)
+        yield _counter("preemptions", "Requests sent back to the queue for pages.", roster.preemptions)
+
+
+def _counter(name: str, text: str, values: Values, *labels: str) -> Metric:
+    return _filled(CounterMetricFamily(f"farstage_{name}", text, labels=labels), values)
+
+
+def _gauge(name: str, text: str, values: Values, *labels: str) -> Metric:
+    return _filled(GaugeMetricFamily(f"farstage_{name}", text, labels=labels), values)
+
+
+def _filled(family: CounterMetricFamily | GaugeMetricFamily, values: Values) -> Metric:
+    for key, value in sorted(dict(values).items()) if isinstance(values, Mapping) else [((), values)]:
+        family.add_metric([str(label) for label in (key if isinstance(key, tuple) else [key])], value)
+    return family
+
+
+def _histogram(name: str, text: str, counts: Mapping[int, int]) -> Metric:
+    within = [0] * (len(WIDTHS) + 1)
+    for value, count in counts.items():
+        within[bisect.bisect_left(WIDTHS, value)] += count
+    buckets = list(zip([*map(str, WIDTHS), "+Inf"], itertools.accumulate(within), strict=True))
+    return HistogramMetricFamily(f"farstage_{name}", text, buckets, sum(value * n for value, n in counts.items()))

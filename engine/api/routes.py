@@ -5,16 +5,18 @@ import time
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from engine.api.bodies import Body, Json
+from engine.api.bodies import Body, Json, json_response
 from engine.api.completions import ChatBody, CompletionBody, TextBody
-from engine.api.errors import anthropic_error, openai_error, status_of
-from engine.api.exchange import Exchange, json_response
+from engine.api.errors import error_response
+from engine.api.exchange import Exchange
+from engine.api.guard import Guard
 from engine.api.messages import CountBody, MessagesBody
 from engine.api.metrics import Metrics
+from engine.api.record import Record
 from engine.api.responses import ResponsesBody
 from engine.api.tokens import DetokenizeBody, TokenizeBody
 from engine.errors import BusyError, RequestError, StageError
@@ -22,14 +24,15 @@ from engine.service import Service
 from engine.settings import EndpointSettings
 
 MAX_BODY = 32 << 20
+FAULTS = RequestError, BusyError, StageError, HTTPException, ClientDisconnect
 
 
 def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
-    app, created, registry = FastAPI(openapi_url=None), int(time.time()), CollectorRegistry()
+    app, created, metrics = FastAPI(openapi_url=None), int(time.time()), Metrics(service.loop)
     name = endpoint.served_model_name or service.settings.model
-    registry.register(Metrics(service.loop))
-    for kind in RequestError, BusyError, StageError, HTTPException, ClientDisconnect:
+    for kind in FAULTS:
         app.add_exception_handler(kind, _error_response)
+    app.add_middleware(Guard, endpoint.api_key)
     if endpoint.cors_origin:
         app.add_middleware(CORSMiddleware, endpoint.cors_origin, allow_methods=["GET", "POST"], allow_headers=["*"])
 
@@ -42,25 +45,32 @@ def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
         return {"id": name, "object": "model", "created": created, "owned_by": "farstage", **limits}
 
     async def answer(request: Request, kind: type[Body]) -> Response:
-        data, loop = await _read(request), asyncio.get_running_loop()
+        record, loop = Record(request.scope["path"], metrics), asyncio.get_running_loop()
 
-        def prepare() -> Exchange:
+        def prepare(data: bytes) -> Exchange:
             body = kind.parse(data)
             if isinstance(body, CompletionBody):  # The agents on the other routes name their makers' models.
                 check_model(body.model)
-            return Exchange(service, body, name, "", loop)
+            return Exchange(service, body, name, request.scope["api_key"], loop)
 
-        return await (await asyncio.to_thread(prepare)).respond(request)
+        try:
+            data = await _read(request)
+            service.loop.inbox.check_room(1)
+            return await (await asyncio.to_thread(prepare, data)).respond(request, record)
+        except FAULTS as error:
+            record.fail(error)
+            record.close()
+            raise
 
     @app.get("/health")
     async def health() -> Response:
-        if trouble := service.loop.trouble:
+        if trouble := service.loop.trouble or service.loop.inbox.ending:
             raise StageError(trouble)
         return json_response({"status": "ok"})
 
     @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+    async def scrape() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -107,14 +117,13 @@ def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
 
 
 async def _read(request: Request) -> bytes:
-    data = bytearray()
+    data, declared = bytearray(), int(request.headers.get("content-length", 0))
     async for chunk in request.stream():
         data += chunk
-        if len(data) > MAX_BODY:
+        if max(len(data), declared) > MAX_BODY:
             raise HTTPException(413, f"the body is over {MAX_BODY >> 20} MiB")
     return bytes(data)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
-    status, shape = status_of(error), anthropic_error if request.url.path.startswith("/v1/messages") else openai_error
-    return json_response(shape(error), status, {"Retry-After": "1"} if status == 429 else None)
+    return error_response(request.scope["path"], error)

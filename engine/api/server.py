@@ -3,7 +3,10 @@
 import asyncio
 import gc
 import logging
+import signal
 import socket
+import time
+from types import FrameType
 
 import uvicorn
 
@@ -19,13 +22,19 @@ log = logging.getLogger(__name__)
 def serve(settings: Settings, listener: socket.socket, endpoint: EndpointSettings, own: Host | None = None) -> None:
     # Accepted sockets inherit this. Without it a streamed chunk can wait 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    host, port = listener.getsockname()[:2]
+    url = f"http{'s' * bool(endpoint.ssl_certfile)}://{format_address(*listener.getsockname()[:2])}/v1"
     service = Service(settings, own)
     try:
         config = uvicorn.Config(
-            build_app(service, endpoint), log_level="warning", lifespan="off", timeout_graceful_shutdown=3
+            build_app(service, endpoint),
+            log_level="warning",
+            lifespan="off",
+            ws="none",
+            timeout_graceful_shutdown=3,
+            ssl_certfile=endpoint.ssl_certfile,
+            ssl_keyfile=endpoint.ssl_keyfile,
         )
-        _Server(config, service, f"http://{format_address(host, port)}/v1").run([listener])
+        _Server(config, service, url).run([listener])
     finally:
         service.close()
     if service.loop.fatal:
@@ -36,13 +45,25 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, service: Service, url: str) -> None:
         super().__init__(config)
         self._service, self._url, self._announced = service, url, False
+        self._drained_by: float | None = None
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """The first SIGTERM drains. Ctrl-C, or a second one, does not wait."""
+        if sig != signal.SIGTERM or self._drained_by:
+            return super().handle_exit(sig, frame)
+        self._drained_by = time.monotonic() + self._service.settings.drain_timeout
 
     async def on_tick(self, counter: int) -> bool:
-        if not self._announced and not self._service.loop.trouble:
+        loop = self._service.loop
+        if not self._announced and not loop.trouble:
             self._announced = True
             gc.freeze()  # Otherwise each full collection would pause decoding to walk all of JAX.
             log.info("ready at %s: %s", self._url, self._service.summary())
-        return await super().on_tick(counter) or self._service.loop.fatal is not None
+        if self._drained_by and not loop.inbox.ending:
+            loop.inbox.ending = "the server is shutting down"
+            log.info("shutting down once %d replies have ended", len(loop.inbox.owed))
+        drained = bool(self._drained_by and (not loop.inbox.owed or time.monotonic() > self._drained_by))
+        return await super().on_tick(counter) or drained or loop.fatal is not None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await asyncio.to_thread(self._service.close)  # Ends open replies with an error, which lets them close.

@@ -1,6 +1,7 @@
 """Grammars, in llguidance's Lark, for a reply that must be JSON or well-formed calls."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -77,6 +78,8 @@ def call_rules(number: int, tool: Tool, dialect: Dialect, typed: bool) -> str:
 def check(grammar: str) -> None:
     if len(grammar) > MAX_SCHEMA:
         raise SchemaError(f"it is over {MAX_SCHEMA >> 20} MiB")
+    if re.search("[\ud800-\udfff]", grammar):
+        raise SchemaError("it holds half of a surrogate pair, which is not text")
     if fault := llguidance.LLMatcher.validate_grammar(grammar):
         raise SchemaError(explain(fault))
 

@@ -12,11 +12,12 @@ from engine.chat.guidance import Free, GrammarGuide, Vocabulary, compile_grammar
 from engine.chat.parser import ReplyParser, Thinking
 from engine.chat.template import ChatTemplate
 from engine.chat.tools import Schema, Tool, read_tools
-from engine.errors import RequestError
+from engine.errors import ContextError, RequestError
 from engine.scheduler.guide import Guide
 from engine.text.tokenizer import Tokenizer
 
 Json = Mapping[str, Any]
+SAMPLE = 1 << 17  # Characters, from which the length of a long text is estimated.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,12 +43,19 @@ class Prompt:
 
 
 class Prompter:
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, size: int, stops: Collection[int]) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        size: int,
+        stops: Collection[int],
+        context: Callable[[], int | None],
+    ) -> None:
         self._tokenizer, self._template, self._size, self._stops = tokenizer, template, size, stops
         tags = [THINK, THOUGHT] * template.reasons + list(template.dialect.tags if template.dialect else ())
         self._tags = {tokenizer.token_id(tag) for tag in tags}
         self._vocabulary: Vocabulary | None = None
-        self._lock = threading.Lock()
+        self._context, self._lock = context, threading.Lock()
 
     def spell(self, token: int) -> bytes:
         """A token's share of the reply's text."""
@@ -59,6 +67,10 @@ class Prompter:
             text.encode()
         except UnicodeEncodeError:
             raise RequestError(field, "it holds half of a surrogate pair, which is not text") from None
+        if len(text) > 2 * SAMPLE and (context := self._context()):  # Far too long a text is not worth a count.
+            sample = "".join(text[at : at + SAMPLE // 64] for at in range(0, len(text), len(text) // 64))
+            if (estimate := len(self._tokenizer.encode(sample, False)) * len(text) // len(sample)) > 3 * context:
+                raise ContextError(field, estimate, context)
         return self._tokenizer.encode(text, add_special_tokens)
 
     def text(self, prompt: str | Sequence[int], response_format: Json | None = None) -> Prompt:

@@ -14,7 +14,8 @@ from engine.stage.stage import Stage
 from engine.window import Window
 from models.errors import ModelError
 from transport import stage_pb2 as pb
-from transport.streams import LISTENER_PATIENCE, PROTOCOL, LinkError, Listener, Stream, dial
+from transport.stream import LinkError, Stream
+from transport.streams import PROTOCOL, Listener, dial
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ class Crew:
 
     def __init__(self, addresses: Mapping[int, str], host: Host, end: Callable[[str], None]) -> None:
         opening = pb.Open(protocol=PROTOCOL, fingerprint=host.checkpoint.fingerprint, purpose=pb.Open.FOLLOW)
-        self._streams = {number: dial(address, opening, LISTENER_PATIENCE)[0] for number, address in addresses.items()}
+        self._streams = {number: dial(address, opening, None, host.key)[0] for number, address in addresses.items()}
         self._host, self._end = host, end
 
     @contextlib.contextmanager
@@ -66,7 +67,7 @@ class Follower:
     def __init__(self, host: Host, address: str, end: Callable[[str], None]) -> None:
         self._host, self._end, self._led = host, end, False
         self._stage: Stage | None = None
-        self._listener = Listener(address, host.checkpoint.fingerprint, self._serve)
+        self._listener = Listener(address, host.checkpoint.fingerprint, self._serve, key=host.key)
         self.address = f"{address.rpartition(':')[0]}:{self._listener.port}"
 
     def _serve(self, opening: pb.Open, stream: Stream) -> None:

@@ -18,14 +18,14 @@ from engine.cluster.roll import Roll
 from engine.cluster.worker import Worker
 from engine.errors import SettingsError, StageError
 from engine.progress import Bars
-from engine.settings import HostSettings, JobSettings
+from engine.settings import HostSettings, JobSettings, read_key
 from engine.stage.host import Host
 from engine.stage.machine import find_devices, prepare_jax
 from models.checkpoint.checkpoint import Checkpoint
 from models.errors import ModelError
 from transport import stage_pb2 as pb
 from transport.address import format_address, is_loopback, listen_on, own_address, parse_address
-from transport.streams import LinkError
+from transport.stream import LinkError
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +35,14 @@ class Job:
         self._job, self._settings, self._placement = job, settings, place(job, patience)
         self.first, name = self._placement.host == 0, parse_address(self._placement.coordinator)[0]
         if not is_loopback(name) and not insecure:
-            risk = "anyone who reaches a job's ports could use its hosts, and their traffic is not encrypted"
+            risk = "anyone who reaches JAX's own ports could disturb the job, and no cluster key guards those"
             raise SettingsError(f"the coordinator is {name}: {risk}; use a private network and add --insecure")
         if job.hosts_per_stage and self._placement.hosts % job.hosts_per_stage:
             raise SettingsError(
                 f"--hosts-per-stage {job.hosts_per_stage} does not divide {self._placement.hosts} hosts"
             )
         self._checkpoint = Checkpoint(settings.model, prepare_jax(settings), settings.revision)
-        self._roll = Roll(self._placement, self._checkpoint.fingerprint, patience)
+        self._roll = Roll(self._placement, self._checkpoint.fingerprint, patience, read_key(settings))
         self._server: Worker | Follower | None = None
 
     @contextlib.contextmanager

@@ -10,9 +10,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from engine.cluster import wire
-from engine.cluster.plan import Planner
+from engine.cluster.peers import Peers
+from engine.cluster.plan import Plan, Planner
+from engine.cluster.remote import Remote, connect
 from engine.cluster.splits import LastSplit
-from engine.errors import StageError
+from engine.errors import DeviceError, SettingsError, StageError
 from engine.progress import Bars
 from engine.settings import Settings
 from engine.stage.assignment import Assignment
@@ -22,7 +24,8 @@ from engine.stage.stage import Stage
 from engine.window import Notice, Reply, Window
 from models.checkpoint.files import Progress
 from transport import stage_pb2 as pb
-from transport.streams import PROTOCOL, LinkError, Stream, dial
+from transport.stream import LinkError, Stream
+from transport.streams import GRACE_SECONDS, NOTICE_SECONDS, PROTOCOL, dial
 
 log = logging.getLogger(__name__)
 
@@ -36,67 +39,77 @@ class Arrival(NamedTuple):
     time: float
 
 
+class Hop(NamedTuple):
+    """A link of the ring, from one stage to the next."""
+
+    round_trip: float
+    sent_bytes: int
+
+
 class Pipeline:
     """One thread drives it. `wake` is called whenever there is news to receive."""
 
     def __init__(self, host: Host, settings: Settings, bars: Bars, wake: Callable[[], None]) -> None:
         self._host, self._settings, self._bars, self._wake = host, settings, bars, wake
-        self._owner, self._epoch = secrets.randbits(64), 0
+        self._opening = pb.Open(protocol=PROTOCOL, fingerprint=host.checkpoint.fingerprint, owner=secrets.randbits(64))
         self._arrivals: queue.SimpleQueue[Arrival] = queue.SimpleQueue()
-        self._streams: list[Stream] = []
         self._stage: Stage | None = None
         self._onward: Stream | None = None
-        self._peers: Sequence[str] = ()
+        self._caches: list[int] = []
+        self.remotes: list[Remote] = []
         self.assignments: list[Assignment] = []
         self.machines: list[str] = []
 
-    def join(self, peers: Sequence[str], planner: Planner, progress: Progress, download_only: bool = False) -> None:
-        """Starts a new epoch, and returns when every stage has loaded its layers, or only downloaded them."""
+    def join(
+        self, peers: Peers, planner: Planner, progress: Progress, waited: float = 0.0, download_only: bool = False
+    ) -> bool:
+        """Starts a new epoch, and returns when every stage has loaded its layers, or only downloaded them.
+
+        It says whether they all still hold the KV of the last epoch. A stage was lost `waited` seconds ago.
+        """
         self.leave()
-        self._epoch += 1
-        self._peers, host, checkpoint = peers, self._host, self._host.checkpoint
-        opened = [self._dial(stage, pb.Open.CONTROL) for stage in range(1, 1 + len(peers))]
-        trips = [self._ping(stage, control) for stage, (control, _) in enumerate(opened, 1)]
-        self._plan(planner, [host.machine.offer, *(wire.read_welcome(welcome) for _, welcome in opened)], trips)
-        for stage, (control, _) in enumerate(opened, 1):
-            next_address = peers[stage] if stage < len(peers) else ""
-            control.send(
-                wire.assign_frame(self.assignments[stage], next_address, self._settings.stage_timeout, download_only)
-            )
-            threading.Thread(target=self._listen, args=(self._epoch, stage, control), daemon=True).start()
+        self._opening.epoch += 1
+        self._gather(peers, planner, waited)
+        host, timeout = self._host, self._settings.stage_timeout
+        for stage, remote in enumerate(self.remotes, 1):
+            onward = peers.addresses[stage] if stage < len(self.remotes) else ""
+            remote.assign(wire.assign_frame(self.assignments[stage], onward, timeout, download_only), self._wake)
+            self._listen(stage, remote.control)
         if download_only:
             host.download(self.assignments[0], progress)
         elif not self._stage or self._stage.assignment != self.assignments[0]:
             self._stage = None
             self._stage = host.load(self.assignments[0], progress)
-        # Loading has no deadline: keep-alives show that the worker is there.
-        for _ in peers:
-            _, stage, loaded, _ = self._next(None)
-            if not isinstance(loaded, pb.Loaded):
-                raise self._error(stage, LinkError("it replied before it had loaded"))
-            if loaded.digest != checkpoint.layer_digest(self.assignments[stage].layers[0]):
-                raise self._error(stage, LinkError("its weights are not ours; give every host the same --model", True))
-        self._onward = self._dial(1, pb.Open.ACTIVATIONS)[0] if peers else None
+        caches = [self._stage.identity if self._stage else 0, *self._await_loading()]
+        if self.remotes:
+            self._open_activations()
+        kept, self._caches = caches == self._caches, caches
+        return kept
 
     def leave(self) -> None:
         """Closes every stream. Any thread may call it, and a wait for news then ends in an error."""
-        streams, self._streams = self._streams, []
-        for stream in streams:
-            stream.close()
+        for stream in [remote.control for remote in self.remotes] + [self._onward]:
+            if stream:
+                stream.close()
 
     def send(self, window: Window) -> None:
         assert self._stage
-        if self._onward:
+        try:
+            if not self.remotes:
+                reply = self._stage.reply(window, None)
+                return self._arrivals.put(Arrival(self._opening.epoch, 0, reply, time.monotonic()))
             activations, seconds = self._stage.forward(window, None)
-            self._onward.send(wire.work_frame(window, activations, [seconds], self._settings.wire_dtype))
-        else:
-            self._arrivals.put(Arrival(self._epoch, 0, self._stage.reply(window, None), time.monotonic()))
+        except DeviceError as error:
+            self._stage = None  # A failed step may have consumed the donated cache.
+            raise StageError(f"stage 0: {error}", permanent=True) from None
+        assert self._onward
+        self._onward.send(wire.work_frame(window, activations, [seconds], self._settings.wire_dtype))
 
     def declare(self, notice: Notice) -> None:
         """Straight to every worker, where it may arrive before the windows that it names."""
         frame = pb.Frame(notice=pb.Notice(windows=notice.windows, slots=notice.slots))
-        for control in self._streams[: len(self._peers)]:
-            control.send(frame)
+        for remote in self.remotes:
+            remote.control.send(frame)
 
     def receive(self, timeout: float = 0.0) -> tuple[Reply, float] | None:
         """The next reply and when it came, if it comes in time."""
@@ -113,81 +126,141 @@ class Pipeline:
         start = time.monotonic()
         self.send(window)
         if not (received := self.receive(self._settings.stage_timeout)):
-            raise self.silence()
+            raise self.silence(window)
         return received[0], received[1] - start
 
-    def silence(self) -> StageError:
-        stages = ", ".join(f"stage {stage} ({peer})" for stage, peer in enumerate(self._peers, 1))
-        return StageError(f"no reply for {self._settings.stage_timeout:g} s from {stages}")
+    def silence(self, window: Window) -> StageError:
+        """Every stage is there, and one has not run this window."""
+        behind = (stage for stage, remote in enumerate(self.remotes, 1) if remote.pulse.window < window.id)
+        seconds = self._settings.stage_timeout
+        return self._error(next(behind, len(self.remotes)), LinkError(f"no reply for {seconds:g} s", silent=seconds))
 
-    def _plan(self, planner: Planner, offers: Sequence[Offer], trips: Sequence[float]) -> None:
+    def farewell(self) -> StageError | None:
+        """If a worker has been told to stop, and waits for the requests that are running."""
+        stage = next((stage for stage, remote in enumerate(self.remotes, 1) if remote.pulse.leaving), None)
+        return self._error(stage, LinkError("it is shutting down")) if stage else None
+
+    def hops(self) -> list[Hop]:
+        remotes, onward = self.remotes, self._onward
+        if not remotes or not onward:
+            return []
+        first = Hop(remotes[0].control.round_trip, onward.sent_bytes)
+        return [first, *(Hop(remote.pulse.onward_seconds, remote.pulse.onward_bytes) for remote in remotes)]
+
+    def _gather(self, peers: Peers, planner: Planner, waited: float) -> None:
+        """Dials the workers, and plans for the best pipeline that can be made of those that answer."""
+        patience = max(self._settings.stage_timeout - waited, 1.0)
+        present, absent = connect(peers.addresses, self._opening, patience, self._host.key)
+        if absent:
+            present |= connect(peers.spares(waited), self._opening, patience, self._host.key)[0]
+        remotes, lack = [], ""
+        try:
+            for lineup in peers.lineups(present, waited):
+                try:
+                    self._plan(planner, [present[address] for address in lineup])
+                except SettingsError:
+                    if not absent:
+                        raise
+                    lack = ", and no other has room for its layers"
+                    continue
+                remotes = self.remotes = [present[address] for address in lineup]
+                if absent:
+                    log.warning("going on without %s; the workers are now: %s", ", ".join(absent), ", ".join(lineup))
+                return peers.settle(lineup)
+        finally:
+            for remote in present.values():
+                if remote not in remotes:
+                    remote.control.close()
+        address, error = next(iter(absent.items()))
+        raise StageError(f"stage {1 + peers.addresses.index(address)} ({address}): {error}{lack}", error.permanent)
+
+    def _plan(self, planner: Planner, remotes: Sequence[Remote]) -> None:
+        offers, settings = [self._host.machine.offer, *(remote.offer for remote in remotes)], self._settings
+        shared, addresses = _shared(offers, bool(settings.local_stages)), [remote.address for remote in remotes]
+        last = LastSplit(self._host.cache_dir, settings.model, addresses) if remotes and settings.peers else None
+        split = [len(assignment.layers) for assignment in self.assignments]
+        plan = planner.plan(shared, split if len(split) == len(offers) else last.read() if last else ())
         self.machines = [offer.cores for offer in offers]
-        local, shared = bool(self._settings.local_stages), []
-        for offer in offers:
-            # Stages on one machine divide its memory, and their speeds differ only by noise.
-            together = [other for other in offers if local or other.cores == offer.cores]
-            memory, ram, fastest = (
-                offer.memory // len(together),
-                offer.ram // len(together),
-                max(o.bandwidth for o in together),
-            )
-            shared.append(dataclasses.replace(offer, memory=memory, ram=ram, bandwidth=fastest))
-        last = LastSplit(self._host.cache_dir, self._settings.model, self._peers) if self._peers and not local else None
-        plan = planner.plan(shared, last.read() if last else ())
         if last:
             last.write(plan.split)
-        if plan.assignments != self.assignments:
-            for line, offer, trip in zip(plan.lines(), shared, [None, *trips], strict=True):
-                away = "" if trip is None else f", {1000 * trip:.1f} ms away"
-                log.info("%s, %.0f GB/s%s", line, offer.bandwidth * offer.devices / 1e9, away)
+        if _covers(plan, self.assignments):
+            return
+        for line, offer, remote in zip(plan.lines(), shared, [None, *remotes], strict=True):
+            away = f", {1000 * remote.round_trip:.1f} ms away" if remote else ""
+            log.info("%s, %.0f GB/s%s", line, offer.bandwidth * offer.devices / 1e9, away)
         self.assignments = plan.assignments
 
-    def _ping(self, stage: int, control: Stream) -> float:
-        """The link's round trip."""
-        trips = []
-        for _ in range(2):
-            start = time.monotonic()
-            control.send(pb.Frame(ping=pb.Nothing()))
-            try:
-                control.receive(self._settings.stage_timeout)
-            except LinkError as error:
-                raise self._error(stage, error) from None
-            trips.append(time.monotonic() - start)
-        return min(trips)
+    def _await_loading(self) -> list[int]:
+        """Each worker's cache. Loading has no deadline: pulses show that the worker is there."""
+        caches = [0] * len(self.remotes)
+        for _ in self.remotes:
+            _, stage, loaded, _ = self._next(None)
+            if not isinstance(loaded, pb.Loaded):
+                raise self._error(stage, LinkError("it replied before it had loaded"))
+            if loaded.digest != self._host.checkpoint.layer_digest(self.assignments[stage].layers[0]):
+                raise self._error(stage, LinkError("its weights are not ours; give every host the same --model", True))
+            caches[stage - 1] = loaded.cache
+        return caches
 
-    def _dial(self, stage: int, purpose: "pb.Open.Purpose.ValueType") -> tuple[Stream, pb.Welcome]:
-        fingerprint = self._host.checkpoint.fingerprint
-        opening = pb.Open(
-            protocol=PROTOCOL, fingerprint=fingerprint, purpose=purpose, owner=self._owner, epoch=self._epoch
-        )
+    def _open_activations(self) -> None:
+        timeout = self._settings.stage_timeout
+        opening = wire.with_purpose(self._opening, pb.Open.ACTIVATIONS)
         try:
-            stream, welcome = dial(self._peers[stage - 1], opening, self._settings.stage_timeout)
+            self._onward = dial(self.remotes[0].address, opening, None, self._host.key, timeout)[0]
         except LinkError as error:
-            raise self._error(stage, error) from None
-        self._streams.append(stream)
-        return stream, welcome
+            raise self._error(1, error) from None
+        self._onward.beat(min(timeout, NOTICE_SECONDS))
+        self._listen(1, self._onward, GRACE_SECONDS)
+        for remote in self.remotes:
+            remote.control.patience = self._onward.patience
 
-    def _listen(self, epoch: int, stage: int, control: Stream) -> None:
-        news: Reply | pb.Loaded | LinkError | None = None
-        while not isinstance(news, LinkError):
-            try:
-                frame = control.receive()
-            except LinkError as error:
-                news = error
-            else:
-                if frame.HasField("progress"):
-                    self._bars.of(f"stage {stage}")(frame.progress.activity, frame.progress.done, frame.progress.total)
-                    continue
-                news = wire.read_reply(frame.reply) if frame.HasField("reply") else frame.loaded
-            self._arrivals.put(Arrival(epoch, stage, news, time.monotonic()))
-            self._wake()
+    def _listen(self, stage: int, stream: Stream, grace: float = 0.0) -> None:
+        """With `grace`, the stream's end is told late, so that a worker's own account of it comes first."""
+
+        def listen(epoch: int) -> None:
+            news: Reply | pb.Loaded | LinkError | None = None
+            while not isinstance(news, LinkError):
+                try:
+                    frame = stream.receive()
+                except LinkError as error:
+                    news = error
+                    time.sleep(grace)
+                else:
+                    if frame.HasField("progress"):
+                        self._bars.of(f"stage {stage}")(
+                            frame.progress.activity, frame.progress.done, frame.progress.total
+                        )
+                        continue
+                    news = wire.read_reply(frame.reply) if frame.HasField("reply") else frame.loaded
+                self._arrivals.put(Arrival(epoch, stage, news, time.monotonic()))
+                self._wake()
+
+        threading.Thread(target=listen, args=(self._opening.epoch,), daemon=True).start()
 
     def _next(self, timeout: float | None) -> Arrival:
-        while (arrival := self._arrivals.get(timeout=timeout)).epoch != self._epoch:
+        while (arrival := self._arrivals.get(timeout=timeout)).epoch != self._opening.epoch:
             pass
         if isinstance(arrival.news, LinkError):
             raise self._error(arrival.stage, arrival.news)
         return arrival
 
     def _error(self, stage: int, error: LinkError) -> StageError:
-        return StageError(f"stage {stage} ({self._peers[stage - 1]}): {error}", error.permanent)
+        return StageError(f"stage {stage} ({self.remotes[stage - 1].address}): {error}", error.permanent, error.silent)
+
+
+def _shared(offers: Sequence[Offer], local: bool) -> list[Offer]:
+    """Stages on one machine divide its memory, and their speeds differ only by noise."""
+    shared = []
+    for offer in offers:
+        together = [other for other in offers if local or other.cores == offer.cores]
+        memory, ram = offer.memory // len(together), offer.ram // len(together)
+        shared.append(dataclasses.replace(offer, memory=memory, ram=ram, bandwidth=max(o.bandwidth for o in together)))
+    return shared
+
+
+def _covers(plan: Plan, current: Sequence[Assignment]) -> bool:
+    """Whether the stages can go on as they are. A larger pool is not worth loading every stage again."""
+    return len(current) == len(plan.assignments) and all(
+        new.pages >= old.pages and dataclasses.replace(new, pages=old.pages, max_context=old.max_context) == old
+        for new, old in zip(plan.assignments, current, strict=True)
+    )

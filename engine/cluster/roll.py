@@ -11,7 +11,9 @@ from collections.abc import Callable
 from engine.cluster.placement import Placement
 from engine.errors import StageError
 from transport import stage_pb2 as pb
-from transport.streams import PROTOCOL, LinkError, Listener, Stream, dial
+from transport.credentials import ClusterKey
+from transport.stream import LinkError, Stream
+from transport.streams import PROTOCOL, Listener, dial
 
 RETRY_SECONDS = 0.3
 SILENCE_SECONDS = 30.0  # A host whose keep-alives stop for this long is dead.
@@ -21,7 +23,7 @@ FAREWELL_SECONDS = 0.3  # For a last frame to leave.
 class Roll:
     """Once `watch` is called, any host's leaving ends every host, through `end(reason)`. None is a planned end."""
 
-    def __init__(self, placement: Placement, fingerprint: str, patience: float) -> None:
+    def __init__(self, placement: Placement, fingerprint: str, patience: float, key: ClusterKey | None) -> None:
         self._placement, self._deadline, self._patience = placement, time.monotonic() + patience, patience
         self._news: queue.SimpleQueue[tuple[int, pb.Frame | LinkError]] = queue.SimpleQueue()
         self._streams: dict[int, Stream] = {}
@@ -29,12 +31,12 @@ class Roll:
         self._lock = threading.Lock()
         try:
             if placement.host:
-                self._streams[0] = self._dial(fingerprint)
+                self._streams[0] = self._dial(fingerprint, key)
                 threading.Thread(target=self._listen, args=(0, self._streams[0]), daemon=True).start()
             else:
                 streams = placement.hosts + 8
                 self._listener = Listener(
-                    placement.coordinator, fingerprint, self._admit, self._refused, streams, SILENCE_SECONDS
+                    placement.coordinator, fingerprint, self._admit, self._refused, streams, SILENCE_SECONDS, key
                 )
         except LinkError as error:
             raise StageError(f"host 0 ({placement.coordinator}): {error}") from None
@@ -67,12 +69,12 @@ class Roll:
             stream.send(pb.Frame(failure=pb.Failure(reason=reason)) if reason else pb.Frame(farewell=pb.Nothing()))
         time.sleep(FAREWELL_SECONDS)
 
-    def _dial(self, fingerprint: str) -> Stream:
+    def _dial(self, fingerprint: str, key: ClusterKey | None) -> Stream:
         own = {"host": self._placement.host, "hosts": self._placement.hosts}
         opening = pb.Open(protocol=PROTOCOL, fingerprint=fingerprint, purpose=pb.Open.ROLL, **own)
         while True:
             try:
-                return dial(self._placement.coordinator, opening, SILENCE_SECONDS)[0]
+                return dial(self._placement.coordinator, opening, SILENCE_SECONDS, key)[0]
             except LinkError as error:
                 if error.permanent:
                     raise

@@ -57,6 +57,12 @@ def read_assign(message: pb.Assign) -> Assignment:
     return Assignment(range(message.first_layer, message.end_layer), *(getattr(message, name) for name in names))
 
 
+def with_purpose(opening: pb.Open, purpose: "pb.Open.Purpose.ValueType") -> pb.Open:
+    copy = pb.Open.FromString(opening.SerializeToString())
+    copy.purpose = purpose
+    return copy
+
+
 def welcome_frame(offer: Offer) -> pb.Frame:
     return pb.Frame(welcome=pb.Welcome(**dataclasses.asdict(offer)))
 

@@ -3,29 +3,34 @@
 import contextlib
 import dataclasses
 import logging
+import secrets
 import threading
 import time
 from collections.abc import Iterator
 
 from engine.cluster import wire
+from engine.errors import DeviceError
 from engine.progress import Bars
 from engine.stage.assignment import Assignment
 from engine.stage.batching import MalformedWindowError
 from engine.stage.host import Host
 from engine.stage.stage import Stage
 from engine.stage.stale import StaleRows
-from engine.window import MAX_ROWS, PREFILL_BUCKETS, Notice, pages_for
+from engine.window import MAX_LANES, MAX_ROWS, PREFILL_BUCKETS, Notice, pages_for
 from models.checkpoint.files import Progress
 from models.checkpoint.holding import QUANTISED
 from models.errors import ModelError
+from models.limits import PAGE_SIZE
+from models.sharding import Shard
 from transport import stage_pb2 as pb
 from transport.address import parse_address
-from transport.streams import LinkError, Listener, Stream, dial
+from transport.stream import LinkError, Stream
+from transport.streams import GRACE_SECONDS, NOTICE_SECONDS, Listener, dial
 
 log = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 0.2
-GRACE_SECONDS = 1.0
+ABANDONED_SECONDS = 30.0  # Of silence from its stage 0, after which it is free for another, or for the same again.
 
 
 @dataclasses.dataclass
@@ -38,6 +43,7 @@ class Epoch:
     onward: Stream | None = None  # To the next stage.
     stage: Stage | None = None
     stale: StaleRows = dataclasses.field(default_factory=StaleRows)
+    window: int = 0  # The last that it has run.
 
     def end(self) -> None:
         self.stage = None
@@ -50,9 +56,16 @@ class Worker:
         self._host, self._bars, self._offer = host, bars, host.machine.offer
         self._epoch: Epoch | None = None
         self._stage: Stage | None = None
+        self._owner, self._leaving = 0, False  # Whose KV the stage holds.
         self._joining, self._device = threading.Lock(), threading.Lock()
-        self._listener = Listener(address, host.checkpoint.fingerprint, self._serve)
+        self._listener = Listener(address, host.checkpoint.fingerprint, self._serve, key=host.key)
         self.address = f"{address.rpartition(':')[0]}:{self._listener.port}"
+
+    def drain(self, seconds: float) -> None:
+        """Asks stage 0 to start no more requests, and waits until it has finished the others and left."""
+        self._leaving, deadline = True, time.monotonic() + seconds
+        while self._epoch and self._epoch.stage and time.monotonic() < deadline:
+            time.sleep(0.05)
 
     def close(self) -> None:
         self._listener.close()
@@ -62,18 +75,20 @@ class Worker:
         stream.send(wire.welcome_frame(self._offer))
         with self._reporting(epoch):
             if stream is epoch.control:
+                stream.beat(ABANDONED_SECONDS, lambda: self._pulse(epoch))
                 self._take_assignment(epoch)
                 while (frame := stream.receive()).HasField("notice"):
                     epoch.stale.hear(Notice(frame.notice.windows, frame.notice.slots))
                 raise LinkError("it got an unexpected frame on its control stream")
+            stream.beat(None)
             while True:
-                try:
-                    frame = stream.receive()
-                except LinkError:
-                    # If the stage before has died, stage 0 should hear of that first, and name the right one.
-                    time.sleep(GRACE_SECONDS)
-                    raise LinkError("its link from the stage before closed") from None
-                self._run(epoch, frame)
+                self._run(epoch, _receive(stream, "from the stage before"))
+
+    def _pulse(self, epoch: Epoch) -> pb.Pulse:
+        onward = epoch.onward or epoch.control
+        return pb.Pulse(
+            window=epoch.window, leaving=self._leaving, onward_seconds=onward.round_trip, onward_bytes=onward.sent_bytes
+        )
 
     def _join(self, opening: pb.Open, stream: Stream) -> Epoch:
         with self._joining:
@@ -81,6 +96,8 @@ class Worker:
             if opening.purpose == pb.Open.CONTROL:
                 # A thread that is loading layers has not yet noticed that its stage 0 left.
                 live = current.opening if current and not current.control.closed else None
+                if self._leaving:
+                    raise LinkError("it is shutting down")
                 if live and live.owner != opening.owner:
                     raise LinkError("it is busy serving another stage 0")
                 if live and live.epoch >= opening.epoch:
@@ -107,9 +124,11 @@ class Worker:
             log.error("%s", error)
             epoch.control.fail(LinkError(str(error), permanent=True))
         except Exception as error:
-            log.exception("the stage failed")
+            known = isinstance(error, DeviceError)
+            reason = str(error) if known else f"{type(error).__name__}: {error}".splitlines()[0]
+            log.error("%s", reason, exc_info=not known)
             self._stage = None  # A failed step may have consumed the donated cache.
-            epoch.control.fail(LinkError(f"{type(error).__name__}: {error}".splitlines()[0], permanent=True))
+            epoch.control.fail(LinkError(reason, permanent=True))
         finally:
             epoch.end()
             with self._joining:
@@ -128,20 +147,30 @@ class Worker:
                 self._stage = None  # Frees the old weights first.
                 self._stage = self._host.load(assignment, progress)
             stage = None if message.download_only else self._stage
+            if stage and self._owner != epoch.opening.owner:
+                self._owner, stage.identity = epoch.opening.owner, secrets.randbits(64)
         if message.next_address:
-            opening = pb.Open()
-            opening.CopyFrom(epoch.opening)
-            opening.purpose = pb.Open.ACTIVATIONS
-            try:
-                epoch.onward, _ = dial(message.next_address, opening, message.timeout)
-            except LinkError as error:
-                raise LinkError(f"it cannot reach the next stage at {message.next_address}: {error}") from None
-            epoch.streams.append(epoch.onward)
-        epoch.stage = stage
-        epoch.control.send(pb.Frame(loaded=pb.Loaded(digest=self._host.checkpoint.layer_digest(assignment.layers[0]))))
+            self._dial_onward(epoch, message)
+        epoch.stage, digest = stage, self._host.checkpoint.layer_digest(assignment.layers[0])
+        epoch.control.send(pb.Frame(loaded=pb.Loaded(digest=digest, cache=stage.identity if stage else 0)))
         log.info(
             "%s layers %d to %d", "serving" if stage else "downloaded", assignment.layers[0], assignment.layers[-1]
         )
+
+    def _dial_onward(self, epoch: Epoch, message: pb.Assign) -> None:
+        def watch(onward: Stream) -> None:
+            with self._reporting(epoch):
+                _receive(onward, f"to the next stage at {message.next_address}")
+
+        opening = wire.with_purpose(epoch.opening, pb.Open.ACTIVATIONS)
+        try:
+            epoch.onward, _ = dial(message.next_address, opening, None, self._host.key)
+        except LinkError as error:
+            time.sleep(GRACE_SECONDS)
+            raise LinkError(f"it cannot reach the next stage at {message.next_address}: {error}") from None
+        epoch.streams.append(epoch.onward)
+        epoch.onward.beat(message.timeout)  # The next stage may still be loading.
+        threading.Thread(target=watch, args=(epoch.onward,), daemon=True).start()
 
     def _check(self, assignment: Assignment, message: pb.Assign) -> None:
         config, layers = self._host.checkpoint.config, assignment.layers
@@ -149,9 +178,11 @@ class Worker:
         sound &= assignment.dtype in ("float32", "bfloat16") and assignment.kv_dtype in ("auto", "int8")
         sound &= assignment.quantize in ("none", *QUANTISED) and assignment.rows in (MAX_ROWS, *PREFILL_BUCKETS)
         sound &= 0 < assignment.devices <= self._offer.devices and assignment.devices % self._offer.hosts == 0
-        sound &= 0 < pages_for(assignment.max_context) <= assignment.pages and assignment.lanes > 0 < message.timeout
+        sound &= 0 < pages_for(assignment.max_context) <= assignment.pages and 0 < message.timeout <= 1e6
+        sound &= 0 < assignment.lanes <= MAX_LANES
         sound &= bool(message.next_address) == (layers.stop < config.num_hidden_layers)
-        if not sound:
+        slot = sound and config.kv_shape(Shard(0, assignment.devices)).slot_bytes(assignment.pool_dtype)
+        if not sound or assignment.pages * PAGE_SIZE * len(layers) * slot > self._offer.memory:
             raise LinkError("it got no valid assignment", permanent=True)
         try:
             if message.next_address:
@@ -187,5 +218,15 @@ class Worker:
             if epoch.onward:
                 y, seconds = stage.forward(window, x)
                 epoch.onward.send(wire.work_frame(window, y, [*frame.work.seconds, seconds], frame.work.dtype))
+                epoch.onward.patience = NOTICE_SECONDS
             else:
                 epoch.control.send(wire.reply_frame(stage.reply(window, x, frame.work.seconds)))
+            epoch.window = window.id
+
+
+def _receive(stream: Stream, whither: str) -> pb.Frame:
+    try:
+        return stream.receive()
+    except LinkError as error:
+        time.sleep(GRACE_SECONDS)
+        raise LinkError(f"its link {whither} is lost: {error}") from None

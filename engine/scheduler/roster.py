@@ -23,6 +23,11 @@ class Roster:
         self.running: list[Sequence] = []  # Oldest first.
         self.free_lanes = list(reversed(range(lanes)))
         self.pages, self.preemptions, self._newest_window = Pages(pages), 0, newest_window
+        self.admitting = True
+
+    def replace_pool(self, lanes: int, pages: int) -> None:
+        assert not self.running
+        self.free_lanes, self.pages = list(reversed(range(lanes))), Pages(pages)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
@@ -32,7 +37,7 @@ class Roster:
 
     def admit(self) -> None:
         """Starts waiting sequences in order, leaving each running one a page to grow into."""
-        while self.waiting and self.free_lanes:
+        while self.admitting and self.waiting and self.free_lanes:
             sequence = self.waiting[0]
             lacking = pages_for(len(sequence.tokens)) + len(self.running) - self.pages.free
             if lacking > 0 and lacking > sum(map(self.pages.is_held, self._cached(sequence))):
@@ -53,8 +58,8 @@ class Roster:
         for page in sequence.pages[first:end]:
             self.pages.release(page)
         sequence.pages[first:end] = found
-        if len(sequence.tokens) == len(sequence.request.prompt):
-            sequence.cached += end * PAGE_SIZE - sequence.stages.sent
+        if len(sequence.tokens) == len(sequence.request.prompt):  # What it computed before a pre-emption is no hit.
+            sequence.cached += max(end * PAGE_SIZE - max(sequence.stages.sent, sequence.reached), 0)
         sequence.shared, sequence.stages.sent = end, end * PAGE_SIZE
         sequence.stages.pages_sent = min(sequence.stages.pages_sent, first)
         if sequence.drafter.sent == first * PAGE_SIZE:

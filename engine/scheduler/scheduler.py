@@ -20,7 +20,17 @@ from engine.speculation.controller import Load, Traffic
 from engine.speculation.costs import Costs
 from engine.speculation.memory import Memories
 from engine.speculation.proposer import opinions_of_drafts, opinions_of_rows
-from engine.window import MAX_DRAFT_DEPTH, MAX_ROWS, PREFILL_BUCKETS, Answer, Notice, Reply, Segment, Window
+from engine.window import (
+    MAX_DRAFT_DEPTH,
+    MAX_ROWS,
+    PREFILL_BUCKETS,
+    Answer,
+    LaneSettings,
+    Notice,
+    Reply,
+    Segment,
+    Window,
+)
 
 MTP_RETRY = 8  # A head that does not pay is still asked once in this many trips.
 
@@ -64,6 +74,34 @@ class Scheduler:
             self.roster.remove(sequence)
             sequence.proposer.remember(sequence.tokens, len(request.prompt))
 
+    def interrupt(self) -> None:
+        """The windows in flight are lost. It is a pre-emption of everyone, and the prefix cache keeps what is sure."""
+        while self.roster.running:
+            self.roster.send_back()
+        if self.flights:
+            self.roster.pages.void_after(self.flights[0].window.id - 1)
+        for sequence in self.roster.waiting:
+            sequence.stale = []
+        self.flights.clear()
+        self._masks = MaskTable()
+
+    def start_over(self, lanes: int, pages: int, rows: int) -> None:
+        """After `interrupt`, if a stage has lost its KV."""
+        self.roster.replace_pool(lanes, pages)
+        self._rows = rows
+
+    def confine(self, context: int) -> list[Request]:
+        """Holds waiting requests to a context that may have shrunk. Returns those that are past it."""
+        for sequence in self.roster.waiting:
+            sequence.limit = min(sequence.limit, context)
+            sequence.tree.end = sequence.limit - 1
+        return [sequence.request for sequence in self.roster.waiting if len(sequence.tokens) >= context]
+
+    def probe(self) -> Window:
+        """One row that harms no page, for a pipeline in which nothing is running."""
+        self.roster.pages.release(page := self.roster.pages.take())
+        return Window(0, [Segment.chain(0, [0], 0, [page], sampled=1, pages=[page], settings=LaneSettings())])
+
     @property
     def slack(self) -> float:
         """Seconds of work that the pipeline could take before the next window would have to queue."""
@@ -92,6 +130,8 @@ class Scheduler:
         self._tally.windows = number
         moves = take_moves(share.sequence.stages for share in taken)
         window = Window(number, [share.segment for share in taken], *moves, *self._masks.take_news())
+        if choice.drafts:
+            self._tally.widths[window.rows] += 1
         self._launch(window, taken, choice.load.tokens, now)
         return window
 
@@ -100,6 +140,8 @@ class Scheduler:
         assert reply.id == flight.window.id, "stages run windows in the order sent"
         others = flight.ahead + sum(later.busy for later in self.flights)
         self.costs.observe(flight.window, reply, arrived - flight.sent_at, others)
+        for stage, seconds in enumerate(reply.seconds):
+            self._tally.stage_seconds[stage] += seconds
         updates = (self._settle(share, answer) for share, answer in zip(flight.shares, reply.answers, strict=True))
         return [update for update in updates if update]
 
@@ -170,6 +212,10 @@ class Scheduler:
             sequence.started = self.clock()
         for node in drafts:
             self._tally.sent(node)
+        if decoding and committed:
+            self._tally.grows += len(drafts) > sequence.width
+            self._tally.shrinks += len(drafts) < sequence.width
+            sequence.width = len(drafts)
         return Share(sequence, nodes, sequence.trips + decoding, segment)
 
     def _is_settled(self, sequence: Sequence, node: Node, drafts: list[Node]) -> bool:
@@ -213,6 +259,8 @@ class Scheduler:
         tokens, finish = self._commit(sequence)
         if finish:
             self.cancel(request)
+            if finish == "non-finite":  # The fault may have been in passing, and must not be kept.
+                self.roster.pages.void_after(-1)
         elif tokens:
             sequence.straighten()
             node = sequence.tree.root
@@ -232,9 +280,10 @@ class Scheduler:
                 return tokens, "non-finite"
             if parent.allowed and parent.allowed.fault:
                 return tokens, "grammar"
-            for child in parent.children.values():
-                if child.window:
-                    self._tally.judged(child, child.token == token.id)
+            self._tally.committed(parent, token.id, self.costs)
+            if len(sequence.tokens) == len(sequence.request.prompt):
+                self._tally.prompt_tokens += len(sequence.tokens)
+                self._tally.cached_tokens += sequence.cached
             root = sequence.commit(token.id)
             tokens.append(token._replace(source=root.source) if root.window else token)
             if token.id in sequence.request.stop_tokens:

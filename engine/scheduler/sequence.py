@@ -77,6 +77,8 @@ class Sequence:
         self.stale: list[tuple[int, int]] = []  # The window and slot of rows in flight that cannot.
         self.started: float | None = None
         self.drafted = self.trips = self.cached = 0
+        self.reached = 0  # The most positions that it had, before it was last sent back.
+        self.width = 0  # The drafts that went with its newest token.
 
     @property
     def unsent(self) -> int:
@@ -134,7 +136,7 @@ class Sequence:
 
     def reset(self) -> None:
         """Forgets all that any cache holds. No stage need be told: later rows overwrite it."""
-        old = self.tree.root
+        old, self.reached = self.tree.root, max(self.reached, self.stages.sent)
         self._drop(old)
         self.tree.root = Node(old.token, old.position, old.matches, allowed=old.allowed)
         self.pages, self.scratch_pages, self.scratch, self.shared = [], [], [], 0

@@ -64,7 +64,7 @@ class Node:
 class Tree:
     def __init__(self, root: Node, proposer: Proposer, end: int, guide: Guide | None = None) -> None:
         """No node is at or past the position `end`."""
-        self.root, self._proposer, self._end, self._guide = root, proposer, end, guide
+        self.root, self._proposer, self.end, self._guide = root, proposer, end, guide
         root.allowed = guide.start() if guide else None
 
     def allowed(self, node: Node) -> Allowed | None:
@@ -100,7 +100,7 @@ class Tree:
         self.root.reach, heap = 1.0, [(-1.0, next(order), self.root)]
         while heap:
             yield (node := heapq.heappop(heap)[2])
-            if node.position + 1 >= self._end:
+            if node.position + 1 >= self.end:
                 continue
             for token, chance, source, _ in self.options(node):
                 if (reach := node.reach * chance) < max(least, HOPELESS):
@@ -119,7 +119,7 @@ class Tree:
     def chain(self) -> Iterator[Node]:
         """The nodes past the tip along the likeliest tokens, however unlikely."""
         node = self.tip()
-        while node.position + 1 < self._end and (options := self.options(node)):
+        while node.position + 1 < self.end and (options := self.options(node)):
             parent, node = node, self.child(node, options[0].token)
             node.chance, node.source = options[0].chance, options[0].source
             node.reach = node.worth = parent.reach * node.chance

@@ -136,6 +136,7 @@ class LaneBook:
             and count == len(segment.positions) == len(segment.parents) == len(segment.slots),
             "its columns differ",
         )
+        require(list(segment.stem_ends) == sorted(segment.stem_ends), "its stems are out of order")
         require(0 <= segment.lane < assignment.lanes, "no such lane")
         require(0 <= segment.sampled <= count, "more rows are sampled than there are")
         require(0 <= segment.draft_depth <= MAX_DRAFT_DEPTH, "too many drafts are asked for")
@@ -151,6 +152,10 @@ class LaneBook:
         require(_within(settings.bias_tokens, self._vocabulary), "a bias is outside the vocabulary")
         require(_within([settings.top_k, settings.prompt_length], 2**31), "a setting is out of range")
         require(0 <= settings.top_logprobs <= MAX_TOP_LOGPROBS, "too many logprobs")
+        reals = settings.temperature, settings.top_p, settings.min_p, settings.repetition_penalty
+        penalties = settings.presence_penalty, settings.frequency_penalty, *settings.bias_values
+        sound = all(0 <= real <= 100 for real in reals) and all(abs(penalty) <= 100 for penalty in penalties)
+        require(sound and settings.repetition_penalty > 0, "a setting is out of range")
         derived = {"biases": biases, "key_low": settings.key & 0xFFFFFFFF, "key_high": settings.key >> 32}
         names = SETTINGS.names or ()
         self._settings[lane] = tuple(derived[name] if name in derived else getattr(settings, name) for name in names)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from engine.settings import HostSettings
+from engine.settings import HostSettings, read_key
 from engine.stage.assignment import Assignment
 from engine.stage.devices import Devices
 from engine.stage.machine import Machine
@@ -40,6 +40,7 @@ class Host:
         self, settings: HostSettings, mtp_head: str | None, checkpoint: Checkpoint | None = None, **placing: Any
     ) -> None:
         """`placing` is for `Machine`."""
+        self.key = read_key(settings)
         self.cache_dir = settings.cache_dir.expanduser()
         self.checkpoint = checkpoint or Checkpoint(settings.model, self.cache_dir, settings.revision)
         self.head: Head | None = find_head(self.checkpoint, mtp_head, self.cache_dir)

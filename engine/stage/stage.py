@@ -1,7 +1,9 @@
 """Compiles every bucket for a run of loaded layers, and runs windows."""
 
+import contextlib
+import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,6 +12,7 @@ import jax
 import ml_dtypes
 import numpy as np
 
+from engine.errors import DeviceError
 from engine.stage.assignment import Assignment
 from engine.stage.batching import LaneBook, Row, pack
 from engine.stage.devices import Devices
@@ -43,7 +46,7 @@ class Stage:
         model, self.assignment, self._devices, self._turn = models[0], assignment, devices, turn
         self.config, self.first, self.last = model.trunk.config, model.trunk.first, model.trunk.last
         self._has_head, self._book = model.mtp is not None, LaneBook(assignment, self.config.vocab_size, devices.share)
-        self._paths = Paths(self._book)
+        self._paths, self.identity = Paths(self._book), secrets.randbits(64)  # Of what its cache holds.
         self._masks = Masks(self.config.vocab_size, devices.share) if self.last else None
         nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Matrix))
         formats, shape = (
@@ -61,7 +64,7 @@ class Stage:
 
     def forward(self, window: Window, x: np.ndarray | None) -> tuple[np.ndarray, float]:
         """Any stage but the last: the activations for the next, and the seconds that they took."""
-        with self._turn(window, x):
+        with _explained(), self._turn(window, x):
             start = time.perf_counter()
             results = self._run(window, self._book.read(window), x)
             y = np.asarray(results[0])[: window.rows] if results else np.empty((0, self.config.hidden_size), np.float32)
@@ -69,7 +72,7 @@ class Stage:
 
     def reply(self, window: Window, x: np.ndarray | None, seconds: Sequence[float] = ()) -> Reply:
         """The last stage. `seconds` is the compute of those before it."""
-        with self._turn(window, x):
+        with _explained(), self._turn(window, x):
             start = time.perf_counter()
             rows = self._book.read(window)
             if not (results := self._run(window, rows, x)):
@@ -179,6 +182,18 @@ class Stage:
             self._move = start(programs.move()).result()
         self._steps, self._drafts = ({bucket: job.result() for bucket, job in jobs.items()} for jobs in (steps, drafts))
         progress("compiling", 1, 1)
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, MemoryError) as error:
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+            raise DeviceError(
+                "its device ran out of memory; give --memory-gib, so that the plan counts on less"
+            ) from None
+        raise DeviceError(f"its device failed: {error}".splitlines()[0]) from None
 
 
 def _spans(lengths: Sequence[int]) -> list[slice]:

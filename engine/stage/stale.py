@@ -2,7 +2,7 @@
 
 import dataclasses
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from engine.window import Notice, Segment, Window
 
@@ -26,19 +26,22 @@ class StaleRows:
         """The window to run, and which of the rows it keeps, or None for all."""
         with self._lock:
             self._passed, stale = window.id, self._slots.pop(window.id, None)
-        if not stale:
-            return window, None
+        if not stale or any(len({*map(len, _columns(segment))}) > 1 for segment in window.segments):
+            return window, None  # The stage will refuse uneven columns.
         slots = (slot for segment in window.segments for slot in segment.slots)
         kept = [row for row, slot in enumerate(slots) if slot not in stale]
         return dataclasses.replace(window, segments=[_without(segment, stale) for segment in window.segments]), kept
 
 
+def _columns(segment: Segment) -> tuple[Sequence[int], ...]:
+    return segment.tokens, segment.positions, segment.parents, segment.slots
+
+
 def _without(segment: Segment, stale: Collection[int]) -> Segment:
     kept = [row for row, slot in enumerate(segment.slots) if slot not in stale]
-    columns = segment.tokens, segment.positions, segment.parents, segment.slots
-    if len(kept) == len(segment.slots) or len(set(map(len, columns))) > 1:  # The stage refuses uneven columns.
+    if len(kept) == len(segment.slots):
         return segment
-    tokens, positions, parents, slots = ([column[row] for row in kept] for column in columns)
+    tokens, positions, parents, slots = ([column[row] for row in kept] for column in _columns(segment))
     places = {row: place for place, row in enumerate(kept)}
     first_mask = len(segment.slots) - len(segment.masks)
     return dataclasses.replace(

@@ -76,7 +76,7 @@ class Gatherer:
                 if len(self._skipped) == len(self._corpus):
                     raise SettingsError(f"the model can answer no prompt of the data: {error}") from None
                 continue
-            self._service.loop.submit([generation])
+            self._service.loop.inbox.submit([generation])
             self._open[number], self.asked = (generation, list(prompt.tokens)), number + 1
             return
 

@@ -75,7 +75,7 @@ def slurm(task, port, nodes=2):
 
 @pytest.mark.parametrize("family", SPECULATION)
 def test_a_stage_over_four_devices(model, serving, family):
-    with Process(*serving(family), *STAGE_0, environment={"JAX_NUM_CPU_DEVICES": "4"}) as server:
+    with Process(*serving(family), *STAGE_0, environment={"JAX_NUM_CPU_DEVICES": "4"}, fresh=True) as server:
         server.says("layers 0-3 on 4 CPU")
         assert_serves(server, model, family)
 

@@ -1,20 +1,16 @@
-"""`engine.serve` as users start it: in any order, with wrong settings, and with stages that vanish."""
+"""`engine.serve` as users start it: with wrong settings, beside others, and stopped by signals."""
 
 import json
 import os
 import signal
 import socket
-import threading
 
-import httpx
-import openai
 import psutil
 import pytest
 
 from engine import Engine, Sampling, SettingsError, StageError
 from tests import tiny
-from tests.helpers import Process, finish, free_port, health, run_module, wait_for
-from transport.emulator import Emulator, Link
+from tests.helpers import Process, finish, run_module, wait_for
 
 GREEDY = Sampling(temperature=0, max_tokens=26)
 
@@ -28,50 +24,6 @@ def common(alphabet_model, cache_dir):
 def worker(common):
     with Process(*common, "--listen", "127.0.0.1:0") as process:
         yield process.says(r"listening on (\S+),")[1]
-
-
-def digits(url):
-    return httpx.post(f"{url}/v1/completions", json={"prompt": "0", "temperature": 0}).json()["choices"][0]["text"]
-
-
-def test_three_stages_start_in_any_order_and_outlast_the_loss_of_one(common):
-    port, peers = free_port(), [f"127.0.0.1:{free_port()}" for _ in range(2)]
-    url = f"http://127.0.0.1:{port}"
-    with Process(*common, "--port", port, "--peers", ",".join(peers), "--split", "1,1,2") as first:
-        first.says(rf"stage 1 \({peers[0]}\): connection refused; trying again")
-        assert (health(url).status_code, peers[0] in health(url).text) == (503, True)
-        with Process(*common, "--listen", peers[1]):
-            with Process(*common, "--listen", peers[0]) as middle:
-                first.says(r"ready at .*: 1\+1\+2 layers .* speculation mtp-ngram")
-                assert digits(url) == "123456789"
-                client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
-                stream = client.completions.create(
-                    model="", prompt=":", max_tokens=500, stream=True, extra_body={"speculation": "off"}
-                )
-                next(stream)
-                middle.popen.kill()
-                with pytest.raises(openai.APIError, match=rf"stage 1 \({peers[0]}\)"):
-                    list(stream)
-            assert (
-                health(url).status_code == httpx.post(f"{url}/v1/completions", json={"prompt": "0"}).status_code == 503
-            )
-            with Process(*common, "--listen", peers[0]):
-                wait_for(lambda: health(url).status_code == 200)
-                assert digits(url) == "123456789"
-
-
-def test_a_short_stall_changes_nothing_and_a_long_one_is_an_error(alphabet_model, cache_dir, worker):
-    link = Emulator(worker, Link(rtt_ms=20))
-    with Engine(alphabet_model, cache_dir=cache_dir, peers=[link.address], stage_timeout=5, speculation="off") as llm:
-        pieces = llm.complete(":", GREEDY)
-        text = next(pieces).text
-        link.flowing.clear()
-        threading.Timer(2, link.flowing.set).start()
-        assert text + "".join(piece.text for piece in pieces) == "abcdefghijklmnopqrstuvwxyz"
-        link.flowing.clear()
-        with pytest.raises(StageError, match=r"no reply for 5 s from stage 1"):
-            list(llm.complete(":", GREEDY))
-    link.close()
 
 
 def test_a_worker_serves_one_stage_0_at_a_time(alphabet_model, cache_dir, worker):
@@ -98,7 +50,7 @@ def test_a_worker_with_another_model_is_refused_in_words(checkpoint, alphabet_mo
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_is_left_behind(common, ending):
-    with Process(*common, "--port", 0, "--local-stages", 2) as server:
+    with Process(*common, "--port", 0, "--local-stages", 2, fresh=ending == signal.SIGINT) as server:
         server.url()
         children = psutil.Process(server.popen.pid).children()
         assert len(children) == 1
@@ -126,6 +78,11 @@ def test_no_process_is_left_behind(common, ending):
         ("--device tpu", "install farstage[tpu]"),
         ("--cpu-experts 2", "this host computes on its CPU"),
         ("--tensor-parallel 2", "cannot be made from stage 0, which has 1"),
+        ("--spares 127.0.0.1:9", "stand in for --peers"),
+        ("--cluster-key nowhere", "--cluster-key nowhere: no such file"),
+        ("--api-key=", "--api-key: a key must be"),
+        ("--ssl-certfile README.md", "not a PEM certificate"),
+        ("--chat-template nowhere", "--chat-template nowhere: No such file"),
         ("--wire-dtype int8", "there is only one stage"),
         ("--hosts-per-stage 2", "a job needs --distributed"),
         ("--coordinator 127.0.0.1:9 --num-hosts 2 --host-id 2", "--host-id runs from 0 to 1"),

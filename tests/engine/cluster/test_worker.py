@@ -7,7 +7,8 @@ from engine.stage.host import Host
 from models.errors import ModelError
 from tests.helpers import PATIENCE, wait_for
 from transport.stage_pb2 import Open
-from transport.streams import PROTOCOL, LinkError, dial
+from transport.stream import LinkError
+from transport.streams import PROTOCOL, dial
 
 
 def test_a_loading_worker_welcomes_a_restarted_stage_0(checkpoint, cache_dir, monkeypatch):

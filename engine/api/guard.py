@@ -1,0 +1,34 @@
+"""Lets in only callers that have one of the API keys. The key is half of a request's tenant."""
+
+import hashlib
+import hmac
+from collections.abc import Sequence
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from engine.api.errors import error_response
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        self._app, self._digests = app, [_digest(key) for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["api_key"] = key = self._match(Headers(scope=scope)) if self._digests else ""
+        if key is not None or scope["path"] == "/health":
+            return await self._app(scope, receive, send)
+        refusal = HTTPException(401, "the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
+        await error_response(scope["path"], refusal)(scope, receive, send)
+
+    def _match(self, headers: Headers) -> str | None:
+        """Digests have one length, and every pair is compared, so the time taken says nothing of any key."""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = [_digest(token.strip() * (scheme.lower() == "bearer")), _digest(headers.get("x-api-key", ""))]
+        matches = [known for known in self._digests for each in offered if hmac.compare_digest(each, known)]
+        return matches[0].hex() if matches else None
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()

@@ -1,0 +1,36 @@
+"""Which workers make up the pipeline, and who may take the place of one that is lost."""
+
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+
+from engine.settings import Settings
+
+# Moving layers means loading them, so a worker first gets a while to return. Longer, where every survivor would reload.
+SPARE_SECONDS, SURVIVOR_SECONDS = 5.0, 30.0
+
+
+class Peers:
+    def __init__(self, addresses: Sequence[str], settings: Settings) -> None:
+        self.addresses, self._spares, self._pinned = list(addresses), list(settings.spares), bool(settings.split)
+        self._spare_seconds = min(SPARE_SECONDS, settings.stage_timeout / 4)
+        self._survivor_seconds = min(SURVIVOR_SECONDS, settings.stage_timeout / 2)
+
+    def spares(self, waited: float) -> list[str]:
+        """Those worth dialling, so long after a loss."""
+        return self._spares if waited >= self._spare_seconds else []
+
+    def lineups(self, present: Collection[str], waited: float) -> Iterator[list[str]]:
+        """Pipelines that could be made of the workers that answer, best first."""
+        gaps = sum(address not in present for address in self.addresses)
+        spares = [spare for spare in self._spares if spare in present]
+        choices: list[Sequence[str]] = [*itertools.combinations(spares, gaps)]
+        if len(spares) < gaps and waited >= self._survivor_seconds and not self._pinned:
+            choices.append(spares)
+        for chosen in map(iter, choices):
+            filled = (address if address in present else next(chosen, "") for address in self.addresses)
+            yield [address for address in filled if address]
+
+    def settle(self, lineup: Sequence[str]) -> None:
+        """A worker that has been replaced becomes a spare, should it return."""
+        self._spares = [address for address in (*self._spares, *self.addresses) if address not in lineup]
+        self.addresses = list(lineup)

@@ -1,0 +1,50 @@
+"""A worker as stage 0 sees it: its control stream, what it offers, and what its last pulse said."""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from engine.cluster import wire
+from transport import stage_pb2 as pb
+from transport.credentials import ClusterKey
+from transport.stream import LinkError
+from transport.streams import OPEN_SECONDS, dial
+
+
+class Remote:
+    def __init__(self, address: str, opening: pb.Open, patience: float, key: ClusterKey | None) -> None:
+        self.address, self.pulse = address, pb.Pulse()
+        # Pulses, and not gRPC's keep-alives, will say when this stream is dead.
+        self.control, welcome = dial(address, wire.with_purpose(opening, pb.Open.CONTROL), None, key, patience)
+        self.offer = wire.read_welcome(welcome)
+        try:
+            self.round_trip = min(self._ping(min(patience, OPEN_SECONDS)) for _ in range(2))
+        except LinkError:
+            self.control.close()
+            raise
+
+    def assign(self, frame: pb.Frame, wake: Callable[[], None]) -> None:
+        def hear(pulse: pb.Pulse) -> None:
+            self.pulse = pulse
+            if pulse.leaving:
+                wake()
+
+        self.control.send(frame)
+        self.control.on_pulse = hear
+        self.control.beat(frame.assign.timeout)
+
+    def _ping(self, patience: float) -> float:
+        start = time.monotonic()
+        self.control.send(pb.Frame(ping=pb.Nothing()))
+        self.control.receive(patience)
+        return time.monotonic() - start
+
+
+def connect(
+    addresses: Sequence[str], opening: pb.Open, patience: float, key: ClusterKey | None
+) -> tuple[dict[str, Remote], dict[str, LinkError]]:
+    """Dials them all at once. Returns those that answer, and why each of the others does not."""
+    with ThreadPoolExecutor(len(addresses) or 1) as threads:
+        attempts = {address: threads.submit(Remote, address, opening, patience, key) for address in addresses}
+    absent = {address: error for address, each in attempts.items() if isinstance(error := each.exception(), LinkError)}
+    return {address: each.result() for address, each in attempts.items() if address not in absent}, absent

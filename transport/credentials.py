@@ -1,0 +1,70 @@
+"""The cluster key: one certificate and its private key, which every host both presents and trusts."""
+
+import dataclasses
+import datetime
+import json
+import re
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+FORMAT = 1
+HEADING = "farstage cluster key, format"
+NAME = "farstage"  # In the certificate, in place of any host's own.
+_PEM, _DER = serialization.Encoding.PEM, serialization.Encoding.DER
+_PUBLIC = _DER, serialization.PublicFormat.SubjectPublicKeyInfo
+
+
+@dataclasses.dataclass(frozen=True)
+class ClusterKey:
+    certificate: bytes
+    private: bytes = dataclasses.field(repr=False)
+
+    @staticmethod
+    def generate() -> "ClusterKey":
+        private = ec.generate_private_key(ec.SECP256R1())
+        name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, NAME)])
+        # No host's clock, however wrong, should lock it out.
+        lifetime = datetime.datetime(1970, 1, 2), datetime.datetime(9999, 12, 31)
+        builder = x509.CertificateBuilder(name, name, private.public_key(), x509.random_serial_number(), *lifetime)
+        builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName(NAME)]), critical=False)
+        return ClusterKey(
+            builder.sign(private, hashes.SHA256()).public_bytes(_PEM),
+            private.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()),
+        )
+
+    @staticmethod
+    def read(path: Path) -> "ClusterKey":
+        """Raises ValueError with the cause in a few words."""
+        try:
+            data = path.expanduser().read_bytes()
+        except OSError as error:
+            raise ValueError(str(error.strerror).lower()) from None
+        text = data.decode(json.detect_encoding(data), errors="replace")
+        if not (heading := re.search(rf"{HEADING} (\d+)", text)):
+            raise ValueError("it is not a cluster key; make one with `python -m engine.keygen`")
+        if int(heading[1]) != FORMAT:
+            raise ValueError(f"it has format {heading[1]}, which is from a later release")
+        key = ClusterKey(_block(text, "CERTIFICATE"), _block(text, "PRIVATE KEY"))
+        try:
+            certificate = x509.load_pem_x509_certificate(key.certificate)
+            certificate.verify_directly_issued_by(certificate)
+            pair = certificate, serialization.load_pem_private_key(key.private, None)
+            (_,) = {each.public_key().public_bytes(*_PUBLIC) for each in pair}
+        except (ValueError, TypeError, UnsupportedAlgorithm, InvalidSignature):
+            raise ValueError("it is damaged; copy it again") from None
+        return key
+
+    @property
+    def text(self) -> str:
+        return f"{HEADING} {FORMAT}\n{self.certificate.decode()}{self.private.decode()}"
+
+
+def _block(text: str, kind: str) -> bytes:
+    """However a paste has indented it or ended its lines."""
+    first, last = f"-----BEGIN {kind}-----", f"-----END {kind}-----"
+    lines = text.partition(first)[2].partition(last)[0].split()
+    return "\n".join([first, *lines, last, ""]).encode()

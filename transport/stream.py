@@ -1,0 +1,131 @@
+"""One end of a stream of frames, and the pulses by which it knows that the other end is there."""
+
+import collections
+import queue
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import grpc
+
+from transport.stage_pb2 import Failure, Frame, Pulse
+
+PULSE_SECONDS = 1.0
+LEAST_PATIENCE = 3.0
+
+
+class LinkError(Exception):
+    """A stream could not be opened, or has ended. It had then been `silent` for so many seconds."""
+
+    def __init__(self, reason: str, permanent: bool = False, silent: float = 0.0) -> None:
+        super().__init__(reason)
+        self.permanent, self.silent = permanent, silent
+
+
+class Stream:
+    """Any thread may send or close; one thread receives."""
+
+    def __init__(self) -> None:
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._closed, self._listening, self._gave_up = threading.Event(), False, False
+        self._trips: collections.deque[float] = collections.deque(maxlen=8)
+        self.incoming: Iterator[Frame] = iter(())
+        self.hang_up: Callable[[], object] = lambda: None  # Lets what is queued leave first, if it can.
+        self.abort: Callable[[], object] = lambda: None
+        self.on_pulse: Callable[[Pulse], object] = lambda _: None
+        self.patience: float | None = None  # With silence, once it beats.
+        self.silent, self.sent_bytes = 0.0, 0
+
+    @property
+    def closed(self) -> bool:
+        return self._closed.is_set()
+
+    @property
+    def round_trip(self) -> float:
+        """The least of the last few, since a pulse may wait behind a window."""
+        return min(self._trips.copy(), default=0.0)
+
+    def outgoing(self) -> Iterator[bytes]:
+        while (data := self._outbox.get()) is not None:
+            yield data
+
+    def send(self, frame: Frame) -> None:
+        self._outbox.put(data := frame.SerializeToString())
+        self.sent_bytes += len(data)
+
+    def receive(self, timeout: float | None = None) -> Frame:
+        """The next frame but a pulse. The stream's end and the other side's `Failure` are both a `LinkError`."""
+        timer = None if timeout is None else threading.Timer(timeout, self.close)
+        try:
+            if timer:
+                timer.daemon = True
+                timer.start()
+            self.silent, self._listening = 0.0, True
+            while (frame := next(self.incoming)).HasField("pulse"):
+                self._hear(frame.pulse)
+        except (StopIteration, grpc.RpcError) as error:
+            if self._gave_up:
+                raise LinkError(f"nothing heard for {self.silent:g} s", silent=self.silent) from None
+            raise LinkError("no answer" if timer and timer.finished.is_set() else _explain(error)) from None
+        finally:
+            self.silent, self._listening = 0.0, False
+            if timer:
+                timer.cancel()
+        if frame.HasField("failure"):
+            raise LinkError(frame.failure.reason, frame.failure.permanent)
+        return frame
+
+    def beat(self, patience: float | None, report: Callable[[], Pulse] = Pulse) -> None:
+        """Starts sending pulses. Each end sends its own, so windows that queue one way cannot pass for silence."""
+        self.patience = patience
+        threading.Thread(target=self._beat, args=(report,), daemon=True).start()
+
+    def fail(self, error: LinkError) -> None:
+        """Tells the other side why the stream ends."""
+        self.send(Frame(failure=Failure(reason=str(error), permanent=error.permanent)))
+        self.close()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._outbox.put(None)
+        self.hang_up()
+
+    def _beat(self, report: Callable[[], Pulse]) -> None:
+        while not self._closed.wait(PULSE_SECONDS):
+            # Counted in beats, and only while someone listens: our own pauses are not the other side's.
+            self.silent += PULSE_SECONDS * self._listening
+            if self.patience and self.silent >= max(self.patience, LEAST_PATIENCE):
+                self._gave_up = True
+                self.close()
+                self.abort()
+            else:
+                pulse = report()
+                pulse.sent = time.monotonic()
+                self.send(Frame(pulse=pulse))
+
+    def _hear(self, pulse: Pulse) -> None:
+        self.silent = 0.0
+        if pulse.echo:
+            self._trips.append(time.monotonic() - pulse.sent)
+        else:
+            self.send(Frame(pulse=Pulse(sent=pulse.sent, echo=True)))
+            self.on_pulse(pulse)
+
+
+def _explain(error: Exception) -> str:
+    """gRPC's account of a failure is a paragraph, with the cause somewhere in it."""
+    if not isinstance(error, grpc.Call):
+        return "the connection closed"
+    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+        return "that port is not a Farstage worker"
+    details = error.details() or ""
+    if re.search(r"resolv|DNS|lookup", details):
+        return "its name does not resolve"
+    if cause := re.search(r"connection refused|no route to host|network is unreachable|timed out", details, re.I):
+        return cause[0].lower()
+    if re.search(r"tls|ssl|handshake|certificate", details, re.I):
+        return "it does not have our cluster key; give every host the same --cluster-key"
+    if "failed to connect" in details:
+        return "no worker answers on that port, or it wants a --cluster-key"
+    return "the connection closed"
