@@ -25,10 +25,10 @@ class Measurement:
 
 class Client:
     def __init__(self, url: str) -> None:
-        self._url = url.rstrip("/").removesuffix("/v1")
+        self.url = url.rstrip("/").removesuffix("/v1")
         try:
-            self._http = httpx.Client(timeout=600, trust_env=not is_loopback(httpx.URL(url).host))  # No proxy to here.
-            self.model: str = self._http.get(f"{self._url}/v1/models").raise_for_status().json()["data"][0]["id"]
+            self.http = httpx.Client(timeout=600, trust_env=not is_loopback(httpx.URL(url).host))  # No proxy to here.
+            self.model: str = self.http.get(f"{self.url}/v1/models").raise_for_status().json()["data"][0]["id"]
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError) as error:
             raise SettingsError(f"{url} does not answer as an OpenAI server: {error}".splitlines()[0]) from None
 
@@ -39,15 +39,15 @@ class Client:
         totals: dict[str, Any] = {}
         start, times, text = time.perf_counter(), [], ""
         try:
-            with self._http.stream("POST", f"{self._url}/v1/chat/completions", json=body) as response:
+            with self.http.stream("POST", f"{self.url}/v1/chat/completions", json=body) as response:
                 if response.is_error:
-                    raise SettingsError(f"{self._url} answered {response.status_code}: {response.read().decode()}")
+                    raise SettingsError(f"{self.url} answered {response.status_code}: {response.read().decode()}")
                 for line in response.iter_lines():
                     if not line.startswith("data:") or line.endswith("[DONE]"):
                         continue
                     chunk = json.loads(line.removeprefix("data:"))
                     if "error" in chunk:
-                        raise SettingsError(f"{self._url} failed: {chunk['error']}")
+                        raise SettingsError(f"{self.url} failed: {chunk['error']}")
                     totals |= {name: chunk[name] for name in ("usage", "timings") if chunk.get(name)}
                     for choice in chunk.get("choices") or ():
                         delta = choice.get("delta") or {}
@@ -56,18 +56,18 @@ class Client:
                             times.append(time.perf_counter())
                             text += added
         except httpx.HTTPError as error:
-            raise SettingsError(f"{self._url}: {error}") from None
+            raise SettingsError(f"{self.url}: {error}") from None
         except json.JSONDecodeError:
-            raise SettingsError(f"{self._url} streams an event that is not JSON") from None
+            raise SettingsError(f"{self.url} streams an event that is not JSON") from None
         if "usage" not in totals or not times:
-            raise SettingsError(f"{self._url} streams no usage, so its tokens cannot be counted")
+            raise SettingsError(f"{self.url} streams no usage, so its tokens cannot be counted")
         tokens = totals["usage"]["completion_tokens"]
         return Measurement(messages, text, tokens, times[0] - start, times[-1] - times[0], totals.get("timings", {}))
 
     def counters(self) -> dict[str, float]:
         """A Farstage server's, so far."""
-        lines = self._http.get(f"{self._url}/metrics").text.splitlines()
+        lines = self.http.get(f"{self.url}/metrics").text.splitlines()
         return {name: float(value) for name, _, value in (line.rpartition(" ") for line in lines) if "#" not in name}
 
     def close(self) -> None:
-        self._http.close()
+        self.http.close()

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from bench import synthetic
+from bench import random_gguf, synthetic
 from engine import flags
 from engine.errors import SettingsError
 from engine.settings import HostSettings
@@ -21,7 +21,6 @@ from engine.stage.assignment import Assignment
 from engine.stage.host import Host
 from models.checkpoint.assumed import Assumed
 from models.checkpoint.checkpoint import Checkpoint
-from models.checkpoint.gguf.names import IN_MINIMAX, SETTINGS
 from models.checkpoint.holding import Holding
 from models.checkpoint.loader import survey, tensors_of
 from models.checkpoint.packing import write_package
@@ -88,10 +87,13 @@ def _write(root: Path, form: str, experts: int | None) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         if form == "package":
             write_package(Checkpoint(str(_write(root, "Q4_K", experts)), root), folder, "none", lambda *_: None)
+        elif form == "Q4_K":
+            random_gguf.write(folder / "synthetic.gguf", fields)
         else:
             config = synthetic.config_of(MODEL, experts, num_hidden_layers=LAYERS[form])
-            shapes = tensors_of(lambda weights: Trunk(weights, config, range(LAYERS[form])), Assumed(BF16))
-            (_write_fp8 if form == "FP8" else _write_gguf)(folder, fields, shapes)
+            _write_fp8(
+                folder, fields, tensors_of(lambda weights: Trunk(weights, config, range(LAYERS[form])), Assumed(BF16))
+            )
         done.touch()
     return folder
 
@@ -123,44 +125,6 @@ def _write_fp8(folder: Path, fields: dict[str, Any], shapes: dict[str, tuple[int
         file.write(len(text).to_bytes(8, "little") + text)
         for start in range(0, end, len(block)):
             file.write(block[: end - start].data)
-
-
-def _write_gguf(folder: Path, fields: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> None:
-    import gguf
-
-    writer, experts = gguf.GGUFWriter(folder / "synthetic.gguf", "minimax-m2"), fields["num_local_experts"]
-    fields = fields | {"n_routed_experts": experts, "moe_intermediate_size": fields["intermediate_size"]}
-    for key, name in (SETTINGS | {"block_count": "num_hidden_layers"}).items():
-        if name in fields:
-            (writer.add_float32 if isinstance(fields[name], float) else writer.add_uint32)(
-                f"minimax-m2.{key}", fields[name]
-            )
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("minimax-m2")
-    writer.add_token_list(["a"])
-    names = {
-        "model.embed_tokens.weight": "token_embd.weight",
-        "model.norm.weight": "output_norm.weight",
-        "lm_head.weight": "output.weight",
-    }
-    for n in range(fields["num_hidden_layers"]):
-        names |= {
-            f"model.layers.{n}.{ours.format(0)}.weight": f"blk.{n}.{theirs}.weight"
-            for theirs, ours in IN_MINIMAX.items()
-        }
-        names[f"model.layers.{n}.block_sparse_moe.e_score_correction_bias"] = f"blk.{n}.exp_probs_b.bias"
-    sizes = []
-    for name in filter(names.__contains__, shapes):
-        shape = (experts, *shapes[name]) if "_exps" in names[name] else shapes[name]
-        kind = gguf.GGMLQuantizationType["F32" if len(shape) == 1 or "gate_inp" in names[name] else "Q4_K"]
-        block, size = gguf.GGML_QUANT_SIZES[kind]
-        sizes.append(math.prod(shape) // block * size)
-        writer.add_tensor_info(names[name], shape, np.dtype(np.float32), sizes[-1], kind)
-    for write in writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_ti_data_to_file:
-        write()
-    for size in sizes:
-        writer.write_tensor_data(_small_bytes(size))
-    writer.close()
 
 
 if __name__ == "__main__":

@@ -80,7 +80,7 @@ def read_tools(tools: Sequence[Mapping[str, Any]]) -> dict[str, Tool]:
         function, field = tool.get("function"), f"tools.{index}.function"
         if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
             raise RequestError(field, "it needs a name")
-        if not 0 < len(name) <= 256 or any(letter.isspace() or letter in '<>"{}' for letter in name):
+        if not 0 < len(name) <= 256 or not name.isprintable() or set(name) & set(' <>"{}'):
             raise RequestError(f"{field}.name", "must be 1 to 256 characters, with no space, quote or bracket")
         if not isinstance(parameters := function.get("parameters") or {}, Mapping):
             raise RequestError(f"{field}.parameters", "must be a JSON schema")

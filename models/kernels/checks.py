@@ -39,7 +39,7 @@ def native_library(cache_dir: Path) -> Library | None:
             cases = {"attention": attention_case(KvShape(2, 32), "float32"), "row": _row_case}
             cases |= {f"matmul {name}": matmul_case(FORMATS[name]) for name in ("BF16", "Q4_K")}
             with jax.default_device(jax.local_devices(backend="cpu")[0]):
-                if faults := _faults(cases, Backend(library=library)):
+                if faults := _faults(cases, Backend(dtype="bfloat16", library=library)):
                     raise BuildError("; ".join(f"the CPU's {name} kernel {fault}" for name, fault in faults.items()))
             passed.touch()
     except (BuildError, OSError) as error:

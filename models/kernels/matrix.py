@@ -36,6 +36,7 @@ class Matrix:
     layout: Layout = dataclasses.field(metadata=STATIC)
     members: int = dataclasses.field(metadata=STATIC)  # Matrices for each layer.
     layer: Int[Array, ""] | None = None
+    rounds: bool = dataclasses.field(default=False, metadata=STATIC)  # The CPU kernels may round its inputs to int8.
 
     @staticmethod
     def abstract(
@@ -51,7 +52,8 @@ class Matrix:
                 n += -n % 8  # Otherwise the TPU stores the plane in another order, and copies it for the kernel.
             shape = (outputs, n) if table else (-(-outputs // panel), n, panel) if panel else (n, outputs)
             planes[name] = jax.ShapeDtypeStruct((stack, *shape), backend.storage("bfloat16") if form == BF16 else dtype)
-        return Matrix(planes, form, inputs, outputs, layout, members)
+        rounds = layout == "panels" and form.kind == "integer" and backend.dtype != "float32"
+        return Matrix(planes, form, inputs, outputs, layout, members, rounds=rounds)
 
     @property
     def first(self) -> Int[Array, ""]:
@@ -67,7 +69,7 @@ class Matrix:
         """`Description` in the C++."""
         form = self.format
         fields = get_args(Kind).index(form.kind), form.bits, form.zero, form.block, form.group, form.minimums
-        return np.array([*fields, self.inputs, self.outputs], np.int64)
+        return np.array([*fields, self.inputs, self.outputs, self.rounds], np.int64)
 
     def member(self, index: Int[Array, ""] | int) -> Float[Array, "inputs outputs"]:
         """One of the layer's matrices, for XLA to fuse into whatever reads it."""

@@ -63,6 +63,23 @@ void check_codes(Kind kind) {
   }
 }
 
+// Inputs that are whole numbers, with 127 among them, lose nothing by rounding.
+void check_rounded(int bits) {
+  const int inputs = 32;
+  std::vector<float> x = drawn(inputs), exact(kPanel), rounded(kPanel);
+  for (float& value : x) value = std::round(value * 127);
+  x[0] = 127;
+  std::vector<uint32_t> codes(inputs / 4 * kPanel);
+  std::generate(codes.begin(), codes.end(), std::ref(generator));
+  const std::vector<Half> scales(kPanel, Half(0x3800));
+  for (int rounds : {0, 1}) {
+    const void *planes[] = {codes.data(), codes.data(), scales.data()}, **next = planes + (bits % 4 == 0);
+    const Matrix matrix({kInteger, bits, 1 << (bits - 1), 32, 0, 0, inputs, kPanel, rounds}, [&] { return *next++; });
+    matmul(x.data(), matrix, 0, 1, (rounds ? rounded : exact).data());
+  }
+  for (int n = 0; n < kPanel; ++n) expect("rounded", rounded[n], exact[n]);
+}
+
 template <class T>
 void check_attention() {
   const int count = 40, size = 22, width = 3 * size;
@@ -101,6 +118,7 @@ int main() {
   Threads::shared().resize(3);
   check_matmul<float>(), check_matmul<Bfloat16>(), check_attention<float>(), check_attention<Bfloat16>(), check_rowwise();
   check_codes(kInteger), check_codes(kTable);
+  check_rounded(4), check_rounded(5), check_rounded(8);
   if (!faults) std::printf("width %d: all agree\n", kWidth);
   return faults > 0;
 }

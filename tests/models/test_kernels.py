@@ -42,10 +42,10 @@ def normal(*shape):
     return RANDOM.normal(size=shape).astype(np.float32)
 
 
-def held(form, members, library):
+def held(form, members, library, dtype="float32"):
     """From each member's planes."""
     outputs, inputs = len(members[0]["codes"]), members[0]["codes"].shape[1] * form.planes()["codes"][0]
-    abstract = Matrix.abstract(form, len(members), len(members), inputs, outputs, Backend(library=library))
+    abstract = Matrix.abstract(form, len(members), len(members), inputs, outputs, Backend(dtype=dtype, library=library))
     planes = {name: np.zeros(plane.shape, plane.dtype) for name, plane in abstract.planes.items()}
     for index, member in enumerate(members):
         for name, plane in member.items():
@@ -75,6 +75,30 @@ def test_a_row_is_multiplied_by_the_exact_weights_in_any_window(library, name):
         np.testing.assert_array_equal(y, results[-1][: len(y)])
     if name in ("BF16", "Q5_K"):
         np.testing.assert_array_equal(matrix.lookup(np.arange(41)), values)
+
+
+@pytest.mark.parametrize("name", [name for name, form in FORMATS.items() if form.kind == "integer"])
+def test_rounded_inputs_are_multiplied_exactly_and_alike_in_any_window(library, name):
+    form, x = FORMATS[name], RANDOM.integers(-127, 128, (23, 1, 16, 32)).astype(np.float32)
+    members = [checks.random_planes(form, 41, 512, RANDOM) for _ in range(2)]
+    for plane in members[0].keys() & {"codes", "high"}:
+        members[0][plane][0] = 2**32 - 1  # With these, the largest sums that there can be.
+    x[..., 0], x[0], x[1], x[2, :, 3] = 127, 127, -127, 0
+    x = (x * 2.0 ** RANDOM.integers(-3, 3, (23, 1, 16, 1))).astype(np.float32).reshape(23, 1, 512)
+    matrix, chosen = held(form, members, library, "bfloat16"), (np.arange(23, dtype=np.int32) // 2 % 3 - 1)[::-1, None]
+    values = np.stack([*(Tensor(form, 512, planes).values() for planes in members), np.zeros((41, 512))])
+
+    def product(x):
+        y = np.empty((len(x), 1, 41), np.float32)
+        library.grouped_matmul(matrix.description, matrix.ordered_planes, x, chosen[: len(x)].copy(), y)
+        return y
+
+    right = x @ values[chosen[:, 0]].swapaxes(1, 2)
+    np.testing.assert_allclose(product(x), right, atol=1e-4 * np.abs(right).max())
+    for rows in 1, 4:
+        np.testing.assert_array_equal(product(x[:rows]), product(x)[:rows])
+    x[0, 0, 9] = np.nan
+    assert np.isnan(product(x)).all(axis=(1, 2)).tolist() == [True] + [False] * 22
 
 
 def test_stacks_and_experts(library):
@@ -124,7 +148,18 @@ def test_attention_over_pages_and_branches(library, shape, dtype, skip_first):
 def test_neon_under_emulation(tmp_path):
     program, source = tmp_path / "check", Path(__file__).with_name("kernel_check.cc")
     subprocess.run(
-        ["aarch64-linux-gnu-g++", *build.FLAGS, "-static", f"-I{build.SOURCES}", source, "-o", program], check=True
+        [
+            "aarch64-linux-gnu-g++",
+            *build.FLAGS,
+            "-O1",
+            "-march=armv8.2-a+dotprod",
+            "-static",
+            f"-I{build.SOURCES}",
+            source,
+            "-o",
+            program,
+        ],
+        check=True,
     )
     done = subprocess.run(["qemu-aarch64", program], capture_output=True, text=True)
     assert (done.stdout, done.returncode) == ("width 4: all agree\n", 0)

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <vector>
 
+#include "integers.h"
 #include "threads.h"
 #include "weights.h"
 
@@ -91,6 +92,29 @@ inline void multiply_panel(const Matrix& m, int64_t panel, const Job& job) {
   });
 }
 
+inline void multiply_rounded(const Matrix& m, int64_t panel, const Block* x, const Job& job) {
+  thread_local std::vector<Vec> sums;
+  sums.assign(2 * job.rows, Vec{});
+  if (m.bits == 8) multiply_blocks<8, 1>(m, panel, x, job.rows, sums.data());
+  else if (m.bits == 6) multiply_blocks<6, 2>(m, panel, x, job.rows, sums.data());  // Its groups are half a block.
+  else if (m.bits == 5) multiply_blocks<5, 1>(m, panel, x, job.rows, sums.data());
+  else multiply_blocks<4, 1>(m, panel, x, job.rows, sums.data());
+  for (int64_t row = 0; row < job.rows; ++row) job.finish<1>(row, {{sums[2 * row], sums[2 * row + 1]}});
+}
+
+// The inputs of each run of picks, as `multiply_blocks` reads them.
+inline const Block* round_inputs(const std::vector<const float*>& in, const std::vector<int64_t>& starts, int64_t blocks) {
+  thread_local std::vector<Block> buffer;
+  buffer.resize(std::max(buffer.size(), in.size() * blocks));
+  parallel_rows(in.size() - starts[0], blocks * kBlockInputs, [&, rounded = buffer.data()](int64_t index) {
+    const int64_t pick = starts[0] + index, *end = &*std::upper_bound(starts.begin(), starts.end(), pick);
+    const int64_t start = end[-1], rows = *end - start;
+    for (int64_t block = 0; block < blocks; ++block)
+      round_block(in[pick] + block * kBlockInputs, rounded[start * blocks + block * rows + pick - start]);
+  });
+  return buffer.data();
+}
+
 // y[pick] = x[pick / sharing] times member `first + members[pick]` of the stack, or zeros for a negative
 // member. Each chosen member is read once.
 inline void grouped_matmul(const float* x, const Matrix& m, int64_t first, const int32_t* members, int64_t picks,
@@ -108,10 +132,14 @@ inline void grouped_matmul(const float* x, const Matrix& m, int64_t first, const
   }
   const int64_t groups = starts.size(), panels = m.panels();
   starts.push_back(picks);
+  const int64_t blocks = m.inputs / kBlockInputs;
+  const Block* rounded = kRounds && m.rounds ? round_inputs(in, starts, blocks) : nullptr;
   parallel(groups * panels, [&](int64_t task) {
     const int64_t start = starts[task / panels], rows = starts[task / panels + 1] - start, panel = task % panels;
     const Job job{&in[start], &out[start], rows, m.inputs, panel * kPanel, m.outputs};
-    multiply_panel(m, (first + members[order[start]]) * panels + panel, job);
+    const int64_t in_stack = (first + members[order[start]]) * panels + panel;
+    if (rounded) multiply_rounded(m, in_stack, rounded + start * blocks, job);
+    else multiply_panel(m, in_stack, job);
   });
 }
 

@@ -15,6 +15,7 @@ enum Kind : int64_t { kFloat32, kBfloat16, kFloat16, kFp8, kInteger, kTable };
 
 struct Description {
   int64_t kind, bits, zero, block, group, has_minimums, inputs, outputs;
+  int64_t rounds;  // Whether its inputs may be rounded to eight bits.
 };
 
 // A stack of matrices. Its panels are numbered through the whole stack.
@@ -68,37 +69,63 @@ INLINE Vec value_of(Words low, Words high) {
   else return __builtin_convertvector((Ints)((low & 15) | (high << 4 & ((1 << Bits) - 16))), Vec);
 }
 
+// Asks for the memory some way past these `Count` words.
+template <int Count>
+INLINE void prefetch(const uint32_t* words, int64_t ahead = kPrefetchBytes) {
+  UNROLL for (int line = 0; line < 4 * Count; line += 64)
+    __builtin_prefetch(reinterpret_cast<const char*>(words) + ahead + line, 0, 2);
+}
+
+// Reads a panel's scales and minimums, a group of inputs at a time. A weight is its code times `scale`, plus `shift`.
+template <class Scale>
+class Factors {
+ public:
+  INLINE Factors(const Matrix& m, int64_t panel, float zero)
+      : scales_(m.at<Scale>(m.scales, panel, m.block)), minimums_(m.at<Half>(m.minimums, panel, m.block)),
+        subscales_(m.at<int8_t>(m.subscales, panel, m.group)), subminimums_(m.at<int8_t>(m.subminimums, panel, m.group)),
+        groups_(m.group ? m.block / m.group : 1), zero_(zero) {}
+
+  INLINE void next(Vec* scale, Vec* shift) {
+    if (left_-- == 0) {
+      left_ = groups_ - 1;
+      take(scales_, block_scale_), take(minimums_, block_minimum_);
+    }
+    Vec fine[2] = {splat(1), splat(1)}, fine_minimum[2] = {splat(1), splat(1)};
+    take(subscales_, fine), take(subminimums_, fine_minimum);
+    UNROLL for (int n = 0; n < 2; ++n) {
+      scale[n] = block_scale_[n] * fine[n];
+      shift[n] = fma(scale[n], splat(-zero_), -(block_minimum_[n] * fine_minimum[n]));
+    }
+  }
+
+ private:
+  template <class T>
+  static INLINE void take(const T*& plane, Vec* to) {
+    if (!plane) return;
+    __builtin_prefetch(plane + 16 * kPanel, 0, 2);
+    load_panel(plane, to), plane += kPanel;
+  }
+
+  const Scale* scales_;
+  const Half* minimums_;
+  const int8_t *subscales_, *subminimums_;
+  int64_t groups_, left_ = 0;
+  float zero_;
+  Vec block_scale_[2] = {}, block_minimum_[2] = {};
+};
+
 // Calls use(input, two vectors of weights) for each input of a quantised panel, in order.
 template <Kind K, int Bits, class Use>
 INLINE void decode(const Matrix& m, int64_t panel, Use use) {
-  using Scale = std::conditional_t<K == kFp8, float, Half>;
   constexpr int kLow = Bits == 8 ? 8 : 4, kHigh = Bits - kLow, kStep = 16;  // No group is shorter than a step.
   const uint32_t* codes = m.at<uint32_t>(m.codes, panel, 32 / kLow);
   const uint32_t* high = m.at<uint32_t>(m.high, panel, 32 / std::max(kHigh, 1));
-  const Scale* scales = m.at<Scale>(m.scales, panel, m.block);
-  const Half* minimums = m.at<Half>(m.minimums, panel, m.block);
-  const int8_t* subscales = m.at<int8_t>(m.subscales, panel, m.group);
-  const int8_t* subminimums = m.at<int8_t>(m.subminimums, panel, m.group);
-  const int64_t inputs = m.inputs, block = m.block, group = m.group ? m.group : m.block;
-  const float zero = m.zero;
-  Vec block_scale[2] = {}, block_minimum[2] = {}, scale[2] = {}, shift[2] = {};
-  for (int64_t k = 0, block_end = 0, group_end = 0; k < inputs; k += kStep, codes += kStep * kLow / 32 * kPanel) {
-    if (k == block_end) {
-      load_panel(scales, block_scale), scales += kPanel, block_end += block;
-      if (minimums) load_panel(minimums, block_minimum), minimums += kPanel;
-    }
-    if (k == group_end) {
-      Vec fine[2] = {splat(1), splat(1)}, fine_minimum[2] = {splat(1), splat(1)};
-      if (subscales) load_panel(subscales, fine), subscales += kPanel;
-      if (subminimums) load_panel(subminimums, fine_minimum), subminimums += kPanel;
-      UNROLL for (int n = 0; n < 2; ++n) {
-        scale[n] = block_scale[n] * fine[n];
-        shift[n] = -(scale[n] * zero + block_minimum[n] * fine_minimum[n]);
-      }
-      group_end += group;
-    }
-    UNROLL for (int line = 0; line < kStep * kLow / 8 * kPanel; line += 64)
-      __builtin_prefetch(reinterpret_cast<const char*>(codes) + kPrefetchBytes + line, 0, 2);
+  const int64_t inputs = m.inputs, group = m.group ? m.group : m.block;
+  Factors<std::conditional_t<K == kFp8, float, Half>> factors(m, panel, m.zero);
+  Vec scale[2] = {}, shift[2] = {};
+  for (int64_t k = 0, group_end = 0; k < inputs; k += kStep, codes += kStep * kLow / 32 * kPanel) {
+    if (k == group_end) factors.next(scale, shift), group_end += group;
+    prefetch<kStep * kLow / 32 * kPanel>(codes);
     Words top[2] = {};
     if constexpr (kHigh > 0) {
       UNROLL for (int n = 0; n < 2; ++n)

@@ -151,5 +151,5 @@ def test_no_malformed_request_is_a_500_or_hangs(server):
         if isinstance(body := spoiled(sound, choose), dict):
             body |= {"max_tokens": 2, "max_output_tokens": 2, "stream": choose.random() < 0.5}
         statuses.append(server.http.post(route, content=json.dumps(body)).status_code)
-        assert statuses[-1] in (200, 400), (route, body, server.says("^\\w+Error.*")[0])
+        assert statuses[-1] in (200, 400), (route, body)
     assert 100 < statuses.count(200) < 600
