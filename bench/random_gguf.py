@@ -49,6 +49,7 @@ def write(path: Path, fields: dict[str, Any]) -> None:
             f"model.layers.{n}.{ours.format(0)}.weight": f"blk.{n}.{its}.weight" for its, ours in IN_MINIMAX.items()
         }
         names[f"model.layers.{n}.block_sparse_moe.e_score_correction_bias"] = f"blk.{n}.exp_probs_b.bias"
+        names[f"model.layers.{n}.post_attention_layernorm.weight"] = f"blk.{n}.ffn_norm.weight"
     finer = {
         "output.weight",
         *(f"blk.{n}.{own}.weight" for n in range(0, layers, 2) for own in ("attn_v", "ffn_down_exps")),

@@ -1,110 +1,108 @@
-"""The rows of a benchmark: as a table, and as `driver-result.json`."""
+"""A result as people read it: a table in the terminal and in Markdown, and its comparison with another."""
 
-import dataclasses
-import importlib.metadata
 import json
-import platform
+import logging
+import re
 import statistics
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from bench.client import Measurement
-from engine.stage.cores import usable_cores
+from bench.results import Json, Place
+from engine.errors import SettingsError
 
-FORMAT = 1
+log = logging.getLogger(__name__)
 
-
-@dataclasses.dataclass
-class Row:
-    workload: str
-    rtt_ms: float | None  # None for a server that we did not start.
-    strategy: str
-    repeats: list[list[Measurement]] = dataclasses.field(default_factory=list)  # One measurement for each prompt.
-
-    def speeds(self) -> list[float]:
-        """Tokens per second in each repeat. A reply's first token belongs to its prefill."""
-        totals = [(sum(m.tokens - 1 for m in run), sum(m.decode_seconds for m in run)) for run in self.repeats]
-        return [tokens / seconds if seconds else 0.0 for tokens, seconds in totals]
-
-    def total(self, timing: str) -> int:
-        return sum(measurement.timings.get(timing, 0) for run in self.repeats for measurement in run)
-
-    def texts(self) -> list[list[str]]:
-        return [[measurement.text for measurement in run] for run in self.repeats]
+Cells = list[dict[str, str]]  # Each row's, by heading.
+PLACES = {"model": "model", "split": "split", "concurrency": "requests", "window": "window"}  # Shown if they vary.
 
 
-def summarise(rows: list[Row]) -> list[dict[str, Any]]:
-    plain_rows = {(row.workload, row.rtt_ms): row for row in rows if row.strategy == "off"}
-    summaries = []
-    for row in rows:
-        every = [measurement for run in row.repeats for measurement in run]
-        plain, trips, drafts = (
-            plain_rows.get((row.workload, row.rtt_ms)),
-            row.total("round_trips"),
-            row.total("draft_n"),
-        )
-        # Neighbouring runs share the machine's noise, so the ratio is taken within each repeat.
-        ratios = [ours / its for ours, its in zip(row.speeds(), plain.speeds(), strict=True) if its] if plain else []
-        summaries.append(
-            {
-                "workload": row.workload,
-                "rtt_ms": row.rtt_ms,
-                "strategy": row.strategy,
-                "tokens_per_second": statistics.median(row.speeds()),
-                "tokens_per_second_by_repeat": row.speeds(),
-                "against_plain": statistics.median(ratios) if ratios else None,
-                "same_text_as_plain": row.texts() == plain.texts() if plain else None,
-                "tokens_per_trip": sum(m.tokens - 1 for m in every) / trips if trips else None,
-                "acceptance": row.total("draft_n_accepted") / drafts if drafts else None,
-                "first_token_ms": 1000 * statistics.median(m.first_token_seconds for m in every),
-                "tokens": sum(m.tokens for m in every),
-            }
-        )
-    return summaries
+def publish(folder: Path, result: Json) -> None:
+    from bench.plot import plot
+
+    (folder / "driver-result.json").write_text(json.dumps(result, indent=2) + "\n", encoding="utf-8")
+    show(cells := _cells(result["rows"]))
+    (folder / "results.md").write_text(markdown(cells), encoding="utf-8")
+    plot(result["rows"], folder / "speed.svg")
+    if any(row["same_text_as_plain"] is False for row in result["rows"]):
+        log.warning("warning: a strategy changed the text; `python -m bench.check` shows where, and by what margin")
+    log.info("wrote driver-result.json, results.md and speed.svg in %s", folder)
 
 
-def table(summaries: list[dict[str, Any]]) -> Table:
-    forms = {
-        "workload": ("workload", "{}"),
-        "rtt_ms": ("RTT ms", "{:g}"),
-        "strategy": ("strategy", "{}"),
-        "tokens_per_second": ("tok/s", "{:.1f}"),
-        "range": ("range", "{0[0]:.1f}-{0[1]:.1f}"),
-        "against_plain": ("vs off", "{:.2f}x"),
-        "tokens_per_trip": ("tok/trip", "{:.2f}"),
-        "acceptance": ("accepted", "{:.0%}"),
-        "first_token_ms": ("TTFT ms", "{:.0f}"),
-        "same_text_as_plain": ("same text", "{}"),
+def show(cells: Cells) -> None:
+    table = Table(*cells[0], box=None, pad_edge=False)
+    for row in cells:
+        table.add_row(*(Text(re.sub("[\x00-\x1f\x7f-\x9f]", " ", cell)) for cell in row.values()))
+    Console(width=None if sys.stdout.isatty() else 240).print(table)
+
+
+def markdown(cells: Cells) -> str:
+    def line(texts: Any) -> str:
+        return "| " + " | ".join(re.sub(r"[\\|<*_`\[&]", r"\\\g<0>", " ".join(text.split())) for text in texts) + " |\n"
+
+    return line(cells[0]) + "|---" * len(cells[0]) + "|\n" + "".join(line(row.values()) for row in cells)
+
+
+def comparison(before: Json, after: Json) -> Cells:
+    def key(row: Json) -> tuple[Any, ...]:  # A planned split may come out differently each time.
+        stages = (row["split"] or "").count("+")
+        return stages, *(row[name] for name in Place._fields if name not in ("split", "server"))
+
+    exact = {(key(row), row["split"]): row for row in before["rows"]}
+    near = {key(row): row for row in before["rows"]}
+    pairs = [(old, row) for row in after["rows"] if (old := exact.get((key(row), row["split"])) or near.get(key(row)))]
+    if not pairs:
+        raise SettingsError("the two results have no row in common")
+    if lone := len(before["rows"]) + len(after["rows"]) - 2 * len(pairs):
+        log.info("%d rows are in only one of them", lone)
+    if before.get("machine") != after.get("machine"):
+        log.warning("warning: they are from different machines")
+    cells = _places([new for _, new in pairs])
+    for own, pair in zip(cells, pairs, strict=True):
+        old, new = (row["tokens_per_second_by_repeat"] for row in pair)
+        own |= {"before": _speed(old), "after": _speed(new)}
+        own["ratio"] = f"{statistics.median(new) / statistics.median(old):.2f}x" if statistics.median(old) else ""
+        own["ranges overlap"] = "yes" if min(old) <= max(new) and min(new) <= max(old) else "no"
+    return cells
+
+
+def _cells(rows: Sequence[Json]) -> Cells:
+    forms: dict[str, tuple[str, Callable[[Any], str]]] = {
+        "tokens_per_second_by_repeat": ("tok/s (range)", _speed),
+        "against_plain": ("vs off", "{:.2f}x".format),
+        "first_token_ms": ("TTFT ms", "{:.0f}".format),
+        "tokens_per_trip": ("tok/trip", "{:.2f}".format),
+        "drafts_by_source": ("accepted", _acceptance),
+        "early_rejects": ("rejects", str),
+        "window_grows": ("grows", str),
+        "window_shrinks": ("shrinks", str),
+        "same_text_as_plain": ("same text", lambda same: "yes" if same else "NO"),
     }
-    result = Table(*(heading for heading, _ in forms.values()), box=None, pad_edge=False)
-    for summary in summaries:
-        speeds = summary["tokens_per_second_by_repeat"]
-        values = summary | {"range": (min(speeds), max(speeds))}
-        result.add_row(
-            *(Text("" if values[name] is None else form.format(values[name])) for name, (_, form) in forms.items())
-        )
-    return result
+    return [
+        own | {heading: "" if row[name] is None else form(row[name]) for name, (heading, form) in forms.items()}
+        for own, row in zip(_places(rows), rows, strict=True)
+    ]
 
 
-def replies(rows: list[Row]) -> dict[str, list[dict[str, Any]]]:
-    """What the first target said, for `bench.simulate` to replay."""
-    firsts = {row.workload: row for row in reversed(rows)}
-    return {
-        name: [{"messages": m.messages, "reply": m.text} for run in row.repeats for m in run]
-        for name, row in reversed(firsts.items())
-    }
+def _places(rows: Sequence[Json]) -> Cells:
+    ours = [row for row in rows if row["rtt_ms"] is not None] or rows
+    varying = {name: heading for name, heading in PLACES.items() if len({row[name] for row in ours}) > 1}
+    return [
+        {"workload": row["workload"], "RTT ms": "" if row["rtt_ms"] is None else f"{row['rtt_ms']:g}"}
+        | {"strategy": row["strategy"]}
+        | {heading: str(row[name] or "") for name, heading in varying.items()}
+        for row in rows
+    ]
 
 
-def write(path: Path, facts: dict[str, Any]) -> None:
-    machine = {"processor": _processor(), "cores": usable_cores(), "system": platform.system()}
-    versions = {"python": platform.python_version(), "jax": importlib.metadata.version("jax")}
-    result = {"format": FORMAT, "machine": machine, "versions": versions}
-    path.write_text(json.dumps(result | facts, indent=2) + "\n", encoding="utf-8")
+def _speed(speeds: Sequence[float]) -> str:
+    return f"{statistics.median(speeds):.1f}" + f" ({min(speeds):.1f}-{max(speeds):.1f})" * (len(speeds) > 1)
 
 
-def _processor() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines() if Path("/proc/cpuinfo").exists() else []
-    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+def _acceptance(sources: Json) -> str:
+    return ", ".join(f"{name} {own['accepted'] / own['proposed']:.0%}" for name, own in sources.items())

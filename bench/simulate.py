@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
-from bench import hosts
+from bench import hosts, results
+from bench.matrix import DEFAULT_MODEL
 from bench.puppet import Replay
-from bench.run import DEFAULT_MODEL
 from bench.synthetic import RELEASED
 from bench.world import Hosts, World
 from engine import flags
@@ -102,7 +102,9 @@ def table(given: dict[str, Any]) -> Iterator[str]:
                 own,
                 Link(rtt, 0, like.get("link_mbps")),
             ) and "corpus" not in given
-            rows = [row for row in like["rows"] if alike and (row["workload"], row["rtt_ms"]) == (workload, rtt)]
+            wanted = {"workload": workload, "rtt_ms": rtt, "model": like["model"], "concurrency": crowd, "window": None}
+            rows = [row for row in like["rows"] if alike and row.items() >= wanted.items()]
+            rows = [row for row in rows if row["split"] == server["summary"].partition(" ")[0]]
             measured = {row["strategy"]: f"{row['tokens_per_second']:.1f}" for row in rows}
         cells = {"workload": workload, "stages": str(stages), "RTT, ms": f"{rtt:g}", "requests": str(crowd)}
         cells |= _compare(given, dataclasses.replace(place, skill=given["skill"]), workloads[workload], crowd)
@@ -202,12 +204,9 @@ def _check(given: dict[str, Any]) -> None:
 
 
 def _read_result(path: Path) -> dict[str, Any]:
-    try:
-        result: dict[str, Any] = json.loads(path.read_bytes())
-        if result["servers"] and result["replies"] and result["model"]:
-            return result
-    except (ValueError, KeyError, TypeError):
-        pass
+    if (result := results.read(path))["servers"] and result.get("replies") and result.get("model"):
+        first = [server for server in result["servers"] if server.get("model", result["model"]) == result["model"]]
+        return result | {"servers": [server for server in first if server.get("stages") == first[0].get("stages")]}
     raise SettingsError(f"{path} is not a result of bench.run with a --model and recorded replies")
 
 

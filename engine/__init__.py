@@ -10,6 +10,7 @@ from models.errors import ModelError
 if TYPE_CHECKING:
     from engine.engine import Engine
 
+__version__ = "0.2.0"
 __all__ = [
     "BusyError",
     "Engine",

@@ -35,6 +35,9 @@ class Engine:
     def close(self) -> None:
         self._service.close()
 
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._service.tokenizer.decode(tokens)
+
     def chat(
         self,
         messages: Sequence[Mapping[str, Any]],

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar, get_args
 
 from engine.errors import RequestError, SettingsError, StageError
@@ -34,6 +35,10 @@ def list_of(kind: Callable[[str], Item]) -> Callable[[str], tuple[Item, ...]]:
 
     parse.__name__ = f"comma-separated {kind.__name__}"
     return parse
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser()
 
 
 def positive(text: str) -> int:

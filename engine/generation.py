@@ -113,7 +113,8 @@ class Generation:
             parts += parser.add(
                 self._text.take(final=True), "cut" if finish == "length" or self._text.stop else "whole"
             )
-            finish = "tool_calls" if finish == "stop" and parser.calls and not parser.in_call else finish
+            # Whatever ended a reply inside a call, clients must not take that call for whole.
+            finish = "length" if parser.in_call else "tool_calls" if finish == "stop" and parser.calls else finish
         # A logprob spells its token, so it waits for that text, and a stop string's are never sent.
         everything = finish and not self._text.stop
         logprobs = [entry for entry in self._held if everything or entry.offset < self._text.taken]

@@ -235,7 +235,7 @@ class Loop:
         def report(activity: str, done: int, total: int) -> None:
             if self._closed.is_set():
                 raise StageError("the engine is closed")
-            self.unreachable_since = None
+            self.unreachable_since = self.unreachable_since if self.scheduler else None
             self._bars.of(who)(activity, done, total)
 
         return report

@@ -10,6 +10,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from engine import flags
+from engine.client import API_KEYS
 from engine.errors import SettingsError
 from engine.settings import EndpointSettings, HostSettings, JobSettings, Settings, claim_platform, flag, read_key
 from transport.address import is_loopback, listen_on, parse_address
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-API_KEYS = "FARSTAGE_API_KEY"
 WORKER_FLAGS = {*HostSettings.model_fields, "listen", "insecure", "mtp_head"}
 
 

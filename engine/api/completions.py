@@ -39,6 +39,7 @@ class CompletionBody(Body):
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    return_sources: bool = False
     response_format: Json | None = None
 
     @property
@@ -163,6 +164,9 @@ class CompletionWriter:
         choice["finish_reason"] = piece.finish_reason
         if self._body.return_token_ids:
             choice["token_ids"] = piece.token_ids
+        if self._body.return_sources:
+            spelled = (self._tokenizer.token_bytes(id) * (not self._tokenizer.is_special(id)) for id in piece.token_ids)
+            choice["sources"] = [{"source": s, "bytes": list(b)} for s, b in zip(piece.sources, spelled, strict=True)]
         self._started.add(index)
         if piece.timings:
             self._timings[index] = piece.timings

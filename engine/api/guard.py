@@ -1,5 +1,7 @@
 """Lets in only callers that have one of the API keys. The key is half of a request's tenant."""
 
+import base64
+import contextlib
 import hashlib
 import hmac
 from collections.abc import Sequence
@@ -20,14 +22,28 @@ class Guard:
         if key is not None or scope["path"] == "/health":
             return await self._app(scope, receive, send)
         refusal = HTTPException(401, "the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
-        await error_response(scope["path"], refusal)(scope, receive, send)
+        response = error_response(scope["path"], refusal)
+        if scope["path"] == "/":  # A browser then asks for a password, which is the key.
+            response.headers["WWW-Authenticate"] = 'Basic realm="Farstage"'
+        await response(scope, receive, send)
 
     def _match(self, headers: Headers) -> str | None:
         """Digests have one length, and every pair is compared, so the time taken says nothing of any key."""
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = [_digest(token.strip() * (scheme.lower() == "bearer")), _digest(headers.get("x-api-key", ""))]
+        offered = [_digest(_authorization(headers)), _digest(headers.get("x-api-key", ""))]
         matches = [known for known in self._digests for each in offered if hmac.compare_digest(each, known)]
         return matches[0].hex() if matches else None
+
+
+def _authorization(headers: Headers) -> str:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        return token.strip()
+    # A browser sends its password with any site's requests, so it counts only from our own page.
+    ours = "origin" not in headers or headers["origin"].partition("://")[2] == headers.get("host")
+    if scheme.lower() == "basic" and ours:
+        with contextlib.suppress(ValueError):
+            return base64.b64decode(token).decode().partition(":")[2]
+    return ""
 
 
 def _digest(key: str) -> bytes:

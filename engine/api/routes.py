@@ -16,6 +16,7 @@ from engine.api.exchange import Exchange
 from engine.api.guard import Guard
 from engine.api.messages import CountBody, MessagesBody
 from engine.api.metrics import Metrics
+from engine.api.page import page_routes
 from engine.api.record import Record
 from engine.api.responses import ResponsesBody
 from engine.api.tokens import DetokenizeBody, TokenizeBody
@@ -33,6 +34,7 @@ def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
     for kind in FAULTS:
         app.add_exception_handler(kind, _error_response)
     app.add_middleware(Guard, endpoint.api_key)
+    app.include_router(page_routes(service, name))
     if endpoint.cors_origin:
         app.add_middleware(CORSMiddleware, endpoint.cors_origin, allow_methods=["GET", "POST"], allow_headers=["*"])
 

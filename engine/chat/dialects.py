@@ -25,6 +25,7 @@ class Dialect:
     separator: str
     closer: str
     tags: tuple[str, ...]  # That a tokenizer may have as special tokens.
+    hasty: bool = False  # It may start a call without closing its reasoning.
 
 
 def _glm(newline: str) -> Dialect:
@@ -59,6 +60,7 @@ def _minimax() -> Dialect:
         separator="",
         closer="\n" + closer,
         tags=(opener, closer),
+        hasty=True,
     )
 
 

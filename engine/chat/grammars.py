@@ -1,14 +1,13 @@
 """Grammars, in llguidance's Lark, for a reply that must be JSON or well-formed calls."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import llguidance
 
 from engine.chat.dialects import Dialect
-from engine.chat.tools import Schema, Tool, types_of
+from engine.chat.tools import ANY, Schema, Tool, types_of
 
 MAX_SCHEMA = 1 << 20  # Characters, over all that one request has enforced.
 # Spaced as the templates write JSON. Free whitespace would let a model go on with it for ever.
@@ -25,6 +24,13 @@ FORMATS = {
     "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
     "email": r"[\w.+-]+@[\w-]+(\.[\w-]+)+",
     "uri": r"[a-zA-Z][\w+.-]*:[!-;=?-~]+",
+}
+LOOKALIKES = {
+    "number": r"\s*-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?\s*",
+    "array": r"\s*\[(?s:.*)\]\s*",
+    "object": r"\s*\{(?s:.*)\}\s*",
+    "boolean": r"\s*(true|false)\s*",
+    "null": r"\s*null\s*",
 }
 _UNSPELLED = "anyOf", "oneOf", "allOf", "not", "if", "$ref", "patternProperties", "dependentRequired", "minProperties"
 
@@ -64,10 +70,11 @@ def call_rules(number: int, tool: Tool, dialect: Dialect, typed: bool) -> str:
             raise SchemaError("properties must be an object, and required a list")
         for place, (key, schema) in enumerate(properties.items()):
             value = _value(f"{number}_{place}", tool, schema, tag, rules)
+            _check_size(sum(map(len, rules)))
             arguments.append(f"({_text(before.format(key))} {value} {_text(after)}){'?' * (key not in required)}")
     if not typed or not (properties or tool.strict):
         start, end = before.split("{}")
-        rules.append(f"ANY_{number}: {_bare([], tag)}")
+        rules.append(f"ANY_{number}: {_bare([ANYTHING], tag)}")
         arguments = [f'({_text(start)} /[^<>"]{{1,256}}/ {_text(end)} ANY_{number} {_text(after)})*']
     call = " ".join([_text(dialect.call[0].format(tool.name)), *arguments, _text(dialect.call[1])])
     text = "\n".join([f"call_{number}: {call}", *rules])
@@ -76,12 +83,14 @@ def call_rules(number: int, tool: Tool, dialect: Dialect, typed: bool) -> str:
 
 
 def check(grammar: str) -> None:
-    if len(grammar) > MAX_SCHEMA:
-        raise SchemaError(f"it is over {MAX_SCHEMA >> 20} MiB")
-    if re.search("[\ud800-\udfff]", grammar):
-        raise SchemaError("it holds half of a surrogate pair, which is not text")
+    _check_size(len(grammar))
     if fault := llguidance.LLMatcher.validate_grammar(grammar):
         raise SchemaError(explain(fault))
+
+
+def _check_size(characters: int) -> None:
+    if characters > MAX_SCHEMA:
+        raise SchemaError(f"it is over {MAX_SCHEMA >> 20} MiB")
 
 
 def explain(fault: str) -> str:
@@ -94,15 +103,17 @@ def explain(fault: str) -> str:
 
 def _value(name: str, tool: Tool, schema: object, tag: str, rules: list[str]) -> str:
     """Strings are written bare, and all else as JSON. The closing tag is part of it."""
-    choices = []
+    choices, types = [], frozenset[str]().union(*map(types_of, tool.branches(schema)))
+    # A bare string must not read as a value of another type that the argument may have.
+    lookalikes = [f"~/{LOOKALIKES[kind]}/" for kind in sorted(types - {"string"})] * (types != ANY)
     for place, branch in enumerate(tool.branches(schema)):
         if "string" not in types_of(branch):
-            rules.append(f"value_{name}_{place}: {_json(_standing_alone(branch, tool.parameters))}")
+            rules.append(f"value_{name}_{place}: {_json(_standing_alone(branch, tool))}")
             choices.append(f"value_{name}_{place} {_text(tag)}")
         elif isinstance(values := [branch["const"]] if "const" in branch else branch.get("enum"), list):
             choices += [_text((each if isinstance(each, str) else json.dumps(each)) + tag) for each in values]
         else:
-            rules.append(f"VALUE_{name}_{place}: {_bare(_string_limits(branch), tag)}")
+            rules.append(f"VALUE_{name}_{place}: {_bare([ANYTHING, *_string_limits(branch), *lookalikes], tag)}")
             choices.append(f"VALUE_{name}_{place}")
     return f"({' | '.join(choices)})"
 
@@ -128,22 +139,32 @@ def _string_limits(schema: Schema) -> list[str]:
 
 
 def _bare(limits: Sequence[str], tag: str) -> str:
-    return f"({' & '.join(limits or [ANYTHING])} & ~({ANYTHING} {_text(tag)} {ANYTHING})) {_text(tag)}"
+    return f"({' & '.join(limits)} & ~({ANYTHING} {_text(tag)} {ANYTHING})) {_text(tag)}"
 
 
-def _standing_alone(schema: Schema, whole: Schema) -> Schema:
-    """A part of a schema, with the whole inside it if it refers to that."""
+def _standing_alone(schema: Schema, tool: Tool) -> Schema:
+    """A part of a tool's schema, with whatever other parts it refers to."""
+    names: dict[str, str] = {}
+    targets: list[Schema] = []
 
     def moved(value: Any) -> Any:
         if isinstance(value, list):
             return [moved(each) for each in value]
         if not isinstance(value, Mapping):
             return value
-        inner = {name: moved(each) for name, each in value.items()}
-        local = isinstance(reference := value.get("$ref"), str) and reference.startswith("#")
-        return inner | {"$ref": f"#/$defs/whole{reference[1:]}"} if local and reference else inner
+        inner = {name: moved(each) for name, each in value.items() if name not in ("$defs", "definitions")}
+        if not isinstance(reference := value.get("$ref"), str) or (target := tool.follow(reference)) is None:
+            return inner
+        if reference not in names:
+            names[reference] = str(len(targets))
+            targets.append(target)
+        return inner | {"$ref": f"#/$defs/{names[reference]}"}
 
-    return schema if (own := moved(schema)) == schema else own | {"$defs": {"whole": moved(whole)}}
+    own = moved(schema)
+    return {
+        **own,
+        "$defs": {str(number): moved(target) for number, target in enumerate(targets)},
+    }  # It grows meanwhile.
 
 
 def _json(schema: Schema) -> str:

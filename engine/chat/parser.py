@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import regex
 
 from engine.chat.dialects import END, GAP, THINK, THOUGHT, Dialect
-from engine.chat.tools import ANY, Tool, as_json
+from engine.chat.tools import ANY, JsonMender, Tool, as_json
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
 Thinking = Literal["open", "possible", "closed", "never"]  # As the prompt leaves it; or `never`, for this model.
@@ -67,7 +67,7 @@ class ReplyParser:
         return bool(self._pending)
 
     def _reasoning(self) -> bool:
-        call = f"|{self._dialect.first_call}" if self._dialect else ""
+        call = f"|{self._dialect.first_call}" if self._dialect and self._dialect.hasty else ""
         text, match = self._until(f"{GAP}(?:{THOUGHT}{call})")
         self._emit("reasoning", text)
         if match:
@@ -144,10 +144,11 @@ class _Value:
     def __init__(self, types: frozenset[str]) -> None:
         self._types, self._held, self._length = types, list[str](), 0
         self._form: Literal["string", "json"] | None = None
+        self._mender = JsonMender()
 
     def add(self, text: str) -> str:
         if self._form:
-            return text if self._form == "json" else json.dumps(text, ensure_ascii=False)[1:-1]
+            return self._mender.mend(text) if self._form == "json" else json.dumps(text, ensure_ascii=False)[1:-1]
         self._held.append(text)
         before, self._length = self._length, self._length + len(text)
         if self._types == {"string"}:

@@ -93,8 +93,7 @@ class Prompter:
         tokens = self.encode(text, "messages")
         if held or any(tool.strict for tool in offered.values()):
             calls = _calls(list(tools), offered, dialect, required) if dialect else []
-            opener = dialect.opener.encode() if dialect and offered else None
-            free = _free(thinking == "open", held, opener)
+            free = _free(thinking, held, dialect if offered else None)
             guide = self._guide(None if required else schema, dialect, calls, parallel, thinking != "never", free)
         opener_token = self._tokenizer.token_id(dialect.opener) if dialect and tools and not offered else None
         return Prompt(
@@ -132,11 +131,14 @@ class Prompter:
         return lambda: GrammarGuide(vocabulary, matcher, free)
 
 
-def _free(reasoning: bool, held: bool, opener: bytes | None) -> Free | None:
-    into_call = {opener: opener} if opener else {}
-    if not held:
-        return Free(may_stop=True, exits=into_call)
-    return Free(may_stop=False, exits={THOUGHT.encode(): b"", **into_call}) if reasoning else None
+def _free(thinking: Thinking, held: bool, dialect: Dialect | None) -> Free | None:
+    """The stretches before the grammar, as the parser will read them. With no `dialect` there will be no call."""
+    into_call = {dialect.opener.encode(): dialect.opener.encode()} if dialect else {}
+    text = None if held else Free(may_stop=True, exits=into_call)
+    reasoning = Free(not held, {THOUGHT.encode(): text or b"", **(into_call if dialect and dialect.hasty else {})})
+    if thinking == "possible":
+        return Free(may_stop=True, exits={THINK.encode(): reasoning, **into_call})
+    return reasoning if thinking == "open" else text
 
 
 def _calls(names: Sequence[str], offered: Mapping[str, Tool], dialect: Dialect, required: bool) -> list[str]:
@@ -150,6 +152,8 @@ def _calls(names: Sequence[str], offered: Mapping[str, Tool], dialect: Dialect, 
             if tool.strict:
                 raise RequestError(field, f"the schema cannot be enforced: {error}") from None
             rules.append(grammars.call_rules(number, tool, dialect, typed=False))
+        if sum(map(len, rules)) > grammars.MAX_SCHEMA:
+            break  # The whole will be refused for its size.
     return rules
 
 

@@ -1,7 +1,9 @@
 """A request's tools, and the types that their schemas give to arguments."""
 
 import dataclasses
+import functools
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -26,8 +28,10 @@ class Tool:
         """Those that an argument may have."""
         found: set[str] = set()
         for whole in self.branches(self.parameters):
-            if isinstance(properties := whole.get("properties"), Mapping) and key in properties:
-                found.update(*map(types_of, self.branches(properties[key])))
+            properties = whole.get("properties")
+            named = isinstance(properties, Mapping) and key in properties
+            if (schema := whole["properties"][key] if named else whole.get("additionalProperties")) or named:
+                found.update(*map(types_of, self.branches(schema)))
         return frozenset(found) or ANY
 
     def branches(self, schema: object) -> Iterator[Schema]:
@@ -38,17 +42,18 @@ class Tool:
                 return
             if not isinstance(schema := stack.pop(), Mapping):
                 yield {}
-            elif isinstance(reference := schema.get("$ref"), str) and (target := self._follow(reference)):
-                stack.append({**target, **{name: value for name, value in schema.items() if name != "$ref"}})
-            elif combiner := next((name for name in _COMBINERS if _is_choice(schema, name)), None):
-                shared = {name: value for name, value in schema.items() if name != combiner}
-                stack += [{**shared, **each} if isinstance(each, Mapping) else {} for each in schema[combiner][::-1]]
+            elif isinstance(reference := schema.get("$ref"), str) and (target := self.follow(reference)):
+                stack.append(_both(target, _less(schema, "$ref")))
+            elif isinstance(parts := schema.get("allOf"), list):
+                stack.append(functools.reduce(_both, parts, _less(schema, "allOf")))
+            elif choice := next((name for name in ("anyOf", "oneOf") if isinstance(schema.get(name), list)), None):
+                stack += [_both(_less(schema, choice), each) for each in schema[choice][::-1]]
             elif isinstance(kinds := schema.get("type"), list):
                 stack += [{**schema, "type": kind} for kind in kinds[::-1]]
             else:
                 yield schema
 
-    def _follow(self, reference: str) -> Schema | None:
+    def follow(self, reference: str) -> Schema | None:
         root, *steps = reference.split("/")
         found: Any = self.parameters if root == "#" else None
         for step in steps:
@@ -56,11 +61,20 @@ class Tool:
         return found if isinstance(found, Mapping) else None
 
 
-_COMBINERS = "anyOf", "oneOf", "allOf"
+def _less(schema: Schema, keyword: str) -> Schema:
+    return {name: value for name, value in schema.items() if name != keyword}
 
 
-def _is_choice(schema: Schema, name: str) -> bool:
-    return isinstance(schema.get(name), list) and (name != "allOf" or len(schema[name]) == 1)
+def _both(first: Schema, second: object) -> Schema:
+    """Where both have a keyword, the second's stands; but a property that both describe keeps both descriptions."""
+    if not isinstance(second, Mapping):
+        return first
+    ours, theirs = first.get("properties"), second.get("properties")
+    if not isinstance(ours, Mapping) or not isinstance(theirs, Mapping):
+        return {**first, **second}
+    shared = {key: {"allOf": [ours[key], theirs[key]]} for key in ours if key in theirs}
+    required = [key for each in (first, second) if isinstance(keys := each.get("required"), list) for key in keys]
+    return {**first, **second, "properties": {**ours, **theirs, **shared}, "required": required}
 
 
 def types_of(branch: Schema) -> frozenset[str]:
@@ -84,8 +98,25 @@ def read_tools(tools: Sequence[Mapping[str, Any]]) -> dict[str, Tool]:
             raise RequestError(f"{field}.name", "must be 1 to 256 characters, with no space, quote or bracket")
         if not isinstance(parameters := function.get("parameters") or {}, Mapping):
             raise RequestError(f"{field}.parameters", "must be a JSON schema")
+        if re.search("[\ud800-\udfff]", json.dumps(parameters, ensure_ascii=False, default=str)):
+            raise RequestError(f"{field}.parameters", "it holds half of a surrogate pair, which is not text")
         found[name] = Tool(name, parameters, function.get("strict") is True)
     return found
+
+
+class JsonMender:
+    """Models leave newlines and tabs bare in JSON's strings. It is given a text a piece at a time."""
+
+    def __init__(self) -> None:
+        self._inside = self._escaped = False
+
+    def mend(self, text: str) -> str:
+        mended = []
+        for letter in text:
+            mended.append(json.dumps(letter)[1:-1] if self._inside and letter < " " else letter)
+            self._inside ^= letter == '"' and not self._escaped
+            self._escaped = letter == "\\" and not self._escaped
+        return "".join(mended)
 
 
 def as_json(text: str, types: frozenset[str]) -> str:
@@ -94,7 +125,9 @@ def as_json(text: str, types: frozenset[str]) -> str:
     if "string" not in types:
         bare = {"True": "true", "False": "false", "None": "null"}.get(bare, bare)
     try:
-        kind = TYPES[type(json.loads(bare, parse_constant=int))]  # `int` refuses NaN and Infinity.
+        kind = TYPES[
+            type(json.loads(bare := JsonMender().mend(bare), parse_constant=int))
+        ]  # `int` refuses NaN and Infinity.
     except (ValueError, RecursionError):
         kind = "string"
     typed = kind != "string" and (kind in types or "string" not in types)

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Collection, Iterator, Sequence
 
 from engine.settings import Settings
+from transport.stream import LinkError
 
 # Moving layers means loading them, so a worker first gets a while to return. Longer, where every survivor would reload.
 SPARE_SECONDS, SURVIVOR_SECONDS = 5.0, 30.0
@@ -14,6 +15,7 @@ class Peers:
         self.addresses, self._spares, self._pinned = list(addresses), list(settings.spares), bool(settings.split)
         self._spare_seconds = min(SPARE_SECONDS, settings.stage_timeout / 4)
         self._survivor_seconds = min(SURVIVOR_SECONDS, settings.stage_timeout / 2)
+        self.unfit: dict[str, LinkError] = {}  # They answered, and then could not serve. Each sits out one attempt.
 
     def spares(self, waited: float) -> list[str]:
         """Those worth dialling, so long after a loss."""
@@ -31,6 +33,6 @@ class Peers:
             yield [address for address in filled if address]
 
     def settle(self, lineup: Sequence[str]) -> None:
-        """A worker that has been replaced becomes a spare, should it return."""
+        """Once it has loaded. A worker that has been replaced becomes a spare, should it return."""
         self._spares = [address for address in (*self._spares, *self.addresses) if address not in lineup]
         self.addresses = list(lineup)

@@ -56,6 +56,8 @@ class Pipeline:
         self._stage: Stage | None = None
         self._onward: Stream | None = None
         self._caches: list[int] = []
+        self._blamed: dict[str, LinkError] = {}
+        self._progressed = 0.0
         self.remotes: list[Remote] = []
         self.assignments: list[Assignment] = []
         self.machines: list[str] = []
@@ -70,19 +72,12 @@ class Pipeline:
         self.leave()
         self._opening.epoch += 1
         self._gather(peers, planner, waited)
-        host, timeout = self._host, self._settings.stage_timeout
-        for stage, remote in enumerate(self.remotes, 1):
-            onward = peers.addresses[stage] if stage < len(self.remotes) else ""
-            remote.assign(wire.assign_frame(self.assignments[stage], onward, timeout, download_only), self._wake)
-            self._listen(stage, remote.control)
-        if download_only:
-            host.download(self.assignments[0], progress)
-        elif not self._stage or self._stage.assignment != self.assignments[0]:
-            self._stage = None
-            self._stage = host.load(self.assignments[0], progress)
-        caches = [self._stage.identity if self._stage else 0, *self._await_loading()]
-        if self.remotes:
-            self._open_activations()
+        try:
+            caches = self._load(progress, download_only, self._settings.stage_timeout if waited else None)
+        except StageError:
+            peers.unfit = self._blamed if waited else {}
+            raise
+        peers.settle([remote.address for remote in self.remotes])
         kept, self._caches = caches == self._caches, caches
         return kept
 
@@ -150,9 +145,15 @@ class Pipeline:
     def _gather(self, peers: Peers, planner: Planner, waited: float) -> None:
         """Dials the workers, and plans for the best pipeline that can be made of those that answer."""
         patience = max(self._settings.stage_timeout - waited, 1.0)
-        present, absent = connect(peers.addresses, self._opening, patience, self._host.key)
+        unfit, peers.unfit = peers.unfit, {}
+
+        def dialled(addresses: Sequence[str]) -> tuple[dict[str, Remote], dict[str, LinkError]]:
+            present, absent = connect([a for a in addresses if a not in unfit], self._opening, patience, self._host.key)
+            return present, absent | {address: unfit[address] for address in addresses if address in unfit}
+
+        present, absent = dialled(peers.addresses)
         if absent:
-            present |= connect(peers.spares(waited), self._opening, patience, self._host.key)[0]
+            present |= dialled(peers.spares(waited))[0]
         remotes, lack = [], ""
         try:
             for lineup in peers.lineups(present, waited):
@@ -166,7 +167,7 @@ class Pipeline:
                 remotes = self.remotes = [present[address] for address in lineup]
                 if absent:
                     log.warning("going on without %s; the workers are now: %s", ", ".join(absent), ", ".join(lineup))
-                return peers.settle(lineup)
+                return
         finally:
             for remote in present.values():
                 if remote not in remotes:
@@ -190,16 +191,39 @@ class Pipeline:
             log.info("%s, %.0f GB/s%s", line, offer.bandwidth * offer.devices / 1e9, away)
         self.assignments = plan.assignments
 
-    def _await_loading(self) -> list[int]:
-        """Each worker's cache. Loading has no deadline: pulses show that the worker is there."""
-        caches = [0] * len(self.remotes)
-        for _ in self.remotes:
-            _, stage, loaded, _ = self._next(None)
+    def _load(self, progress: Progress, download_only: bool, patience: float | None) -> list[int]:
+        """Returns each stage's cache."""
+        timeout, self._blamed = self._settings.stage_timeout, {}
+        for stage, remote in enumerate(self.remotes, 1):
+            onward = self.remotes[stage].address if stage < len(self.remotes) else ""
+            remote.assign(wire.assign_frame(self.assignments[stage], onward, timeout, download_only), self._wake)
+            self._listen(stage, remote.control)
+        if download_only:
+            self._host.download(self.assignments[0], progress)
+        elif not self._stage or self._stage.assignment != self.assignments[0]:
+            self._stage = None
+            self._stage = self._host.load(self.assignments[0], progress)
+        caches = [self._stage.identity if self._stage else 0, *self._await_loading(patience)]
+        if self.remotes:
+            self._open_activations()
+        return caches
+
+    def _await_loading(self, patience: float | None) -> list[int]:
+        """With `patience`, for requests that are waiting, loading must make some progress in that time."""
+        caches, self._progressed = [0] * len(self.remotes), time.monotonic()
+        while not all(caches):
+            try:
+                _, stage, loaded, _ = self._next(patience and max(self._progressed + patience - time.monotonic(), 0))
+            except queue.Empty:
+                if patience and time.monotonic() < self._progressed + patience:
+                    continue
+                stuck = LinkError(f"its loading has made no progress for {patience:g} s")
+                raise self._error(1 + caches.index(0), stuck) from None
             if not isinstance(loaded, pb.Loaded):
                 raise self._error(stage, LinkError("it replied before it had loaded"))
             if loaded.digest != self._host.checkpoint.layer_digest(self.assignments[stage].layers[0]):
                 raise self._error(stage, LinkError("its weights are not ours; give every host the same --model", True))
-            caches[stage - 1] = loaded.cache
+            caches[stage - 1] = loaded.cache or 1
         return caches
 
     def _open_activations(self) -> None:
@@ -227,6 +251,7 @@ class Pipeline:
                     time.sleep(grace)
                 else:
                     if frame.HasField("progress"):
+                        self._progressed = time.monotonic()
                         self._bars.of(f"stage {stage}")(
                             frame.progress.activity, frame.progress.done, frame.progress.total
                         )
@@ -245,7 +270,8 @@ class Pipeline:
         return arrival
 
     def _error(self, stage: int, error: LinkError) -> StageError:
-        return StageError(f"stage {stage} ({self.remotes[stage - 1].address}): {error}", error.permanent, error.silent)
+        self._blamed = {(address := self.remotes[stage - 1].address): error}
+        return StageError(f"stage {stage} ({address}): {error}", error.permanent, error.silent)
 
 
 def _shared(offers: Sequence[Offer], local: bool) -> list[Offer]:

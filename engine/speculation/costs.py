@@ -17,7 +17,7 @@ REPEATS = 2
 LEARNING_RATE = 0.2
 SHAPE_RATE = 0.05  # Slower for one width's own cost than for all together, which is where a machine's noise shows.
 TRIPS, LATEST = 24, 3  # The link's bandwidth is fitted to so many timed trips, and its delay to the last few.
-_OCTAVES = np.log2(np.maximum(np.arange(MAX_ROWS + 1), 1))
+_OCTAVES = np.log2(np.maximum(np.arange(MAX_ROWS + 1), 1)).tolist()
 
 
 @dataclasses.dataclass
@@ -56,8 +56,7 @@ class Costs:
         if all(segment.sampled == len(segment.tokens) for segment in window.segments):
             surprise = _nudged(1.0, compute / self.compute(rows, window.context)) - 1
             self.scale *= 1 + surprise
-            near = np.maximum(1 - np.abs(_OCTAVES - _OCTAVES[rows]), 0)
-            self.by_rows = _rising(self.by_rows * (1 + SHAPE_RATE / LEARNING_RATE * surprise * near)).tolist()
+            self._reshape(rows, SHAPE_RATE / LEARNING_RATE * surprise)
             if len(self.machines) == len(reply.seconds):
                 self.busiest = _nudged(self.busiest, _busiest(self.machines, reply.seconds))
         if trip is not None:
@@ -67,6 +66,16 @@ class Costs:
                 self._time_link(rows, nearest, exact=not others)
         if steps := max(len(answer.drafts) for answer in reply.answers):
             self.mtp_step = _nudged(self.mtp_step, reply.draft_seconds / steps)
+
+    def _reshape(self, rows: int, change: float) -> None:
+        """Moves the widths within an octave. In plain Python: after a step has emptied the caches, NumPy is slower."""
+        costs = list(self.by_rows)
+        for width in range(rows // 2, min(2 * rows, MAX_ROWS + 1)):
+            costs[width] *= 1 + change * max(1 - abs(_OCTAVES[width] - _OCTAVES[rows]), 0)
+        if costs != sorted(costs):  # More rows never cost less.
+            floors, ceilings = itertools.accumulate(costs, max), [*itertools.accumulate(costs[::-1], min)][::-1]
+            costs = [(floor + ceiling) / 2 for floor, ceiling in zip(floors, ceilings, strict=True)]
+        self.by_rows = costs
 
     def _time_link(self, rows: int, seconds: float, exact: bool) -> None:
         """Medians, so that one stall changes nothing and a new link is known after two trips."""
@@ -116,12 +125,6 @@ def _busiest(machines: Sequence[str], seconds: Sequence[float]) -> float:
     for machine, own in zip(machines, seconds, strict=True):
         loads[machine] += own
     return max(loads.values()) / max(sum(loads.values()), 1e-9)
-
-
-def _rising(values: np.ndarray) -> np.ndarray:
-    """More rows never cost less."""
-    rising: np.ndarray = (np.maximum.accumulate(values) + np.minimum.accumulate(values[::-1])[::-1]) / 2
-    return rising
 
 
 def _nudged(estimate: float, sample: float) -> float:

@@ -48,6 +48,7 @@ class Stage:
         self._has_head, self._book = model.mtp is not None, LaneBook(assignment, self.config.vocab_size, devices.share)
         self._paths, self.identity = Paths(self._book), secrets.randbits(64)  # Of what its cache holds.
         self._masks = Masks(self.config.vocab_size, devices.share) if self.last else None
+        self.model, self.step_seconds = model, 0.0
         nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Matrix))
         formats, shape = (
             {node.format for node in nodes if isinstance(node, Matrix)},
@@ -77,7 +78,7 @@ class Stage:
             rows = self._book.read(window)
             if not (results := self._run(window, rows, x)):
                 return Reply(window.id, [Answer((), (), pruned=True) for _ in rows], [*seconds, 0.0])
-            states, sampled = results[0], jax.device_get(results[1])
+            states, sampled = results[0], Sampled.unpacked(np.asarray(results[1]))
             computed = time.perf_counter()
             spans = _spans([segment.sampled for segment in window.segments])
             chosen = [sampled.tokens[span].tolist() for span in spans]
@@ -103,7 +104,7 @@ class Stage:
             answers.append(answer)
         return Reply(window.id, answers, [*seconds, computed - start], draft_seconds)
 
-    def time_step(self, window: Window, x: np.ndarray) -> float:
+    def time_step(self, window: Window, x: np.ndarray | None) -> float:
         """The seconds of the compiled step alone, with its inputs already on the device."""
         batch, padded, forbidden = self._inputs(window, self._book.read(window), x)
         shared = jax.block_until_ready((self._book.tables, *self._devices.share((batch, padded)), forbidden))
@@ -111,7 +112,7 @@ class Stage:
         self.cache, _ = jax.block_until_ready(self._steps[len(batch) - 1](self._weights, self.cache, shared))
         return time.perf_counter() - start
 
-    def _run(self, window: Window, rows: list[list[Row]], x: np.ndarray | None) -> tuple[jax.Array, Sampled] | None:
+    def _run(self, window: Window, rows: list[list[Row]], x: np.ndarray | None) -> tuple[jax.Array, jax.Array] | None:
         """None if every row has been taken out."""
         moves = list(zip(window.move_sources, window.move_targets, strict=True))
         for start in range(0, len(moves), MAX_ROWS):
@@ -123,8 +124,9 @@ class Stage:
         if not window.rows:
             return None
         inputs = self._inputs(window, rows, x)
-        step = self._steps[len(inputs[0]) - 1]
-        self.cache, (y, sampled) = step(self._weights, self.cache, (self._book.tables, *inputs))
+        step, tables, began = self._steps[len(inputs[0]) - 1], self._book.tables, time.perf_counter()
+        self.cache, (y, sampled) = step(self._weights, self.cache, (tables, *inputs))
+        self.step_seconds = time.perf_counter() - began  # On a CPU, where the call returns with its results.
         return y, sampled
 
     def _inputs(

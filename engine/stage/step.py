@@ -11,7 +11,7 @@ from engine.window import MAX_DRAFT_DEPTH, MAX_ROWS
 from models.kernels.backend import Backend, Live
 from models.kernels.pool import Pool
 from models.kernels.rows import Rows
-from models.kernels.sampling import Forbidden, Lanes, Sampled, sample
+from models.kernels.sampling import Forbidden, Lanes, sample
 from models.kernels.storage import narrow, widen
 from models.limits import RUNNERS_UP
 from models.mtp import DraftVocabulary, MtpHead
@@ -50,7 +50,7 @@ def step(
     x: Float[Array, "rows hidden"] | None,
     forbidden: Forbidden | None,
     backend: Backend,
-) -> tuple[Cache, Float[Array, "rows hidden"], Sampled | None]:
+) -> tuple[Cache, Float[Array, "rows hidden"], Int[Array, "rows words"] | None]:
     """Runs a window. EXTRA lists the rows to sample."""
     trunk, rows, tokens = model.trunk, _rows(batch, tables, backend), batch[1:, TOKEN]
     x, pool = trunk(trunk.embed(tokens) if x is None else x, cache.pool, rows)
@@ -66,7 +66,7 @@ def step(
         cache, _ = _through_head(model, cache, rows, tokens, _states_before(cache, rows))
     indices = batch[1 : 1 + MAX_ROWS, EXTRA]
     wanted = rows.take(indices, batch[0, 1])
-    return cache, x, sample(trunk.logits(x[indices], wanted.live), tables.lanes, history, wanted, forbidden)
+    return cache, x, sample(trunk.logits(x[indices], wanted.live), tables.lanes, history, wanted, forbidden).packed()
 
 
 def draft(

@@ -5,7 +5,7 @@ the same whenever and in whatever window it is computed. The steps run in transf
 penalties, grammar, temperature, top-k, top-p, min-p. Tokens that tie at a filter's edge are all kept.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -46,6 +46,19 @@ class Sampled(NamedTuple):
     confidences: Float[Array, "rows"]  # The winner's share of a softmax over the final scores, noise included.
     runners: Int[Array, "rows runners"]  # The next best by those scores.
     runner_confidences: Float[Array, "rows runners"]
+
+    def packed(self) -> Int[Array, "rows words"]:
+        """As one array: the host pays for each that it reads."""
+        return jnp.column_stack([lax.bitcast_convert_type(field, jnp.int32) for field in self])
+
+    @staticmethod
+    def unpacked(words: Any) -> "Sampled":
+        reals, runners = words.view(np.float32), words.shape[1] - 2 * RUNNERS_UP
+        middle = (runners + 1) // 2  # Of the top tokens and their logprobs.
+        return Sampled(
+            *(words[:, 0], reals[:, 1], words[:, 2:middle], reals[:, middle : runners - 1], reals[:, runners - 1]),
+            *(words[:, runners:-RUNNERS_UP], reals[:, -RUNNERS_UP:]),
+        )
 
 
 def sample(

@@ -1,6 +1,7 @@
 // The sampler: argmax(filtered logits + Gumbel noise), with no sort. `sampling.py` defines the maths.
 #pragma once
 
+#include <iterator>
 #include <vector>
 
 #include "rows.h"
@@ -69,32 +70,42 @@ inline void forbid(std::vector<float>& scores, const uint32_t* words, int64_t vo
 template <class Weight>
 INLINE float weight_above(const std::vector<float>& scores, float floor, Weight weight) {
   Vec total = {};
-  for (size_t i = 0; i < scores.size(); i += kWidth) total += where(load(&scores[i]) >= splat(floor), weight(i), Vec{});
+  for (size_t i = 0; i < scores.size(); i += kWidth) {
+    const Vec score = load(&scores[i]);
+    if (const Ints kept = score >= splat(floor); any(kept)) total += where(kept, weight(score), Vec{});
+  }
   return sum(total);
 }
 
 // The highest floor that keeps `enough` weight. Scores are at most zero, so the bits of -floor can be bisected.
+// A few passes first find a bound, which leaves the bisection only the few scores above it.
 template <class Weight>
 float floor_keeping(const std::vector<float>& scores, float enough, Weight weight) {
-  uint32_t low = 0, high = 0x7f800000;
+  float depth = 4;
+  while (depth < INFINITY && weight_above(scores, -depth, weight) < enough) depth = depth < 32 ? 2 * depth : INFINITY;
+  thread_local std::vector<float> above;
+  above.clear();
+  for (size_t i = 0; i < scores.size(); i += kWidth) {
+    if (!any(load(&scores[i]) >= splat(-depth))) continue;
+    std::copy_if(&scores[i], &scores[i] + kWidth, std::back_inserter(above), [&](float score) { return score >= -depth; });
+  }
+  above.resize(round_up(above.size(), kWidth), -INFINITY);
+  uint32_t low = 0, high = read<uint32_t>(&depth);
   while (low < high) {
     const uint32_t middle = low + (high - low) / 2;
-    if (weight_above(scores, -read<float>(&middle), weight) >= enough) high = middle;
+    if (weight_above(above, -read<float>(&middle), weight) >= enough) high = middle;
     else low = middle + 1;
   }
   return -read<float>(&low);
 }
 
 inline void filter_and_perturb(std::vector<float>& scores, const Settings& settings, uint32_t position) {
-  const float top = largest(scores.data(), scores.size());
-  for (float& score : scores) score = (score - top) / settings.temperature;
+  const float top = largest(scores.data(), scores.size()), temperature = settings.temperature;
+  for (float& score : scores) score = (score - top) / temperature;
   float floor = -INFINITY;
-  if (settings.top_k > 0) floor = floor_keeping(scores, settings.top_k, [](size_t) { return splat(1); });
+  if (settings.top_k > 0) floor = floor_keeping(scores, settings.top_k, [](Vec) { return splat(1); });
   if (settings.top_p < 1) {
-    thread_local std::vector<float> masses;
-    masses.resize(scores.size());
-    for (size_t i = 0; i < scores.size(); i += kWidth) store(&masses[i], exp(load(&scores[i])));
-    const auto mass = [data = masses.data()](size_t i) { return load(data + i); };
+    const auto mass = [](Vec score) { return exp(score); };
     floor = std::max(floor, floor_keeping(scores, settings.top_p * weight_above(scores, floor, mass), mass));
   }
   floor = std::max(floor, std::log(settings.min_p));
@@ -104,9 +115,13 @@ inline void filter_and_perturb(std::vector<float>& scores, const Settings& setti
   Words tokens;
   for (int i = 0; i < kWidth; ++i) tokens[i] = i;
   for (size_t i = 0; i < scores.size(); i += kWidth, tokens += kWidth) {
-    const Ints bits = (Ints)(scramble(scramble(tokens + first) ^ second) >> 9);
-    const Vec uniform = (__builtin_convertvector(bits, Vec) + .5f) * 0x1p-23f, score = load(&scores[i]);
-    store(&scores[i], where(score >= splat(floor), score - log(-log(uniform)), splat(-INFINITY)));
+    const Vec score = load(&scores[i]);
+    Vec noise = {};
+    if (any(score >= splat(floor))) {
+      const Ints bits = (Ints)(scramble(scramble(tokens + first) ^ second) >> 9);
+      noise = -log(-log((__builtin_convertvector(bits, Vec) + .5f) * 0x1p-23f));
+    }
+    store(&scores[i], where(score >= splat(floor), score + noise, splat(-INFINITY)));
   }
 }
 
@@ -121,6 +136,8 @@ inline float rank(const std::vector<float>& logits, int64_t most, int32_t* token
   std::fill_n(logprobs, most, -INFINITY);
   std::fill_n(tokens, most, 0);
   for (size_t token = 0; token < logits.size(); ++token) {
+    while (token % kWidth == 0 && token + kWidth < logits.size() && !any(load(&logits[token]) > splat(logprobs[most - 1])))
+      token += kWidth;
     if (logits[token] <= logprobs[most - 1]) continue;
     int64_t place = most;
     for (; place > 0 && logits[token] > logprobs[place - 1]; --place) {

@@ -143,6 +143,16 @@ INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
+INLINE bool any(Ints mask) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#elif defined(__AVX2__) && defined(__FMA__)
+  return _mm256_movemask_ps((__m256)mask);
+#else
+  return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
+}
+
 INLINE float sum(Vec v) {
   float total = 0;
   for (int i = 0; i < kWidth; ++i) total += v[i];

@@ -132,6 +132,7 @@ def test_minimax(ask):
 def test_a_call_that_is_cut_short_is_not_finished(ask):
     *_, calls, finish = ask("glm-4.7", "glm-4.7", max_tokens=13)
     assert (finish, len(calls), json.dumps(READ[1], ensure_ascii=False).startswith(calls[0][1])) == ("length", 1, True)
+    assert ask("glm-4.7", "glm-4.7", stop="pass")[2:] == ([("read", '{"path": "\\t')], "length")
 
 
 def test_with_no_choice_of_tool_there_is_no_call(ask):
@@ -142,6 +143,9 @@ BOUNDED = {
     "mode": {"enum": ["fast", "slow"]},
     "code": {"type": "string", "pattern": "^[a-z]{2,5}$"},
     "day": {"type": "string", "format": "date"},
+    "either": {
+        "anyOf": [{"type": "string", "pattern": "^[0-9x]{2}$"}, {"type": "integer", "maximum": 9, "minimum": 0}]
+    },
     "short": {"type": ["string", "null"], "maxLength": 4},
     "sizes": {"type": "array", "items": {"$ref": "#/properties/small"}, "minItems": 1, "maxItems": 2},
     "small": {"type": "integer", "minimum": 5, "maximum": 99},

@@ -54,6 +54,8 @@ def test_every_route_but_health_wants_a_key_and_keys_share_no_cache(server):
         for key in "", "Bearer", "Bearer on", "Basic one", "one":
             status = server.http.get(route, headers={"Authorization": key}).status_code
             assert status == (200 if route == "/health" else 401)
+    for origin, status in (str(server.http.base_url), 200), ("https://other.test", 401):
+        assert server.http.get("/v1/models", auth=("", "two"), headers={"Origin": origin}).status_code == status
     body = {"prompt": SECRET * 4 + ":", "temperature": 0}
     replies = [
         server.http.post("/v1/completions", json=body, headers={"Authorization": f"bearer {key}"}).json()

@@ -5,7 +5,7 @@ import pytest
 
 from engine.chat.dialects import dialect_of
 from engine.chat.parser import ReplyParser
-from engine.chat.tools import read_tools
+from engine.chat.tools import Tool, read_tools
 from engine.generation import Piece, joined
 from tests.engine.chat.formats import TEMPLATES, tool, written
 
@@ -82,7 +82,31 @@ def test_a_long_value_is_streamed(value):
     ],
 )
 def test_a_sloppy_call_loses_nothing(text, arguments):
-    assert parse("glm-4.7", f"<tool_call>write{text}") == [("call", "write"), ("arguments", arguments)]
+    assert parse("glm-4.7", f"<tool_call>write{text}", "closed") == [("call", "write"), ("arguments", arguments)]
+
+
+def test_a_call_that_glm_only_thinks_of_is_not_made():
+    thought = f"not {written('glm-4.7', [('write', {})])} yet"
+    assert parse("glm-4.7", f"{thought}</think>Ask.") == [("reasoning", thought), ("text", "Ask.")]
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"properties": {"zip": {"allOf": [{"type": "string"}, {"minLength": 1}]}}},
+        {"properties": {"zip": {"type": "string"}}, "anyOf": [{"properties": {"zip": {"minLength": 1}}}]},
+        {"additionalProperties": {"type": "string"}},
+        {"$ref": "#/$defs/own", "$defs": {"own": {"properties": {"zip": {"enum": ["1"]}}}}},
+    ],
+)
+def test_a_string_is_known_in_any_shape_of_schema(parameters):
+    assert Tool("f", parameters, False).types("zip") == {"string"}
+
+
+def test_a_long_json_value_with_raw_newlines_is_mended():
+    text = f'<tool_call>write<arg_key>list</arg_key><arg_value>[\n"{"a" * 300}\\"\n"\n]</arg_value></tool_call>'
+    for value in text, text.replace("a" * 300, "a"):
+        assert json.loads(parse("glm-4.7", value, "closed")[1][1])["list"][0].endswith('a"\n')
 
 
 def test_what_is_no_call_stays_text():

@@ -175,6 +175,19 @@ def test_a_stage_lost_in_warm_up_is_named_and_survivors_take_a_dead_ones_layers(
         cluster.server.says(f"the workers are now: {middle.link.address}$")
 
 
+def test_a_spare_that_cannot_serve_gives_way_to_the_worker_that_returns(common, tmp_path):
+    other = "--model", tiny.save(tiny.oracle("llama", seed=1), tmp_path)
+    with contextlib.ExitStack() as stack:
+        spare = Worker((*common, *other), stack)
+        cluster = Cluster(common, stack, 2, 0, "--split", "1,3", "--stage-timeout", 4, "--spares", spare.link.address)
+        cluster.server.url()
+        cluster.workers[0].kill()
+        cluster.server.says("its weights are not ours")
+        wait_for(lambda: httpx.post(f"{cluster.url}/v1/completions", json={}).status_code == 503)
+        cluster.workers[0].start()
+        wait_for(lambda: health(cluster.url).is_success)
+
+
 def test_a_link_that_stalls_for_good_is_an_error_until_it_returns(common):
     with contextlib.ExitStack() as stack:
         cluster = Cluster(common, stack, 2, 0, "--stage-timeout", 3, "--split", "1,3")

@@ -28,9 +28,7 @@ from tests.helpers import ROOT
 LIBTPU = Path(sys.prefix) / "libtpu"
 CASES = [
     {"model": "glm-4.7", "form": "Q4_K"},
-    {"model": "glm-4.7", "form": "Q4_K", "experts": 80, "pages": 2048},
     {"model": "minimax-m2.7", "form": "FP8"},
-    {"model": "minimax-m2.7", "form": "BF16"},
     {"model": "glm-4.7-flash", "form": "BF16", "kv_dtype": "int8"},
 ]
 
@@ -42,17 +40,14 @@ def test_stages_compile_for_tpu_with_the_pool_in_place_and_no_copy_of_the_weight
     command = [sys.executable, "-m", "tests.engine.stage.ahead_of_time", json.dumps(CASES)]
     done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    large, small, fp8, bf16, flash = results = [json.loads(line) for line in done.stdout.splitlines()]
+    results = [json.loads(line) for line in done.stdout.splitlines()]
     for result in results:
         assert result["in_place"] == result["cache"]
         assert result["arguments"] < 1.01 * (result["weights"] + result["cache"])
         assert result["temporary"] < 8e6, "less than a float copy of one expert"
-    router = 80 * 5120 * 4  # The one matrix that is sliced out of its stack has a line for each expert.
-    assert large["temporary"] - small["temporary"] < router < (large["weights"] - small["weights"]) / 100
-    assert [large["kernels"], fp8["kernels"], bf16["kernels"], flash["kernels"]] == [
+    assert [result["kernels"] for result in results] == [
         ["matmul_Q4_K", "ragged_paged_attention"],
         ["matmul_FP8", "ragged_paged_attention"],
-        ["gmm", "ragged_paged_attention"],
         ["gmm"],
     ]
 

@@ -1,0 +1,29 @@
+"""Run by `.ci/package` with an installed copy of Farstage: serves a real model, and chats with it."""
+
+import importlib.metadata
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+
+source, cache = sys.argv[1:]
+farstage = Path(sys.executable).with_name("farstage")
+flags = "--model=HuggingFaceTB/SmolLM2-135M-Instruct", "--local-stages=2", "--link-rtt-ms=25", "--max-context=256"
+# --threads is refused where the tuned kernels are not in use.
+command = [farstage, "serve", *flags, "--port=0", f"--cache-dir={cache}", "--threads=1"]
+with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    try:
+        for line in server.stderr or ():
+            if line.startswith("ready at "):
+                break
+            print(line, end="", file=sys.stderr)
+        url = line.split()[2].removesuffix("/v1:")
+        chat = [farstage, "prompt", f"--url={url}", "--temperature=0", "--max-tokens=12"]
+        said = subprocess.check_output(chat, input="What is the capital of France?\n", text=True)
+        assert "Paris" in said, said
+        assert "farstage" in httpx.get(url, trust_env=False).text.lower()
+    finally:
+        server.terminate()
+print(f"from {source}, Python {platform.python_version()} with JAX {importlib.metadata.version('jax')} serves a chat")

@@ -1,0 +1,101 @@
+"""Where a real dense model's time goes on this CPU: its compiled step by rows, and all else that a window costs."""
+
+import contextlib
+import statistics
+import time
+from typing import TYPE_CHECKING
+
+from bench.client import Client
+from bench.server import Server
+from bench.workloads import WORKLOADS
+from engine import flags
+from engine.settings import HostSettings
+from engine.window import LaneSettings, Segment, Window
+
+if TYPE_CHECKING:
+    from engine.stage.stage import Stage
+
+WIDTHS, CONTEXT = (1, 2, 4, 8, 16, 64), 64
+
+
+def main() -> None:
+    parser = flags.Parser("bench.windows", __doc__)
+    flags.add_model_flags(parser)
+    parser.add_argument("--repeats", type=flags.positive, default=15, metavar="N", help="default: 15")
+    given = vars(parser.parse_args())
+    with flags.command():
+        settings = flags.read(HostSettings, given | {"device": "cpu"})
+        _steps(settings, given["repeats"])
+        for stages in 1, 2:
+            _between_steps(settings, stages)
+
+
+def _steps(settings: HostSettings, repeats: int) -> None:
+    import jax
+
+    from engine.stage import speed
+    from engine.stage.assignment import Assignment
+    from engine.stage.host import Host
+    from models.checkpoint.weights import bytes_of
+    from models.kernels.matrix import Matrix
+
+    host = Host(settings, None)
+    machine, config = host.machine, host.checkpoint.config
+    stage = host.load(Assignment(range(config.num_hidden_layers), "bfloat16", 64, 1, 1024), lambda *_: None)
+    rate = speed.matrix_rate(machine.local[0], machine.backend("bfloat16"))
+    times: dict[int, list[float]] = {rows: [] for rows in WIDTHS}
+    bandwidths, around = [], []
+    for _ in range(repeats):
+        bandwidths.append(speed.ram_bandwidth(machine.library, 1 << 29))
+        for rows in WIDTHS:
+            times[rows].append(stage.time_step(_window(rows), None))
+        around.append(_around_step(stage))
+    bandwidth = statistics.median(bandwidths)
+    nodes = jax.tree.leaves(stage.model, is_leaf=lambda node: isinstance(node, Matrix))
+    read = [node for node in nodes if isinstance(node, Matrix) and node.layout != "table"]
+    size, weights = bytes_of(read), sum(len(m.planes["codes"]) * m.inputs * m.outputs for m in read)
+    print(f"a step reads {size / 1e6:.0f} MB; {bandwidth / 1e9:.1f} GB/s, {rate / 1e9:.0f} GFLOP/s")
+    print("\n| rows | ms | over one row | of bandwidth | of float matrix rate |\n|---|---|---|---|---|")
+    for rows, own in times.items():
+        over = statistics.median(ours / one for ours, one in zip(own, times[1], strict=True))
+        share = statistics.median(size / seconds / limit for seconds, limit in zip(own, bandwidths, strict=True))
+        seconds = statistics.median(own)
+        print(
+            f"| {rows} | {1e3 * seconds:.1f} | {over:.2f} | {share:.0%} | {2 * rows * weights / seconds / rate:.0%} |"
+        )
+    print(f"\nin a stage, around the step: {1e3 * statistics.median(around):.2f} ms a window")
+
+
+def _window(rows: int) -> Window:
+    table, settings = range(16), LaneSettings(temperature=0.8, top_k=40, top_p=0.95)
+    return Window(
+        0, [Segment.chain(0, range(300, 300 + rows), CONTEXT, table, sampled=rows, pages=table, settings=settings)]
+    )
+
+
+def _around_step(stage: "Stage") -> float:
+    """Checking and packing a row, and reading its answer, with the caches as cold as a step leaves them."""
+    window = Window(0, [Segment.chain(0, [300], CONTEXT, range(16), sampled=1)])
+    start = time.perf_counter()
+    stage.reply(window, None)
+    return time.perf_counter() - start - stage.step_seconds
+
+
+def _between_steps(settings: HostSettings, stages: int) -> None:
+    arguments = [f"--model={settings.model}", f"--cache-dir={settings.cache_dir}", f"--local-stages={stages}"]
+    arguments += [f"--revision={settings.revision}"] * bool(settings.revision)
+    with Server([*arguments, "--speculation=off"]) as server, contextlib.closing(Client(server.url)) as client:
+        fields, gaps = {"temperature": 0, "ignore_eos": True, "cache_salt": "same"}, []
+        for _ in range(4):  # The first has the prefill.
+            before, start = client.counters(), time.perf_counter()
+            client.measure(WORKLOADS["prose"][0], fields | {"max_tokens": 96})
+            seconds, after = time.perf_counter() - start, client.counters()
+            computed = sum(after[name] - before.get(name, 0) for name in after if "stage_seconds" in name)
+            gaps.append((seconds - computed) / (after["farstage_windows_total"] - before["farstage_windows_total"]))
+    print(
+        f"between the steps of {stages} stages, streaming: {1e3 * statistics.median(gaps[1:]) / stages:.2f} ms a stage"
+    )
+
+
+if __name__ == "__main__":
+    main()

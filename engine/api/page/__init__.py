@@ -1,0 +1,59 @@
+"""The page at /: three static files, and the state of the pipeline that it shows."""
+
+import importlib.resources
+
+from fastapi import APIRouter, Response
+from starlette.exceptions import HTTPException
+
+from engine.api.bodies import Json, json_response
+from engine.service import Service
+
+FILES = {"index.html": "text/html", "page.css": "text/css", "page.js": "text/javascript"}
+HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+def page_routes(service: Service, model: str) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/")
+    async def index() -> Response:
+        return _file("index.html")
+
+    @router.get("/page/pipeline")
+    async def pipeline() -> Response:
+        return json_response({"model": model, **_state(service)})
+
+    @router.get("/page/{name}")
+    async def asset(name: str) -> Response:
+        return _file(name)
+
+    return router
+
+
+def _file(name: str) -> Response:
+    if name not in FILES:
+        raise HTTPException(404)
+    return Response(importlib.resources.files(__name__).joinpath(name).read_bytes(), 200, HEADERS, FILES[name])
+
+
+def _state(service: Service) -> Json:
+    loop, pipeline = service.loop, service.loop.pipeline
+    hosts = [(service.host.machine.platform, None), *((each.offer.platform, each.address) for each in pipeline.remotes)]
+    trips: list[float | None] = [1000 * hop.round_trip for hop in pipeline.hops()]
+    trips += [None] * len(hosts)
+    stages = [
+        {"layers": [own.layers[0], own.layers[-1]], "platform": platform.upper(), "address": address, "onward_ms": trip}
+        for own, (platform, address), trip in zip(pipeline.assignments, hosts, trips, strict=False)
+    ]
+    return {
+        "trouble": loop.trouble,
+        "speculation": service.policy.strategy,
+        "stages": stages,
+        "tokens": loop.tally.tokens,
+        "windows_in_flight": len(loop.scheduler.flights) if loop.scheduler else 0,
+        "requests": len(loop.inbox.owed),
+    }

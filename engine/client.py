@@ -1,0 +1,64 @@
+"""The little of an OpenAI client that our own commands need. It works against any such server."""
+
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import httpx
+
+from engine.errors import SettingsError
+from transport.address import is_loopback
+
+API_KEYS = "FARSTAGE_API_KEY"
+Json = dict[str, Any]
+
+
+class Connection:
+    def __init__(self, url: str, key: str | None = None) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        key = key or os.environ.get(API_KEYS, "").split(",")[0].strip()
+        try:
+            self.http = httpx.Client(
+                timeout=600,
+                headers={"Authorization": f"Bearer {key}"} if key else {},
+                trust_env=not is_loopback(httpx.URL(url).host),  # No proxy leads here.
+            )
+            self.model: str = self._checked(self.http.get(f"{self.url}/v1/models")).json()["data"][0]["id"]
+        except SettingsError:
+            raise
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
+            raise SettingsError(f"{url} does not answer as an OpenAI server: {error}".splitlines()[0]) from None
+
+    def chat(self, body: Json) -> Iterator[Json]:
+        """The chunks of a streamed reply. Closing this hangs up, which cancels the request."""
+        body = {"model": self.model, **body, "stream": True}
+        try:
+            with self.http.stream("POST", f"{self.url}/v1/chat/completions", json=body) as response:
+                for line in self._checked(response).iter_lines():
+                    if line.startswith("data:") and not line.endswith("[DONE]"):
+                        if "error" in (chunk := json.loads(line.removeprefix("data:"))):
+                            raise SettingsError(f"{self.url} failed: {_message(chunk)}")
+                        yield chunk
+        except httpx.HTTPError as error:
+            raise SettingsError(f"{self.url}: {error}") from None
+        except json.JSONDecodeError:
+            raise SettingsError(f"{self.url} streams an event that is not JSON") from None
+
+    def close(self) -> None:
+        self.http.close()
+
+    def _checked(self, response: httpx.Response) -> httpx.Response:
+        if not response.is_error:
+            return response
+        try:
+            message = _message(json.loads(response.read()))
+        except ValueError:
+            message = response.text[:200]
+        cure = f"; give --api-key, or set {API_KEYS}" * (response.status_code == 401)
+        raise SettingsError(f"{self.url} answered {response.status_code}: {message}{cure}")
+
+
+def _message(body: Any) -> str:
+    error = body.get("error", body) if isinstance(body, dict) else body
+    return str(error.get("message", error) if isinstance(error, dict) else error)

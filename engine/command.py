@@ -1,0 +1,33 @@
+"""The `farstage` command: another name for each `python -m` entry point."""
+
+import runpy
+import sys
+
+from engine import __version__
+
+COMMANDS = {
+    "serve": ("engine.serve", "serve a model, whole or split; or be one of its stages"),
+    "prompt": ("engine.prompt", "chat with a running server"),
+    "plan": ("engine.plan", "the split, memory and speed that some hosts would give"),
+    "pack": ("engine.pack", "write a layer package"),
+    "train-mtp": ("engine.train_mtp", "train an MTP head"),
+    "keygen": ("engine.keygen", "make a cluster key"),
+    "bench": ("bench.run", "compare strategies, links and servers"),
+    "check": ("bench.check", "prove that splitting and speculation leave the text unchanged"),
+    "simulate": ("bench.simulate", "the real scheduler against modelled hosts and links"),
+    "roofline": ("bench.roofline", "one stage's step against this device's limits"),
+}
+
+
+def main() -> None:
+    name = sys.argv[1].replace("_", "-") if sys.argv[1:] else "--help"
+    if name == "--version":
+        print("farstage", __version__)
+    elif name in ("-h", "--help"):
+        print("usage: farstage COMMAND [--help]\n")
+        print("\n".join(f"  {name:<11}{job}" for name, (_, job) in COMMANDS.items()))
+    elif name in COMMANDS:
+        del sys.argv[1]
+        runpy.run_module(COMMANDS[name][0], run_name="__main__", alter_sys=True)
+    else:
+        sys.exit(f"error: there is no command {name!r}; the commands are {', '.join(COMMANDS)}")

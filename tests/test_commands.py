@@ -1,0 +1,89 @@
+"""The `farstage` command, and the tools that talk to a server."""
+
+import contextlib
+import io
+import itertools
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from engine import prompt
+from engine.client import Connection
+from engine.command import COMMANDS
+from tests import tiny
+from tests.helpers import ROOT, served
+
+SAYING = ":<b>\x1b&x"
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory, cache_dir):
+    """The model says some markup, and then goes round a few digits until the context is full."""
+    chain = f"{SAYING}01230".encode()
+    folder = tiny.save(tiny.successor_model(dict(itertools.pairwise(chain))), tmp_path_factory.mktemp("model"))
+    endpoint = {"api_key": ["key"], "served_model_name": "<i>m</i>"}
+    with served(folder, cache_dir, endpoint, local_stages=2, link_rtt_ms=10, max_context=200) as url:
+        yield url
+
+
+def test_every_commands_help_comes_without_loading_jax():
+    script = f"""
+import sys
+from engine.command import main
+for name in {[*COMMANDS]}:
+    sys.argv[1:] = name, "--help"
+    try:
+        main()
+    except SystemExit as end:
+        assert not end.code and "jax" not in sys.modules, name
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.count("usage: ")) == (0, len(COMMANDS)), done.stderr
+
+
+def test_the_terminal_chat_keeps_its_history_and_outlives_ctrl_c(url, monkeypatch, capsys):
+    def watched(connection, body):
+        asked.append([message["content"] for message in body["messages"]])
+        for number, chunk in enumerate(chat(connection, body)):
+            if len(asked) == 2 and number == 2:
+                raise KeyboardInterrupt
+            yield chunk
+
+    asked, chat = [], Connection.chat
+    monkeypatch.setattr(Connection, "chat", watched)
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"one\ntwo\n{'long' * 99}\nthree\n/clear\nfour\n"))
+    monkeypatch.setattr(sys, "argv", ["", "--url", url, "--api-key=key", "--max-tokens=6", "--speculation=off"])
+    monkeypatch.setattr("engine.flags.command", contextlib.nullcontext)
+    prompt.main()
+    shown = capsys.readouterr().out
+    assert asked[3:] == [["one", SAYING[1:], "two", "<b", "three"], ["four"]]
+    assert "<b>\ufffd&x\n[6 tokens, " in shown and "<b\n[stopped]" in shown and "maximum context length" in shown
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_the_page_in_a_browser(url):
+    offline = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline)
+        page, faults, fetched = browser.new_page(http_credentials={"username": "", "password": "key"}), [], []
+        page.on("pageerror", faults.append)
+        page.on("request", lambda request: fetched.append(request.url))
+        expect.set_options(timeout=60_000)
+        page.goto(url)
+        expect(page.locator(".stage")).to_contain_text(["Stage 0: layers 0", "Stage 1"])
+        expect(page.locator(".link").first).to_contain_text(re.compile(r"\d ms round trip"))
+        for speculating in True, False:
+            page.get_by_role("button", name="Clear").click()
+            page.get_by_role("switch").set_checked(speculating)
+            page.get_by_label("Your message").fill("<img src=x>")
+            page.keyboard.press("Enter")
+            expect(page.locator(".note")).to_contain_text("tok/s")
+            expect(page.locator(".assistant")).to_contain_text(f"{SAYING[1:]}01230123")
+            assert bool(page.locator('.assistant [data-source="ngram"]').count()) == speculating
+        expect(page.locator("#model")).to_have_text("<i>m</i>")
+        assert page.locator("main b, main img, h1 i").count() == 0
+        assert not faults and all(address.startswith(url) for address in fetched)
