@@ -1,10 +1,14 @@
 import functools
+import importlib.metadata
 import os
 
 # Before JAX is imported, and for every process that a test starts. Compiling is most of the tests' time, and
 # the tuned kernels are not XLA's to optimise.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+QUICK = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # A flag that XLA does not know ends the process.
+    QUICK += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"]
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", " ".join(QUICK))
 
 import pytest
 
