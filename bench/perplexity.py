@@ -17,6 +17,7 @@ from engine.settings import HostSettings
 from engine.stage.machine import Machine
 from engine.text.tokenizer import Tokenizer
 from models.checkpoint.checkpoint import Checkpoint
+from models.checkpoint.files import decode_text
 from models.checkpoint.holding import Holding
 from models.checkpoint.loader import load
 from models.kernels.backend import Live
@@ -50,16 +51,20 @@ def main() -> None:
         metavar="MODEL,…",
         help="other copies of the model, such as a GGUF",
     )
+    add("--like-llama-cpp", action="store_true", help=f"score the text file as `llama-perplexity -c {LENGTH}` does")
     given = vars(parser.parse_args())
     with flags.command():
         machine = Machine(settings := flags.read(HostSettings, given))
         model = Checkpoint(settings.model, machine.cache_dir, settings.revision)
         text = "\n\n".join(message["content"] for messages in read_corpus(given["corpus"]) for message in messages)
+        variants, scored = VARIANTS, slice(None)
+        if "like_llama_cpp" in given:  # The file as it is, and only the second half of each stretch.
+            text, variants, scored = decode_text(given["corpus"].read_bytes()), {"as it is": {}}, slice(LENGTH // 2, -1)
         tokens = Tokenizer(model).encode(text, add_special_tokens=False)[: given["tokens"] + 1]
         stretches = [np.array(tokens[start : start + LENGTH + 1]) for start in range(0, len(tokens) - LENGTH, LENGTH)]
         if not stretches:
             raise SettingsError(f"--corpus and --tokens must give more than {LENGTH} tokens")
-        runs = [(name, model, changes) for name, changes in VARIANTS.items()]
+        runs = [(name, model, changes) for name, changes in variants.items()]
         runs += [(Path(other).name, Checkpoint(other, machine.cache_dir), {}) for other in given["also"]]
         print(
             f"{LENGTH * len(stretches):,} tokens, two stages\n\n"
@@ -67,7 +72,7 @@ def main() -> None:
         )
         first = None
         for name, checkpoint, changes in runs:
-            perplexity, likeliest = score(machine, checkpoint, stretches, **changes)
+            perplexity, likeliest = score(machine, checkpoint, stretches, scored, **changes)
             first = first or (perplexity, likeliest)
             print(
                 f"| {name} | {perplexity:.3f} | {perplexity / first[0] - 1:+.2%} | "
@@ -80,6 +85,7 @@ def score(
     machine: Machine,
     model: Checkpoint,
     stretches: Sequence[np.ndarray],
+    scored: slice,
     quantize: str = "none",
     kv_dtype: str = "bfloat16",
     wire_dtype: str = "lossless",
@@ -106,7 +112,7 @@ def score(
     for tokens in stretches:
         sent = encode(np.asarray(through(first, tokens[:-1])), wire_dtype)
         logprobs = np.asarray(through(last, decode(sent, LENGTH, config.hidden_size, wire_dtype)))
-        surprises.append(-logprobs[np.arange(LENGTH), tokens[1:]].mean())
+        surprises.append(-logprobs[np.arange(LENGTH), tokens[1:]][scored].mean())
         likeliest.append(logprobs.argmax(axis=1))
     return math.exp(np.mean(surprises)), np.concatenate(likeliest)
 

@@ -38,9 +38,9 @@ class Loop:
         self, host: Host, settings: Settings, local: LocalStages, planner: Planner, draft_model: Checkpoint | None
     ) -> None:
         self._host, self._settings, self._local = host, settings, local
-        self._planner, self._draft_model = planner, draft_model
+        self._draft_model = draft_model
         self._woken, self._bars = threading.Event(), Bars()
-        self.pipeline = Pipeline(host, settings, self._bars, self._woken.set)
+        self.pipeline = Pipeline(host, settings, planner, self._bars, self._woken.set)
         self.inbox = Inbox(settings.max_batch, self._woken.set)
         self._drafter: Stage | None = None
         self._priced: object = None  # The pipeline that the costs were measured on.
@@ -128,7 +128,7 @@ class Loop:
         return time.monotonic() - self.unreachable_since if self.scheduler and self.unreachable_since else 0.0
 
     def _download(self, peers: Peers) -> None:
-        self.pipeline.join(peers, self._planner, self._progress("stage 0"), download_only=True)
+        self.pipeline.join(peers, self._progress("stage 0"), download_only=True)
         if self._draft_model:
             self._host.download(self._whole(self._draft_model), self._progress("draft model"), self._draft_model)
         self.downloaded = True
@@ -143,7 +143,7 @@ class Loop:
 
     def _join(self, peers: Peers) -> tuple[Scheduler, Drafting | None]:
         pipeline, scheduler, vocabulary = self.pipeline, self.scheduler, self._host.checkpoint.config.vocab_size
-        if not pipeline.join(peers, self._planner, self._progress("stage 0"), self._waited):
+        if not pipeline.join(peers, self._progress("stage 0"), self._waited):
             self._kept = False
         own = pipeline.assignments[0]
         self._load_drafter(own.max_context)

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import io
 import re
 import sys
 from typing import Any, get_args
@@ -29,6 +30,9 @@ def main() -> None:
     with flags.command(), contextlib.closing(Connection(given["url"], given.get("api_key"))) as server:
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # It gives `input` editing, and earlier lines on the arrow keys.
+        for stream in sys.stdin, sys.stdout:  # A terminal may not have every character.
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors="replace")
         fields: Json = {name: given[name] for name in ("speculation", "temperature", "max_tokens") if name in given}
         _converse(server, [{"role": "system", "content": given["system"]}] if "system" in given else [], fields)
 
@@ -47,7 +51,7 @@ def _converse(server: Connection, start: list[Json], fields: Json) -> None:
         if line.strip() == "/clear":
             messages = list(start)
         elif line.strip():
-            asked = [*messages, {"role": "user", "content": line.encode(errors="replace").decode()}]
+            asked = [*messages, {"role": "user", "content": line}]
             try:
                 messages = [*asked, _reply(server, {"messages": asked, **fields}, console)]
             except SettingsError as error:

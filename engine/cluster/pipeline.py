@@ -1,25 +1,22 @@
 """Stage 0's end of the pipeline: joins the workers, runs the first stage, and sends windows on their way."""
 
-import dataclasses
-import logging
 import queue
 import secrets
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from engine.cluster import wire
+from engine.cluster.muster import Muster
 from engine.cluster.peers import Peers
-from engine.cluster.plan import Plan, Planner
-from engine.cluster.remote import Remote, connect
-from engine.cluster.splits import LastSplit
-from engine.errors import DeviceError, SettingsError, StageError
+from engine.cluster.plan import Planner
+from engine.cluster.remote import Remote
+from engine.errors import DeviceError, StageError
 from engine.progress import Bars
 from engine.settings import Settings
 from engine.stage.assignment import Assignment
 from engine.stage.host import Host
-from engine.stage.offer import Offer
 from engine.stage.stage import Stage
 from engine.window import Notice, Reply, Window
 from models.checkpoint.files import Progress
@@ -27,7 +24,9 @@ from transport import stage_pb2 as pb
 from transport.stream import LinkError, Stream
 from transport.streams import GRACE_SECONDS, NOTICE_SECONDS, PROTOCOL, dial
 
-log = logging.getLogger(__name__)
+STUCK_SECONDS = (
+    300.0  # The least for which a loading worker may show no progress: one step can take minutes to compile.
+)
 
 
 class Arrival(NamedTuple):
@@ -49,7 +48,7 @@ class Hop(NamedTuple):
 class Pipeline:
     """One thread drives it. `wake` is called whenever there is news to receive."""
 
-    def __init__(self, host: Host, settings: Settings, bars: Bars, wake: Callable[[], None]) -> None:
+    def __init__(self, host: Host, settings: Settings, planner: Planner, bars: Bars, wake: Callable[[], None]) -> None:
         self._host, self._settings, self._bars, self._wake = host, settings, bars, wake
         self._opening = pb.Open(protocol=PROTOCOL, fingerprint=host.checkpoint.fingerprint, owner=secrets.randbits(64))
         self._arrivals: queue.SimpleQueue[Arrival] = queue.SimpleQueue()
@@ -59,21 +58,28 @@ class Pipeline:
         self._blamed: dict[str, LinkError] = {}
         self._progressed = 0.0
         self.remotes: list[Remote] = []
-        self.assignments: list[Assignment] = []
-        self.machines: list[str] = []
+        self._muster = Muster(host, settings, planner)
 
-    def join(
-        self, peers: Peers, planner: Planner, progress: Progress, waited: float = 0.0, download_only: bool = False
-    ) -> bool:
+    @property
+    def assignments(self) -> list[Assignment]:
+        return self._muster.assignments
+
+    @property
+    def machines(self) -> list[str]:
+        return self._muster.machines
+
+    def join(self, peers: Peers, progress: Progress, waited: float = 0.0, download_only: bool = False) -> bool:
         """Starts a new epoch, and returns when every stage has loaded its layers, or only downloaded them.
 
         It says whether they all still hold the KV of the last epoch. A stage was lost `waited` seconds ago.
         """
         self.leave()
         self._opening.epoch += 1
-        self._gather(peers, planner, waited)
+        self.remotes = self._muster.gather(peers, self._opening, waited)
         try:
-            caches = self._load(progress, download_only, self._settings.stage_timeout if waited else None)
+            caches = self._load(
+                progress, download_only, max(self._settings.stage_timeout, STUCK_SECONDS) if waited else None
+            )
         except StageError:
             peers.unfit = self._blamed if waited else {}
             raise
@@ -141,55 +147,6 @@ class Pipeline:
             return []
         first = Hop(remotes[0].control.round_trip, onward.sent_bytes)
         return [first, *(Hop(remote.pulse.onward_seconds, remote.pulse.onward_bytes) for remote in remotes)]
-
-    def _gather(self, peers: Peers, planner: Planner, waited: float) -> None:
-        """Dials the workers, and plans for the best pipeline that can be made of those that answer."""
-        patience = max(self._settings.stage_timeout - waited, 1.0)
-        unfit, peers.unfit = peers.unfit, {}
-
-        def dialled(addresses: Sequence[str]) -> tuple[dict[str, Remote], dict[str, LinkError]]:
-            present, absent = connect([a for a in addresses if a not in unfit], self._opening, patience, self._host.key)
-            return present, absent | {address: unfit[address] for address in addresses if address in unfit}
-
-        present, absent = dialled(peers.addresses)
-        if absent:
-            present |= dialled(peers.spares(waited))[0]
-        remotes, lack = [], ""
-        try:
-            for lineup in peers.lineups(present, waited):
-                try:
-                    self._plan(planner, [present[address] for address in lineup])
-                except SettingsError:
-                    if not absent:
-                        raise
-                    lack = ", and no other has room for its layers"
-                    continue
-                remotes = self.remotes = [present[address] for address in lineup]
-                if absent:
-                    log.warning("going on without %s; the workers are now: %s", ", ".join(absent), ", ".join(lineup))
-                return
-        finally:
-            for remote in present.values():
-                if remote not in remotes:
-                    remote.control.close()
-        address, error = next(iter(absent.items()))
-        raise StageError(f"stage {1 + peers.addresses.index(address)} ({address}): {error}{lack}", error.permanent)
-
-    def _plan(self, planner: Planner, remotes: Sequence[Remote]) -> None:
-        offers, settings = [self._host.machine.offer, *(remote.offer for remote in remotes)], self._settings
-        shared, addresses = _shared(offers, bool(settings.local_stages)), [remote.address for remote in remotes]
-        last = LastSplit(self._host.cache_dir, settings.model, addresses) if remotes and settings.peers else None
-        split = [len(assignment.layers) for assignment in self.assignments]
-        plan = planner.plan(shared, split if len(split) == len(offers) else last.read() if last else ())
-        self.machines = [offer.cores for offer in offers]
-        if last:
-            last.write(plan.split)
-        if _covers(plan, self.assignments):
-            return
-        for line, offer, remote in zip(plan.lines(), shared, [None, *remotes], strict=True):
-            away = f", {1000 * remote.round_trip:.1f} ms away" if remote else ""
-            log.info("%s, %.0f GB/s%s", line, offer.bandwidth * offer.devices / 1e9, away)
-        self.assignments = plan.assignments
 
     def _load(self, progress: Progress, download_only: bool, patience: float | None) -> list[int]:
         """Returns each stage's cache."""
@@ -272,21 +229,3 @@ class Pipeline:
     def _error(self, stage: int, error: LinkError) -> StageError:
         self._blamed = {(address := self.remotes[stage - 1].address): error}
         return StageError(f"stage {stage} ({address}): {error}", error.permanent, error.silent)
-
-
-def _shared(offers: Sequence[Offer], local: bool) -> list[Offer]:
-    """Stages on one machine divide its memory, and their speeds differ only by noise."""
-    shared = []
-    for offer in offers:
-        together = [other for other in offers if local or other.cores == offer.cores]
-        memory, ram = offer.memory // len(together), offer.ram // len(together)
-        shared.append(dataclasses.replace(offer, memory=memory, ram=ram, bandwidth=max(o.bandwidth for o in together)))
-    return shared
-
-
-def _covers(plan: Plan, current: Sequence[Assignment]) -> bool:
-    """Whether the stages can go on as they are. A larger pool is not worth loading every stage again."""
-    return len(current) == len(plan.assignments) and all(
-        new.pages >= old.pages and dataclasses.replace(new, pages=old.pages, max_context=old.max_context) == old
-        for new, old in zip(plan.assignments, current, strict=True)
-    )

@@ -1,0 +1,95 @@
+"""Dials the workers, and gives layers to the best pipeline that can be made of those that answer."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+
+from engine.cluster.peers import Peers
+from engine.cluster.plan import Plan, Planner
+from engine.cluster.remote import Remote, connect
+from engine.cluster.splits import LastSplit
+from engine.errors import SettingsError, StageError
+from engine.settings import Settings
+from engine.stage.assignment import Assignment
+from engine.stage.host import Host
+from engine.stage.offer import Offer
+from transport import stage_pb2 as pb
+from transport.stream import LinkError
+from transport.streams import OPEN_SECONDS
+
+log = logging.getLogger(__name__)
+
+
+class Muster:
+    def __init__(self, host: Host, settings: Settings, planner: Planner) -> None:
+        self._host, self._settings, self._planner = host, settings, planner
+        self.assignments: list[Assignment] = []
+        self.machines: list[str] = []  # Each stage's cores.
+
+    def gather(self, peers: Peers, opening: pb.Open, waited: float) -> list[Remote]:
+        """A stage was lost `waited` seconds ago."""
+        # A dial that hangs must not keep requests long past their deadline. After it, there is no hurry.
+        left = self._settings.stage_timeout - waited
+        patience = max(left, 2.0) if left > 0 else OPEN_SECONDS
+        unfit, peers.unfit = peers.unfit, {}
+
+        def dialled(addresses: Sequence[str]) -> tuple[dict[str, Remote], dict[str, LinkError]]:
+            present, absent = connect([a for a in addresses if a not in unfit], opening, patience, self._host.key)
+            return present, absent | {address: unfit[address] for address in addresses if address in unfit}
+
+        present, absent = dialled(peers.addresses)
+        if absent:
+            present |= dialled(peers.spares(waited))[0]
+        remotes, lack = [], ""
+        try:
+            for lineup in peers.lineups(present, waited):
+                try:
+                    self._plan([present[address] for address in lineup])
+                except SettingsError:
+                    if not absent:
+                        raise
+                    lack = ", and no other has room for its layers"
+                    continue
+                if absent:
+                    log.warning("going on without %s; the workers are now: %s", ", ".join(absent), ", ".join(lineup))
+                return (remotes := [present[address] for address in lineup])
+        finally:
+            for remote in present.values():
+                if remote not in remotes:
+                    remote.control.close()
+        address, error = next(iter(absent.items()))
+        raise StageError(f"stage {1 + peers.addresses.index(address)} ({address}): {error}{lack}", error.permanent)
+
+    def _plan(self, remotes: Sequence[Remote]) -> None:
+        offers, settings = [self._host.machine.offer, *(remote.offer for remote in remotes)], self._settings
+        shared, addresses = _shared(offers, bool(settings.local_stages)), [remote.address for remote in remotes]
+        last = LastSplit(self._host.cache_dir, settings.model, addresses) if remotes and settings.peers else None
+        split = [len(assignment.layers) for assignment in self.assignments]
+        plan = self._planner.plan(shared, split if len(split) == len(offers) else last.read() if last else ())
+        self.machines = [offer.cores for offer in offers]
+        if last:
+            last.write(plan.split)
+        if _covers(plan, self.assignments):
+            return
+        for line, offer, remote in zip(plan.lines(), shared, [None, *remotes], strict=True):
+            away = f", {1000 * remote.round_trip:.1f} ms away" if remote else ""
+            log.info("%s, %.0f GB/s%s", line, offer.bandwidth * offer.devices / 1e9, away)
+        self.assignments = plan.assignments
+
+
+def _shared(offers: Sequence[Offer], local: bool) -> list[Offer]:
+    """Stages on one machine divide its memory, and their speeds differ only by noise."""
+    shared = []
+    for offer in offers:
+        together = [other for other in offers if local or other.cores == offer.cores]
+        memory, ram = offer.memory // len(together), offer.ram // len(together)
+        shared.append(dataclasses.replace(offer, memory=memory, ram=ram, bandwidth=max(o.bandwidth for o in together)))
+    return shared
+
+
+def _covers(plan: Plan, current: Sequence[Assignment]) -> bool:
+    """Whether the stages can go on as they are. A larger pool is not worth loading every stage again."""
+    return len(current) == len(plan.assignments) and all(
+        new.pages >= old.pages and dataclasses.replace(new, pages=old.pages, max_context=old.max_context) == old
+        for new, old in zip(plan.assignments, current, strict=True)
+    )
