@@ -63,6 +63,8 @@ def _check(given: dict[str, Any]) -> int:
     own["speculation"] = Speculation.auto(
         **{name: given[name] for name in ("mtp_head", "draft_model") if name in given}
     )
+    # Logprobs do not show the noise, so only a greedy reply's margin tells a near tie.
+    cases = greedy if given["margin"] else cases
     expected, failures, basis = list["Piece"](), 0, ""
     for name, setup, guesses in _setups(given):
         with Engine(**own | setup) as llm:

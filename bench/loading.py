@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from bench import random_gguf, synthetic
+from bench import random_gguf, released, synthetic
 from engine import flags
 from engine.errors import SettingsError
 from engine.settings import HostSettings
@@ -81,7 +81,7 @@ def _load_last_stage(folder: Path, form: str) -> tuple[int, int, int, int, float
 def _write(root: Path, form: str, experts: int | None) -> Path:
     folder, fields = (
         root / f"{form}-{experts or 256}",
-        synthetic.fields_of(MODEL, experts, num_hidden_layers=LAYERS[form]),
+        released.fields_of(MODEL, experts, num_hidden_layers=LAYERS[form]),
     )
     if not (done := root / f"{folder.name}.done").exists():
         folder.mkdir(parents=True, exist_ok=True)

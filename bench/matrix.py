@@ -14,7 +14,7 @@ from engine.settings import flag
 from engine.speculation.config import Strategy
 from engine.window import MAX_ROWS
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SERVER_FLAGS = (
     "dtype",
     "mtp_head",
@@ -42,15 +42,15 @@ class Setup(NamedTuple):
         arguments += [f"--split={','.join(map(str, self.split))}"] * bool(self.split)
         arguments += [f"--link-rtt-ms={self.rtt_ms}"] * bool(self.rtt_ms)
         arguments += [f"--max-batch={max(16, *given['concurrency'])}"]
-        linked = ("wire_dtype", "link_mbps") * (self.stages == 1 < max(given.get("stages", [1])))
-        return arguments + [
-            f"{flag(name)}={given[name]}" for name in SERVER_FLAGS if name in given and name not in linked
-        ]
+        # Where the matrix has links elsewhere, their flags are not meant for a single stage.
+        most = max([1, *given.get("stages", ()), *map(len, given.get("split", ()))])
+        idle = ("wire_dtype", "link_mbps") * (self.stages == 1 < most)
+        return arguments + [f"{flag(name)}={given[name]}" for name in SERVER_FLAGS if name in given.keys() - idle]
 
 
 def add_flags(parser: flags.Parser) -> None:
     add, counts = parser.add_argument_group("the matrix").add_argument, flags.list_of(flags.positive)
-    add("--model", action="append", help=f"start its stages; repeatable (default, with no --url: {DEFAULT_MODEL})")
+    add("--model", action="append", help=f"start its stages; repeatable (default, with no --url: {SMALL_MODEL})")
     add("--url", action="append", default=[], metavar="[NAME=]URL", help="a running OpenAI server; repeatable")
     add("--stages", type=counts, metavar="N,…", help="default: 2")
     add("--split", action="append", type=counts, metavar="N,…", help="layers per stage; repeatable (default: planned)")
@@ -79,6 +79,8 @@ def add_flags(parser: flags.Parser) -> None:
 
 
 def setups(given: Given) -> list[Setup]:
+    if "api_key" in given and not given["url"]:
+        raise SettingsError("--api-key is for a --url")
     if given["url"] and "model" not in given:
         if foreign := [name for name in ("rtt_ms", "stages", "split", *SERVER_FLAGS) if name in given]:
             raise SettingsError(f"{flag(foreign[0])} applies to the stages of a --model, not to a --url")
@@ -88,7 +90,7 @@ def setups(given: Given) -> list[Setup]:
     rtts, linked = given.get("rtt_ms", (0.0, 25.0, 100.0)), any(count > 1 for count, _ in shapes)
     if not all(0 <= rtt < math.inf for rtt in rtts) or (any(given.get("rtt_ms", ())) and not linked):
         raise SettingsError("--rtt-ms: a round trip is zero or more, and above zero it needs two --stages or more")
-    every = itertools.product(given.get("model", [DEFAULT_MODEL]), shapes, rtts)
+    every = itertools.product(given.get("model", [SMALL_MODEL]), shapes, rtts)
     return list(dict.fromkeys(Setup(model, count, split, rtt * (count > 1)) for model, (count, split), rtt in every))
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from bench.results import Json
+from bench.results import varying
+from engine.client import Json
 
 # Text stays text, so that the file is small, and nothing in it changes from run to run but the data.
 STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "farstage", "text.parse_math": False, "font.size": 10}
-LABELS = {"model": "{}", "split": "split {}", "concurrency": "{} requests", "window": "window {}"}
 
 
 def plot(rows: Sequence[Json], path: Path) -> None:
@@ -20,10 +20,10 @@ def plot(rows: Sequence[Json], path: Path) -> None:
     workloads = list(dict.fromkeys(row["workload"] for row in rows))
     ours = [row for row in rows if row["rtt_ms"] is not None]
     rows = [row | {"split": row["split"] and _shape(row, ours)} for row in rows]
-    varying = [name for name in LABELS if len({r[name] for r in rows if r["rtt_ms"] is not None or not ours}) > 1]
+    shown = varying(rows)
 
     def label(row: Json) -> str:
-        return ", ".join([row["strategy"], *(LABELS[name].format(row[name]) for name in varying if row[name])])
+        return ", ".join([row["strategy"], *(f"{heading} {row[name]}" for name, heading in shown.items() if row[name])])
 
     colours = dict(zip(dict.fromkeys(map(label, rows)), itertools.cycle(f"C{n}" for n in range(10)), strict=False))
     with matplotlib.rc_context(STYLE):

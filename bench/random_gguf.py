@@ -7,7 +7,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from bench import synthetic
+from bench import released, synthetic
 from engine import flags
 from engine.text.tokenizer import ALPHABET
 from models.checkpoint.assumed import Assumed
@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("--layers", type=flags.positive, default=2, metavar="N", help="of 2.2 GB each (default: 2)")
     given = parser.parse_args()
     with flags.command():  # The head is about as small a share of the work as it is over all 62 layers.
-        write(given.file, synthetic.fields_of(MODEL, num_hidden_layers=given.layers, vocab_size=8192))
+        write(given.file, released.fields_of(MODEL, num_hidden_layers=given.layers, vocab_size=8192))
 
 
 def write(path: Path, fields: dict[str, Any]) -> None:

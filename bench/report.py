@@ -13,13 +13,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from bench.results import Json, Place
+from bench.results import Place, varying
+from engine.client import Json
 from engine.errors import SettingsError
 
 log = logging.getLogger(__name__)
 
 Cells = list[dict[str, str]]  # Each row's, by heading.
-PLACES = {"model": "model", "split": "split", "concurrency": "requests", "window": "window"}  # Shown if they vary.
 
 
 def publish(folder: Path, result: Json) -> None:
@@ -51,7 +51,8 @@ def markdown(cells: Cells) -> str:
 def comparison(before: Json, after: Json) -> Cells:
     def key(row: Json) -> tuple[Any, ...]:  # A planned split may come out differently each time.
         stages = (row["split"] or "").count("+")
-        return stages, *(row[name] for name in Place._fields if name not in ("split", "server"))
+        apart = ("split", "server", "model" * (row["rtt_ms"] is None))  # Another server names its model as it likes.
+        return stages, *(row[name] for name in Place._fields if name not in apart)
 
     exact = {(key(row), row["split"]): row for row in before["rows"]}
     near = {key(row): row for row in before["rows"]}
@@ -77,12 +78,13 @@ def _cells(rows: Sequence[Json]) -> Cells:
         "against_plain": ("vs off", "{:.2f}x".format),
         "first_token_ms": ("TTFT ms", "{:.0f}".format),
         "tokens_per_trip": ("tok/trip", "{:.2f}".format),
-        "drafts_by_source": ("accepted", _acceptance),
+        "accepted": ("accepted", str),
         "early_rejects": ("rejects", str),
         "window_grows": ("grows", str),
         "window_shrinks": ("shrinks", str),
         "same_text_as_plain": ("same text", lambda same: "yes" if same else "NO"),
     }
+    rows = [row | {"accepted": _acceptance(row)} for row in rows]
     return [
         own | {heading: "" if row[name] is None else form(row[name]) for name, (heading, form) in forms.items()}
         for own, row in zip(_places(rows), rows, strict=True)
@@ -90,12 +92,11 @@ def _cells(rows: Sequence[Json]) -> Cells:
 
 
 def _places(rows: Sequence[Json]) -> Cells:
-    ours = [row for row in rows if row["rtt_ms"] is not None] or rows
-    varying = {name: heading for name, heading in PLACES.items() if len({row[name] for row in ours}) > 1}
+    shown = varying(rows)
     return [
         {"workload": row["workload"], "RTT ms": "" if row["rtt_ms"] is None else f"{row['rtt_ms']:g}"}
         | {"strategy": row["strategy"]}
-        | {heading: str(row[name] or "") for name, heading in varying.items()}
+        | {heading: str(row[name] or "") for name, heading in shown.items()}
         for row in rows
     ]
 
@@ -104,5 +105,7 @@ def _speed(speeds: Sequence[float]) -> str:
     return f"{statistics.median(speeds):.1f}" + f" ({min(speeds):.1f}-{max(speeds):.1f})" * (len(speeds) > 1)
 
 
-def _acceptance(sources: Json) -> str:
-    return ", ".join(f"{name} {own['accepted'] / own['proposed']:.0%}" for name, own in sources.items())
+def _acceptance(row: Json) -> str:
+    """Another server does not say whose drafts they were."""
+    shares = [f"{name} {own['accepted'] / own['proposed']:.0%}" for name, own in row["drafts_by_source"].items()]
+    return ", ".join(shares) or ("" if row["acceptance"] is None else f"{row['acceptance']:.0%}")

@@ -10,15 +10,16 @@ import statistics
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bench.client import Measurement
 from engine import __version__
+from engine.client import Json
 from engine.errors import SettingsError
 from engine.stage.cores import usable_cores
 
 FORMAT = 1
-Json = dict[str, Any]
+HEADINGS = {"model": "model", "split": "split", "concurrency": "requests", "window": "window"}
 
 
 class Place(NamedTuple):
@@ -38,9 +39,8 @@ class Place(NamedTuple):
 class Row:
     place: Place
     repeats: list[list[Measurement]]  # One measurement for each prompt.
-    counts: collections.Counter[str] = dataclasses.field(
-        default_factory=collections.Counter
-    )  # Of the server's metrics.
+    # What the server's metrics rose by.
+    counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     @property
     def is_plain(self) -> bool:
@@ -106,6 +106,12 @@ def read(path: Path) -> Json:
         raise
     except (ValueError, LookupError, TypeError, AttributeError):
         raise SettingsError(f"{path} is not a driver-result.json of bench.run") from None
+
+
+def varying(rows: Sequence[Json]) -> dict[str, str]:
+    """The parts of a place that tell these rows apart, each with its heading."""
+    ours = [row for row in rows if row["rtt_ms"] is not None] or rows
+    return {name: heading for name, heading in HEADINGS.items() if len({row[name] for row in ours}) > 1}
 
 
 def _summary(row: Row, plain: Row | None) -> Json:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from bench.released import RELEASED, fields_of
 from engine import flags
 from engine.errors import SettingsError
 from engine.settings import HostSettings, claim_platform
@@ -33,7 +34,7 @@ class Case(NamedTuple):
 def main() -> None:
     parser = flags.Parser("bench.roofline", __doc__)
     add = parser.add_argument
-    add("--model", dest="shape", choices=["glm-4.7", "glm-4.7-flash", "minimax-m2.7"], default="minimax-m2.7")
+    add("--model", dest="shape", choices=list(RELEASED), default="minimax-m2.7")
     add("--format", default="BF16", help="of the weights: BF16 (default), FP8, or a GGUF type such as Q4_K")
     add("--layers", type=int, metavar="N", help="default: up to 4, as memory allows")
     add("--experts", type=int, metavar="N", help="fewer than the model has, for a small device")
@@ -129,7 +130,7 @@ def run(given: dict[str, Any], settings: HostSettings) -> None:
         from bench.baseline import time_transformers
 
         alone = [case for case in cases if case.sequences == 1 and case.rows in (1, 8, chunk)]
-        fields = synthetic.fields_of(given["shape"], given.get("experts"))
+        fields = fields_of(given["shape"], given.get("experts"))
         each = time_transformers(
             fields, backend.platform, [(case.rows, case.context) for case in alone], given["repeats"]
         )

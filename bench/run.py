@@ -49,14 +49,8 @@ def _benchmark(given: dict[str, Any]) -> None:
         if not setups:
             rows += _measure(others, workloads, given, "measuring")
         for number, setup in enumerate(setups, 1):
-            log.info(
-                "server %d of %d: %s in %d stages at %g ms",
-                number,
-                len(setups),
-                setup.model,
-                setup.stages,
-                setup.rtt_ms,
-            )
+            what = f"{setup.model} in {setup.stages} stages at {setup.rtt_ms:g} ms"
+            log.info("server %d of %d: %s", number, len(setups), what)
             with Server(setup.arguments(given)) as server, contextlib.closing(Client(server.url)) as client:
                 place = Place(model=setup.model, split=server.summary.partition(" ")[0], rtt_ms=setup.rtt_ms)
                 ours = [
@@ -86,7 +80,8 @@ def _other_servers(given: dict[str, Any], sampling: dict[str, Any], beside_ours:
             targets.append(Target(client, place._replace(strategy=place.server or ""), sampling))
             continue
         for (strategy, window), fields in matrix.speculations(given).items():
-            own = place._replace(strategy=f"{name} {strategy}".strip(), window=window)
+            prefix = place.server if name or len(given["url"]) > 1 else ""
+            own = place._replace(strategy=f"{prefix} {strategy}".strip(), window=window)
             targets.append(Target(client, own, sampling | fields))
     return targets
 

@@ -10,7 +10,6 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import httpx
 
@@ -18,12 +17,12 @@ from bench.client import Client
 from bench.server import Server
 from bench.workloads import WORKLOADS
 from engine import flags
+from engine.client import Json
 from transport.emulator import Emulator, Link
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEAVING = 0.2  # The share of clients that hang up early.
 MOST_GROWTH = 1.1  # Of stage 0's memory, from the first third of the run to its end.
-Json = dict[str, Any]
 
 
 class Worker:

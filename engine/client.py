@@ -35,7 +35,7 @@ class Connection:
         body = {"model": self.model, **body, "stream": True}
         try:
             with self.http.stream("POST", f"{self.url}/v1/chat/completions", json=body) as response:
-                for line in self._checked(response).iter_lines():
+                for line in _lines(self._checked(response)):
                     if line.startswith("data:") and not line.endswith("[DONE]"):
                         if "error" in (chunk := json.loads(line.removeprefix("data:"))):
                             raise SettingsError(f"{self.url} failed: {_message(chunk)}")
@@ -57,6 +57,15 @@ class Connection:
             message = response.text[:200]
         cure = f"; give --api-key, or set {API_KEYS}" * (response.status_code == 401)
         raise SettingsError(f"{self.url} answered {response.status_code}: {message}{cure}")
+
+
+def _lines(response: httpx.Response) -> Iterator[str]:
+    """httpx would also cut at U+2028 and its like, which JSON may hold as they are."""
+    rest = ""
+    for text in response.iter_text():
+        *lines, rest = (rest + text).split("\n")
+        yield from (line.removesuffix("\r") for line in lines)
+    yield rest
 
 
 def _message(body: Any) -> str:

@@ -61,7 +61,7 @@ def _converse(server: Connection, start: list[Json], fields: Json) -> None:
 def _reply(server: Connection, body: Json, console: Console) -> Json:
     """A reply that was stopped stays in the conversation, as far as it came."""
     said, timings = {"reasoning_content": "", "content": ""}, dict[str, Any]()
-    with contextlib.suppress(KeyboardInterrupt):
+    try:
         for chunk in server.chat(body):
             timings = chunk.get("timings") or timings
             for choice in chunk.get("choices") or ():
@@ -70,7 +70,9 @@ def _reply(server: Connection, body: Json, console: Console) -> Json:
                         first_after_thought = field == "content" and said["reasoning_content"] and not said[field]
                         said[field] += text
                         _show(console, "\n\n" * bool(first_after_thought) + text, style)
-    _show(console, f"\n[{_speed(timings) if timings else 'stopped'}]\n", "dim")
+        _show(console, f"\n[{_speed(timings)}]\n" if timings else "\n", "dim")
+    except KeyboardInterrupt:
+        _show(console, "\n[stopped]\n", "dim")
     return {"role": "assistant", "content": said["content"], "reasoning_content": said["reasoning_content"] or None}
 
 

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 
+import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -43,6 +44,14 @@ for name in {[*COMMANDS]}:
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stdout.count("usage: ")) == (0, len(COMMANDS)), done.stderr
+
+
+def test_events_end_only_at_line_feeds(url):
+    events = 'data: {"text": "a\u2028b\x85"}\r\n\r\ndata: [DONE]\n\n'.encode()
+    connection = Connection(url, "key")
+    reply = httpx.Response(200, content=(events[n : n + 1] for n in range(len(events))))
+    connection.http = httpx.Client(transport=httpx.MockTransport(lambda request: reply))
+    assert list(connection.chat({})) == [{"text": "a\u2028b\x85"}]
 
 
 def test_the_terminal_chat_keeps_its_history_and_outlives_ctrl_c(url, monkeypatch, capsys):

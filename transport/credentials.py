@@ -6,25 +6,25 @@ import json
 import re
 from pathlib import Path
 
-from cryptography import x509
-from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
-
 FORMAT = 1
 HEADING = "farstage cluster key, format"
 NAME = "farstage"  # In the certificate, in place of any host's own.
-_PEM, _DER = serialization.Encoding.PEM, serialization.Encoding.DER
-_PUBLIC = _DER, serialization.PublicFormat.SubjectPublicKeyInfo
 
 
 @dataclasses.dataclass(frozen=True)
 class ClusterKey:
+    """`cryptography` is imported only to make or read one, so that a stage alone runs without it."""
+
     certificate: bytes
     private: bytes = dataclasses.field(repr=False)
 
     @staticmethod
     def generate() -> "ClusterKey":
+        from cryptography import x509
+        from cryptography.hazmat.primitives import hashes
+        from cryptography.hazmat.primitives.asymmetric import ec
+        from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
         private = ec.generate_private_key(ec.SECP256R1())
         name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, NAME)])
         # No host's clock, however wrong, should lock it out.
@@ -32,13 +32,17 @@ class ClusterKey:
         builder = x509.CertificateBuilder(name, name, private.public_key(), x509.random_serial_number(), *lifetime)
         builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName(NAME)]), critical=False)
         return ClusterKey(
-            builder.sign(private, hashes.SHA256()).public_bytes(_PEM),
-            private.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()),
+            builder.sign(private, hashes.SHA256()).public_bytes(Encoding.PEM),
+            private.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()),
         )
 
     @staticmethod
     def read(path: Path) -> "ClusterKey":
         """Raises ValueError with the cause in a few words."""
+        from cryptography import x509
+        from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+        from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat, load_pem_private_key
+
         try:
             data = path.expanduser().read_bytes()
         except OSError as error:
@@ -52,8 +56,8 @@ class ClusterKey:
         try:
             certificate = x509.load_pem_x509_certificate(key.certificate)
             certificate.verify_directly_issued_by(certificate)
-            pair = certificate, serialization.load_pem_private_key(key.private, None)
-            (_,) = {each.public_key().public_bytes(*_PUBLIC) for each in pair}
+            pair = certificate, load_pem_private_key(key.private, None)
+            (_,) = {each.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo) for each in pair}
         except (ValueError, TypeError, UnsupportedAlgorithm, InvalidSignature):
             raise ValueError("it is damaged; copy it again") from None
         return key

@@ -14,7 +14,6 @@ from engine.stage.assignment import Assignment
 from engine.stage.host import Host
 from engine.stage.offer import Offer
 from transport import stage_pb2 as pb
-from transport.stream import LinkError
 from transport.streams import OPEN_SECONDS
 
 log = logging.getLogger(__name__)
@@ -31,34 +30,29 @@ class Muster:
         # A dial that hangs must not keep requests long past their deadline. After it, there is no hurry.
         left = self._settings.stage_timeout - waited
         patience = max(left, 2.0) if left > 0 else OPEN_SECONDS
-        unfit, peers.unfit = peers.unfit, {}
-
-        def dialled(addresses: Sequence[str]) -> tuple[dict[str, Remote], dict[str, LinkError]]:
-            present, absent = connect([a for a in addresses if a not in unfit], opening, patience, self._host.key)
-            return present, absent | {address: unfit[address] for address in addresses if address in unfit}
-
-        present, absent = dialled(peers.addresses)
-        if absent:
-            present |= dialled(peers.spares(waited))[0]
-        remotes, lack = [], ""
+        present, absent = connect(peers.addresses, opening, patience, self._host.key)
+        present |= connect(peers.spares(present, waited), opening, patience, self._host.key)[0]
+        remotes: list[Remote] = []
+        misfit: SettingsError | None = None
         try:
             for lineup in peers.lineups(present, waited):
                 try:
                     self._plan([present[address] for address in lineup])
-                except SettingsError:
-                    if not absent:
-                        raise
-                    lack = ", and no other has room for its layers"
+                except SettingsError as error:
+                    misfit = misfit or error
                     continue
-                if absent:
-                    log.warning("going on without %s; the workers are now: %s", ", ".join(absent), ", ".join(lineup))
+                if gone := [address for address in peers.addresses if address not in lineup]:
+                    log.warning("going on without %s; the workers are now: %s", ", ".join(gone), ", ".join(lineup))
                 return (remotes := [present[address] for address in lineup])
         finally:
             for remote in present.values():
                 if remote not in remotes:
                     remote.control.close()
-        address, error = next(iter(absent.items()))
-        raise StageError(f"stage {1 + peers.addresses.index(address)} ({address}): {error}{lack}", error.permanent)
+        if misfit and not absent:
+            raise misfit
+        address, cause = next(iter(absent.items()))
+        lack = ", and no other has room for its layers" * bool(misfit)
+        raise StageError(f"stage {1 + peers.addresses.index(address)} ({address}): {cause}{lack}", cause.permanent)
 
     def _plan(self, remotes: Sequence[Remote]) -> None:
         offers, settings = [self._host.machine.offer, *(remote.offer for remote in remotes)], self._settings

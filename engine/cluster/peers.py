@@ -1,13 +1,14 @@
 """Which workers make up the pipeline, and who may take the place of one that is lost."""
 
+import collections
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 
 from engine.settings import Settings
-from transport.stream import LinkError
 
 # Moving layers means loading them, so a worker first gets a while to return. Longer, where every survivor would reload.
 SPARE_SECONDS, SURVIVOR_SECONDS = 5.0, 30.0
+MOST_FAILURES = 3  # Of a worker that answers and cannot serve, before a shorter pipeline is the better hope.
 
 
 class Peers:
@@ -15,14 +16,31 @@ class Peers:
         self.addresses, self._spares, self._pinned = list(addresses), list(settings.spares), bool(settings.split)
         self._spare_seconds = min(SPARE_SECONDS, settings.stage_timeout / 4)
         self._survivor_seconds = min(SURVIVOR_SECONDS, settings.stage_timeout / 2)
-        self.unfit: dict[str, LinkError] = {}  # They answered, and then could not serve. Each sits out one attempt.
+        self.failures = collections.Counter[str]()  # Each worker's failed loads, since the pipeline last served.
 
-    def spares(self, waited: float) -> list[str]:
+    def spares(self, present: Collection[str], waited: float) -> list[str]:
         """Those worth dialling, so long after a loss."""
-        return self._spares if waited >= self._spare_seconds else []
+        wanted = any(address not in present or self.failures[address] for address in self.addresses)
+        return self._spares if wanted and waited >= self._spare_seconds else []
 
-    def lineups(self, present: Collection[str], waited: float) -> Iterator[list[str]]:
+    def lineups(self, present: Collection[str], waited: float) -> list[tuple[str, ...]]:
         """Pipelines that could be made of the workers that answer, best first."""
+
+        def doubt(lineup: Sequence[str]) -> float:
+            shorter = (MOST_FAILURES - 0.5) * (len(lineup) < len(self.addresses))
+            return max([shorter, *(self.failures[address] for address in lineup)])
+
+        levels = sorted({0, *self.failures.values()})
+        tiers = ([address for address in present if self.failures[address] <= most] for most in levels)
+        return sorted(dict.fromkeys(lineup for tier in tiers for lineup in self._filled(tier, waited)), key=doubt)
+
+    def settle(self, lineup: Sequence[str]) -> None:
+        """Once it has loaded. A worker that has been replaced becomes a spare, should it return."""
+        self._spares = [address for address in (*self._spares, *self.addresses) if address not in lineup]
+        self.addresses = list(lineup)
+        self.failures.clear()
+
+    def _filled(self, present: Collection[str], waited: float) -> Iterator[tuple[str, ...]]:
         gaps = sum(address not in present for address in self.addresses)
         spares = [spare for spare in self._spares if spare in present]
         choices: list[Sequence[str]] = [*itertools.combinations(spares, gaps)]
@@ -30,9 +48,4 @@ class Peers:
             choices.append(spares)
         for chosen in map(iter, choices):
             filled = (address if address in present else next(chosen, "") for address in self.addresses)
-            yield [address for address in filled if address]
-
-    def settle(self, lineup: Sequence[str]) -> None:
-        """Once it has loaded. A worker that has been replaced becomes a spare, should it return."""
-        self._spares = [address for address in (*self._spares, *self.addresses) if address not in lineup]
-        self.addresses = list(lineup)
+            yield tuple(address for address in filled if address)

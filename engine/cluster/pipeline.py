@@ -24,9 +24,8 @@ from transport import stage_pb2 as pb
 from transport.stream import LinkError, Stream
 from transport.streams import GRACE_SECONDS, NOTICE_SECONDS, PROTOCOL, dial
 
-STUCK_SECONDS = (
-    300.0  # The least for which a loading worker may show no progress: one step can take minutes to compile.
-)
+# The least for which a loading worker may show no progress: one step can take minutes to compile.
+STUCK_SECONDS = 300.0
 
 
 class Arrival(NamedTuple):
@@ -55,7 +54,7 @@ class Pipeline:
         self._stage: Stage | None = None
         self._onward: Stream | None = None
         self._caches: list[int] = []
-        self._blamed: dict[str, LinkError] = {}
+        self._blamed = ""  # The worker that the last error named.
         self._progressed = 0.0
         self.remotes: list[Remote] = []
         self._muster = Muster(host, settings, planner)
@@ -76,12 +75,12 @@ class Pipeline:
         self.leave()
         self._opening.epoch += 1
         self.remotes = self._muster.gather(peers, self._opening, waited)
+        patience = max(self._settings.stage_timeout, STUCK_SECONDS) if waited else None
         try:
-            caches = self._load(
-                progress, download_only, max(self._settings.stage_timeout, STUCK_SECONDS) if waited else None
-            )
+            caches = self._load(progress, download_only, patience)
         except StageError:
-            peers.unfit = self._blamed if waited else {}
+            if waited and self._blamed:
+                peers.failures[self._blamed] += 1
             raise
         peers.settle([remote.address for remote in self.remotes])
         kept, self._caches = caches == self._caches, caches
@@ -150,7 +149,7 @@ class Pipeline:
 
     def _load(self, progress: Progress, download_only: bool, patience: float | None) -> list[int]:
         """Returns each stage's cache."""
-        timeout, self._blamed = self._settings.stage_timeout, {}
+        timeout, self._blamed = self._settings.stage_timeout, ""
         for stage, remote in enumerate(self.remotes, 1):
             onward = self.remotes[stage].address if stage < len(self.remotes) else ""
             remote.assign(wire.assign_frame(self.assignments[stage], onward, timeout, download_only), self._wake)
@@ -227,5 +226,5 @@ class Pipeline:
         return arrival
 
     def _error(self, stage: int, error: LinkError) -> StageError:
-        self._blamed = {(address := self.remotes[stage - 1].address): error}
-        return StageError(f"stage {stage} ({address}): {error}", error.permanent, error.silent)
+        self._blamed = self.remotes[stage - 1].address
+        return StageError(f"stage {stage} ({self._blamed}): {error}", error.permanent, error.silent)

@@ -5,7 +5,7 @@ from tests.helpers import ROOT
 
 
 def test_the_roofline_runs_with_no_web_stack_and_no_download(cache_dir):
-    absent = "fastapi", "uvicorn", "grpc", "google.protobuf", "huggingface_hub", "gguf", "torch"
+    absent = "fastapi", "uvicorn", "grpc", "google.protobuf", "huggingface_hub", "gguf", "torch", "cryptography"
     script = f"import sys; sys.modules.update(dict.fromkeys({absent})); from bench.roofline import main; main()"
     flags = "--model glm-4.7-flash --format Q4_K --layers 1 --experts 4 --contexts 9 --repeats 1 --no-transformers"
     command = [sys.executable, "-c", script, *flags.split(), "--cache-dir", cache_dir]

@@ -29,7 +29,7 @@ def test_the_driver_measures_a_matrix_beside_another_server(alphabet_model, cach
     assert (fixed["same_text_as_plain"], other["same_text_as_plain"], "hush" in text) == (True, None, False)
     assert (fixed["drafts_by_source"], fixed["early_rejects"]) == ({"mtp": {"proposed": 56, "accepted": 56}}, 0)
     assert (tmp_path / "results.md").read_text().count("| a\\|b.txt | 20 | mtp |") == 4
-    assert "mtp, 2 requests, window 3" in xml.etree.ElementTree.parse(tmp_path / "speed.svg").getroot().itertext()
+    assert "mtp, requests 2, window 3" in xml.etree.ElementTree.parse(tmp_path / "speed.svg").getroot().itertext()
 
     simulated = run_module("bench.simulate", "--like", tmp_path / "driver-result.json", "--cache-dir", cache_dir)
     assert f"| {off['tokens_per_second']:.1f} |" in simulated.stdout, simulated.stderr

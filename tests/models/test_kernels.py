@@ -165,6 +165,15 @@ def test_neon_under_emulation(tmp_path):
     assert (done.stdout, done.returncode) == ("width 4: all agree\n", 0)
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("clang++"), reason="needs clang on x86-64")
+@pytest.mark.parametrize("processor", ["x86-64", "alderlake", "skylake-avx512", "cooperlake"])
+def test_the_kernels_compile_for_processors_that_this_one_may_not_be(processor):
+    source = Path(__file__).with_name("kernel_check.cc")
+    command = ["clang++", *build.FLAGS, f"-march={processor}", "-fsyntax-only", f"-I{build.SOURCES}", source]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def test_no_compiler_is_a_warning(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert native_library(tmp_path) is None

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from bench.synthetic import RELEASED, config_of
+from bench.released import RELEASED
+from bench.synthetic import config_of
 from models.checkpoint.assumed import Assumed
 from models.checkpoint.loader import tensors_of
 from models.kernels.formats import BF16

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from bench.synthetic import fields_of
+from bench.released import fields_of
 from engine import SettingsError
 from engine.cluster.activations import DTYPES, decode, encode, encoded_size
 from engine.cluster.plan import RESERVE, Planner

@@ -6,7 +6,8 @@ import sys
 
 import jax
 
-from bench.synthetic import RELEASED, config_of
+from bench.released import RELEASED
+from bench.synthetic import config_of
 from engine.stage.assignment import Assignment
 from engine.stage.devices import Devices
 from engine.stage.programs import Programs

@@ -27,9 +27,7 @@ def trained(tmp_path_factory, cache_dir):
         arguments = *common, "--out", out, "--data", data, "--max-batch", 3, "--peers", worker.says(r"on (\S+),")[1]
         with Process(*arguments, "--minutes", 0.02, module="engine.train_mtp") as first:
             assert first.ended() == 0, first.log
-            assert "prompts left out: 1; the first because of prompt: this model's maximum context" in "".join(
-                first.log
-            )
+            assert "prompts left out: 1; the first because of messages: this model's maximum" in "".join(first.log)
     # As if a long run had done all its gathering, so that the interrupts below fall in its training.
     journal = json.loads((out / "training/journal.json").read_text())
     (out / "training/journal.json").write_text(json.dumps(journal | {"gathering_seconds": 300, "teaching_seconds": 0}))
