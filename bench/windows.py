@@ -55,7 +55,7 @@ def _steps(settings: HostSettings, repeats: int) -> None:
     read = [node for node in nodes if isinstance(node, Matrix) and node.layout != "table"]
     size, weights = bytes_of(read), sum(len(m.planes["codes"]) * m.inputs * m.outputs for m in read)
     print(f"a step reads {size / 1e6:.0f} MB; {bandwidth / 1e9:.1f} GB/s, {rate / 1e9:.0f} GFLOP/s")
-    print("\n| rows | ms | over one row | of bandwidth | of float matrix rate |\n|---|---|---|---|---|")
+    print("\n| rows | ms | over one row | of bandwidth | of bfloat16 matrix rate |\n|---|---|---|---|---|")
     for rows, own in times.items():
         over = statistics.median(ours / one for ours, one in zip(own, times[1], strict=True))
         share = statistics.median(size / seconds / limit for seconds, limit in zip(own, bandwidths, strict=True))

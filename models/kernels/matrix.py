@@ -36,7 +36,7 @@ class Matrix:
     layout: Layout = dataclasses.field(metadata=STATIC)
     members: int = dataclasses.field(metadata=STATIC)  # Matrices for each layer.
     layer: Int[Array, ""] | None = None
-    rounds: bool = dataclasses.field(default=False, metadata=STATIC)  # The CPU kernels may round its inputs to int8.
+    rounds: bool = dataclasses.field(default=False, metadata=STATIC)  # The CPU kernels may round its inputs.
 
     @staticmethod
     def abstract(
@@ -52,7 +52,7 @@ class Matrix:
                 n += -n % 8  # Otherwise the TPU stores the plane in another order, and copies it for the kernel.
             shape = (outputs, n) if table else (-(-outputs // panel), n, panel) if panel else (n, outputs)
             planes[name] = jax.ShapeDtypeStruct((stack, *shape), backend.storage("bfloat16") if form == BF16 else dtype)
-        rounds = layout == "panels" and form.kind == "integer" and backend.dtype != "float32"
+        rounds = layout == "panels" and form.kind in ("integer", "bfloat16") and backend.dtype != "float32"
         return Matrix(planes, form, inputs, outputs, layout, members, rounds=rounds)
 
     @property

@@ -101,6 +101,21 @@ def test_rounded_inputs_are_multiplied_exactly_and_alike_in_any_window(library, 
     assert np.isnan(product(x)).all(axis=(1, 2)).tolist() == [True] + [False] * 22
 
 
+def test_bfloat16_inputs_are_multiplied_exactly_and_alike_in_any_window(library):
+    form, x = FORMATS["BF16"], normal(23, 1, 96)
+    planes, chosen = checks.random_planes(form, 41, 96, RANDOM), np.zeros((23, 1), np.int32)
+    matrix, exact = held(form, [planes], library, "bfloat16"), x.astype(jnp.bfloat16).astype(np.float32)
+
+    def product(x):
+        y = np.empty((len(x), 1, 41), np.float32)
+        library.grouped_matmul(matrix.description, matrix.ordered_planes, x, chosen[: len(x)], y)
+        return y
+
+    np.testing.assert_allclose(product(exact), exact @ Tensor(form, 96, planes).values().astype(float).T, atol=1e-4)
+    for rows in 1, 4:
+        np.testing.assert_array_equal(product(x[:rows]), product(x)[:rows])
+
+
 def test_stacks_and_experts(library):
     assert disagreement(matmul_case(FORMATS["BF16"], 21, 33, 99), Backend(library=library)) < 1e-5
     x, logits, bias = normal(24, 3, 37), normal(24, 9), normal(9)
@@ -166,10 +181,10 @@ def test_neon_under_emulation(tmp_path):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("clang++"), reason="needs clang on x86-64")
-@pytest.mark.parametrize("processor", ["x86-64", "alderlake", "skylake-avx512", "cooperlake"])
+@pytest.mark.parametrize("processor", ["x86-64", "alderlake", "skylake-avx512", "cooperlake -msse4a"])
 def test_the_kernels_compile_for_processors_that_this_one_may_not_be(processor):
     source = Path(__file__).with_name("kernel_check.cc")
-    command = ["clang++", *build.FLAGS, f"-march={processor}", "-fsyntax-only", f"-I{build.SOURCES}", source]
+    command = ["clang++", *build.FLAGS, *f"-march={processor}".split(), "-fsyntax-only", f"-I{build.SOURCES}", source]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "integers.h"
+#include "pairs.h"
 #include "threads.h"
 #include "weights.h"
 
@@ -29,27 +30,25 @@ struct Job {
 };
 
 // One tile of R rows. It prefetches from `ahead`, `stride` bytes for each input.
-template <int R, class T>
+template <int R, bool Paired, class T>
 __attribute__((noinline)) void multiply_tile(const T* panel, const Job& job, int64_t first, uintptr_t ahead,
                                              int64_t stride) {
   Vec sums[R][2] = {};
-  accumulate(sums, job.in + first, 0, job.inputs, [&](int64_t k, Vec* columns) {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-    ahead += stride;
-    load_panel(panel + k * kPanel, columns);
-  });
+  const auto fetch = [&] { __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2), ahead += stride; };
+  if constexpr (Paired) accumulate_pairs(sums, job.in + first, panel, job.inputs, fetch);
+  else accumulate(sums, job.in + first, 0, job.inputs, [&](int64_t k, Vec* to) { fetch(), load_panel(panel + k * kPanel, to); });
   job.finish(first, sums);
 }
 
 // `next` is the `bytes` that this thread will most likely read next.
-template <class T>
+template <bool Paired = false, class T>
 void multiply_floats(const T* panel, const Job& job, const void* next, int64_t bytes) {
   // Several tiles reread the panel from cache, so they share the fetching of the next one.
   const int64_t tiles = ceil_div(job.rows, kTileRows), stride = ceil_div(bytes, job.inputs * tiles);
   const bool streams = tiles == 1 && next == panel + job.inputs * kPanel;
   uintptr_t ahead = streams ? uintptr_t(panel) + kPrefetchBytes : uintptr_t(next);
   for_tiles<kTileRows>(job.rows, [&](int64_t first, auto size) {
-    multiply_tile<decltype(size)::value>(panel, job, first, ahead, stride);
+    multiply_tile<decltype(size)::value, Paired>(panel, job, first, ahead, stride);
     ahead += stride * job.inputs;
   });
 }
@@ -73,9 +72,12 @@ __attribute__((noinline)) void decode_panel(const Matrix& m, int64_t panel, floa
   });
 }
 
+inline bool takes_pairs(const Matrix& m) { return kPairs && m.rounds && m.kind == kBfloat16 && m.inputs % kPanel == 0; }
+
 inline void multiply_panel(const Matrix& m, int64_t panel, const Job& job) {
   const int64_t bytes = m.inputs * kPanel * (m.bits % 4 ? 4 : m.bits) / 8;
   const char* next = static_cast<const char*>(m.codes) + (panel + 1) * bytes;
+  if (takes_pairs(m)) return multiply_floats<kPairs>(m.at<Bfloat16>(m.codes, panel, 1), job, next, bytes);
   if (m.kind == kFloat32) return multiply_floats(m.at<float>(m.codes, panel, 1), job, next, bytes);
   if (m.kind == kBfloat16) return multiply_floats(m.at<Bfloat16>(m.codes, panel, 1), job, next, bytes);
   if (m.kind == kFloat16) return multiply_floats(m.at<Half>(m.codes, panel, 1), job, next, bytes);
@@ -115,6 +117,16 @@ inline const Block* round_inputs(const std::vector<const float*>& in, const std:
   return buffer.data();
 }
 
+// Points each row at its own inputs in pairs.
+inline void pair_inputs(std::vector<const float*>& in, int64_t inputs) {
+  thread_local std::vector<Vec> buffer;
+  buffer.resize(std::max(buffer.size(), in.size() * inputs / kPanel));
+  parallel_rows(in.size(), inputs, [&, pairs = reinterpret_cast<float*>(buffer.data())](int64_t row) {
+    round_pairs(in[row], inputs, pairs + row * inputs / 2);
+    in[row] = pairs + row * inputs / 2;
+  });
+}
+
 // y[pick] = x[pick / sharing] times member `first + members[pick]` of the stack, or zeros for a negative
 // member. Each chosen member is read once.
 inline void grouped_matmul(const float* x, const Matrix& m, int64_t first, const int32_t* members, int64_t picks,
@@ -133,7 +145,8 @@ inline void grouped_matmul(const float* x, const Matrix& m, int64_t first, const
   const int64_t groups = starts.size(), panels = m.panels();
   starts.push_back(picks);
   const int64_t blocks = m.inputs / kBlockInputs;
-  const Block* rounded = kRounds && m.rounds ? round_inputs(in, starts, blocks) : nullptr;
+  const Block* rounded = kRounds && m.rounds && m.kind == kInteger ? round_inputs(in, starts, blocks) : nullptr;
+  if (takes_pairs(m)) pair_inputs(in, m.inputs);
   parallel(groups * panels, [&](int64_t task) {
     const int64_t start = starts[task / panels], rows = starts[task / panels + 1] - start, panel = task % panels;
     const Job job{&in[start], &out[start], rows, m.inputs, panel * kPanel, m.outputs};

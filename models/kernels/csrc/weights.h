@@ -15,7 +15,7 @@ enum Kind : int64_t { kFloat32, kBfloat16, kFloat16, kFp8, kInteger, kTable };
 
 struct Description {
   int64_t kind, bits, zero, block, group, has_minimums, inputs, outputs;
-  int64_t rounds;  // Whether its inputs may be rounded to eight bits.
+  int64_t rounds;  // Whether its inputs may be rounded: to eight bits for integer codes, or to bfloat16.
 };
 
 // A stack of matrices. Its panels are numbered through the whole stack.
