@@ -19,6 +19,8 @@ with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
             if line.startswith("ready at "):
                 break
             print(line, end="", file=sys.stderr)
+        else:
+            sys.exit("the server ended before it was ready")
         url = line.split()[2].removesuffix("/v1:")
         chat = [farstage, "prompt", f"--url={url}", "--temperature=0", "--max-tokens=12"]
         said = subprocess.check_output(chat, input="What is the capital of France?\n", text=True)
