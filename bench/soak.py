@@ -72,7 +72,9 @@ def main() -> None:
 
 def _soak(server: Server, workers: Sequence[Worker], clients: int, seconds: float, between: float) -> list[str]:
     prompts = [prompt for workload in WORKLOADS.values() for prompt in workload]
-    cases = [{"messages": p, "max_tokens": 32, "temperature": t, "seed": 1} for p in prompts for t in (0, 0.8)]
+    # Some replies must outgrow the spare pages that admission leaves, or no one is ever pre-empted.
+    kinds = [{"max_tokens": 32, "temperature": 0}, {"max_tokens": 128, "temperature": 0.8, "seed": 1}]
+    cases = [{"messages": prompt, **kind} for prompt in prompts for kind in kinds]
     expected = [_reply(server.url, case | {"speculation": "off"}, None) for case in cases]
     outcomes, end, lock = collections.Counter[str](), time.monotonic() + seconds, threading.Lock()
 
