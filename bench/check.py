@@ -49,7 +49,7 @@ def main() -> None:
         claim_platform(flags.read(HostSettings, given))
         if failures := _check(given):
             sys.exit(f"error: {failures} comparisons found another text")
-    print("the text is the same")
+    print("the text is the same, apart from any near tie shown above")
 
 
 def _check(given: dict[str, Any]) -> int:
@@ -111,7 +111,7 @@ def _setups(given: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], bool]]
     for place, split in enumerate(splits):
         yield f"split {'+'.join(map(str, split))}", stages | {"split": split}, not place
     for wire in WIRE_MARGINS:
-        yield f"a {wire} wire", stages | {"split": splits[0], "wire_dtype": wire}, False
+        yield f"the {wire} wire", stages | {"split": splits[0], "wire_dtype": wire}, False
 
 
 def _cuts(depth: int, count: int) -> list[tuple[int, ...]]:

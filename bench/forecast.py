@@ -53,7 +53,8 @@ def table(given: dict[str, Any]) -> Iterator[str]:
         if like:
             cells["measured"] = ", ".join(measured[name] for name in ("off", given["speculation"]) if name in measured)
         if not number:
-            yield f"Simulated tok/s of each request.\n\n| {' | '.join(cells)} |\n{'|---' * len(cells)}|"
+            yield "Simulated tok/s of each request. Ratios count all requests together.\n"
+            yield f"| {' | '.join(cells)} |\n{'|---' * len(cells)}|"
         yield f"| {' | '.join(cells.values())} |"
 
 

@@ -68,7 +68,8 @@ def comparison(before: Json, after: Json) -> Cells:
         old, new = (row["tokens_per_second_by_repeat"] for row in pair)
         own |= {"before": _speed(old), "after": _speed(new)}
         own["ratio"] = f"{statistics.median(new) / statistics.median(old):.2f}x" if statistics.median(old) else ""
-        own["ranges overlap"] = "yes" if min(old) <= max(new) and min(new) <= max(old) else "no"
+        overlap = "yes" if min(old) <= max(new) and min(new) <= max(old) else "no"
+        own["ranges overlap"] = overlap if min(len(old), len(new)) > 1 else "unknown: one repeat"
     return cells
 
 

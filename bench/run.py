@@ -47,7 +47,7 @@ def _benchmark(given: dict[str, Any]) -> None:
     rows, servers = list[Row](), list[dict[str, Any]]()
     try:
         if not setups:
-            rows += _measure(others, workloads, given, "measuring")
+            rows += _measure(others, workloads, given, "the running servers")
         for number, setup in enumerate(setups, 1):
             what = f"{setup.model} in {setup.stages} stages at {setup.rtt_ms:g} ms"
             log.info("server %d of %d: %s", number, len(setups), what)

@@ -36,6 +36,7 @@ def test_the_driver_measures_a_matrix_beside_another_server(alphabet_model, cach
     (earlier := tmp_path / "earlier.json").write_text(json.dumps(EARLIER | {"model": str(alphabet_model)}))
     compared = run_module("bench.run", "--compare", earlier, tmp_path)
     assert f"{off['tokens_per_second'] / 1e-3:.2f}x" in compared.stdout, compared.stderr
+    assert "unknown: one repeat" in compared.stdout
     assert "is not a driver-result.json" in run_module("bench.run", "--compare", corpus, tmp_path).stderr
 
 
