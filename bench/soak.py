@@ -73,7 +73,7 @@ def main() -> None:
 def _soak(server: Server, workers: Sequence[Worker], clients: int, seconds: float, between: float) -> list[str]:
     prompts = [prompt for workload in WORKLOADS.values() for prompt in workload]
     # Some replies must outgrow the spare pages that admission leaves, or no one is ever pre-empted.
-    kinds = [{"max_tokens": 32, "temperature": 0}, {"max_tokens": 128, "temperature": 0.8, "seed": 1}]
+    kinds: list[Json] = [{"max_tokens": 32, "temperature": 0}, {"max_tokens": 128, "temperature": 0.8, "seed": 1}]
     cases = [{"messages": prompt, **kind} for prompt in prompts for kind in kinds]
     expected = [_reply(server.url, case | {"speculation": "off"}, None) for case in cases]
     outcomes, end, lock = collections.Counter[str](), time.monotonic() + seconds, threading.Lock()
