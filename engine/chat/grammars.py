@@ -7,11 +7,9 @@ from typing import Any
 import llguidance
 
 from engine.chat.dialects import Dialect
+from engine.chat.schemas import SchemaError, check, check_size, json_rule
 from engine.chat.tools import ANY, Schema, Tool, types_of
 
-MAX_SCHEMA = 1 << 20  # Characters, over all that one request has enforced.
-# Spaced as the templates write JSON. Free whitespace would let a model go on with it for ever.
-SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ANYTHING = "/(?s:.*)/"
 NEWLINES = r"/\n{1,4}/?"
 _DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
@@ -34,10 +32,6 @@ LOOKALIKES = {
 _UNSPELLED = "anyOf", "oneOf", "allOf", "not", "if", "$ref", "patternProperties", "dependentRequired", "minProperties"
 
 
-class SchemaError(ValueError):
-    pass
-
-
 def reply_grammar(
     schema: Schema | None, dialect: Dialect | None, calls: Sequence[str], parallel: bool, gap: bool
 ) -> str:
@@ -48,7 +42,7 @@ def reply_grammar(
     rules = list(calls)
     choices = []
     if schema is not None:
-        rules.append(f"json: {_json(schema)}")
+        rules.append(f"json: {json_rule(schema)}")
         choices.append("json")
     if dialect and calls:
         rules.append("call: " + " | ".join(f"call_{number}" for number in range(len(calls))))
@@ -74,7 +68,7 @@ def call_rules(number: int, tool: Tool, dialect: Dialect, typed: bool) -> str:
             raise SchemaError("properties must be an object, and required a list")
         for place, (key, schema) in enumerate(properties.items()):
             value = _value(f"{number}_{place}", tool, schema, tag, rules)
-            _check_size(sum(map(len, rules)))
+            check_size(sum(map(len, rules)))
             argument = f"({_text(before.format(key))} {value} {_text(after)})"
             arguments.append(argument if key in required else f"{argument}?")
     if not typed or not (properties or tool.strict):
@@ -87,25 +81,6 @@ def call_rules(number: int, tool: Tool, dialect: Dialect, typed: bool) -> str:
     return text
 
 
-def check(grammar: str) -> None:
-    _check_size(len(grammar))
-    if fault := llguidance.LLMatcher.validate_grammar(grammar):
-        raise SchemaError(explain(fault))
-
-
-def _check_size(characters: int) -> None:
-    if characters > MAX_SCHEMA:
-        raise SchemaError(f"it is over {MAX_SCHEMA >> 20} MiB")
-
-
-def explain(fault: str) -> str:
-    """llguidance's first line, less its place in a grammar that the user never saw."""
-    first = fault.splitlines()[0]
-    if first.startswith("at "):
-        _, _, first = first.partition(": ")
-    return first.removeprefix("failed to compile JSON schema: ")
-
-
 def _value(name: str, tool: Tool, schema: object, tag: str, rules: list[str]) -> str:
     """Strings are written bare, and all else as JSON. The closing tag is part of it."""
     choices = []
@@ -116,7 +91,7 @@ def _value(name: str, tool: Tool, schema: object, tag: str, rules: list[str]) ->
     for place, branch in enumerate(tool.branches(schema)):
         values = [branch["const"]] if "const" in branch else branch.get("enum")
         if "string" not in types_of(branch):
-            rules.append(f"value_{name}_{place}: {_json(_standing_alone(branch, tool))}")
+            rules.append(f"value_{name}_{place}: {json_rule(_standing_alone(branch, tool))}")
             choices.append(f"value_{name}_{place} {_text(tag)}")
         elif isinstance(values, list):
             choices += [_text((each if isinstance(each, str) else json.dumps(each)) + tag) for each in values]
@@ -188,10 +163,6 @@ def _standing_alone(schema: Schema, tool: Tool) -> Schema:
     for number, target in enumerate(targets):  # `moved` appends the targets that these refer to in turn.
         definitions[str(number)] = moved(target)
     return {**own, "$defs": definitions}
-
-
-def _json(schema: Schema) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": SPACING})
 
 
 def _text(text: str) -> str:

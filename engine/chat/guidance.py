@@ -7,7 +7,7 @@ from typing import NamedTuple
 import llguidance
 import numpy as np
 
-from engine.chat.grammars import SchemaError, explain
+from engine.chat.schemas import SchemaError, explain
 from engine.scheduler.guide import Allowed
 from engine.text.tokenizer import Tokenizer
 from models.limits import mask_words

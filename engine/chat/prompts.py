@@ -7,9 +7,9 @@ from typing import Any
 
 from engine.chat import grammars
 from engine.chat.dialects import THINK, THOUGHT, Dialect
-from engine.chat.grammars import SchemaError
 from engine.chat.guidance import Free, GrammarGuide, GrammarVocabulary, compile_grammar
 from engine.chat.parser import ReplyParser, Thinking
+from engine.chat.schemas import MAX_SCHEMA, SchemaError
 from engine.chat.template import ChatTemplate
 from engine.chat.tools import Schema, Tool, read_tools
 from engine.errors import ContextError, RequestError
@@ -180,7 +180,7 @@ def _calls(names: Sequence[str], offered: Mapping[str, Tool], dialect: Dialect, 
             if tool.strict:
                 raise RequestError(field, f"the schema cannot be enforced: {error}") from None
             rules.append(grammars.call_rules(number, tool, dialect, typed=False))
-        if sum(map(len, rules)) > grammars.MAX_SCHEMA:
+        if sum(map(len, rules)) > MAX_SCHEMA:
             break  # The whole will be refused for its size.
     return rules
 
