@@ -95,6 +95,9 @@ class GrammarGuide:
                 return self._enter(onward)
         return before._replace(state=Tail(state.free, text[-max(map(len, state.free.exits)) :]))
 
+    def close(self) -> None:
+        """It holds nothing but memory."""
+
     def _enter(self, onward: Free | bytes) -> Allowed:
         if isinstance(onward, Free):
             return Allowed(Tail(onward, b""), b"" if onward.may_stop else self._vocabulary.no_stop)

@@ -25,6 +25,8 @@ def choose(costs: CostModel, running: abc.Sequence[Sequence], flights: Flights, 
     decoding = 0
     prompt_rows = 0
     for sequence in running:
+        if sequence.awaits_mask():
+            continue
         if not sequence.decoding:
             prompt_rows += sequence.unsent
             continue

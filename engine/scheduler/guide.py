@@ -1,12 +1,15 @@
 """What the scheduler needs of a grammar, and the table through which its masks reach the last stage."""
 
 import collections
+import functools
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from engine.speculation.guesses import Constraint
 from engine.window import MAX_MASKS
+
+NOT_YET = Constraint(is_dead_end=True)  # Nothing is guessed after a node whose mask is still being worked out.
 
 
 class Allowed(NamedTuple):
@@ -19,35 +22,61 @@ class Allowed(NamedTuple):
 
 
 class Guide(Protocol):
-    def start(self) -> Allowed: ...
+    """An answer of None means "not yet". The guide then wakes the engine when it is worth asking again."""
 
-    def after(self, before: Allowed, token: int) -> Allowed: ...
+    def start(self) -> Allowed | None: ...
+
+    def after(self, before: Allowed, token: int) -> Allowed | None: ...
+
+    def close(self) -> None:
+        """Its request is over. Any thread may call this."""
 
 
 class GrammarState:
-    """A place in a request's grammar. It keeps the places after it, so that a mask is worked out once."""
+    """A place in a request's grammar. It keeps the places after it, so that a mask is worked out once.
 
-    def __init__(self, guide: Guide, find: Callable[[], Allowed]) -> None:
-        try:
-            allowed = find()
-        except Exception as error:  # It may lie only on a wrong guess's path. If not, it ends this request alone.
-            allowed = Allowed(None, fault=f"{type(error).__name__}: {error}")
+    A node gets a row, and children, only once `is_ready` has said so.
+    """
+
+    def __init__(self, guide: Guide, find: Callable[[], Allowed | None]) -> None:
         self._guide = guide
-        self._allowed = allowed
+        self._find = find
+        self._allowed: Allowed | None = None
         self._next: dict[int, GrammarState] = {}
-        self.mask = allowed.mask
-        self.fault = allowed.fault
-        self.constraint = Constraint(allowed.mask, allowed.forced, is_dead_end=bool(allowed.fault))
 
     @staticmethod
     def start(guide: Guide) -> "GrammarState":
         return GrammarState(guide, guide.start)
 
+    def is_ready(self) -> bool:
+        """Whether its mask is known. If it is not, this asks for it."""
+        if self._allowed is None:
+            try:
+                self._allowed = self._find()
+            except Exception as error:  # It may lie only on a wrong guess's path. If not, it ends this request alone.
+                self._allowed = Allowed(None, fault=f"{type(error).__name__}: {error}")
+        return self._allowed is not None
+
+    @property
+    def mask(self) -> bytes:
+        assert self._allowed
+        return self._allowed.mask
+
+    @property
+    def fault(self) -> str:
+        return self._allowed.fault if self._allowed else ""
+
+    @property
+    def constraint(self) -> Constraint:
+        assert self._allowed
+        return Constraint(self._allowed.mask, self._allowed.forced, is_dead_end=bool(self._allowed.fault))
+
     def after(self, token: int) -> "GrammarState":
-        if self.fault:
+        assert self._allowed
+        if self._allowed.fault:
             return self
         if token not in self._next:
-            self._next[token] = GrammarState(self._guide, lambda: self._guide.after(self._allowed, token))
+            self._next[token] = GrammarState(self._guide, functools.partial(self._guide.after, self._allowed, token))
         return self._next[token]
 
 
@@ -66,8 +95,10 @@ class GrammarPaths:
             self._state = self._state.after(self._text[self._position])
         state = self._state
         for token in path:
+            if not state.is_ready():
+                return NOT_YET
             state = state.after(token)
-        return state.constraint
+        return state.constraint if state.is_ready() else NOT_YET
 
 
 class MaskTable:

@@ -124,6 +124,8 @@ class KVCacheManager:
                 parent = tree.by_id.get(parent_id)
                 if parent is None:
                     continue
+                if parent.grammar and not (parent.grammar.is_ready() and parent.grammar.after(token).is_ready()):
+                    continue
                 position = parent.position + 1
                 if position >= len(kv.pages) * PAGE_SIZE:  # Even a branch needs a home to be moved to.
                     if not self.pool.free:

@@ -200,6 +200,7 @@ class Scheduler:
         """Fills the window. The oldest prompt and the shortest take turns to go first, so that neither waits long."""
         running = self.queues.running
         prompts = [sequence for sequence in running if sequence.unsent and not sequence.decoding]
+        prompts = [sequence for sequence in prompts if not sequence.awaits_mask()]
         if not prompts:
             return
         if window % 2:

@@ -80,6 +80,11 @@ class Sequence:
         length = len(self.tokens)
         return length > self.prompt_length and length - self.kv.target.sent <= 1
 
+    def awaits_mask(self) -> bool:
+        """Whether its grammar has yet to say what may follow its newest token. It sends no rows until then."""
+        grammar = self.tree.root.grammar
+        return grammar is not None and not grammar.is_ready()
+
     def confine(self, context: int) -> None:
         """While it waits."""
         if context < self.limit:

@@ -80,6 +80,51 @@ class Permissive:
         return before
 
 
+class Hesitant(Permissive):
+    """Its answers come late, and none comes while it is `stuck`."""
+
+    def __init__(self):
+        super().__init__()
+        self.stuck = False
+        self._choose = random.Random(0)
+
+    def after(self, before, token):
+        return None if self.stuck or self._choose.random() < 0.3 else before
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_mask_that_is_late_holds_up_only_its_own_request(strategy):
+    world = Simulator(copying)
+    world.checks_invariants = True
+    guide = Hesitant()
+    guide.stuck = True
+    late = world.submit(CIRCLE, 30, strategy, guide=guide)
+    other = world.submit(CIRCLE, 400, "off")
+    while len(world.tokens[other]) < 20:
+        world.step()
+    assert len(world.tokens[late]) == 1
+    guide.stuck = False
+    world.run()
+    assert world.tokens[late] == plain(copying, CIRCLE, 30)
+
+
+def test_short_prompts_pass_one_that_does_not_fit_and_do_not_starve_it():
+    world = Simulator(novel, pages=20)
+    running = world.submit([1] * 100, 40, "off")
+    world.step()
+    long = world.submit([2] * 300, 2, "off")
+    short = [world.submit([3], 10, "off")]
+    while not world.tokens[long]:
+        assert len(short) < 40, "the long prompt is starved"
+        if len(world.tokens[short[-1]]) >= 5:  # So one is always running, and the pool is never empty.
+            short.append(world.submit([3], 10, "off"))
+        world.step()
+        if len(short) == 1:
+            assert len(world.tokens[running]) < 40, "the first short prompt has waited for the long one"
+    world.run()
+    assert [len(world.tokens[request]) for request in short] == [10] * len(short)
+
+
 def test_an_error_in_one_requests_grammar_or_window_ends_that_request_alone():
     world = Simulator(copying)
     world.checks_invariants = True
