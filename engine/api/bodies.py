@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Protocol, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
-from starlette.responses import Response
 
+from engine.api.json_response import Json as Json
 from engine.chat.prompts import Prompt, Prompter
 from engine.config.sampling import Sampling
 from engine.config.speculation import Speculation
@@ -15,7 +15,6 @@ from engine.errors import RequestError, first_fault
 from engine.text.generation import Piece
 from engine.text.tokenizer import Tokenizer
 
-Json = dict[str, Any]
 Events = Iterator[str]
 MAX_DEPTH = 64  # Of a body's JSON.
 
@@ -133,10 +132,6 @@ def new_id(prefix: str) -> str:
 def event(body: Json, named: bool = False) -> str:
     data = compact_json(body)
     return f"event: {body['type']}\ndata: {data}\n\n" if named else f"data: {data}\n\n"
-
-
-def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(json.dumps(body), status, headers, "application/json")
 
 
 def _check_depth(fields: Json) -> None:

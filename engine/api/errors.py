@@ -3,7 +3,7 @@
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from engine.api.bodies import Json, json_response
+from engine.api.json_response import Json, json_response
 from engine.errors import BusyError, ContextError, RequestError, StageError
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}

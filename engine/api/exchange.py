@@ -9,7 +9,8 @@ from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from engine.api.bodies import Body, json_response, text_of
+from engine.api.bodies import Body, text_of
+from engine.api.json_response import json_response
 from engine.api.record import Record
 from engine.api.relay import Relay
 from engine.core.service import Service

@@ -10,10 +10,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from engine.api.anthropic.messages import CountBody, MessagesBody
-from engine.api.bodies import Body, Json, json_response
+from engine.api.bodies import Body, Json
 from engine.api.errors import error_response
 from engine.api.exchange import Exchange
 from engine.api.guard import Guard
+from engine.api.json_response import json_response
 from engine.api.metrics import Metrics
 from engine.api.openai.completions import ChatBody, CompletionBody, TextBody
 from engine.api.openai.responses import ResponsesBody

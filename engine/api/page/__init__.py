@@ -5,7 +5,7 @@ import importlib.resources
 from fastapi import APIRouter, Response
 from starlette.exceptions import HTTPException
 
-from engine.api.bodies import Json, json_response
+from engine.api.json_response import Json, json_response
 from engine.core.service import Service
 
 FILES = {"index.html": "text/html", "page.css": "text/css", "page.js": "text/javascript"}
