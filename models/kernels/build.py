@@ -12,7 +12,8 @@ from pathlib import Path
 
 import jax
 import jaxlib
-from filelock import FileLock
+
+from models.kernels.build_lock import FOLDER, build_lock
 
 log = logging.getLogger(__name__)
 
@@ -48,9 +49,9 @@ def build(command: Sequence[str], source: Path, cache_dir: Path, *, what: str, t
     for file in sorted(source.parent.rglob("*")):
         if file.is_file():
             digest.update(file.read_bytes())
-    library = cache_dir / "kernels" / f"{digest.hexdigest()[:16]}.so"
+    library = cache_dir / FOLDER / f"{digest.hexdigest()[:16]}.so"
     library.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(library.with_suffix(".lock")):
+    with build_lock(library):
         if not library.exists():
             log.info("building %s, once for this machine", what)
             partial = library.with_suffix(".partial")
