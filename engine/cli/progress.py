@@ -4,6 +4,7 @@ import logging
 import sys
 import threading
 import time
+from typing import NamedTuple
 
 import rich.progress
 from rich.console import Console
@@ -15,15 +16,27 @@ log = logging.getLogger(__name__)
 LOG_SECONDS = 10.0
 
 
+class Task(NamedTuple):
+    who: str
+    activity: str
+    done: int
+    total: int
+
+
 class Bars:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._display: rich.progress.Progress | None = None
         self._tasks: dict[str, rich.progress.TaskID] = {}
         self._logged: dict[str, float] = {}
+        self._latest: dict[str, Task] = {}
 
     def of(self, who: str) -> Progress:
         return lambda activity, done, total: self._show(who, activity, done, total)
+
+    def unfinished(self) -> list[Task]:
+        """Any thread may ask, and never waits for the terminal."""
+        return [task for task in sorted(self._latest.copy().values()) if task.done < task.total]
 
     def close(self) -> None:
         with self._lock:
@@ -32,10 +45,12 @@ class Bars:
             self._display = None
             self._tasks = {}
             self._logged = {}
+            self._latest = {}
 
     def _show(self, who: str, activity: str, done: int, total: int) -> None:
         text = f"{who}: {activity}" + (f" {total / 1e6:,.0f} MB" if total >= 1e6 else "")
         with self._lock:
+            self._latest[who] = Task(who, activity, done, total)
             if not sys.stderr.isatty():
                 if time.monotonic() - self._logged.setdefault(who, time.monotonic()) > LOG_SECONDS:
                     self._logged[who] = time.monotonic()

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+from engine.cli.progress import Task
 from engine.cluster.pipeline import Hop, Pipeline
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.stats import Stats
@@ -30,6 +31,7 @@ class SchedulerSnapshot:
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
     trouble: str | None  # Why no token can cross the stages.
+    progress: Sequence[Task]  # Of the stages that are downloading, loading or compiling.
     open_requests: int
     stats: Stats  # Not a copy: its counts go on rising.
     stages: Sequence[StageSnapshot]

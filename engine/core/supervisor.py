@@ -118,6 +118,7 @@ class Supervisor:
         scheduler = self.scheduler
         return Snapshot(
             trouble=self.trouble,
+            progress=self._bars.unfinished(),
             open_requests=len(self.requests),
             stats=self._stats,
             stages=snapshot_stages(self.pipeline, self._host.machine.platform),
