@@ -22,10 +22,7 @@ def buckets(*smaller):
 
 
 def run_main(main, *arguments):
-    """Like `run_module`, but blind to what native libraries print.
-
-    It must end before uvicorn starts, which resets logging and so closes pytest's streams.
-    """
+    """Like `run_module`, but blind to what native libraries print."""
     argv, stderr, status = ["", *map(str, arguments)], io.StringIO(), 0
     with _restoring_logs_and_signals(), mock.patch.object(sys, "argv", argv), contextlib.redirect_stderr(stderr):
         try:

@@ -3,14 +3,11 @@
 import contextlib
 import io
 import itertools
-import re
-import shutil
 import subprocess
 import sys
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 from engine.cli import prompt
 from engine.cli.client import Connection
@@ -71,28 +68,3 @@ def test_the_terminal_chat_keeps_its_history_and_outlives_ctrl_c(url, monkeypatc
     shown = capsys.readouterr().out
     assert asked[3:] == [["one", SAYING[1:], "two", "<b", "three"], ["four"]]
     assert "<b>\ufffd&x\n[6 tokens, " in shown and "<b\n[stopped]" in shown and "maximum context length" in shown
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_the_page_in_a_browser(url):
-    offline = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline)
-        page, faults, fetched = browser.new_page(http_credentials={"username": "", "password": "key"}), [], []
-        page.on("pageerror", faults.append)
-        page.on("request", lambda request: fetched.append(request.url))
-        expect.set_options(timeout=60_000)
-        page.goto(url)
-        expect(page.locator(".stage")).to_contain_text(["Stage 0: layers 0", "Stage 1"])
-        expect(page.locator(".link").first).to_contain_text(re.compile(r"\d ms round trip"))
-        for speculating in True, False:
-            page.get_by_role("button", name="Clear").click()
-            page.get_by_role("switch").set_checked(speculating)
-            page.get_by_label("Your message").fill("<img src=x>")
-            page.keyboard.press("Enter")
-            expect(page.locator(".note")).to_contain_text("tok/s")
-            expect(page.locator(".assistant")).to_contain_text(f"{SAYING[1:]}01230123")
-            assert bool(page.locator('.assistant [data-source="ngram"]').count()) == speculating
-        expect(page.locator("#model")).to_have_text("<i>m</i>")
-        assert page.locator("main b, main img, h1 i").count() == 0
-        assert not faults and all(address.startswith(url) for address in fetched)

@@ -6,11 +6,24 @@ import hashlib
 import hmac
 from collections.abc import Sequence
 
+from fastapi import FastAPI
+from fastapi.middleware.cors import CORSMiddleware
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from engine.api.errors import error_response
+from engine.api.page import LOGIN_PATH, STATIC_PATHS
+from engine.config.settings import EndpointSettings
+
+OPEN_PATHS = STATIC_PATHS | {"/health"}
+
+
+def protect(app: FastAPI, endpoint: EndpointSettings) -> None:
+    """CORS goes outside the guard, since a browser's preflight carries no key."""
+    app.add_middleware(Guard, endpoint.api_key)
+    if endpoint.cors_origin:
+        app.add_middleware(CORSMiddleware, endpoint.cors_origin, allow_methods=["GET", "POST"], allow_headers=["*"])
 
 
 class Guard:
@@ -21,11 +34,11 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         key = self._match(Headers(scope=scope)) if self._digests else ""
         scope["api_key"] = key
-        if key is not None or scope["path"] == "/health":
+        if key is not None or scope["path"] in OPEN_PATHS:
             return await self._app(scope, receive, send)
         refusal = HTTPException(401, "the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
         response = error_response(scope["path"], refusal)
-        if scope["path"] == "/":  # A browser then asks for a password, which is the key.
+        if scope["path"] == LOGIN_PATH:  # A browser then asks for a password, which is the key.
             response.headers["WWW-Authenticate"] = 'Basic realm="Farstage"'
         await response(scope, receive, send)
 

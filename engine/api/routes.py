@@ -4,7 +4,6 @@ import asyncio
 import time
 
 from fastapi import FastAPI, Request, Response
-from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -13,12 +12,13 @@ from engine.api.anthropic.messages import CountBody, MessagesBody
 from engine.api.bodies import Body, Json
 from engine.api.errors import error_response
 from engine.api.exchange import Exchange
-from engine.api.guard import Guard
+from engine.api.guard import protect
 from engine.api.json_response import json_response
 from engine.api.metrics import Metrics
 from engine.api.openai.completions import ChatBody, CompletionBody, TextBody
 from engine.api.openai.responses import ResponsesBody
 from engine.api.page import page_routes
+from engine.api.page.state import serving_state
 from engine.api.record import Record
 from engine.api.tokens import DetokenizeBody, TokenizeBody
 from engine.config.settings import EndpointSettings
@@ -36,10 +36,8 @@ def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
     name = endpoint.served_model_name or service.settings.model
     for kind in FAULTS:
         app.add_exception_handler(kind, _error_response)
-    app.add_middleware(Guard, endpoint.api_key)
-    app.include_router(page_routes(service, name))
-    if endpoint.cors_origin:
-        app.add_middleware(CORSMiddleware, endpoint.cors_origin, allow_methods=["GET", "POST"], allow_headers=["*"])
+    protect(app, endpoint)
+    app.include_router(page_routes(lambda: serving_state(service, name)))
 
     def check_model(model: str | None) -> None:
         if model and model != name:

@@ -5,8 +5,8 @@ import logging
 import math
 import os
 import signal
-import socket
 import threading
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from engine.cli import flags
@@ -16,6 +16,7 @@ from engine.errors import SettingsError
 from transport.address import is_loopback, listen_on, parse_address
 
 if TYPE_CHECKING:
+    from engine.api.http_server import HttpServer
     from engine.stage.host import Host
 
 log = logging.getLogger(__name__)
@@ -68,8 +69,8 @@ def main() -> None:
             settings = flags.read_settings(given)
             if settings.cluster_key and settings.stages < 2:
                 raise SettingsError("--cluster-key is for the links between stages, and there is only one stage")
-            with _port(given) as listener:
-                _be_stage_0(given, settings, listener, None)
+            with _http_server(given, own) as http:
+                _be_stage_0(given, settings, http, None)
 
 
 def _endpoint(given: dict[str, Any]) -> EndpointSettings:
@@ -77,24 +78,31 @@ def _endpoint(given: dict[str, Any]) -> EndpointSettings:
     return flags.read(EndpointSettings, given | {"api_key": [*given.get("api_key", ()), *inherited]})
 
 
-def _port(given: dict[str, Any]) -> contextlib.AbstractContextManager[socket.socket | None]:
-    """Taken before anything loads, so that a wrong one is refused at once."""
+@contextlib.contextmanager
+def _http_server(given: dict[str, Any], own: HostSettings) -> Iterator["HttpServer | None"]:
+    """Started before anything loads, so that a wrong port is refused at once, and a client is told why it must wait."""
     if "download_only" in given:
-        return contextlib.nullcontext()
+        yield None
+        return
+    from engine.api.http_server import HttpServer
+    from engine.api.starting import starting_app
+
     endpoint = _endpoint(given)
     if not is_loopback(endpoint.host) and not endpoint.api_key:
         log.warning("warning: anyone who reaches %s can use the model; give --api-key", endpoint.host or "this host")
     try:
-        return listen_on(endpoint.host, endpoint.port)
+        listener = listen_on(endpoint.host, endpoint.port)
     except ValueError as error:
         raise SettingsError(f"cannot listen on {endpoint.host}:{endpoint.port}: {error}") from None
+    with listener, contextlib.closing(HttpServer(starting_app(own, endpoint), listener, endpoint)) as http:
+        yield http
 
 
-def _be_stage_0(given: dict[str, Any], settings: Settings, listener: socket.socket | None, host: "Host | None") -> None:
-    if listener:
+def _be_stage_0(given: dict[str, Any], settings: Settings, http: "HttpServer | None", host: "Host | None") -> None:
+    if http:
         from engine.api.server import serve
 
-        return serve(settings, listener, _endpoint(given), host)
+        return serve(settings, http, _endpoint(given), host)
     from engine.core.service import Service
 
     with contextlib.closing(Service(settings, host)) as service:
@@ -148,11 +156,11 @@ def _be_in_job(given: dict[str, Any], own: HostSettings) -> None:
 
     job = Job(job_settings, own, early.stage_timeout, "insecure" in given)
     serves_http = job.first and not is_worker
-    with job.membership(), _port(given) if serves_http else contextlib.nullcontext() as listener:
+    with job.membership(), _http_server(given, own) if serves_http else contextlib.nullcontext() as http:
         host, stages = job.form(given.get("mtp_head"), one_stage=is_worker)
         if not job.first:
             threading.Event().wait()
         elif is_worker:
             _be_worker(given["listen"], host)
         else:
-            _be_stage_0(given, flags.read_settings(given | {"peers": (*stages, *early.peers)}), listener, host)
+            _be_stage_0(given, flags.read_settings(given | {"peers": (*stages, *early.peers)}), http, host)

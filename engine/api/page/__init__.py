@@ -1,14 +1,23 @@
-"""The page at /: three static files, and the state of the pipeline that it shows."""
+"""The page at /: static files, which hold no data and need no key, and the state of the server, which does."""
 
 import importlib.resources
+from collections.abc import Callable
+from pathlib import PurePath
 
 from fastapi import APIRouter, Response
 from starlette.exceptions import HTTPException
 
 from engine.api.json_response import Json, json_response
-from engine.core.service import Service
 
-FILES = {"index.html": "text/html", "page.css": "text/css", "page.js": "text/javascript"}
+MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+FILES = {
+    file.name: file
+    for file in importlib.resources.files(__name__).iterdir()
+    if PurePath(file.name).suffix in MEDIA_TYPES
+}
+STATIC_PATHS = frozenset(["/", *(f"/page/{name}" for name in FILES)])
+# Asks a browser for its password. It is at the top, since a browser then sends that to the same folder and below.
+LOGIN_PATH = "/login"
 HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -16,16 +25,20 @@ HEADERS = {
 }
 
 
-def page_routes(service: Service, model: str) -> APIRouter:
+def page_routes(state: Callable[[], Json]) -> APIRouter:
     router = APIRouter()
 
     @router.get("/")
     async def index() -> Response:
         return _file("index.html")
 
+    @router.get(LOGIN_PATH)
+    async def login() -> Response:
+        return Response(status_code=204, headers={"Cache-Control": "no-store"})
+
     @router.get("/page/pipeline")
     async def pipeline() -> Response:
-        return json_response({"model": model, **_state(service)})
+        return json_response(state(), headers={"Cache-Control": "no-store"})
 
     @router.get("/page/{name}")
     async def asset(name: str) -> Response:
@@ -37,26 +50,4 @@ def page_routes(service: Service, model: str) -> APIRouter:
 def _file(name: str) -> Response:
     if name not in FILES:
         raise HTTPException(404)
-    return Response(importlib.resources.files(__name__).joinpath(name).read_bytes(), 200, HEADERS, FILES[name])
-
-
-def _state(service: Service) -> Json:
-    snapshot = service.snapshot()
-    onward_ms = {index: 1000 * hop.round_trip for index, hop in enumerate(snapshot.hops)}
-    stages = [
-        {
-            "layers": [stage.layers[0], stage.layers[-1]],
-            "platform": stage.platform.upper(),
-            "address": stage.address,
-            "onward_ms": onward_ms.get(index),
-        }
-        for index, stage in enumerate(snapshot.stages)
-    ]
-    return {
-        "trouble": snapshot.trouble,
-        "speculation": service.policy.strategy,
-        "stages": stages,
-        "tokens": snapshot.stats.tokens,
-        "windows_in_flight": snapshot.scheduler.windows_in_flight if snapshot.scheduler else 0,
-        "requests": snapshot.open_requests,
-    }
+    return Response(FILES[name].read_bytes(), 200, HEADERS, MEDIA_TYPES[PurePath(name).suffix])

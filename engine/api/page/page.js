@@ -1,119 +1,171 @@
-// Everything that a model or a server says goes in through textContent, and so stays text.
-"use strict";
+// The chat: what the box and the buttons do to the conversation.
 
-const POLL_MS = 500, POLLS_AVERAGED = 4;
-const $ = (id) => document.getElementById(id);
-// A page that was opened with a password in its address may not pass that on to fetch.
-const route = (path) => new URL(path, location.origin + location.pathname);
-const salt = () => crypto.getRandomValues(new Uint32Array(4)).join();
-let messages = [], tenant = salt(), running = null, strategy = "auto";
+import {
+  isUnanswered,
+  loadConversation,
+  messagesOf,
+  newSalt,
+  newTurn,
+  saveConversation,
+  stopUnfinished,
+} from "./conversation.js";
+import { byId, followEnd, say, scrollToEnd, sentence } from "./dom.js";
+import { receiveReply } from "./reply.js";
+import { strategyWhenOn, watchServer } from "./status.js";
+import { TurnView } from "./turn-view.js";
 
-function add(parent, tag, className, text = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
-}
+const chat = byId("chat");
+const box = byId("text");
+const speculate = byId("speculate");
+const notice = byId("notice");
 
-async function* chunksOf(response) {
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let pending = "", next; !(next = await reader.read()).done; ) {
-    const events = (pending + next.value).split("\n\n");
-    pending = events.pop();
-    for (const event of events.filter((each) => each.startsWith("data: {"))) {
-      const chunk = JSON.parse(event.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
+const conversation = loadConversation();
+let running = null; // The AbortController of the turn that is being answered.
+
+function send() {
+  if (box.value.trim()) {
+    ask(newTurn(takeDraft(), false));
   }
 }
 
-function speedOf({ predicted_n: tokens, predicted_per_second: speed, round_trips: trips, prompt_ms: wait }) {
-  const perTrip = trips ? `, ${((tokens - 1) / trips).toFixed(1)} per trip` : "";
-  return `${tokens} tokens, ${speed.toFixed(1)} tok/s${perTrip}, the first after ${wait.toFixed(0)} ms`;
-}
-
-async function ask(text) {
-  const chat = $("chat"), asked = [...messages, { role: "user", content: text }];
-  add(chat, "p", "user", text);
-  const shown = add(chat, "p", "assistant"), note = add(chat, "p", "note"), decoder = new TextDecoder();
-  const reply = { role: "assistant", content: "", reasoning_content: "" };
-  const speculation = $("speculate").checked ? strategy : "off";
-  const body = JSON.stringify({ messages: asked, stream: true, return_sources: true, cache_salt: tenant, speculation });
-  const { signal } = (running = new AbortController());
-  $("send").textContent = "Stop";
-  chat.scrollTop = chat.scrollHeight;
-  try {
-    const headers = { "Content-Type": "application/json" };
-    const response = await fetch(route("v1/chat/completions"), { method: "POST", headers, body, signal });
-    for await (const { choices: [{ delta, sources }], timings } of chunksOf(response)) {
-      const following = chat.scrollTop + chat.clientHeight > chat.scrollHeight - 40;
-      reply.content += delta.content;
-      reply.reasoning_content += delta.reasoning_content ?? "";
-      for (const { source, bytes } of sources) {
-        const spelled = decoder.decode(new Uint8Array(bytes), { stream: true });
-        const token = add(shown, "span", reply.reasoning_content && !reply.content ? "thought" : "", spelled);
-        if (source) token.dataset.source = token.title = source;
-      }
-      if (timings) note.textContent = speedOf(timings);
-      if (following) chat.scrollTop = chat.scrollHeight;
-    }
-  } catch (error) {
-    note.textContent = signal.aborted ? "Stopped." : error.message;
-    note.classList.toggle("error", !signal.aborted);
-  }
-  if (note.classList.contains("error")) $("text").value ||= text;
-  else if (shown.isConnected) messages = [...asked, reply];
-  running = null;
-  $("send").textContent = "Send";
-}
-
-function showPipeline(pipeline, before) {
-  strategy = pipeline.speculation === "off" ? "auto" : pipeline.speculation;
-  $("model").textContent = pipeline.model;
-  $("stages").replaceChildren();
-  for (const [number, { layers, platform, address, onward_ms: onward }] of pipeline.stages.entries()) {
-    add($("stages"), "li", "stage", `Stage ${number}: layers ${layers.join("–")}\n${platform} at ${address ?? "this host"}`);
-    const last = number === pipeline.stages.length - 1;
-    if (onward !== null) add($("stages"), "li", "link", `${last ? "↩" : "→"} ${onward ? onward.toFixed(1) : "…"} ms round trip`);
-  }
-  const speed = (1000 * (pipeline.tokens - before.tokens)) / (pipeline.at - before.at);
-  $("speed").textContent = (speed > 0 ? speed : 0).toFixed(0);
-  $("flights").textContent = pipeline.windows_in_flight;
-  $("requests").textContent = pipeline.requests;
-}
-
-async function watch() {
-  for (let polls = []; ; await new Promise((wake) => setTimeout(wake, POLL_MS))) {
-    if (document.hidden) continue;
-    let trouble = "The server does not answer.";
-    try {
-      const pipeline = { ...(await (await fetch(route("page/pipeline"))).json()), at: performance.now() };
-      polls = [...polls.slice(-POLLS_AVERAGED), pipeline];
-      showPipeline(pipeline, polls[0]);
-      trouble = pipeline.trouble;
-    } catch {
-      polls = [];
-    }
-    Object.assign($("trouble"), { textContent: trouble, hidden: !trouble });
+/** With an empty box it asks the last question again, and the comparison takes that turn's place. */
+function compare() {
+  if (box.value.trim()) {
+    ask(newTurn(takeDraft(), true));
+  } else if (conversation.turns.length) {
+    const replaced = conversation.turns.pop();
+    ask({ ...newTurn(replaced.question, true), replaced });
+  } else {
+    say(notice, "Type a message first. Compare answers it with speculation off and on.");
   }
 }
 
-$("form").onsubmit = (event) => {
-  event.preventDefault();
-  const text = $("text").value;
-  if (running) return running.abort();
-  if (!text.trim()) return;
-  $("text").value = "";
-  ask(text);
-};
-$("text").onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  if (!running) $("form").requestSubmit();
-};
-// A new tenant too, or the same question would just be copied from the last answer.
-$("clear").onclick = () => {
+/** It takes a new tenant too, or the same question would just be copied from the last answer. */
+function clear() {
   running?.abort();
-  [messages, tenant] = [[], salt()];
-  $("chat").replaceChildren();
-};
-watch();
+  conversation.turns = [];
+  conversation.salt = newSalt();
+  say(notice, "");
+  drawConversation();
+  remember();
+}
+
+async function ask(turn) {
+  const fields = { messages: messagesOf(conversation.turns, turn.question), seed: conversation.seed };
+  conversation.turns.push(turn);
+  setRunning(new AbortController());
+  say(notice, "");
+  const view = drawConversation().at(-1);
+  remember();
+
+  const redraw = () => followEnd(chat, () => view.update());
+  const receive = (reply, speculation, salt) =>
+    receiveReply(reply, { ...fields, speculation, cache_salt: salt }, running.signal, redraw);
+  if (turn.baseline) {
+    // Each is a tenant of its own, so that neither copies the other's text or finds its prompt cached.
+    await receive(turn.reply, strategyWhenOn(), newSalt());
+    if (turn.reply.state === "finished") {
+      await receive(turn.baseline, "off", newSalt());
+    }
+  } else {
+    await receive(turn.reply, speculate.checked ? strategyWhenOn() : "off", conversation.salt);
+  }
+
+  setRunning(null);
+  settleLastTurn();
+  const failed = [turn.reply, turn.baseline].find((reply) => reply?.state === "failed");
+  if (!conversation.turns.includes(turn) || failed) {
+    drawConversation();
+  } else {
+    redraw();
+  }
+  if (failed && isUnanswered(turn)) {
+    followEnd(chat, () => say(notice, sentence(failed.error)));
+  }
+  remember();
+}
+
+/** Ends it as it stands. If it got no answer it is taken back, so that the screen still shows just the history. */
+function settleLastTurn() {
+  const turn = conversation.turns.at(-1);
+  if (!turn) {
+    return;
+  }
+  const replaced = turn.replaced;
+  delete turn.replaced;
+  stopUnfinished(turn);
+  if (!isUnanswered(turn)) {
+    return;
+  }
+  conversation.turns.pop();
+  if (replaced) {
+    conversation.turns.push(replaced);
+  } else {
+    box.value = box.value ? `${turn.question}\n${box.value}` : turn.question;
+  }
+}
+
+function takeDraft() {
+  const draft = box.value;
+  box.value = "";
+  return draft;
+}
+
+function drawConversation() {
+  chat.replaceChildren();
+  const views = conversation.turns.map((turn) => new TurnView(chat, turn));
+  scrollToEnd(chat);
+  return views;
+}
+
+function setRunning(controller) {
+  running = controller;
+  chat.ariaBusy = String(running !== null);
+  byId("send").disabled = running !== null;
+  byId("compare").disabled = running !== null;
+  byId("stop").disabled = running === null;
+}
+
+function remember() {
+  conversation.draft = box.value;
+  conversation.speculating = speculate.checked;
+  const kept = saveConversation(conversation);
+  if (!kept && notice.hidden) {
+    say(notice, "This browser cannot store the conversation, so a reload will lose it.");
+  }
+}
+
+/** The second click of a double click does nothing, even if the first one's request has already ended. */
+function onSingleClick(id, action) {
+  byId(id).addEventListener("click", (event) => {
+    if (event.detail < 2) {
+      action();
+    }
+  });
+}
+
+function onKeyInBox(event) {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) {
+    return;
+  }
+  event.preventDefault();
+  if (!running && !event.repeat) {
+    send();
+  }
+}
+
+onSingleClick("send", send);
+onSingleClick("compare", compare);
+onSingleClick("clear", clear);
+onSingleClick("stop", () => running?.abort());
+box.addEventListener("keydown", onKeyInBox);
+// A phone may discard a hidden tab with no later event.
+document.addEventListener("visibilitychange", remember);
+window.addEventListener("pagehide", remember);
+
+box.value = conversation.draft;
+speculate.checked = conversation.speculating;
+setRunning(null);
+settleLastTurn();
+drawConversation();
+watchServer();

@@ -49,11 +49,13 @@ def server(tmp_path_factory, alphabet_model, cache_dir):
         assert "Traceback" not in told and SECRET not in told and "abcd" not in told
 
 
-def test_every_route_but_health_wants_a_key_and_keys_share_no_cache(server):
-    for route in "/", "/health", "/metrics", "/v1/models", "/tokenize", "/v1/messages", "/absent":
+def test_every_route_but_health_and_the_pages_files_wants_a_key_and_keys_share_no_cache(server):
+    public = "/", "/page/page.js", "/health"
+    guarded = "/login", "/page/pipeline", "/page/state.py", "/metrics", "/v1/models", "/tokenize", "/v1/messages"
+    for route in *public, *guarded, "/absent":
         for key in "", "Bearer", "Bearer on", "Basic one", "one":
             status = server.http.get(route, headers={"Authorization": key}).status_code
-            assert status == (200 if route == "/health" else 401)
+            assert status == (200 if route in public else 401)
     for origin, status in (str(server.http.base_url), 200), ("https://other.test", 401):
         assert server.http.get("/v1/models", auth=("", "two"), headers={"Origin": origin}).status_code == status
     body = {"prompt": SECRET * 4 + ":", "temperature": 0}

@@ -1,0 +1,52 @@
+// Everything that a user, a model or a server says goes in as text nodes, and so stays text.
+
+const NEAR_END_PIXELS = 40;
+
+export function byId(id) {
+  return document.getElementById(id);
+}
+
+export function addElement(parent, tag, className = "", text = "") {
+  const element = document.createElement(tag);
+  element.className = className;
+  element.textContent = text;
+  parent.append(element);
+  return element;
+}
+
+/** Leaves the same text alone, so that a selection survives and a screen reader does not repeat it. */
+export function setText(element, text) {
+  if (element.textContent !== text) {
+    element.textContent = text;
+  }
+}
+
+/** An element with nothing to say is hidden. */
+export function say(element, text) {
+  setText(element, text);
+  element.hidden = !text;
+}
+
+export function scrollToEnd(element) {
+  element.scrollTop = element.scrollHeight;
+}
+
+/** Makes a change, and keeps the element's end in view unless the reader has scrolled away from it. */
+export function followEnd(element, change) {
+  const following = element.scrollTop + element.clientHeight > element.scrollHeight - NEAR_END_PIXELS;
+  change();
+  if (following) {
+    scrollToEnd(element);
+  }
+}
+
+/** "1 trip", "2 trips". */
+export function counted(count, noun) {
+  return count === 1 ? `1 ${noun}` : `${count} ${noun}s`;
+}
+
+/** The server's messages are clauses, with no capital and no full stop. */
+export function sentence(clause) {
+  const capitalised = clause.charAt(0).toUpperCase() + clause.slice(1);
+  return /[.!?]$/.test(clause) ? capitalised : `${capitalised}.`;
+}

@@ -1,0 +1,74 @@
+// Streams one reply from the server into its place in the conversation.
+
+import { streamChat } from "./client.js";
+import { appendRun } from "./conversation.js";
+
+/** Calls `onChange` whenever the reply has changed. How it ended is left in its `state`. */
+export async function receiveReply(reply, fields, signal, onChange) {
+  const tokens = new TokenText();
+  reply.state = "running";
+  onChange();
+  try {
+    for await (const chunk of streamChat(fields, signal)) {
+      signal.throwIfAborted();
+      addChunk(reply, chunk, tokens);
+      onChange();
+    }
+    reply.state = "finished";
+  } catch (error) {
+    reply.state = signal.aborted ? "stopped" : "failed";
+    reply.error = signal.aborted ? null : error.message;
+  }
+  onChange();
+}
+
+function addChunk(reply, chunk, tokens) {
+  const { delta, sources, finish_reason: finishReason } = chunk.choices[0];
+  tokens.add(sources);
+  const texts = { reasoning: delta.reasoning_content, content: delta.content };
+  for (const [kind, text] of Object.entries(texts)) {
+    for (const run of tokens.take(text ?? "")) {
+      appendRun(reply, { kind, ...run });
+    }
+  }
+  reply.finishReason = finishReason ?? reply.finishReason;
+  reply.timings = chunk.timings ?? reply.timings;
+}
+
+/**
+ * What the tokens spell, and who guessed each character. It serves only to tint the reply's text, which may lag behind
+ * the tokens and lacks their markup.
+ */
+class TokenText {
+  #decoder = new TextDecoder("utf-8", { ignoreBOM: true });
+  #text = "";
+  #sources = []; // One for each UTF-16 unit of the text.
+
+  add(tokens) {
+    for (const { source, bytes } of tokens) {
+      const spelled = this.#decoder.decode(new Uint8Array(bytes), { stream: true });
+      this.#text += spelled;
+      this.#sources.push(...Array(spelled.length).fill(source));
+    }
+  }
+
+  /** Cuts the next text of the reply into runs with one source each. */
+  take(text) {
+    const start = this.#text.indexOf(text);
+    if (start < 0) {
+      return [{ text, source: null }];
+    }
+    const end = start + text.length;
+    const runs = [];
+    for (let index = start; index < end; index++) {
+      const source = this.#sources[index];
+      if (runs.at(-1)?.source !== source) {
+        runs.push({ text: "", source });
+      }
+      runs.at(-1).text += this.#text[index];
+    }
+    this.#text = this.#text.slice(end);
+    this.#sources.splice(0, end);
+    return runs;
+  }
+}

@@ -1,0 +1,74 @@
+// Draws one turn: its question, and its reply or the two of a comparison.
+
+import { describeComparison, describeReply } from "./captions.js";
+import { addElement, followEnd, say, setText } from "./dom.js";
+
+export class TurnView {
+  #turn;
+  #replies = [];
+  #verdict = null;
+
+  constructor(parent, turn) {
+    this.#turn = turn;
+    const element = addElement(parent, "article", "turn");
+    addElement(element, "p", "user", turn.question);
+    if (turn.baseline) {
+      const comparison = addElement(element, "div", "comparison");
+      this.#addColumn(comparison, "Speculation off", turn.baseline);
+      this.#addColumn(comparison, "Speculation on", turn.reply);
+      this.#verdict = addElement(element, "p", "verdict");
+    } else {
+      this.#replies.push(new ReplyView(element, turn.reply));
+    }
+    this.update();
+  }
+
+  update() {
+    for (const reply of this.#replies) {
+      reply.update();
+    }
+    if (this.#verdict) {
+      say(this.#verdict, describeComparison(this.#turn));
+    }
+  }
+
+  #addColumn(comparison, title, reply) {
+    const column = addElement(comparison, "section");
+    addElement(column, "h2", "", title);
+    this.#replies.push(new ReplyView(column, reply));
+  }
+}
+
+class ReplyView {
+  #reply;
+  #text;
+  #note;
+
+  constructor(parent, reply) {
+    this.#reply = reply;
+    this.#text = addElement(parent, "p", "assistant");
+    this.#note = addElement(parent, "p", "note");
+  }
+
+  update() {
+    followEnd(this.#text, () => this.#drawRuns());
+    setText(this.#note, describeReply(this.#reply));
+    this.#note.classList.toggle("error", this.#reply.state === "failed");
+  }
+
+  /** A reply grows only at its end, so every run before the last one drawn is as it was. */
+  #drawRuns() {
+    const spans = this.#text.children;
+    const runs = this.#reply.runs;
+    if (spans.length) {
+      setText(spans[spans.length - 1], runs[spans.length - 1].text);
+    }
+    for (const { kind, text, source } of runs.slice(spans.length)) {
+      const span = addElement(this.#text, "span", kind, text);
+      if (source) {
+        span.dataset.source = source;
+        span.title = source;
+      }
+    }
+  }
+}
