@@ -22,10 +22,12 @@ with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         else:
             sys.exit("the server ended before it was ready")
         url = line.split()[2].removesuffix("/v1:")
-        chat = [farstage, "prompt", f"--url={url}", "--temperature=0", "--max-tokens=12"]
+        chat = [farstage, "prompt", "--once", f"--url={url}", "--temperature=0", "--max-tokens=12"]
         said = subprocess.check_output(chat, input="What is the capital of France?\n", text=True)
         assert "Paris" in said, said
         assert "farstage" in httpx.get(url, trust_env=False).text.lower()
+        for file in Path(__file__).parents[1].glob("engine/api/page/*.[jc]s*"):
+            assert httpx.get(f"{url}/page/{file.name}", trust_env=False).is_success, file.name
     finally:
         server.terminate()
 print(f"from {source}, Python {platform.python_version()} with JAX {importlib.metadata.version('jax')} serves a chat")

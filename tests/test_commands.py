@@ -14,6 +14,7 @@ from engine.cli.client import Connection
 from engine.cli.command import COMMANDS
 from tests import tiny
 from tests.helpers import ROOT, served
+from tests.in_process import run_main
 
 SAYING = ":<b>\x1b&x"
 
@@ -23,8 +24,8 @@ def url(tmp_path_factory, cache_dir):
     """The model says some markup, and then goes round a few digits until the context is full."""
     chain = f"{SAYING}01230".encode()
     folder = tiny.save(tiny.successor_model(dict(itertools.pairwise(chain))), tmp_path_factory.mktemp("model"))
-    endpoint = {"api_key": ["key"], "served_model_name": "<i>m</i>"}
-    with served(folder, cache_dir, endpoint, local_stages=2, link_rtt_ms=10, max_context=200) as url:
+    endpoint = {"api_key": ["key"]}
+    with served(folder, cache_dir, endpoint, max_context=200) as url:
         yield url
 
 
@@ -68,3 +69,60 @@ def test_the_terminal_chat_keeps_its_history_and_outlives_ctrl_c(url, monkeypatc
     shown = capsys.readouterr().out
     assert asked[3:] == [["one", SAYING[1:], "two", "<b", "three"], ["four"]]
     assert "<b>\ufffd&x\n[6 tokens, " in shown and "<b\n[stopped]" in shown and "maximum context length" in shown
+
+
+@pytest.fixture
+def once(url, monkeypatch, capsys):
+    """Pipes bytes into `prompt --once`. The result also has the messages of each request, as `sent`."""
+    chat = Connection.chat
+
+    def run(data):
+        def watched(connection, body):
+            sent.append(body["messages"])
+            return chat(connection, body)
+
+        sent = []
+        monkeypatch.setattr(Connection, "chat", watched)
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data), encoding="ascii", newline="\n"))
+        done = run_main(prompt.main, "--once", "--url", url, "--api-key=key", "--max-tokens=6")
+        done.stdout = capsys.readouterr().out
+        done.sent = sent
+        return done
+
+    return run
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_once_sends_a_file_as_one_message_and_prints_only_the_reply(once, encoding, line_end):
+    text = "  café\n\n/clear\nend\n"
+    done = once(text.replace("\n", line_end).encode(encoding))
+    assert done.sent == [[{"role": "user", "content": text}]]
+    assert (done.returncode, done.stdout) == (0, f"{SAYING[1:]}\n")
+    assert "cut short" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b"", "empty"),
+        (b"\xef\xbb\xbf\r\n", "empty"),
+        ("one\ncafé".encode("cp1252"), "line 2 of the input is not UTF-8"),
+        ("one".encode("utf-16"), "not UTF-8"),
+        ("one".encode("utf-16-le"), "UTF-16"),
+        (b"long" * 99, "maximum context length"),
+    ],
+    ids=["empty", "blank", "cp1252", "utf-16", "utf-16-le", "long"],
+)
+def test_once_says_why_it_fails_and_prints_nothing(once, data, words):
+    done = once(data)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert words in done.stderr.partition("error: ")[2]
+
+
+def test_once_leaves_out_reasoning_and_fails_if_the_reply_never_ends(once, monkeypatch):
+    events = ['data: {"choices": [{"delta": {"reasoning_content": "Hm", "content": "Half"}}]}']
+    monkeypatch.setattr("engine.cli.client._lines", lambda response: events)
+    done = once(b"one")
+    assert (done.returncode, done.stdout) == (1, "Half\n")
+    assert "hung up before the reply ended" in done.stderr

@@ -3,6 +3,8 @@
 import contextlib
 import importlib
 import io
+import logging
+import os
 import re
 import sys
 from typing import Any, get_args
@@ -14,6 +16,8 @@ from engine.cli.client import API_KEYS, Connection, Json
 from engine.config.speculation import Strategy
 from engine.errors import SettingsError
 
+log = logging.getLogger(__name__)
+
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A model's output must not drive the terminal.
 
 
@@ -22,22 +26,78 @@ def main() -> None:
     add = parser.add_argument
     add("--url", default="http://127.0.0.1:8000", help="default: http://127.0.0.1:8000")
     add("--api-key", metavar="KEY", help=f"default: ${API_KEYS}")
+    add("--once", action="store_true", help="send all of the input as one message, and print only the reply")
     add("--system", metavar="TEXT", help="a system prompt")
     add("--speculation", choices=get_args(Strategy), help="default: the server's")
     add("--temperature", type=float, help="default: the model's")
     add("--max-tokens", type=flags.positive, metavar="N", help="of each reply")
     given = vars(parser.parse_args())
+    start = [{"role": "system", "content": given["system"]}] if "system" in given else []
+    fields: Json = {name: given[name] for name in ("speculation", "temperature", "max_tokens") if name in given}
     with flags.command(), contextlib.closing(Connection(given["url"], given.get("api_key"))) as server:
-        with contextlib.suppress(ImportError):
-            importlib.import_module("readline")  # It gives `input` editing, and earlier lines on the arrow keys.
-        for stream in sys.stdin, sys.stdout:  # A terminal may not have every character.
-            if isinstance(stream, io.TextIOWrapper):
-                stream.reconfigure(errors="replace")
-        fields: Json = {name: given[name] for name in ("speculation", "temperature", "max_tokens") if name in given}
-        _converse(server, [{"role": "system", "content": given["system"]}] if "system" in given else [], fields)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")  # A terminal may not have every character.
+        if "once" in given:
+            _answer_once(server, start, fields)
+        else:
+            _converse(server, start, fields)
+
+
+def _answer_once(server: Connection, start: list[Json], fields: Json) -> None:
+    messages = [*start, {"role": "user", "content": _read_message()}]
+    try:
+        finish_reason = _print_content(server, {"messages": messages, **fields})
+    except BrokenPipeError:
+        # The reader has had enough, as `head` does. Python's last flush must not fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return
+    if finish_reason is None:
+        raise SettingsError(f"{server.url} hung up before the reply ended")
+    if finish_reason == "length":
+        log.warning("warning: the reply was cut short, by --max-tokens or by the end of the context")
+
+
+def _read_message() -> str:
+    if sys.stdin.isatty():
+        log.info("Type the message, and end it with Ctrl-D.")
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+    try:
+        message = sys.stdin.read()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise SettingsError(
+            f"line {line} of the input is not UTF-8; save it as that, or convert it with iconv"
+        ) from None
+    if "\0" in message:
+        raise SettingsError("the input holds NUL bytes, as UTF-16 and binary files do; give text in UTF-8")
+    if not message.strip():
+        raise SettingsError("--once takes its message from standard input, which is empty")
+    return message
+
+
+def _print_content(server: Connection, body: Json) -> str | None:
+    """Prints the reply without its reasoning, and ends its last line. Returns why it finished."""
+    finish_reason = None
+    line_is_open = False
+    try:
+        for chunk in server.chat(body):
+            for choice in chunk.get("choices") or ():
+                finish_reason = choice.get("finish_reason") or finish_reason
+                if text := choice["delta"].get("content"):
+                    print(_harmless(text) if sys.stdout.isatty() else text, end="", flush=True)
+                    line_is_open = not text.endswith("\n")
+    finally:
+        if line_is_open:
+            print(flush=True)
+    return finish_reason
 
 
 def _converse(server: Connection, start: list[Json], fields: Json) -> None:
+    with contextlib.suppress(ImportError):
+        importlib.import_module("readline")  # It gives `input` editing, and earlier lines on the arrow keys.
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
     messages = list(start)
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
     _show(console, f"{server.model}. Ctrl-C stops a reply, /clear starts again, Ctrl-D leaves.\n", "dim")
@@ -87,4 +147,8 @@ def _speed(timings: Json) -> str:
 
 
 def _show(console: Console, text: str, style: str | None) -> None:
-    console.out(CONTROLS.sub("\ufffd", text.replace("\r", "")), style=style, end="")
+    console.out(_harmless(text), style=style, end="")
+
+
+def _harmless(text: str) -> str:
+    return CONTROLS.sub("\ufffd", text.replace("\r", ""))
