@@ -32,25 +32,23 @@ LOOKALIKES = {
 _UNSPELLED = "anyOf", "oneOf", "allOf", "not", "if", "$ref", "patternProperties", "dependentRequired", "minProperties"
 
 
-def reply_grammar(
-    schema: Schema | None, dialect: Dialect | None, calls: Sequence[str], parallel: bool, gap: bool
-) -> str:
-    """JSON of this schema, or some of these calls. Each is a `call_rules`, numbered by its place.
+def reply_grammar(form: str | None, dialect: Dialect | None, calls: Sequence[str], parallel: bool, gap: bool) -> str:
+    """Text of this form, which is the right-hand side of a rule, or some of these calls.
 
-    A `gap` is the newlines that a model may put after its reasoning.
+    Each call is a `call_rules`, numbered by its place. A `gap` is any newlines after the reasoning.
     """
     rules = list(calls)
     choices = []
-    if schema is not None:
-        rules.append(f"json: {json_rule(schema)}")
-        choices.append("json")
+    if form is not None:
+        rules.append(f"form: {form}")
+        choices.append("form")
     if dialect and calls:
         rules.append("call: " + " | ".join(f"call_{number}" for number in range(len(calls))))
         more = f"({_text(dialect.separator)} call)*" if parallel else ""
         choices.append(f"{_text(dialect.opener)} call {more} {_text(dialect.closer)}")
     newlines = NEWLINES if gap else ""
     grammar = "\n".join([f"start: {newlines} ({' | '.join(choices)})", *rules])
-    check(grammar)
+    check_size(len(grammar))
     return grammar
 
 

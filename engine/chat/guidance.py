@@ -1,48 +1,14 @@
-"""Holds every node of a reply's tree to a grammar, with llguidance. Reasoning, and text before a call, are free."""
+"""Holds every node of a reply's tree to a grammar. Reasoning, and text before a call, are free."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import NamedTuple, Protocol
 
-import llguidance
-import numpy as np
-
-from engine.chat.schemas import SchemaError, explain
+from engine.chat.grammar_worker import Answer, Question
+from engine.chat.masks import Masks
+from engine.errors import RequestError
 from engine.scheduler.guide import Allowed
-from engine.text.tokenizer import Tokenizer
-from models.limits import mask_words
-
-# Sets of tokens that a mask can take whole. The last is for bare string arguments, which only a tag can end.
-SLICES = [r'[^<"\\\x00-\x1F\x7F]{1,10}', r'[^<"\\\x00-\x1F\x7F]+', "[^<]+"]
-LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # A verbose error quotes the reply.
-
-
-class GrammarVocabulary:
-    """A tokenizer as llguidance wants it. `spell` gives a token's text, which is empty for a control token."""
-
-    def __init__(self, tokenizer: Tokenizer, size: int, stops: Collection[int], spell: Callable[[int], bytes]) -> None:
-        if not stops:
-            raise SchemaError("the model has no end token, with which to end a grammar")
-        self._tokenizer = tokenizer
-        self.spell = spell
-        self.stops = stops
-        self.mask_bytes = 4 * mask_words(size)
-        self.eos_token_id = min(stops)
-        self.bos_token_id = None
-        self.tokens = [spell(token) or b"<%d>" % token for token in range(size)]
-        self.special_token_ids = [token for token in range(size) if not spell(token)]
-        self._by_byte = {text[0]: token for token, text in enumerate(self.tokens) if len(text) == 1}
-        self.compiled = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), None, sorted(stops), SLICES)
-        going_on = np.ones(8 * self.mask_bytes, bool)
-        going_on[list(stops)] = False
-        self.no_stop = np.packbits(going_on, bitorder="little").tobytes()
-
-    def __call__(self, data: bytes) -> list[int]:
-        """The tokens for text that a grammar forces: the tokenizer's own, unless it adds to it or sees markup in it."""
-        tokens = self._tokenizer.encode(data.decode(errors="replace"), add_special_tokens=False)
-        if b"".join(map(self.spell, tokens)) == data:
-            return tokens
-        return [self._by_byte[byte] for byte in data if byte in self._by_byte]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +17,31 @@ class Free:
 
     may_stop: bool
     exits: Mapping[bytes, "Free | bytes"]  # For the grammar, the text that it has then already read.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Recipe:
+    """A grammar that has not been compiled, nor even written: both are work for its own process."""
+
+    field: str  # What an error should call it.
+    write: Callable[[], str]  # It is pickled, so it is a `partial` of a function in `engine.chat.reply_grammar`.
+    free: Free | None = None  # What comes before it.
+
+    def refusal(self, reason: object) -> RequestError:
+        return RequestError(self.field, f"it cannot be enforced: {reason}")
+
+
+class Grammar(Protocol):
+    """A compiled one, in its process."""
+
+    @property
+    def is_busy(self) -> bool: ...
+
+    def ask(self, question: Question) -> Answer | Future[Answer]: ...
+
+    def open_choice(self) -> int: ...
+
+    def close_choice(self, choice: int) -> None: ...
 
 
 class Tail(NamedTuple):
@@ -62,85 +53,102 @@ class Tail(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
 class Trail:
-    """A place in the grammar: the tokens that lead there."""
+    """A place in the grammar: the text with which it was entered, and the tokens since."""
 
+    opening: bytes
     before: "Trail | None" = None
     token: int = 0
     length: int = 0
 
 
+class Place(NamedTuple):
+    trail: Trail
+    forced: Sequence[int]  # The tokens that the grammar spells out from here.
+
+
+class Awaited(NamedTuple):
+    trail: Trail
+    answer: Future[Answer]
+
+
 class GrammarGuide:
-    """One matcher serves a whole tree: it is rolled back to where two paths part. A copy would cost far more."""
+    """One choice's way through a grammar. Only `close` may be called off the engine's thread."""
 
-    def __init__(self, vocabulary: GrammarVocabulary, pristine: llguidance.LLMatcher, free: Free | None) -> None:
-        self._vocabulary = vocabulary
-        self._pristine = pristine
+    def __init__(self, grammar: Grammar, masks: Masks, spell: Callable[[int], bytes], free: Free | None) -> None:
+        self._grammar = grammar
+        self._choice = grammar.open_choice()
+        self._masks = masks
+        self._spell = spell
         self._free = free
-        self._matcher = pristine.deep_copy()
-        self._origin = Trail()
-        self._at = self._origin
+        self._origins: dict[bytes, Trail] = {}
+        self._last_asked: dict[bytes, Trail] = {}  # For each opening.
+        self._awaited: Awaited | None = None
 
-    def start(self) -> Allowed:
+    def start(self) -> Allowed | None:
         return self._enter(self._free or b"")
 
-    def after(self, before: Allowed, token: int) -> Allowed:
+    def after(self, before: Allowed, token: int) -> Allowed | None:
         state = before.state
-        if token in self._vocabulary.stops:
+        if token in self._masks.stops:
             return Allowed(state, fault="the reply has ended")
-        if isinstance(state, Trail):
-            return self._allowed(Trail(state, token, state.length + 1))
-        text = state.text + self._vocabulary.spell(token)
+        if isinstance(state, Place):
+            return self._step(state, token)
+        text = state.text + self._spell(token)
         for marker, onward in state.free.exits.items():
             if marker in text:
                 return self._enter(onward)
-        return before._replace(state=Tail(state.free, text[-max(map(len, state.free.exits)) :]))
+        return before._replace(state=Tail(state.free, text[-max(map(len, state.free.exits), default=1) :]))
 
     def close(self) -> None:
-        """It holds nothing but memory."""
+        self._grammar.close_choice(self._choice)
 
-    def _enter(self, onward: Free | bytes) -> Allowed:
+    def _enter(self, onward: Free | bytes) -> Allowed | None:
         if isinstance(onward, Free):
-            return Allowed(Tail(onward, b""), b"" if onward.may_stop else self._vocabulary.no_stop)
-        trail = self._origin
-        for token in self._vocabulary(onward):
-            trail = Trail(trail, token, trail.length + 1)
-        return self._allowed(trail)
+            return Allowed(Tail(onward, b""), b"" if onward.may_stop else self._masks.no_stop)
+        return self._ask(self._origins.setdefault(onward, Trail(onward)))
 
-    def _allowed(self, trail: Trail) -> Allowed:
-        back, onward = _route(self._at, trail)
-        matcher = self._matcher
-        self._at = trail
-        if back:
-            matcher.rollback(back)
-        matcher.consume_tokens(list(onward))
-        mask = matcher.compute_bitmask()[: self._vocabulary.mask_bytes]
-        forced = matcher.compute_ff_tokens()
-        if matcher.is_error():  # It is one for good, and the fault may lie only on a wrong guess's path.
-            self._matcher = self._pristine.deep_copy()
-            self._at = self._origin
-            return Allowed(trail, fault=explain(matcher.get_error()))
-        return Allowed(trail, mask, forced[0] if forced else None)
+    def _step(self, place: Place, token: int) -> Allowed | None:
+        before = place.trail
+        trail = Trail(before.opening, before, token, before.length + 1)
+        if len(place.forced) > 1 and token == place.forced[0]:  # Within a forced run there is nothing to ask.
+            rest = place.forced[1:]
+            return Allowed(Place(trail, rest), self._masks.only([rest[0]]), rest[0])
+        return self._ask(trail)
+
+    def _ask(self, trail: Trail) -> Allowed | None:
+        if self._grammar.is_busy:
+            return None
+        awaited = self._awaited
+        if awaited and _is_same_place(awaited.trail, trail):
+            self._awaited = None
+            return _allowed(awaited.trail, awaited.answer.result())
+        last = self._last_asked.get(trail.opening, self._origins[trail.opening])
+        self._last_asked[trail.opening] = trail
+        answer = self._grammar.ask(Question(self._choice, trail.opening, *_route(last, trail)))
+        if isinstance(answer, Future):
+            self._awaited = Awaited(trail, answer)
+            return None
+        return _allowed(trail, answer)
 
 
-def compile_grammar(vocabulary: GrammarVocabulary, grammar: str) -> llguidance.LLMatcher:
-    matcher = llguidance.LLMatcher(vocabulary.compiled, grammar, log_level=0, limits=LIMITS)
-    matcher.compute_bitmask()
-    if matcher.is_error():
-        raise SchemaError(explain(matcher.get_error()))
-    return matcher
+def _allowed(trail: Trail, answer: Answer) -> Allowed:
+    forced = answer.forced[0] if answer.forced else None
+    return Allowed(Place(trail, answer.forced), answer.mask, forced, answer.fault)
+
+
+def _is_same_place(one: Trail, other: Trail) -> bool:
+    return one.before is other.before and (one.opening, one.token) == (other.opening, other.token)
 
 
 def _route(start: Trail, end: Trail) -> tuple[int, Sequence[int]]:
-    """How many tokens to take back, and which to read then."""
-    back = 0
+    """How many tokens the two have in common, and which follow those on the way to the end."""
     onward = []
     while start is not end:
         if start.length >= end.length:
             assert start.before
-            back += 1
             start = start.before
         else:
             assert end.before
             onward.append(end.token)
             end = end.before
-    return back, onward[::-1]
+    return end.length, onward[::-1]

@@ -1,5 +1,6 @@
 """Checks OpenAI's messages, and brings them to the one form that chat templates expect."""
 
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -12,12 +13,57 @@ from engine.errors import RequestError
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 # One agent starts its system prompt with this line, and changes it on every request. No prefix would ever match.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+MAX_MESSAGES = 16_384
+TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # By a part's type.
+MEDIA = dict.fromkeys(["image", "image_url", "input_image", "image_embeds"], "image")
+MEDIA |= dict.fromkeys(["document", "file", "input_file"], "document")
+MEDIA |= dict.fromkeys(["audio", "audio_url", "input_audio"], "audio")
+MEDIA |= dict.fromkeys(["video", "video_url", "input_video"], "video")
 
 
 def plain_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     if not messages or isinstance(messages, str):
         raise RequestError("messages", "give a list of at least one message")
-    return [_plain(message, f"messages.{index}") for index, message in enumerate(messages)]
+    if len(messages) > MAX_MESSAGES:
+        raise RequestError("messages", f"there may be at most {MAX_MESSAGES:,}")
+    plain = [_plain(message, f"messages.{index}") for index, message in enumerate(messages)]
+    return _with_results_in_order(_with_notes_in_results(plain))
+
+
+def placeholder(kind: str) -> str:
+    """Stands for what a model of text cannot read. A refusal would fail every later turn of the conversation too."""
+    return f"[{MEDIA.get(kind, kind[:40])} omitted: this model reads only text]"
+
+
+def _with_notes_in_results(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A system message after a tool's result joins it. As a turn, it would make templates drop earlier reasoning."""
+    groups: list[list[dict[str, Any]]] = []
+    for message in messages:
+        if message["role"] == "system" and groups and groups[-1][0]["role"] == "tool":
+            groups[-1].append(message)
+        else:
+            groups.append([message])
+    return [group[0] | {"content": "\n\n".join(filter(None, (each["content"] for each in group)))} for group in groups]
+
+
+def _with_results_in_order(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Templates show no ids, so only its place says which call a result answers."""
+    ordered: list[dict[str, Any]] = []
+    for are_results, run in itertools.groupby(messages, key=lambda message: message["role"] == "tool"):
+        members = list(run)
+        if are_results and ordered:
+            members = _in_order_of(ordered[-1].get("tool_calls") or [], members)
+        ordered += members
+    return ordered
+
+
+def _in_order_of(calls: Sequence[Mapping[str, Any]], results: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Unless ids are missing or repeated, which leaves the client's order as the best guess."""
+    places = {call["id"]: place for place, call in enumerate(calls) if isinstance(call.get("id"), str)}
+    answered = [result.get("tool_call_id") for result in results]
+    if len(places) < len(calls) or not all(isinstance(each, str) and each in places for each in answered):
+        return results
+    return sorted(results, key=lambda result: places[result["tool_call_id"]])
 
 
 def with_one_system(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -48,7 +94,7 @@ def _plain(message: Mapping[str, Any], field: str) -> dict[str, Any]:
     if not isinstance(role, str) or role not in ROLES:
         raise RequestError(f"{field}.role", f"must be one of {', '.join(ROLES)}")
     content = message.get("content")
-    if content is None and role != "assistant":
+    if content is None and role not in ("assistant", "tool"):
         raise RequestError(f"{field}.content", "is required")
     if not isinstance(content, str | list | None):
         raise RequestError(f"{field}.content", "must be a string, or a list of text parts")
@@ -62,18 +108,22 @@ def _plain(message: Mapping[str, Any], field: str) -> dict[str, Any]:
     if plain.get("tool_calls"):
         try:
             plain["tool_calls"] = [call | {"function": _parsed(call["function"])} for call in plain["tool_calls"]]
-        except (KeyError, TypeError):
-            raise RequestError(f"{field}.tool_calls", "each needs a function with a name and arguments") from None
+        except (KeyError, TypeError, AttributeError):
+            raise RequestError(f"{field}.tool_calls", "each needs a function with a name") from None
     return plain | {"role": ROLES[role], "content": "".join(texts)}
 
 
 def _parsed(function: dict[str, Any]) -> dict[str, Any]:
-    arguments = function["arguments"]
+    arguments = function.get("arguments")
+    if arguments is None or arguments == "null":
+        arguments = {}
     return function | {"arguments": read_arguments(arguments) if isinstance(arguments, str) else arguments}
 
 
 def _text_of(part: object, field: str) -> str:
-    if isinstance(part, dict) and part.get("type") == "text" and isinstance(text := part.get("text"), str):
+    kind = str(part.get("type")) if isinstance(part, dict) else "None"
+    if kind in MEDIA:
+        return placeholder(kind)
+    if isinstance(part, dict) and kind in TEXT_FIELDS and isinstance(text := part.get(TEXT_FIELDS[kind]), str):
         return text
-    kind = part.get("type") if isinstance(part, dict) else None
-    raise RequestError(field, f"only text parts are supported, not {str(kind)[:40]!r}")
+    raise RequestError(field, f"it is neither text nor media that we know, but {kind[:40]!r}")

@@ -1,22 +1,27 @@
 """From what a client asks to a prompt: its tokens, how to read the reply, and the grammar that holds it."""
 
 import dataclasses
-import threading
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from engine.chat import grammars
 from engine.chat.dialects import THINK, THOUGHT, Dialect
-from engine.chat.guidance import Free, GrammarGuide, GrammarVocabulary, compile_grammar
+from engine.chat.forms import Form, form_of, only_form
+from engine.chat.grammar_worker import Spelling
+from engine.chat.guidance import Free, Recipe
 from engine.chat.parser import ReplyParser, Thinking
-from engine.chat.schemas import MAX_SCHEMA, SchemaError
+from engine.chat.quoting import Markup, Quoter
+from engine.chat.reply_grammar import chat_grammar, text_grammar, tool_refusal
+from engine.chat.schema_limits import check_limits
+from engine.chat.schemas import SchemaError
 from engine.chat.template import ChatTemplate
-from engine.chat.tools import Schema, Tool, read_tools
+from engine.chat.tool_choice import offer_of
+from engine.chat.tools import Tool, read_tools
 from engine.errors import ContextError, RequestError
-from engine.scheduler.guide import Guide
 from engine.text.tokenizer import Tokenizer
 
 Json = Mapping[str, Any]
+MAX_TOOLS = 2048
 SAMPLE = 1 << 17  # Characters, from which the length of a long text is estimated.
 
 
@@ -30,6 +35,8 @@ class Chat:
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     response_format: Json | None = None
+    form: Form | None = None  # One that another field asks for.
+    continues: bool = False  # The reply goes on with the last message.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +44,7 @@ class Prompt:
     tokens: Sequence[int]
     field: str = "prompt"  # What an error should call it.
     parser: Callable[[], ReplyParser] | None = None  # Each choice has its own.
-    guide: Callable[[], Guide] | None = None
+    grammar: Recipe | None = None
     banned: Sequence[int] = ()
     reasons: bool = False  # The reply starts in its reasoning.
 
@@ -59,14 +66,18 @@ class Prompter:
         if template.dialect:
             tags += template.dialect.tags
         self._tags = {tokenizer.token_id(tag) for tag in tags}
-        self._vocabulary: GrammarVocabulary | None = None
+        self._markup = Markup(tokenizer)
         self._context = context
-        self._lock = threading.Lock()
 
     def spell(self, token: int) -> bytes:
         """A token's share of the reply's text."""
         hidden = token in self._stops or (self._tokenizer.is_special(token) and token not in self._tags)
         return b"" if hidden else self._tokenizer.token_bytes(token)
+
+    def spelling(self) -> Spelling:
+        """`spell`, for another process."""
+        hidden = {token for token in (*self._tokenizer.added_tokens(), *self._stops) if not self.spell(token)}
+        return Spelling(self._tokenizer.source, self._size, self._stops, hidden)
 
     def encode(self, text: str, field: str, add_special_tokens: bool = False) -> list[int]:
         try:
@@ -86,41 +97,55 @@ class Prompter:
         if estimate > 3 * context:
             raise ContextError(field, estimate, context)
 
-    def text(self, prompt: str | Sequence[int], response_format: Json | None = None) -> Prompt:
-        tokens = self.encode(prompt, "prompt", add_special_tokens=True) if isinstance(prompt, str) else list(prompt)
-        schema = _schema_of(response_format)
-        if schema is None:
-            return Prompt(tokens)
-        return Prompt(tokens, guide=self._guide(schema, dialect=None, calls=[], parallel=False, gap=False, free=None))
+    def text(self, prompt: str | Sequence[int]) -> Prompt:
+        if isinstance(prompt, str):
+            return Prompt(self.encode(prompt, "prompt", add_special_tokens=True))
+        return Prompt(list(prompt))
+
+    def texts(self, prompts: Sequence[str | Sequence[int]], form: Form | None) -> list[Prompt]:
+        """They share one grammar."""
+        _check_form(form)
+        grammar = Recipe(form.field, functools.partial(text_grammar, form)) if form else None
+        return [dataclasses.replace(self.text(prompt), grammar=grammar) for prompt in prompts]
 
     def chat(self, chat: Chat) -> Prompt:
         dialect = self._template.dialect
+        if len(chat.tools) > MAX_TOOLS:
+            raise RequestError("tools", f"there may be at most {MAX_TOOLS:,}")
         tools = read_tools(chat.tools)
-        schema = _schema_of(chat.response_format)
+        form = only_form(form_of(chat.response_format), chat.form)
         if tools and not dialect:
             cure = "it writes calls neither as GLM nor as MiniMax does; see --chat-template"
             raise RequestError("tools", f"this model's chat template has no tools that we can read: {cure}")
-        offered, required = _choose(tools, chat.tool_choice)
-        parallel = chat.parallel_tool_calls and isinstance(chat.tool_choice, str)
-        text = self._template.render(chat.messages, chat.variables, chat.tools)
-        thinking = self._thinking(text)
-        guide = None
-        held = required or schema is not None  # From the end of the reasoning, and not only within a call.
+        offered, required, single = offer_of(tools, chat.tool_choice)
+        parallel = chat.parallel_tool_calls and not single
+        if required:
+            form = None
+        _check_form(form)
+        _check_strict_tools(list(tools), offered)
+
+        quote = Quoter(self._markup).quote
+        text = self._template.render(chat.messages, chat.variables, chat.tools, quote, chat.continues)
+        thinking = self._thinking_within(text) if chat.continues else self._thinking(text)
+        held = required or form is not None  # From the end of the reasoning, and not only within a call.
         if held and thinking == "possible":
             text = f"{text}\n{THINK}"
             thinking = "open"  # As the model would begin, if the grammar let it.
         tokens = self.encode(text, "messages")
-        if held or any(tool.strict for tool in offered.values()):
-            calls = _calls(list(tools), offered, dialect, required) if dialect else []
+
+        grammar = None
+        is_narrowed = 0 < len(offered) < len(tools)  # The prompt shows tools that may not be called.
+        if held or is_narrowed or any(tool.strict for tool in offered.values()):
+            options = {"required": required, "parallel": parallel, "gap": thinking != "never"}
+            write = functools.partial(chat_grammar, form, dialect, list(tools), offered, **options)
             free = _free(thinking, held, dialect if offered else None)
-            reply_schema = None if required else schema
-            guide = self._guide(reply_schema, dialect, calls, parallel, gap=thinking != "never", free=free)
+            grammar = Recipe(form.field if form else "tools", write, free)
         opener_token = self._tokenizer.token_id(dialect.opener) if dialect and tools and not offered else None
         return Prompt(
             tokens,
             field="messages",
             parser=lambda: ReplyParser(thinking, dialect, offered, most_calls=None if parallel else 1),
-            guide=guide,
+            grammar=grammar,
             banned=() if opener_token is None else [opener_token],
             reasons=thinking in ("open", "possible"),
         )
@@ -133,27 +158,27 @@ class Prompter:
             return "open"
         return "closed" if end.endswith(THOUGHT) else "possible"
 
-    def _guide(
-        self,
-        schema: Schema | None,
-        dialect: Dialect | None,
-        calls: Sequence[str],
-        parallel: bool,
-        gap: bool,
-        free: Free | None,
-    ) -> Callable[[], Guide]:
+    def _thinking_within(self, prompt: str) -> Thinking:
+        """Of a message that is being continued. In the midst of its text even a newline counts."""
+        return "open" if self._template.reasons and prompt.rfind(THINK) > prompt.rfind(THOUGHT) else "never"
+
+
+def _check_form(form: Form | None) -> None:
+    if form is None:
+        return
+    try:
+        form.check_limits()
+    except SchemaError as error:
+        raise RequestError(form.field, f"it cannot be enforced: {error}") from None
+
+
+def _check_strict_tools(names: Sequence[str], offered: Mapping[str, Tool]) -> None:
+    for tool in offered.values():
         try:
-            grammar = grammars.reply_grammar(schema, dialect, calls, parallel, gap)
-            with self._lock:
-                self._vocabulary = self._vocabulary or GrammarVocabulary(
-                    self._tokenizer, self._size, self._stops, self.spell
-                )
-            vocabulary = self._vocabulary
-            matcher = compile_grammar(self._vocabulary, grammar)
+            if tool.strict:
+                check_limits(tool.parameters)
         except SchemaError as error:
-            field = "tools" if schema is None else "response_format"
-            raise RequestError(field, f"the schema cannot be enforced: {error}") from None
-        return lambda: GrammarGuide(vocabulary, matcher, free)
+            raise tool_refusal(names, tool, error) from None
 
 
 def _free(thinking: Thinking, held: bool, dialect: Dialect | None) -> Free | None:
@@ -167,45 +192,3 @@ def _free(thinking: Thinking, held: bool, dialect: Dialect | None) -> Free | Non
     if thinking == "possible":
         return Free(may_stop=True, exits={THINK.encode(): reasoning, **into_call})
     return reasoning if thinking == "open" else text
-
-
-def _calls(names: Sequence[str], offered: Mapping[str, Tool], dialect: Dialect, required: bool) -> list[str]:
-    """A strict tool keeps to its schema. So does a call that is required, as far as we can enforce the schema."""
-    rules = []
-    for number, tool in enumerate(offered.values()):
-        field = f"tools.{names.index(tool.name)}.function.parameters"
-        try:
-            rules.append(grammars.call_rules(number, tool, dialect, typed=tool.strict or required))
-        except SchemaError as error:
-            if tool.strict:
-                raise RequestError(field, f"the schema cannot be enforced: {error}") from None
-            rules.append(grammars.call_rules(number, tool, dialect, typed=False))
-        if sum(map(len, rules)) > MAX_SCHEMA:
-            break  # The whole will be refused for its size.
-    return rules
-
-
-def _choose(tools: dict[str, Tool], choice: str | Json) -> tuple[dict[str, Tool], bool]:
-    """The tools that may be called, and whether one must."""
-    if choice in ("none", "auto"):
-        return tools if choice == "auto" else {}, False
-    function = choice.get("function") if isinstance(choice, Mapping) else None
-    if choice != "required" and not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
-        raise RequestError("tool_choice", "must be none, auto, required, or name a function")
-    chosen = {name: tool for name, tool in tools.items() if not function or name == function["name"]}
-    if not chosen:
-        raise RequestError("tool_choice", "it asks for a tool that is not among the tools")
-    return chosen, True
-
-
-def _schema_of(response_format: Json | None) -> Schema | None:
-    kind = response_format.get("type") if response_format else "text"
-    if kind in ("text", "json_object"):
-        return None if kind == "text" else {"type": "object"}
-    if kind != "json_schema" or not response_format:
-        raise RequestError("response_format.type", "must be text, json_object or json_schema")
-    described = response_format.get("json_schema")
-    schema = described.get("schema") if isinstance(described, Mapping) else None
-    if not isinstance(schema, Mapping):
-        raise RequestError("response_format.json_schema.schema", "must be a JSON schema")
-    return schema

@@ -1,6 +1,8 @@
 """JSON schemas as rules of llguidance's Lark."""
 
 import json
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import llguidance
 
@@ -9,15 +11,70 @@ from engine.chat.tools import Schema
 MAX_SCHEMA = 1 << 20  # Characters, over all that one request has enforced.
 # Spaced as the templates write JSON. Free whitespace would let a model go on with it for ever.
 SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+WIDEST_BOUND = 9 * 10**18  # llguidance fails at the ends of int64, which generators write for any 64-bit field.
+EXACT_INTEGERS = 2**53  # It keeps numbers as doubles.
+# Keywords that llguidance lacks, each with the values at which it asks for nothing.
+IDLE_VALUES: dict[str, tuple[Any, ...]] = {
+    "propertyNames": (True, {}, {"type": "string"}),
+    "uniqueItems": (False,),
+    "dependentRequired": ({},),
+    "unevaluatedProperties": (True,),
+    "unevaluatedItems": (True,),
+}
+PATTERNS = "pattern", "patternProperties"
+# Keywords whose values hold schemas.
+MAPS_OF_SCHEMAS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
+ONE_OR_MORE_SCHEMAS = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "items", "prefixItems", "contains"}
+ONE_OR_MORE_SCHEMAS |= {"additionalItems", "additionalProperties", "propertyNames"}
+ONE_OR_MORE_SCHEMAS |= {"unevaluatedItems", "unevaluatedProperties"}
 
 
 class SchemaError(ValueError):
     pass
 
 
-def json_rule(schema: Schema) -> str:
-    """The right-hand side of a rule that matches JSON of this schema."""
-    return "%json " + json.dumps({**schema, "x-guidance": SPACING})
+def json_rule(schema: Schema, lenient: bool = False) -> str:
+    """The right-hand side of a rule that matches JSON of this schema. A `lenient` one skips keywords that it lacks."""
+    enforced = _rewritten(schema, _tidied if lenient else _enforceable)
+    return "%json " + json.dumps({**enforced, "x-guidance": SPACING | {"lenient": lenient}})
+
+
+def without_patterns(schema: Schema) -> Schema:
+    return _rewritten(schema, lambda part: {name: value for name, value in part.items() if name not in PATTERNS})
+
+
+def _rewritten(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
+    """With a change made to it, and to every schema within it."""
+
+    def inner(value: Any) -> Any:
+        return _rewritten(value, change) if isinstance(value, Mapping) else value
+
+    result = dict(change(schema))
+    for keyword, value in result.items():
+        if keyword in ONE_OR_MORE_SCHEMAS:
+            result[keyword] = [inner(each) for each in value] if isinstance(value, list) else inner(value)
+        elif keyword in MAPS_OF_SCHEMAS and isinstance(value, Mapping):
+            result[keyword] = {name: inner(each) for name, each in value.items()}
+    return result
+
+
+def _enforceable(part: Schema) -> Schema:
+    values = part["enum"] if isinstance(part.get("enum"), list) else []
+    for value in (*values, part.get("const")):
+        if type(value) is int and abs(value) > EXACT_INTEGERS:
+            raise SchemaError("an integer in enum or const is past 2**53, and could not be written exactly")
+    return _tidied(part)
+
+
+def _tidied(part: Schema) -> Schema:
+    """One that llguidance is likelier to take, and that allows no value which this one does not."""
+    result = {name: value for name, value in part.items() if value not in IDLE_VALUES.get(name, ())}
+    for keywords, sign in (("maximum", "exclusiveMaximum"), 1), (("minimum", "exclusiveMinimum"), -1):
+        for keyword in keywords:
+            bound = result.get(keyword)
+            if isinstance(bound, int | float) and sign * bound > WIDEST_BOUND:
+                result[keyword] = sign * WIDEST_BOUND
+    return result
 
 
 def check(grammar: str) -> None:
@@ -33,7 +90,9 @@ def check_size(characters: int) -> None:
 
 def explain(fault: str) -> str:
     """llguidance's first line, less its place in a grammar that the user never saw."""
-    first = fault.splitlines()[0]
+    first, *rest = fault.splitlines()
+    if first.endswith("regex parse error:"):  # The pattern comes next, and then what is wrong with it.
+        first += next((line.removeprefix("error:") for line in rest if line.startswith("error:")), "")
     if first.startswith("at "):
         _, _, first = first.partition(": ")
     return first.removeprefix("failed to compile JSON schema: ")

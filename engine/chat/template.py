@@ -3,14 +3,15 @@
 import datetime
 import json
 import re
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from engine.chat.dialects import THOUGHT, dialect_of
+from engine.chat.dialects import THINK, THOUGHT, dialect_of
 from engine.chat.messages import plain_messages, with_one_system
 from engine.errors import RequestError
 from models.checkpoint.checkpoint import Checkpoint
@@ -47,12 +48,45 @@ class ChatTemplate:
         messages: Sequence[Mapping[str, Any]],
         variables: Mapping[str, Any],
         tools: Sequence[Mapping[str, Any]] = (),
+        quote: Callable[[Any], Any] = lambda value: value,
+        continues: bool = False,
     ) -> str:
+        """`quote` gets all that the client wrote. A prompt that `continues` ends within its last message."""
         for name in "messages", "tools":
             if name in variables:
                 raise RequestError("chat_template_kwargs", f"it cannot replace the {name}")
-        plain = plain_messages(messages)
-        return self._render(plain if self._keeps_later_system else with_one_system(plain), variables, tools)
+        plain = [self._quoted(message, quote) for message in plain_messages(messages)]
+        tools = quote(tools)
+        variables = {name: value if name.endswith("_token") else quote(value) for name, value in variables.items()}
+        if not self._keeps_later_system:
+            plain = with_one_system(plain)
+        if continues:
+            return self._render_unfinished(plain, variables, tools)
+        return self._render(plain, variables, tools)
+
+    def _quoted(self, message: dict[str, Any], quote: Callable[[Any], Any]) -> dict[str, Any]:
+        """Some clients send a reply's reasoning back at the start of its content. Those two tags are real."""
+        content = message["content"]
+        may_reason = self.reasons and message["role"] == "assistant" and not message.get("reasoning_content")
+        if not may_reason or not content.lstrip().startswith(THINK):
+            return dict(quote(message))
+        space, _, rest = content.partition(THINK)
+        reasoning, closer, text = rest.partition(THOUGHT)
+        others = {name: value for name, value in message.items() if name != "content"}
+        return {**quote(others), "content": space + THINK + quote(reasoning) + closer + quote(text)}
+
+    def _render_unfinished(
+        self, messages: list[dict[str, Any]], variables: Mapping[str, Any], tools: Sequence[Mapping[str, Any]]
+    ) -> str:
+        *earlier, last = messages
+        if last.get("tool_calls"):
+            raise RequestError("messages", "the last cannot be continued, because it has tool calls")
+        end = secrets.token_hex(8)
+        marked = [*earlier, last | {"content": last["content"] + end}]
+        text, found, _ = self._render(marked, {**variables, "add_generation_prompt": False}, tools).partition(end)
+        if not found:
+            raise RequestError("messages", "the last cannot be continued, because the chat template leaves it out")
+        return text
 
     def _render(
         self, messages: list[dict[str, Any]], variables: Mapping[str, Any], tools: Sequence[Mapping[str, Any]]

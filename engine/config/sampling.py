@@ -15,11 +15,19 @@ MAX_STOP_LENGTH = 1024
 COLDEST = 1e-5  # A lower temperature is greedy: dividing by it would overflow.
 NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
+
+def _listed_stops(stop: Any) -> Any:
+    """An empty string stops nothing, as in llama-server."""
+    listed = [stop] if isinstance(stop, str) else stop
+    return [each for each in listed if each != ""] if isinstance(listed, list | tuple) else listed
+
+
 Stops = Annotated[
     tuple[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)], ...],
-    Field(max_length=MAX_STOPS),
-    BeforeValidator(lambda stop: (stop,) if isinstance(stop, str) else stop),
+    Field(max_length=MAX_STOPS, fail_fast=True),
+    BeforeValidator(_listed_stops),
 ]
+TokenIds = Annotated[tuple[NonNegativeInt, ...], Field(fail_fast=True)]
 
 
 class Sampling(BaseModel):
@@ -40,6 +48,9 @@ class Sampling(BaseModel):
     seed: int | None = None
     max_tokens: int | None = Field(default=None, ge=1)  # None fills the context.
     stop: Stops = ()
+    stop_token_ids: TokenIds = ()  # They end a reply, even under `ignore_eos`, and add no text.
+    min_tokens: int = Field(default=0, ge=0)  # Until then nothing but a limit or a complete grammar ends it.
+    allowed_token_ids: TokenIds = ()  # If there are any, the reply has no others.
     ignore_eos: bool = False
     logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)  # How many alternatives go with each.
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from engine.core.request_queue import Delivery, Post, RequestQueue
 from engine.errors import ReplyError, RequestError, StageError, log_fault
+from engine.scheduler.request import Request
 from engine.text.generation import Generation, Piece
 
 
@@ -18,7 +19,11 @@ class Replies:
         """Submits them. The reader gives `read` everything that arrives at `post`, in order."""
         self._queue = queue
         self._unfinished = {generation.request: (index, generation) for index, generation in enumerate(generations)}
-        queue.submit(list(self._unfinished), post)
+        try:
+            queue.submit(list(self._unfinished), post)
+        except BaseException:
+            self.cancel()
+            raise
 
     @property
     def finished(self) -> bool:
@@ -46,10 +51,15 @@ class Replies:
             return None
         if piece.finish_reason:
             del self._unfinished[request]
-            self._queue.cancel(request)  # The engine does not know of a stop string, or of a parser that has enough.
+            self._end(request)  # The engine does not know of a stop string, or of a parser that has enough.
         return index, piece
 
     def cancel(self) -> None:
         for request in self._unfinished:
-            self._queue.cancel(request)
+            self._end(request)
         self._unfinished.clear()
+
+    def _end(self, request: Request) -> None:
+        self._queue.cancel(request)
+        if request.guide:
+            request.guide.close()

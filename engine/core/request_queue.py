@@ -50,6 +50,10 @@ class RequestQueue:
     def __len__(self) -> int:
         return len(self._open)
 
+    def wake(self) -> None:
+        """Something that a request was waiting for has come."""
+        self._wake()
+
     def check_room(self, count: int) -> None:
         refusal = self.final_refusal or self._refusal
         if refusal:

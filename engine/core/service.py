@@ -6,10 +6,12 @@
 import contextlib
 import hashlib
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from pydantic import ValidationError
 
+from engine.chat.grammar_pool import GrammarPool
+from engine.chat.masks import NarrowingGuide, both
 from engine.chat.prompts import Prompt, Prompter
 from engine.chat.template import ChatTemplate
 from engine.cluster.local import LocalStages
@@ -24,6 +26,7 @@ from engine.core.snapshot import Snapshot
 from engine.core.supervisor import Supervisor
 from engine.errors import ContextError, RequestError, SettingsError, first_fault
 from engine.planner.partition import Planner, check_split
+from engine.scheduler.guide import Guide
 from engine.scheduler.request import Request
 from engine.stage.host import Host
 from engine.text.generation import Generation
@@ -61,10 +64,14 @@ class Service:
             drafter = DraftModel(self.host, settings, draft_model) if draft_model else None
             self._supervisor = Supervisor(self.host, settings, self.local, planner, drafter)
             self._requests = self._supervisor.requests
+            self._grammars = GrammarPool(
+                self.prompter.spelling(), self.prompter.spell, self._requests.wake, lambda: self.open_requests <= 1
+            )
             undo.pop_all()
 
     def close(self) -> None:
         self._supervisor.close()
+        self._grammars.close()
         self.host.close()
 
     def wait_until_ready(self, timeout: float, interrupted: threading.Event | None = None) -> None:
@@ -123,24 +130,37 @@ class Service:
         wants_states: bool = False,
         tenant: tuple[str, str | None] = ("", None),
         prediction: str | None = None,
+        abandoned: threading.Event | None = None,
     ) -> list[Generation]:
-        """Checks a request, and makes each of its choices for `submit`. A `tenant` is an API key and a salt."""
+        """Checks a request, and makes each of its choices for `submit`. A `tenant` is an API key and a salt.
+
+        It waits for any grammar to be compiled, and raises `CancelledError` if `abandoned` is set meanwhile.
+        """
         self.check_room(choices)
         policy = self._policy_for(speculation)
-        if sampling.ignore_eos and prompt.guide:
+        if sampling.ignore_eos and prompt.grammar:
             raise RequestError("ignore_eos", "it cannot go with a schema, which the end token completes")
         room = self._room_after(prompt)
-        self.check_ids(sampling.logit_bias, "logit_bias")
+        for field in "logit_bias", "stop_token_ids", "allowed_token_ids":
+            self.check_ids(getattr(sampling, field), field)
+        if sampling.max_tokens and sampling.min_tokens > sampling.max_tokens:
+            raise RequestError("min_tokens", f"it is above max_tokens, which is {sampling.max_tokens}")
         if prompt.banned and len(sampling.logit_bias) < MAX_BIASES:
             biases = {**sampling.logit_bias, **dict.fromkeys(prompt.banned, -100.0)}
             sampling = sampling.model_copy(update={"logit_bias": biases})
         max_tokens = min(sampling.max_tokens or room, room)
         predicted = self.prompter.encode(prediction, "prediction")[:max_tokens] if prediction else ()
-        stop_tokens = frozenset() if sampling.ignore_eos else self._stop_tokens
+        self.check_ids(predicted, "prediction")
+        stop_tokens = frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else self._stop_tokens)
+        narrowing = self._narrowing(sampling, stop_tokens)
+        spell = _hiding(frozenset(sampling.stop_token_ids), self.prompter.spell)
         generations = []
         api_key, salt = tenant
         owner = hashlib.sha256(ascii((api_key, salt or "")).encode()).digest()
         for choice in range(choices):
+            guide: Guide | None = self._grammars.guide(prompt.grammar, abandoned) if prompt.grammar else None
+            if narrowing:
+                guide = NarrowingGuide(guide, sampling.min_tokens, *narrowing)
             request = Request(
                 prompt=prompt.tokens,
                 max_tokens=max_tokens,
@@ -150,10 +170,10 @@ class Service:
                 wants_states=wants_states,
                 tenant=owner,
                 prediction=predicted,
-                guide=prompt.guide() if prompt.guide else None,
+                guide=guide,
             )
             parser = prompt.parser() if prompt.parser else None
-            generations.append(Generation(request, sampling.stop, self.prompter.spell, parser))
+            generations.append(Generation(request, sampling.stop, spell, parser))
         return generations
 
     def check_ids(self, tokens: Collection[int], field: str) -> None:
@@ -161,6 +181,17 @@ class Service:
         for token in tokens:
             if type(token) is not int or not 0 <= token < size:
                 raise RequestError(field, f"{token!r} is not a token id, which run from 0 to {size - 1}")
+
+    def _narrowing(self, sampling: Sampling, stop_tokens: Collection[int]) -> tuple[bytes, bytes] | None:
+        """The masks of the reply's first `min_tokens` and of the rest, if it needs any."""
+        if not sampling.min_tokens and not sampling.allowed_token_ids:
+            return None
+        masks = self._grammars.masks
+        late = masks.only(sampling.allowed_token_ids) if sampling.allowed_token_ids else b""
+        early = both(late, masks.all_but(stop_tokens)) if sampling.min_tokens else late
+        if early is None:
+            raise RequestError("min_tokens", "every one of allowed_token_ids ends the reply")
+        return early, late
 
     def _policy_for(self, speculation: Speculation | None) -> Policy:
         try:
@@ -211,3 +242,7 @@ class Service:
         if not same_size or Tokenizer(drafter).vocabulary() != self.tokenizer.vocabulary():
             raise SettingsError(f"--draft-model {location} has another vocabulary than {self.settings.model}")
         return drafter
+
+
+def _hiding(tokens: frozenset[int], spell: Callable[[int], bytes]) -> Callable[[int], bytes]:
+    return (lambda token: b"" if token in tokens else spell(token)) if tokens else spell

@@ -3,12 +3,16 @@
 import functools
 import json
 import re
-from collections.abc import Iterable
+import secrets
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING, Self
 
 import tokenizers
 
-from models.checkpoint.checkpoint import Checkpoint
 from models.errors import ModelError
+
+if TYPE_CHECKING:  # It brings in JAX, which the processes of grammars do without.
+    from models.checkpoint.checkpoint import Checkpoint
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -19,21 +23,51 @@ def _byte_alphabet() -> dict[str, int]:
 
 
 ALPHABET = _byte_alphabet()
+TAG = re.compile(r"[<\[\]]\S+[>\[\]]")  # An added token of this shape is markup, even if it is not called special.
+
+
+def _matched_before_normalising(source: str, markup: Collection[str]) -> str:
+    fields = json.loads(source)
+    for token in fields["added_tokens"]:
+        if token["content"] in markup:
+            token["normalized"] = False
+    return json.dumps(fields, ensure_ascii=False)
 
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: "Checkpoint") -> None:
         origin = checkpoint.origin("tokenizer.json")
         text = checkpoint.text("tokenizer.json")
         if text is None:
             raise ModelError(f"{origin} is missing")
         try:
-            self._inner = tokenizers.Tokenizer.from_str(text)
+            self._load(text)
         except Exception as error:  # The library raises nothing narrower.
             raise ModelError(f"{origin} is not a tokenizer: {error}") from None
+
+    @classmethod
+    def from_text(cls, source: str) -> Self:
+        """From another's `source`."""
+        tokenizer = cls.__new__(cls)
+        tokenizer._load(source)
+        return tokenizer
+
+    def _load(self, source: str) -> None:
+        self._inner = tokenizers.Tokenizer.from_str(source)
+        self._added = self._inner.get_added_tokens_decoder()
+        markup = [token for token in self._added.values() if token.special or TAG.fullmatch(token.content)]
+        self.markup = {token.content for token in markup if len(token.content) > 1}
+        if any(token.normalized for token in markup):
+            source = _matched_before_normalising(source, self.markup)
+            self._inner = tokenizers.Tokenizer.from_str(source)
+        self.source = source
+
+        # Put within markup, it keeps that from being read as its token, and then vanishes. No text holds it by chance.
+        self.joint = secrets.token_hex(8)
+        steps = [tokenizers.normalizers.Replace(self.joint, ""), self._inner.normalizer]
+        self._inner.normalizer = tokenizers.normalizers.Sequence([step for step in steps if step is not None])
         self._inner.no_truncation()
         self._inner.no_padding()
-        self._added = self._inner.get_added_tokens_decoder()
         decoder = self._inner.decoder
         self._byte_level = decoder is not None and "ByteLevel" in json.dumps(json.loads(decoder.__getstate__()))
         self.token_bytes = functools.cache(self._token_bytes)
@@ -52,6 +86,9 @@ class Tokenizer:
 
     def is_special(self, token: int) -> bool:
         return token in self._added and self._added[token].special
+
+    def added_tokens(self) -> list[int]:
+        return list(self._added)
 
     def vocabulary(self) -> dict[str, int]:
         return dict(self._inner.get_vocab())

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, StrictInt, field_validator
 
 from engine.api.bodies import Body, Events, Json, compact_json, event, new_id, thinks, tool_call
 from engine.api.errors import openai_error
+from engine.chat.forms import form_of
 from engine.chat.prompts import Chat, Prompt, Prompter
 from engine.config.sampling import Sampling
 from engine.errors import RequestError
@@ -118,7 +119,7 @@ class TextBody(CompletionBody):
     def prompts(self, prompter: Prompter) -> list[Prompt]:
         if len(self.prompt) * self.n > MAX_REPLIES:
             raise RequestError("prompt", f"the prompts times n may be at most {MAX_REPLIES}")
-        return [prompter.text(prompt, self.response_format) for prompt in self.prompt]
+        return prompter.texts(self.prompt, form_of(self.response_format))
 
     def writer(self, model: str, prompts: Sequence[Prompt], tokenizer: Tokenizer) -> "TextWriter":
         heading = {"id": new_id("cmpl-"), "object": "text_completion", "model": model}

@@ -173,7 +173,7 @@ def test_models_health_and_metrics(client, url):
         ({"top_p": "high"}, "top_p"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"n": 99}, "n"),
-        ({"stop": [""]}, "stop.0"),
+        ({"stop": [1]}, "stop.0"),
         ({"logit_bias": {"300": 1}}, "logit_bias"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"messages": []}, "messages"),

@@ -38,6 +38,6 @@ def test_parts_and_developer_messages_are_plain_ones(smol):
     )
 
 
-def test_an_image_is_refused_by_name(smol):
-    with pytest.raises(RequestError, match=r"messages\.0\.content\.0"):
-        ChatTemplate(smol).render([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], {})
+def test_a_part_of_no_known_kind_is_refused_by_name(smol):
+    with pytest.raises(RequestError, match=r"messages\.0\.content\.0.*txet"):
+        ChatTemplate(smol).render([{"role": "user", "content": [{"type": "txet", "text": ""}]}], {})

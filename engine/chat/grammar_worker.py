@@ -1,0 +1,226 @@
+"""The processes in which llguidance runs. A grammar can crash it or keep it busy for minutes, so each has its own.
+
+The first process, `python -m engine.chat.grammar_worker`, builds the vocabulary once and then only forks and kills.
+Each child compiles one grammar, and answers questions about it until it is killed.
+"""
+
+import contextlib
+import gc
+import os
+import pickle
+import resource
+import signal
+import socket
+import struct
+import sys
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import llguidance
+import psutil
+
+import engine.chat.reply_grammar  # noqa: F401  Every child needs it, to write its grammar.
+from engine.chat.schemas import SchemaError, explain
+from engine.errors import RequestError
+from engine.text.tokenizer import Tokenizer
+from models.limits import mask_words
+
+# Sets of tokens that a mask can take whole. The last is for bare string arguments, which only a tag can end.
+SLICES = [r'[^<"\\\x00-\x1F\x7F]{1,10}', r'[^<"\\\x00-\x1F\x7F]+', "[^<]+"]
+# Room for an object with as many optional properties as are allowed. A verbose error would quote the reply.
+LIMITS = llguidance.LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False)
+MAX_SECONDS = 5.0  # Of processor time, for compiling and for each mask.
+MAX_MEMORY = 128 << 20  # Bytes, beyond what the vocabulary takes.
+SLOW_SECONDS = 0.05  # A child that takes longer over anything gives way to the model from then on.
+LONGEST_RUN = 256  # Forced tokens in one answer.
+COMMAND = struct.Struct("q")  # A child's number. With a socket it means "start", and without one "kill".
+
+
+class Spelling(NamedTuple):
+    """What the first process reads from its standard input."""
+
+    tokenizer: str  # The text of tokenizer.json.
+    size: int
+    stops: Collection[int]
+    hidden: Collection[int]  # Control tokens, which add no text to a reply.
+
+
+class Job(NamedTuple):
+    """A child's first message. It answers None, or a `Refusal`."""
+
+    write: Callable[[], str]  # Gives the grammar, in llguidance's Lark.
+    is_large: bool
+
+
+class Refusal(NamedTuple):
+    field: str | None  # If it is known better here than where the job came from.
+    reason: str
+
+
+class Question(NamedTuple):
+    """What may follow a text, which is given by how it differs from that of the same choice's last question."""
+
+    choice: int
+    opening: bytes  # What the grammar had read before the first token.
+    keep: int  # So many of the last question's tokens come first.
+    tokens: Sequence[int]
+
+
+class Answer(NamedTuple):
+    mask: bytes = b""
+    forced: Sequence[int] = ()  # If there are several, each is the only token that may follow the one before.
+    fault: str = ""
+
+
+class Vocabulary:
+    """A tokenizer as llguidance wants it."""
+
+    def __init__(self, spelling: Spelling) -> None:
+        self._tokenizer = Tokenizer.from_text(spelling.tokenizer)
+        self._texts = [
+            b"" if token in spelling.hidden else self._tokenizer.token_bytes(token) for token in range(spelling.size)
+        ]
+        self.mask_bytes = 4 * mask_words(spelling.size)
+        self.eos_token_id = min(spelling.stops)
+        self.bos_token_id = None
+        self.tokens = [text or b"<%d>" % token for token, text in enumerate(self._texts)]
+        self.special_token_ids = [token for token, text in enumerate(self._texts) if not text]
+        self._by_byte = {text[0]: token for token, text in enumerate(self._texts) if len(text) == 1}
+        self.compiled = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), None, sorted(spelling.stops), SLICES)
+
+    def __call__(self, data: bytes) -> list[int]:
+        """The tokens for text that a grammar forces: the tokenizer's own, unless it adds to it or sees markup in it."""
+        tokens = self._tokenizer.encode(data.decode(errors="replace"), add_special_tokens=False)
+        if b"".join(self._texts[token] for token in tokens if token < len(self._texts)) == data:
+            return tokens
+        return [self._by_byte[byte] for byte in data if byte in self._by_byte]
+
+
+class Walker:
+    """One matcher serves a whole tree: it is rolled back to where two paths part. A copy would cost far more."""
+
+    def __init__(self, vocabulary: Vocabulary, pristine: llguidance.LLMatcher, opening: bytes) -> None:
+        self._vocabulary = vocabulary
+        self._pristine = pristine
+        self._matcher = pristine.deep_copy()
+        self._tokens = vocabulary(opening)
+        self._opening_length = len(self._tokens)
+        self._read = 0  # How many of the tokens the matcher has.
+
+    def answer(self, question: Question) -> Answer:
+        matcher = self._matcher
+        keep = self._opening_length + question.keep
+        self._tokens[keep:] = question.tokens
+        if self._read > keep:
+            matcher.rollback(self._read - keep)
+            self._read = keep
+        matcher.consume_tokens(self._tokens[self._read :])
+        self._read = len(self._tokens)
+        mask = matcher.compute_bitmask()[: self._vocabulary.mask_bytes]
+        forced = matcher.compute_ff_tokens()
+        if matcher.is_error():  # It is one for good, and the fault may lie only on a wrong guess's path.
+            self._matcher = self._pristine.deep_copy()
+            self._read = 0
+            return Answer(fault=explain(matcher.get_error()))
+        is_only_way = len(forced) > 1 and int.from_bytes(mask, "little") == 1 << forced[0]
+        return Answer(mask, forced[: LONGEST_RUN if is_only_way else 1])
+
+
+def main() -> None:
+    control = socket.socket(fileno=int(sys.argv[1]))
+    vocabulary = Vocabulary(pickle.load(sys.stdin.buffer))
+    gc.freeze()  # A child's collector would otherwise copy every page that it shares.
+    children: dict[int, int] = {}  # No pid is reused before it is waited for, so a kill cannot stray.
+    while True:
+        command, descriptors, _, _ = socket.recv_fds(control, COMMAND.size, 1)
+        if not command:  # The server has gone.
+            break
+        (number,) = COMMAND.unpack(command)
+        if descriptors:
+            with socket.socket(fileno=descriptors[0]) as link, contextlib.suppress(OSError):
+                children[number] = _fork(vocabulary, control, link)
+        elif number in children:
+            _kill(children.pop(number))
+    for pid in children.values():
+        _kill(pid)
+
+
+def _kill(pid: int) -> None:
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+
+
+def _fork(vocabulary: Vocabulary, control: socket.socket, link: socket.socket) -> int:
+    if pid := os.fork():
+        return pid
+    try:
+        control.close()
+        _confine()
+        _serve(vocabulary, link)
+    finally:
+        os._exit(0)
+
+
+def _confine() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # A panic's message may quote the request.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    most = psutil.Process().memory_info().vms + MAX_MEMORY
+    with contextlib.suppress(ValueError, OSError):  # macOS has no such limit.
+        resource.setrlimit(resource.RLIMIT_AS, (most, most))
+
+
+def _serve(vocabulary: Vocabulary, link: socket.socket) -> None:
+    incoming = link.makefile("rb")
+    job: Job = pickle.load(incoming)
+    if job.is_large:
+        _give_way()
+    with _time_limit():
+        compiled = _compile(vocabulary, job)
+    if isinstance(compiled, Refusal):
+        link.sendall(pickle.dumps(compiled))
+        return
+    link.sendall(pickle.dumps(None))
+    walkers: dict[tuple[int, bytes], Walker] = {}
+    while True:
+        question: Question = pickle.load(incoming)
+        with _time_limit():
+            key = question.choice, question.opening
+            if key not in walkers:
+                walkers[key] = Walker(vocabulary, compiled, question.opening)
+            answer = walkers[key].answer(question)
+        link.sendall(pickle.dumps(answer))
+
+
+def _compile(vocabulary: Vocabulary, job: Job) -> llguidance.LLMatcher | Refusal:
+    try:
+        grammar = job.write()
+    except RequestError as error:
+        return Refusal(error.field, str(error).removeprefix(f"{error.field}: "))
+    except (SchemaError, RecursionError) as error:
+        return Refusal(None, str(error))
+    matcher = llguidance.LLMatcher(vocabulary.compiled, grammar, log_level=0, limits=LIMITS)
+    matcher.compute_bitmask()
+    return Refusal(None, explain(matcher.get_error())) if matcher.is_error() else matcher
+
+
+@contextlib.contextmanager
+def _time_limit() -> Iterator[None]:
+    """The timer's signal has no handler, so it ends the process even in the midst of llguidance."""
+    began = time.process_time()
+    signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
+    yield
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    if time.process_time() - began > SLOW_SECONDS:
+        _give_way()
+
+
+def _give_way() -> None:
+    with contextlib.suppress(OSError):  # Its priority may be lower already.
+        os.setpriority(os.PRIO_PROCESS, 0, 10)
+
+
+if __name__ == "__main__":
+    from engine.chat import grammar_worker  # Pickled answers must name this module, and not `__main__`.
+
+    grammar_worker.main()
