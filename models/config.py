@@ -33,6 +33,14 @@ class KvShape(NamedTuple):
         return self.entries * entry
 
 
+class Scales(NamedTuple):
+    """How a family scales what enters and leaves the residual stream."""
+
+    stream_epsilon: float  # Of the norms that read the stream.
+    embedding: float = 1.0
+    final_state: float = 1.0  # After the last norm, and so of the logits too.
+
+
 class Rope(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -80,6 +88,10 @@ class ModelConfig(BaseModel):
     def routing(self) -> tuple[int, int]:
         """The experts that a row picks, and how many there are."""
         return 1, 1
+
+    @property
+    def scales(self) -> Scales:
+        return Scales(stream_epsilon=self.rms_norm_eps)
 
     def has_experts(self, index: int) -> bool:
         return False

@@ -12,6 +12,7 @@ from models.config import ModelConfig
 from models.errors import ModelError
 from models.glm import latent as flash
 from models.glm import model as glm
+from models.granite import model as granite
 from models.layers.attention import Attention, GroupedAttention
 from models.layers.stack import BuildLayer
 from models.llama import model as llama
@@ -32,6 +33,8 @@ FAMILIES = {
     "glm4_moe_lite": Family(flash.FlashConfig, flash.build_layer, flash.LatentAttention),
     "minimax_m2": Family(minimax.MiniMaxConfig, minimax.build_layer),
     "llama": Family(llama.LlamaConfig, llama.build_layer),
+    "granite": Family(granite.GraniteConfig, granite.build_layer),
+    "granitemoehybrid": Family(granite.HybridConfig, granite.build_hybrid_layer),
 }
 # Fields that would change the maths, with the values that do not. Null never does.
 SWITCHES: dict[str, tuple[Any, ...]] = {
@@ -47,6 +50,7 @@ INERT = re.compile(
     r"_.*|.*_token_ids?|.*_(dropout|version|noise|coef)|(output|return|is|unsloth|transformers\.js)_.*|.*mtp.*|architectures"
     r"|auto_map|torch_dtype|use_cache|initializer_range|pretraining_tp|quantization_config|num_nextn_predict_layers"
     r"|rope_(theta|scaling)|partial_rotary_factor|rotary_dim|qk_head_dim|(mlp_)?layer_types|id2label|label2id|ep_size"
+    r"|init_method|layers_block_type|mamba_.*|time_step_limit"  # A model with recurrent layers is refused.
 )
 
 
@@ -63,7 +67,7 @@ def parse_config(fields: dict[str, Any], origin: str) -> ModelConfig:
     except ValidationError as error:
         fault = error.errors()[0]
         field = ".".join(map(str, fault["loc"]))
-        found = "" if isinstance(fault["input"], dict) else f", not {fault['input']!r}"
+        found = "" if isinstance(fault["input"], dict | list) else f", not {fault['input']!r}"
         raise ModelError(f"{origin}: {field + ': ' if field else ''}{fault['msg']}{found}") from None
     except TypeError as error:
         raise ModelError(f"{origin}: malformed rope settings ({error})") from None

@@ -30,14 +30,13 @@ class Trunk(nnx.Module):
         has_embedding = embeds or self.first or embedding_is_head
         self.embedding = vocabulary("model.embed_tokens", embedding_is_head) if has_embedding else None
         self.layers = Layers(weights, config, layers, family_of(config).build_layer)
-        self.final_norm = (
-            RmsNorm(weights / "model.norm", config.hidden_size, config.rms_norm_eps) if self.last else None
-        )
+        epsilon = config.scales.stream_epsilon
+        self.final_norm = RmsNorm(weights / "model.norm", config.hidden_size, epsilon) if self.last else None
         self.head = vocabulary("lm_head", True) if self.last and not embedding_is_head else None
 
     def embed(self, tokens: Int[Array, "rows"]) -> Hidden:
         assert self.embedding is not None
-        return self.embedding.embed(tokens)
+        return _scaled(self.embedding.embed(tokens), self.config.scales.embedding)
 
     def attention_metadata(self, rows: Rows, kernels: Kernels) -> AttentionMetadata:
         frequencies = self.config.rope_parameters.frequencies(self.config.head_dim)
@@ -48,9 +47,15 @@ class Trunk(nnx.Module):
     ) -> tuple[Hidden, Pool]:
         """Returns the residual stream or, at the model's end, the normalised state that the head reads."""
         x, pool = self.layers(x, pool, metadata, context)
-        return x if self.final_norm is None else self.final_norm(x, context), pool
+        if self.final_norm is not None:
+            x = _scaled(self.final_norm(x, context), self.config.scales.final_state)
+        return x, pool
 
     def logits(self, states: Hidden, context: KernelContext) -> Float[Array, "rows vocab"]:
         head = self.embedding if self.head is None else self.head
         assert head is not None
         return head.logits(states, context)
+
+
+def _scaled(x: Hidden, factor: float) -> Hidden:
+    return x if factor == 1 else x * factor

@@ -57,6 +57,14 @@ def config_of(family, **changes):
     if family == "minimax":
         own = {"num_local_experts": 6, "num_experts_per_tok": 2, "rope_parameters": half}
         return transformers.MiniMaxM2Config(**COMMON | own | changes)
+    multipliers = {"embedding_multiplier": 3, "attention_multiplier": 0.3, "residual_multiplier": 0.263}
+    multipliers |= {"logits_scaling": 1.5, "rms_norm_eps": 0.05}  # Large enough for a wrong epsilon to show.
+    if family == "granite":
+        own = {"layer_types": ["attention"] * LAYERS, "position_embedding_type": "rope", "mamba_n_heads": 2}
+        own |= {"num_local_experts": 0, "shared_intermediate_size": 36, "tie_word_embeddings": True}
+        return transformers.GraniteMoeHybridConfig(**COMMON | multipliers | own | changes)
+    if family == "granite-3":
+        return transformers.GraniteConfig(**COMMON | multipliers | changes)
     return transformers.LlamaConfig(**COMMON | {"tie_word_embeddings": True} | changes)
 
 

@@ -15,6 +15,7 @@ from tests import tiny
 
 Type = gguf.GGMLQuantizationType
 ARCHITECTURES = {"llama": "llama", "glm": "glm4moe", "flash": "deepseek2", "minimax": "minimax-m2"}
+ARCHITECTURES |= {"granite-3": "granite"}
 HALVES = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "IQ4_NL": (0,), "IQ4_XS": (0,)}  # Where a block has floats.
 
 
@@ -113,7 +114,7 @@ def write_gguf(source, folder, family, types, shards=1):
             )
             keys = add(name.replace("kv_b", "k_b"), keys.transpose(1, 2).contiguous()).transpose(1, 2)
             values[name] = torch.cat([keys, add(name.replace("kv_b", "v_b"), rest.contiguous())], 1).reshape(x.shape)
-        elif family == "llama" and re.search(r"[qk]_proj", name):
+        elif family in ("llama", "granite-3") and re.search(r"[qk]_proj", name):
             order = torch.arange(len(x)).reshape(-1, 2, config["head_dim"] // 2).transpose(1, 2).ravel()
             values[name] = add(name, x[order])[order.argsort()]
         else:
@@ -133,6 +134,11 @@ def _add_metadata(writer, config, family, depth, tokenizer):
     rope = config["rope_parameters"]
     writer.add_block_count(depth)
     writer.add_rope_freq_base(rope["rope_theta"])
+    if family == "granite-3":
+        writer.add_attention_scale(config["attention_multiplier"])
+        writer.add_embedding_scale(config["embedding_multiplier"])
+        writer.add_residual_scale(config["residual_multiplier"])
+        writer.add_logit_scale(config["logits_scaling"])
     for add, name in [
         (writer.add_context_length, "max_position_embeddings"),
         (writer.add_embedding_length, "hidden_size"),

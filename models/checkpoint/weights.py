@@ -18,6 +18,7 @@ from models.quant.policy import Catalogue, Precision, Slice
 from models.sharding import Cut, Shard
 
 Parts = Mapping[str, int | Cut]  # Tensors to join along their first axis, each with its length there.
+MatrixParts = Mapping[str, int | Cut | list[Cut]]  # A list joins several runs of one tensor.
 Stack = Sequence[Sequence[Slice]]  # For each member of a stack, the slices to join.
 
 
@@ -43,6 +44,10 @@ class Source:
         """Hands experts over to `config.offload`."""
         self.offloaded_bytes += bytes_of(experts)
         return jax.ShapeDtypeStruct(shape, np.int32)
+
+
+def _runs(extent: int | Cut | list[Cut]) -> list[Cut]:
+    return extent if isinstance(extent, list) else [Cut.of(extent)]
 
 
 def bytes_of(tree: object) -> int:
@@ -98,7 +103,7 @@ class Weights:
 
     def matrices(
         self,
-        members: Sequence[Parts],
+        members: Sequence[MatrixParts],
         inputs: int | Cut,
         precision: Precision = "usual",
         *,
@@ -115,7 +120,7 @@ class Weights:
             return Slice(name, (rows.size, columns.size), rows.span, columns.span, precision, transposed)
 
         stack = [
-            [sliced(prefix + name, Cut.of(extent)) for name, extent in parts.items()]
+            [sliced(prefix + name, run) for name, extent in parts.items() for run in _runs(extent)]
             for prefix in self.prefixes
             for parts in members
         ]

@@ -18,9 +18,10 @@ class DecoderLayer(nnx.Module):
     def __init__(
         self, weights: Weights, config: ModelConfig, attention: Attention, mlp: Mlp | MixtureOfExperts
     ) -> None:
-        self.attention_norm = RmsNorm(weights / "input_layernorm", config.hidden_size, config.rms_norm_eps)
+        epsilon = config.scales.stream_epsilon
+        self.attention_norm = RmsNorm(weights / "input_layernorm", config.hidden_size, epsilon)
         self.attention = attention
-        self.mlp_norm = RmsNorm(weights / "post_attention_layernorm", config.hidden_size, config.rms_norm_eps)
+        self.mlp_norm = RmsNorm(weights / "post_attention_layernorm", config.hidden_size, epsilon)
         self.mlp = mlp
 
     def __call__(

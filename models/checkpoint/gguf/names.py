@@ -7,6 +7,8 @@ from typing import Any
 from models.checkpoint.store import Entry
 
 ARCHITECTURES = {"llama": "llama", "glm4moe": "glm4_moe", "deepseek2": "glm4_moe_lite", "minimax-m2": "minimax_m2"}
+ARCHITECTURES |= {"granite": "granite"}
+INTERLEAVED = "llama", "granite"  # Those whose query and key heads the converter rearranges.
 SETTINGS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -31,6 +33,9 @@ SETTINGS = {
     "expert_group_used_count": "topk_group",
     "leading_dense_block_count": "first_k_dense_replace",
     "nextn_predict_layers": "num_nextn_predict_layers",
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
 }
 GLOBALS = {
     "token_embd": "model.embed_tokens",
@@ -114,4 +119,18 @@ def config_of(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> dict
         fields["attn_type_list"] = [1] * fields["num_hidden_layers"]  # As released, and so in the fingerprint.
         fields["num_local_experts"] = fields.pop("n_routed_experts")
         fields["intermediate_size"] = fields.pop("moe_intermediate_size")
+    if architecture == "granite":
+        fields |= _granite_fields(own, fields["num_key_value_heads"])
     return fields | {key: value for key, value in own.items() if key not in ("vocab_size", "attention.value_length")}
+
+
+def _granite_fields(own: dict[str, Any], kv_heads: int | list[int]) -> dict[str, Any]:
+    """Takes its settings out of `own`. Version 4 has those of recurrent layers even where it has no such layer."""
+    if not own.pop("rope.scaling.finetuned", True):
+        raise ValueError("its layers have no rotary positions, which is not supported")
+    counts = set(kv_heads) if isinstance(kv_heads, list) else {kv_heads}
+    if len(counts) != 1 or 0 in counts:
+        raise ValueError("it has recurrent layers, which are not supported")
+    for key in [key for key in own if key.startswith(("ssm.", "expert_shared_"))]:
+        del own[key]
+    return {"logits_scaling": own.pop("logit_scale"), "num_key_value_heads": counts.pop(), "num_experts_per_tok": None}

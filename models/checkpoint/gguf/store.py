@@ -116,12 +116,12 @@ class Gguf(Store):
 
     def _interleaved_head(self, name: str) -> int:
         """The converter interleaves the halves of each of Llama's query and key heads. 1 for any other tensor."""
-        if self._architecture != "llama" or not re.search(r"\.[qk]_proj\.", name):
+        if self._architecture not in names.INTERLEAVED or not re.search(r"\.[qk]_proj\.", name):
             return 1
-        heads: int = self._metadata["llama.attention.head_count"]
+        heads = self._metadata[f"{self._architecture}.attention.head_count"]
         if ".k_proj." in name:
-            heads = self._metadata.get("llama.attention.head_count_kv", heads)
-        return self._entries[name].shape[0] // heads
+            heads = self._metadata.get(f"{self._architecture}.attention.head_count_kv", heads)
+        return self._entries[name].shape[0] // int(np.max(heads))  # It may be listed for each layer.
 
 
 def _choose(files: Files, choice: str) -> list[str]:

@@ -24,6 +24,8 @@ SPLITTERS = {
     "smollm": ([r"\p{N}", _GPT_2], False),
     "llama-bpe": ([_GPT_4], True),
     "llama3": ([_GPT_4], True),
+    "dbrx": ([_GPT_4], False),
+    "refact": ([r"\p{N}", _GPT_2], False),
     "glm4": ([_GPT_4], True),
     "minimax-m2": ([_GPT_4O], False),
 }

@@ -1,0 +1,1 @@
+"""IBM's Granite, where every layer attends."""
