@@ -31,6 +31,7 @@ from engine.scheduler.request import Request
 from engine.stage.host import Host
 from engine.text.generation import Generation
 from engine.text.tokenizer import Tokenizer
+from engine.text.turns import ends_of_turn
 from models.checkpoint.checkpoint import Checkpoint
 from models.errors import ModelError
 from models.limits import MAX_BIASES, PAGE_SIZE
@@ -223,6 +224,7 @@ class Service:
         listed = stops if isinstance(stops, list) else [stops]
         if name := self.template.special_tokens.get("eos_token"):
             listed.append(self.tokenizer.token_id(name))
+        listed += ends_of_turn(self.tokenizer)
         return defaults, frozenset(token for token in listed if isinstance(token, int))
 
     def _choose_head(self) -> str:
