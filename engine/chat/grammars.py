@@ -6,11 +6,13 @@ from typing import Any
 
 import llguidance
 
-from engine.chat.dialects import Dialect
+from engine.chat.dialects import Dialect, TaggedArguments
 from engine.chat.schemas import SchemaError, check, check_size, json_rule
 from engine.chat.tools import ANY, Schema, Tool, types_of
 
 ANYTHING = "/(?s:.*)/"
+SOMETHING = "/(?s:.+)/"
+BARE_CALL = r"""\s*\{\s*["'](name|type|arguments|parameters)["'](?s:.*)"""
 NEWLINES = r"/\n{1,4}/?"
 _DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
 _TIME = r"([01]\d|2[0-3])(:[0-5]\d){2}(\.\d{1,9})?(Z|[+-]\d\d:\d\d)"
@@ -32,10 +34,13 @@ LOOKALIKES = {
 _UNSPELLED = "anyOf", "oneOf", "allOf", "not", "if", "$ref", "patternProperties", "dependentRequired", "minProperties"
 
 
-def reply_grammar(form: str | None, dialect: Dialect | None, calls: Sequence[str], parallel: bool, gap: bool) -> str:
+def reply_grammar(
+    form: str | None, dialect: Dialect | None, calls: Sequence[str], parallel: bool, gap: bool, or_text: bool = False
+) -> str:
     """Text of this form, which is the right-hand side of a rule, or some of these calls.
 
-    Each call is a `call_rules`, numbered by its place. A `gap` is any newlines after the reasoning.
+    Each call is a `call_rules`, numbered by its place. A `gap` is any newlines after the reasoning. With `or_text`,
+    any text may come before the calls, or in their place.
     """
     rules = list(calls)
     choices = []
@@ -45,16 +50,54 @@ def reply_grammar(form: str | None, dialect: Dialect | None, calls: Sequence[str
     if dialect and calls:
         rules.append("call: " + " | ".join(f"call_{number}" for number in range(len(calls))))
         more = f"({_text(dialect.separator)} call)*" if parallel else ""
-        choices.append(f"{_text(dialect.opener)} call {more} {_text(dialect.closer)}")
+        opening = _text(dialect.opener)
+        if or_text:
+            rules += _text_rules(dialect)
+            choices.append("TEXT?")
+            opening = "TEXT_AND_OPENER" if dialect.opener else ""
+        choices.append(f"{opening} call {more} {_text(dialect.closer)}")
     newlines = NEWLINES if gap else ""
     grammar = "\n".join([f"start: {newlines} ({' | '.join(choices)})", *rules])
     check_size(len(grammar))
     return grammar
 
 
+def _text_rules(dialect: Dialect) -> list[str]:
+    """Text is whatever the parser will not read as a call."""
+    if dialect.opener:
+        return [
+            f"TEXT: {SOMETHING} & {_without(dialect.opener)}",
+            f"TEXT_AND_OPENER: {_bare([ANYTHING], dialect.opener)}",
+        ]
+    limits = [SOMETHING, f"~/{BARE_CALL}/", *map(_without, dialect.tags)]
+    return [f"TEXT: {' & '.join(limits)}"]
+
+
 def call_rules(number: int, tool: Tool, dialect: Dialect, typed: bool) -> str:
     """If `typed`, its arguments follow the schema, in the schema's order. Otherwise only its form is fixed."""
-    before, tag, after = dialect.argument
+    if dialect.arguments:
+        arguments, rules = _tagged_arguments(number, tool, dialect.arguments, typed)
+    else:
+        arguments = [f"arguments_{number}"]
+        rules = [f"arguments_{number}: {json_rule(_object_schema(tool) if typed else {'type': 'object'})}"]
+    call = " ".join([_text(dialect.call[0].format(tool.name)), *arguments, _text(dialect.call[1])])
+    text = "\n".join([f"call_{number}: {call}", *rules])
+    check(f"start: call_{number}\n{text}")
+    return text
+
+
+def _object_schema(tool: Tool) -> Schema:
+    """As between tags, a tool has only the arguments that it names, unless its schema says otherwise."""
+    schema = {**tool.parameters, "type": "object"}
+    is_simple = not any(name in schema for name in _UNSPELLED)
+    if is_simple and (schema.get("properties") or tool.strict):
+        schema.setdefault("additionalProperties", False)
+    return schema
+
+
+def _tagged_arguments(number: int, tool: Tool, tagged: TaggedArguments, typed: bool) -> tuple[list[str], list[str]]:
+    """The arguments, and the rules that they refer to."""
+    before, tag, after = tagged.spelling
     rules = list[str]()
     arguments = []
     properties = tool.parameters.get("properties") or {}
@@ -73,10 +116,7 @@ def call_rules(number: int, tool: Tool, dialect: Dialect, typed: bool) -> str:
         start, end = before.split("{}")
         rules.append(f"ANY_{number}: {_bare([ANYTHING], tag)}")
         arguments = [f'({_text(start)} /[^<>"]{{1,256}}/ {_text(end)} ANY_{number} {_text(after)})*']
-    call = " ".join([_text(dialect.call[0].format(tool.name)), *arguments, _text(dialect.call[1])])
-    text = "\n".join([f"call_{number}: {call}", *rules])
-    check(f"start: call_{number}\n{text}")
-    return text
+    return arguments, rules
 
 
 def _value(name: str, tool: Tool, schema: object, tag: str, rules: list[str]) -> str:
@@ -131,7 +171,11 @@ def _whole_match(pattern: str) -> str:
 
 
 def _bare(limits: Sequence[str], tag: str) -> str:
-    return f"({' & '.join(limits)} & ~({ANYTHING} {_text(tag)} {ANYTHING})) {_text(tag)}"
+    return f"({' & '.join(limits)} & {_without(tag)}) {_text(tag)}"
+
+
+def _without(tag: str) -> str:
+    return f"~({ANYTHING} {_text(tag)} {ANYTHING})"
 
 
 def _standing_alone(schema: Schema, tool: Tool) -> Schema:

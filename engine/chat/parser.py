@@ -1,18 +1,18 @@
 """Splits a reply into reasoning, text and tool calls as it is written. The result does not depend on how it is cut."""
 
 import functools
-import json
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 import regex
 
-from engine.chat.dialects import END, GAP, THINK, THOUGHT, Dialect
-from engine.chat.tools import ANY, JsonMender, Tool, as_json
+from engine.chat.arguments import BareValue, calls_in
+from engine.chat.dialects import END, GAP, JSON_HEAD, JSON_TAIL, THINK, THOUGHT, Dialect, TaggedArguments
+from engine.chat.mending import JsonMender, quoted
+from engine.chat.tools import UNKNOWN, Tool, shape_of
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
 Thinking = Literal["open", "possible", "closed", "never"]  # As the prompt leaves it; or `never`, for this model.
-LONG_VALUE = 256  # Characters, after which a value's type is settled by how it began, so that it can be streamed.
 
 _compile = functools.cache(regex.compile)
 
@@ -34,14 +34,19 @@ class ReplyParser:
         self._tools = tools
         self._most_calls = most_calls
         self._pending = ""
-        self._final = False
+        self._end: Literal["whole", "cut"] | None = None
         self._parts = list[ReplyPart]()
-        self._value = _Value(ANY)
-        self._tool = ""
+        self._thoughts = list[str]()  # The reasoning that has been sent.
+        self._held = list[str]()  # Text that may or may not turn out to be calls.
+        self._held_json = list[str]()  # The same, mended.
+        self._unmarked = False
+        self._arguments = UNKNOWN  # The shape of those of the current call.
+        self._value = BareValue(UNKNOWN)
+        self._mender = JsonMender(UNKNOWN, enclosed=False)
         self.calls = 0
         self.in_call = False
         self.reasoning = thinking == "open"
-        starts = {"open": self._opening, "possible": self._opening, "closed": self._newlines, "never": self._text}
+        starts = {"open": self._opening, "possible": self._opening, "closed": self._newlines, "never": self._leading}
         self._state: Callable[[], bool] = starts[thinking]
 
     @property
@@ -54,38 +59,75 @@ class ReplyParser:
         self._pending += text
         if end == "whole":
             self._pending += END
-        self._final = end is not None
+        self._end = end
         self._parts = []
         while not self.satisfied and self._state():
             pass
-        if self._final and self.in_call:
+        if end and self._state == self._in_value:
             self._emit("arguments", self._value.abandon())
         return self._parts
 
+    # Reasoning.
+
     def _opening(self) -> bool:
         """The model may open its reasoning itself, even where the prompt has."""
-        found = self._skip(GAP + THINK)
-        if found is None:
+        match = self._take(GAP + THINK)
+        if match and match.partial:
             return False
-        self.reasoning |= found
-        self._state = self._newlines if self.reasoning else self._text
+        self.reasoning |= bool(match)
+        self._state = self._newlines if self.reasoning else self._leading
         return True
 
     def _newlines(self) -> bool:
         self._pending = self._pending.lstrip("\n")
         if self._pending:
-            self._state = self._reasoning if self.reasoning else self._text
+            self._state = self._reasoning if self.reasoning else self._leading
         return bool(self._pending)
 
     def _reasoning(self) -> bool:
-        call = f"|{self._dialect.first_call}" if self._dialect and self._dialect.hasty else ""
-        text, match = self._until(f"{GAP}(?:{THOUGHT}{call})")
+        call = f"|{self._dialect.first_call}" if self._dialect else ""
+        text, match = self._until(f"{GAP}(?:(?P<closed>{THOUGHT}){call})")
         self._emit("reasoning", text)
-        if match:
-            self.reasoning = False
-            self._state = self._newlines
-            self._call(match)
+        self._thoughts.append(text)
+        if match and match["closed"]:
+            self._close_reasoning()
+        elif match:
+            self._pending = match[0] + self._pending
+            self._state = self._considering
+        elif self._end == "whole":  # It never closed its reasoning, so that was its answer.
+            self._emit("text", "".join(self._thoughts))
         return bool(match)
+
+    def _considering(self) -> bool:
+        """After the start of a call in the reasoning. It is made only if the reasoning is never closed."""
+        text, match = self._until(GAP + THOUGHT)
+        self._held.append(text)
+        if not match and not self._end:
+            return False
+        held = self._release()
+        if match or self._end == "cut":
+            self._emit("reasoning", held)
+            self._close_reasoning()
+        else:
+            self.reasoning = False
+            self._pending = held + END
+            self._state = self._text
+        return True
+
+    def _close_reasoning(self) -> None:
+        self.reasoning = False
+        self._state = self._newlines
+
+    # Text.
+
+    def _leading(self) -> bool:
+        match = self._take(GAP + self._dialect.leading_call) if self._dialect and self._dialect.leading_call else None
+        if match and match.partial:
+            return False
+        self._state = self._text
+        if match:
+            self._call(match)
+        return True
 
     def _text(self) -> bool:
         dialect = self._dialect
@@ -101,13 +143,28 @@ class ReplyParser:
         return bool(match)
 
     def _call(self, match: regex.Match[str]) -> None:
-        if name := match.groupdict().get("name"):
-            self.calls += 1
-            self.in_call = True
-            self._tool = name
-            self._emit("call", name)
+        groups = match.groupdict()
+        if groups.get("json") is not None:
+            self._held = [match[0]]
+            self._unmarked = groups.get("unmarked") is not None
+            self._state = self._json_head
+        elif name := groups.get("name"):
+            self._start_call(name)
             self._emit("arguments", "{")
             self._next_argument(match, "")
+
+    def _start_call(self, name: str) -> None:
+        self.calls += 1
+        self.in_call = True
+        self._arguments = shape_of(self._tools, name)
+        self._emit("call", name)
+
+    # Arguments between tags.
+
+    @property
+    def _tagged(self) -> TaggedArguments:
+        assert self._dialect and self._dialect.arguments
+        return self._dialect.arguments
 
     def _next_argument(self, match: regex.Match[str], comma: str) -> None:
         if match["key"] is None:
@@ -116,88 +173,106 @@ class ReplyParser:
             self._emit("arguments", "}")
             return
         key = match["key"].strip()
-        tool = self._tools.get(self._tool)
-        self._value = _Value(tool.types(key) if tool else ANY)
+        self._value = BareValue(self._arguments.member(key))
         self._state = self._before_value
-        self._emit("arguments", f"{comma}{json.dumps(key, ensure_ascii=False)}: ")
+        self._emit("arguments", f"{comma}{quoted(key)}: ")
 
     def _before_value(self) -> bool:
-        assert self._dialect
-        if self._skip(self._dialect.value_start) is None:
+        match = self._take(self._tagged.value_start)
+        if match and match.partial:
             return False
         self._state = self._in_value
         return True
 
     def _in_value(self) -> bool:
-        assert self._dialect
-        text, match = self._until(self._dialect.value_end)
+        text, match = self._until(self._tagged.value_end)
         self._emit("arguments", self._value.add(text))
-        if match:
+        if match and match.groupdict().get("doubtful") and self._arguments.member(match["key"]) is UNKNOWN:
+            self._emit("arguments", self._value.add(match[0]))
+        elif match:
             self._emit("arguments", self._value.close())
             self._next_argument(match, ", ")
         return bool(match)
 
-    def _skip(self, pattern: str) -> bool | None:
-        """Whether the pattern was next, or None if it is too soon to say."""
-        match = _compile(pattern).match(self._pending, partial=not self._final)
+    # Calls in JSON.
+
+    def _json_head(self) -> bool:
+        match = self._take(JSON_HEAD)
         if match and match.partial:
-            return None
-        self._pending = self._pending[match.end() if match else 0 :]
-        return bool(match)
+            return False
+        if match and (match["name"] in self._tools or not self._unmarked):
+            self._held = []
+            self._start_call(match["name"])
+            self._mender = JsonMender(self._arguments, enclosed=False)
+            self._state = self._json_arguments
+            return True
+        if match:
+            self._pending = match[0] + self._pending
+        self._mender = JsonMender(UNKNOWN, enclosed=False)
+        self._held_json = []
+        self._state = self._odd_json
+        return True
+
+    def _json_arguments(self) -> bool:
+        self._emit("arguments", self._mend())
+        if self._mender.done:
+            self.in_call = False
+            self._state = self._json_tail
+        return self._mender.done
+
+    def _odd_json(self) -> bool:
+        """It is held until it is whole. Then it is calls, or else text, just as it was written."""
+        self._held.append(self._pending)
+        self._held_json.append(self._mend())
+        if not self._mender.done and not self._end:
+            return False
+        written = self._release().removesuffix(self._pending).removesuffix(END)
+        calls = calls_in("".join(self._held_json), self._tools, self._unmarked) if self._mender.done else []
+        if not calls:
+            self._emit("text", written)
+        for name, arguments in calls:
+            if not self.satisfied:
+                self._start_call(name)
+                self._emit("arguments", arguments)
+                self.in_call = False
+        self._state = self._json_tail if calls else self._text
+        return True
+
+    def _json_tail(self) -> bool:
+        match = self._take(JSON_TAIL)
+        if not match:
+            self._state = self._text
+        return not (match and match.partial)
+
+    def _mend(self) -> str:
+        mended = self._mender.add(self._pending)
+        self._pending = self._mender.unread if self._mender.done else ""
+        return mended
+
+    # Reading the pending text.
+
+    def _take(self, pattern: str) -> regex.Match[str] | None:
+        """Takes the pattern if it is next. A partial match takes nothing: it is too soon to say."""
+        match = _compile(pattern).match(self._pending, partial=not self._end)
+        if match and not match.partial:
+            self._pending = self._pending[match.end() :]
+        return match
 
     def _until(self, pattern: str) -> tuple[str, regex.Match[str] | None]:
         """Takes the text before the pattern and the match; or else all that cannot be the start of one."""
         pending = self._pending
         compiled = _compile(pattern)
-        match = compiled.search(pending, partial=not self._final)
+        match = compiled.search(pending, partial=not self._end)
         start = match.start() if match else len(pending)
         whole = match if match and not match.partial else None
         self._pending = pending[whole.end() if whole else start :]
         return pending[:start].removesuffix(END), whole
 
+    def _release(self) -> str:
+        held = "".join(self._held)
+        self._held = []
+        return held
+
     def _emit(self, kind: Kind, text: str) -> None:
         if text:
             self._parts.append(ReplyPart(kind, text))
-
-
-class _Value:
-    """One argument's value, turned into JSON as soon as its type is known."""
-
-    def __init__(self, types: frozenset[str]) -> None:
-        self._types = types
-        self._held = list[str]()
-        self._length = 0
-        self._form: Literal["string", "json"] | None = None
-        self._mender = JsonMender()
-
-    def add(self, text: str) -> str:
-        if self._form:
-            return self._mender.mend(text) if self._form == "json" else json.dumps(text, ensure_ascii=False)[1:-1]
-        self._held.append(text)
-        before = self._length
-        self._length += len(text)
-        if self._types == {"string"}:
-            self._form = "string"
-        elif before <= LONG_VALUE < self._length:
-            self._form = self._form_by_opening()
-        if not self._form:
-            return ""
-        quote = '"' if self._form == "string" else ""
-        return quote + self.add("".join(self._held))
-
-    def close(self) -> str:
-        if not self._form:
-            return as_json("".join(self._held), self._types)
-        return '"' if self._form == "string" else ""
-
-    def abandon(self) -> str:
-        """What has been held back of a value that will never end."""
-        return "" if self._form else "".join(self._held)
-
-    def _form_by_opening(self) -> Literal["string", "json"] | None:
-        """None if it opens as JSON and may yet be a string, which only its end can settle."""
-        opening = "".join(self._held)[:LONG_VALUE].lstrip()[:1]
-        kind = {"[": "array", "{": "object"}.get(opening)
-        if kind not in self._types:
-            return "string"
-        return None if "string" in self._types else "json"

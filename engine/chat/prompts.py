@@ -63,8 +63,7 @@ class Prompter:
         self._size = size
         self._stops = stops
         tags = [THINK, THOUGHT] if template.reasons else []
-        if template.dialect:
-            tags += template.dialect.tags
+        tags += template.dialect.tags
         self._tags = {tokenizer.token_id(tag) for tag in tags}
         self._markup = Markup(tokenizer)
         self._context = context
@@ -114,11 +113,8 @@ class Prompter:
             raise RequestError("tools", f"there may be at most {MAX_TOOLS:,}")
         tools = read_tools(chat.tools)
         form = only_form(form_of(chat.response_format), chat.form)
-        if tools and not dialect:
-            cure = "it writes calls neither as GLM nor as MiniMax does; see --chat-template"
-            raise RequestError("tools", f"this model's chat template has no tools that we can read: {cure}")
         offered, required, single = offer_of(tools, chat.tool_choice)
-        parallel = chat.parallel_tool_calls and not single
+        parallel = chat.parallel_tool_calls and not single and dialect.parallel
         if required:
             form = None
         _check_form(form)
@@ -127,20 +123,22 @@ class Prompter:
         quote = Quoter(self._markup).quote
         text = self._template.render(chat.messages, chat.variables, chat.tools, quote, chat.continues)
         thinking = self._thinking_within(text) if chat.continues else self._thinking(text)
-        held = required or form is not None  # From the end of the reasoning, and not only within a call.
+        is_narrowed = 0 < len(offered) < len(tools)  # The prompt shows tools that may not be called.
+        holds_calls = is_narrowed or any(tool.strict or dialect.described for tool in offered.values())
+        or_text = holds_calls and dialect.text_in_grammar and not required and form is None
+        held = required or form is not None or or_text  # From the end of the reasoning, and not only within a call.
         if held and thinking == "possible":
             text = f"{text}\n{THINK}"
             thinking = "open"  # As the model would begin, if the grammar let it.
         tokens = self.encode(text, "messages")
 
         grammar = None
-        is_narrowed = 0 < len(offered) < len(tools)  # The prompt shows tools that may not be called.
-        if held or is_narrowed or any(tool.strict for tool in offered.values()):
-            options = {"required": required, "parallel": parallel, "gap": thinking != "never"}
+        if held or holds_calls:
+            options = {"required": required, "parallel": parallel, "gap": thinking != "never", "or_text": or_text}
             write = functools.partial(chat_grammar, form, dialect, list(tools), offered, **options)
             free = _free(thinking, held, dialect if offered else None)
             grammar = Recipe(form.field if form else "tools", write, free)
-        opener_token = self._tokenizer.token_id(dialect.opener) if dialect and tools and not offered else None
+        opener_token = self._tokenizer.token_id(dialect.opener) if tools and not offered else None
         return Prompt(
             tokens,
             field="messages",
@@ -183,11 +181,11 @@ def _check_strict_tools(names: Sequence[str], offered: Mapping[str, Tool]) -> No
 
 def _free(thinking: Thinking, held: bool, dialect: Dialect | None) -> Free | None:
     """The stretches before the grammar, as the parser will read them. With no `dialect` there will be no call."""
-    into_call = {dialect.opener.encode(): dialect.opener.encode()} if dialect else {}
+    into_call = {dialect.opener.encode(): dialect.opener.encode()} if dialect and dialect.opener else {}
     text = None if held else Free(may_stop=True, exits=into_call)
     exits: dict[bytes, Free | bytes] = {THOUGHT.encode(): text or b""}
-    if dialect and dialect.hasty:
-        exits.update(into_call)
+    # A call in the reasoning may be only a thought, so no grammar holds it. Then it must not be the reply's end.
+    exits |= dict.fromkeys(into_call, Free(may_stop=False, exits=dict(exits)))
     reasoning = Free(may_stop=not held, exits=exits)
     if thinking == "possible":
         return Free(may_stop=True, exits={THINK.encode(): reasoning, **into_call})

@@ -24,10 +24,11 @@ def chat_grammar(
     required: bool,
     parallel: bool,
     gap: bool,
+    or_text: bool = False,
 ) -> str:
     """`names` are of all the request's tools, in order."""
-    calls = _calls(names, offered, dialect, required) if dialect else []
-    return grammars.reply_grammar(form.rule() if form else None, dialect, calls, parallel, gap)
+    calls = _calls(names, offered, dialect, required or dialect.described) if dialect else []
+    return grammars.reply_grammar(form.rule() if form else None, dialect, calls, parallel, gap, or_text)
 
 
 def tool_refusal(names: Sequence[str], tool: Tool, error: SchemaError) -> RequestError:

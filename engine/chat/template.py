@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from engine.chat.described import with_tools_described
 from engine.chat.dialects import THINK, THOUGHT, dialect_of
 from engine.chat.messages import plain_messages, with_one_system
 from engine.errors import RequestError
@@ -58,6 +59,9 @@ class ChatTemplate:
         plain = [self._quoted(message, quote) for message in plain_messages(messages)]
         tools = quote(tools)
         variables = {name: value if name.endswith("_token") else quote(value) for name, value in variables.items()}
+        if self.dialect.described:
+            plain = with_tools_described(plain, tools)
+            tools = ()
         if not self._keeps_later_system:
             plain = with_one_system(plain)
         if continues:

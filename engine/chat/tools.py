@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,20 +25,10 @@ class Tool:
     parameters: Schema
     strict: bool
 
-    def types(self, key: str) -> frozenset[str]:
-        """Those that an argument may have."""
-        found: set[str] = set()
-        for whole in self.branches(self.parameters):
-            properties = whole.get("properties")
-            if isinstance(properties, Mapping) and key in properties:
-                schema = properties[key]
-            elif whole.get("additionalProperties"):
-                schema = whole["additionalProperties"]
-            else:
-                continue
-            for branch in self.branches(schema):
-                found |= types_of(branch)
-        return frozenset(found) or ANY
+    @functools.cached_property
+    def shape(self) -> "Shape":
+        """Of its arguments, which are an object whatever the schema says."""
+        return Shape(self, [{**self.parameters, "type": "object"}], frozenset(["object"]))
 
     def branches(self, schema: object) -> Iterator[Schema]:
         """The alternatives that a schema allows, with references followed."""
@@ -78,6 +69,51 @@ class Tool:
         return found if isinstance(found, Mapping) else None
 
 
+class Shape:
+    """What a tool's schema allows at one place in its arguments: any of these schemas, or with none, anything."""
+
+    def __init__(self, tool: Tool, schemas: Sequence[object], types: frozenset[str] | None = None) -> None:
+        self._tool = tool
+        branches = (branch for schema in schemas for branch in tool.branches(schema))
+        self._branches = list(itertools.islice(branches, MOST_BRANCHES))
+        self._inner: dict[tuple[int, ...], Shape] = {}
+        self.types = types or frozenset[str]().union(*map(types_of, self._branches)) or ANY
+        numeric = [branch for branch in self._branches if "number" in types_of(branch)]
+        self.whole_numbers = bool(numeric) and all(branch.get("type") in ("integer", "int") for branch in numeric)
+
+    def member(self, key: str) -> "Shape":
+        schemas = []
+        for branch in self._branches:
+            properties = branch.get("properties")
+            if isinstance(properties, Mapping) and key in properties:
+                schemas.append(properties[key])
+            elif "patternProperties" in branch:
+                return UNKNOWN
+            elif branch.get("additionalProperties"):
+                schemas.append(branch["additionalProperties"])
+        return self._shape_of(schemas)
+
+    def item(self, index: int) -> "Shape":
+        schemas = []
+        for branch in self._branches:
+            items = branch.get("items", True)
+            leading = branch.get("prefixItems", items)
+            if isinstance(leading, list) and index < len(leading):
+                schemas.append(leading[index])
+            elif "array" in types_of(branch):
+                schemas.append(items)
+        return self._shape_of(schemas)
+
+    def _shape_of(self, schemas: Sequence[object]) -> "Shape":
+        """Worked out once for all the items of an array."""
+        if not schemas:
+            return UNKNOWN
+        identity = tuple(map(id, schemas))
+        if identity not in self._inner:
+            self._inner[identity] = Shape(self._tool, schemas)
+        return self._inner[identity]
+
+
 def _less(schema: Schema, keyword: str) -> Schema:
     return {name: value for name, value in schema.items() if name != keyword}
 
@@ -108,6 +144,18 @@ def types_of(branch: Schema) -> frozenset[str]:
     return frozenset(TYPES.get(type(value), "object") for value in values) if isinstance(values, list) else ANY
 
 
+UNKNOWN = Shape(Tool("", {}, strict=False), [])
+
+
+def shape_of(tools: Mapping[str, Tool], name: str) -> Shape:
+    """Of the arguments of a call, which may name no tool that there is."""
+    return tools[name].shape if name in tools else UNKNOWN
+
+
+def is_name(name: str) -> bool:
+    return 0 < len(name) <= 256 and name.isprintable() and not set(name) & set(' <>"{}')
+
+
 def read_tools(tools: Sequence[Mapping[str, Any]]) -> dict[str, Tool]:
     """From OpenAI's form, which is also the one that templates take."""
     found = {}
@@ -119,7 +167,7 @@ def read_tools(tools: Sequence[Mapping[str, Any]]) -> dict[str, Tool]:
         if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
             raise RequestError(field, "it needs a name")
         name = function["name"]
-        if not 0 < len(name) <= 256 or not name.isprintable() or set(name) & set(' <>"{}'):
+        if not is_name(name):
             raise RequestError(f"{field}.name", "must be 1 to 256 characters, with no space, quote or bracket")
         parameters = function.get("parameters") or {}
         if not isinstance(parameters, Mapping):
@@ -128,35 +176,3 @@ def read_tools(tools: Sequence[Mapping[str, Any]]) -> dict[str, Tool]:
             raise RequestError(f"{field}.parameters", "it holds half of a surrogate pair, which is not text")
         found[name] = Tool(name, parameters, strict=function.get("strict") is True)
     return found
-
-
-class JsonMender:
-    """Models leave newlines and tabs bare in JSON's strings. It is given a text a piece at a time."""
-
-    def __init__(self) -> None:
-        self._inside = False
-        self._escaped = False
-
-    def mend(self, text: str) -> str:
-        mended = []
-        for letter in text:
-            mended.append(json.dumps(letter)[1:-1] if self._inside and letter < " " else letter)
-            if letter == '"' and not self._escaped:
-                self._inside = not self._inside
-            self._escaped = letter == "\\" and not self._escaped
-        return "".join(mended)
-
-
-def as_json(text: str, types: frozenset[str]) -> str:
-    """A value as the model wrote it, where strings are bare. What has none of the other types is a string."""
-    bare = text.strip()
-    if "string" not in types:
-        bare = {"True": "true", "False": "false", "None": "null"}.get(bare, bare)
-    bare = JsonMender().mend(bare)
-    try:
-        value = json.loads(bare, parse_constant=int)  # `int` refuses NaN and Infinity.
-        kind = TYPES[type(value)]
-    except (ValueError, RecursionError):
-        kind = "string"
-    typed = kind != "string" and (kind in types or "string" not in types)
-    return bare if typed else json.dumps(text, ensure_ascii=False)

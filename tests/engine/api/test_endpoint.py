@@ -186,7 +186,6 @@ def test_models_health_and_metrics(client, url):
         ({"speculation": {"window": 64}}, "speculation.window"),
         ({"speculation": {"strategy": "off", "window": 4}}, "speculation"),
         ({"tools": [{"type": "function"}]}, "tools.0.function"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
         ({"response_format": {"type": "yaml"}}, "response_format.type"),
         ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
     ],

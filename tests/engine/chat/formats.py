@@ -21,6 +21,16 @@ TEMPLATES = {
 {% endfor %}
 assistant:<think>{{ '\\n' }}""",
 }
+_PLAIN = """<s>{{ tools | tojson if tools }}
+{% for m in messages %}{{ m.role }}:{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}</s>{% endfor %}
+<|assistant|>"""
+# Those of models that write their calls in JSON, and do not reason.
+JSON_TEMPLATES = {
+    "hermes": "{# <tool_call> #}" + _PLAIN,
+    "llama-3": "{# ipython, parameters #}" + _PLAIN,
+    "described": "<s>{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}<|assistant|>",
+}
+ALL_TEMPLATES = TEMPLATES | JSON_TEMPLATES
 
 
 def written(family, calls):
@@ -30,6 +40,11 @@ def written(family, calls):
         bare = {k: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for k, v in values.items()}
         return "".join(form.format(*pair) for pair in bare.items())
 
+    if family == "llama-3":
+        return "; ".join(json.dumps({"name": name, "parameters": values}) for name, values in calls)
+    if family in JSON_TEMPLATES:
+        texts = (json.dumps({"name": name, "arguments": values}, ensure_ascii=False) for name, values in calls)
+        return "\n".join(f"<tool_call>\n{text}\n</tool_call>" for text in texts)
     if family == "minimax":
         form = '<parameter name="{}">{}</parameter>\n'
         invokes = "".join(f'<invoke name="{name}">\n{arguments(form, values)}</invoke>\n' for name, values in calls)

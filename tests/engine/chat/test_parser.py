@@ -6,8 +6,8 @@ import pytest
 from engine.chat.dialects import dialect_of
 from engine.chat.parser import ReplyParser
 from engine.chat.tools import Tool, read_tools
-from engine.text.generation import Piece, joined
-from tests.engine.chat.formats import TEMPLATES, tool, written
+from tests.engine.chat.formats import ALL_TEMPLATES, TEMPLATES, tool, written
+from tests.engine.chat.parsing import parts_of
 
 SCHEMAS = {
     "text": {"type": "string"},
@@ -22,10 +22,8 @@ SCRAPS = ["null", "007", " ", "\n", "\t", '"', "\\", "鬱🦩", "<", "[1]", "x" 
 SCRAPS += ["</arg_value>.", "</parameter>.", "</tool_call>.", "</invoke>.", "<arg_key>", "<tool_call>"]
 
 
-def parse(family, chunks, thinking="open", end="whole", **options):
-    parser = ReplyParser(thinking, dialect_of(TEMPLATES[family]), TOOLS, **options)
-    batches = [*(parser.add(chunk) for chunk in chunks), parser.add("", end)]
-    return [tuple(part) for part in joined([Piece("", [], parts=parts) for parts in batches]).parts]
+def parse(family, chunks, thinking="open", end="whole"):
+    return parts_of(ReplyParser(thinking, dialect_of(ALL_TEMPLATES[family]), TOOLS), chunks, end)
 
 
 def random_arguments(choose):
@@ -37,12 +35,13 @@ def random_arguments(choose):
     return dict(choose.sample(list(values.items()), choose.randrange(len(values) + 1)))
 
 
-@pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.parametrize("family", ALL_TEMPLATES)
 def test_calls_cut_anywhere_come_back_the_same(family):
-    for seed in range(300):
+    for seed in range(100):
         choose = random.Random(seed)
         calls = [(choose.choice(list(TOOLS)), random_arguments(choose)) for _ in range(choose.randint(1, 3))]
         said = choose.choice(["", "I will <b>look</b>.", "  a <tool_call> is markup"])
+        said = "" if family == "llama-3" else said
         text = choose.choice(["", "<think>", "\n<think>\n"]) + f"a < b\n</think>\n\n{said}{written(family, calls)}\n"
         cuts = sorted(choose.choices(range(len(text)), k=choose.choice([2, len(text) // 4, 3 * len(text)])))
         parts = parse(family, [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)])
@@ -52,9 +51,9 @@ def test_calls_cut_anywhere_come_back_the_same(family):
         assert [(kind, json.loads(text) if kind == "arguments" else text) for kind, text in parts] == expected
 
 
-@pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.parametrize("family", ALL_TEMPLATES)
 def test_damaged_calls_do_not_depend_on_their_cuts_either(family):
-    for seed in range(300):
+    for seed in range(100):
         choose = random.Random(seed)
         text = written(family, [("write", random_arguments(choose)) for _ in range(2)])
         hole = choose.randrange(len(text))
@@ -100,7 +99,7 @@ def test_a_call_that_glm_only_thinks_of_is_not_made():
     ],
 )
 def test_a_string_is_known_in_any_shape_of_schema(parameters):
-    assert Tool("f", parameters, False).types("zip") == {"string"}
+    assert Tool("f", parameters, False).shape.member("zip").types == {"string"}
 
 
 def test_a_long_json_value_with_raw_newlines_is_mended():

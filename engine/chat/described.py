@@ -1,0 +1,57 @@
+"""For a chat template that knows no tools: the tools, their calls and their results as ordinary messages."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from engine.chat.dialects import DESCRIBED
+
+Message = dict[str, Any]
+INSTRUCTIONS = """You can call these tools, each described in JSON:
+{tools}
+
+To call a tool, write its name and arguments like this:
+{example}
+Its result will come back between <tool_response> and </tool_response>. If you need no tool, just answer."""
+
+
+def with_tools_described(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
+    """The messages are those of `plain_messages`."""
+    told = list[Message]()
+    role_before = None
+    for message in messages:
+        if message["role"] == "tool":
+            result = f"<tool_response>\n{message['content']}\n</tool_response>"
+            if role_before == "tool":  # Many templates want the user and the assistant to take turns.
+                result = f"{told.pop()['content']}\n{result}"
+            told.append({"role": "user", "content": result})
+        else:
+            told.append(_with_calls_written(message))
+        role_before = message["role"]
+    if not tools:
+        return told
+    instructions = INSTRUCTIONS.format(
+        tools="\n".join(_json(tool.get("function")) for tool in tools),
+        example=_written("TOOL", {"ARGUMENT": "VALUE"}),
+    )
+    if told[0]["role"] == "system":
+        instructions = f"{told.pop(0)['content']}\n\n{instructions}"
+    return [{"role": "system", "content": instructions}, *told]
+
+
+def _with_calls_written(message: Message) -> Message:
+    functions = [call["function"] for call in message.get("tool_calls") or ()]
+    if not functions:
+        return message
+    calls = [_written(function.get("name"), function["arguments"]) for function in functions]
+    rest = {name: value for name, value in message.items() if name != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+
+
+def _written(name: object, arguments: object) -> str:
+    before, after = DESCRIBED.call
+    return DESCRIBED.opener + before.format(name) + _json(arguments) + after
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -1,0 +1,203 @@
+"""Replies as models really write them. Each is read whole and a letter at a time."""
+
+import json
+import random
+
+import pytest
+
+from engine.chat.dialects import END
+from engine.chat.mending import JsonMender
+from engine.chat.tools import UNKNOWN
+from tests.engine.chat.formats import ALL_TEMPLATES, TEMPLATES, tool, written
+from tests.engine.chat.parsing import parser_of, parts_of
+
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+EDIT = {"type": "object", "properties": {"line": INTEGER, "new": STRING}}
+SCHEMAS = {
+    "cmd": STRING,
+    "wait": INTEGER,
+    "flag": {"type": "boolean"},
+    "any": {},
+    "either": {"type": ["integer", "string"]},
+}
+SCHEMAS |= {"names": {"type": "array", "items": STRING}, "edits": {"type": "array", "items": EDIT}}
+TOOLS = [tool("run", **SCHEMAS), tool("status")]
+LS, STATUS = ("run", {"cmd": "ls"}), ("status", {})
+LONG = [f"file number {number}" for number in range(20)]
+
+
+def read(family, text, thinking="closed", end="whole"):
+    """Reasoning, text and calls."""
+    parts = parts_of(parser_of(family, TOOLS, thinking), [text], end)
+    assert parts == parts_of(parser_of(family, TOOLS, thinking), text, end)
+    names = [text for kind, text in parts if kind == "call"]
+    arguments = [json.loads(text, parse_constant=pytest.fail) for kind, text in parts if kind == "arguments"]
+    reasoning, said = ("".join(text for kind, text in parts if kind == wanted) for wanted in ("reasoning", "text"))
+    return reasoning, said, list(zip(names, arguments, strict=True))
+
+
+@pytest.mark.parametrize("family", [*TEMPLATES, "hermes"])
+def test_a_call_in_the_reasoning_counts_only_if_that_is_never_closed(family):
+    thought = f"I could write {written(family, [LS])}"
+    assert read(family, thought, "open") == ("I could write", "", [LS])
+    assert read(family, f"{thought} but no.</think>Done.", "open") == (f"{thought} but no.", "Done.", [])
+    assert read(family, f"{thought}</think>{written(family, [STATUS])}", "open") == (thought, "", [STATUS])
+    assert read(family, thought, "open", "cut") == (thought, "", [])
+
+
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_reasoning_that_is_never_closed_is_the_answer(family):
+    assert read(family, "Oslo.", "open") == read(family, "<think>Oslo.", "possible") == ("Oslo.", "Oslo.", [])
+    assert read(family, "Oslo.", "open", "cut") == ("Oslo.", "", [])
+
+
+@pytest.mark.parametrize("family", [*TEMPLATES, "hermes"])
+def test_no_closing_tag_is_needed(family):
+    calls = [("run", {"cmd": "ls", "wait": 5}), STATUS, LS, LS]
+    text = written(family, calls)
+    for tag in "</arg_value>", "</arg_key>", "</tool_call>", "</parameter>", "</invoke>", "</minimax:tool_call>":
+        places = [at for at in range(len(text)) if text.startswith(tag, at)]
+        for at in places:
+            assert read(family, text[:at] + text[at + len(tag) :]) == ("", "", calls), (tag, at)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"name":"run","parameters":{"cmd":"ls"}}',
+        '{"arguments": {"cmd": "ls"}, "name": "run"}',
+        '{"name": "run", "arguments": "{\\"cmd\\": \\"ls\\"}"}',
+        "{'name': 'run', 'arguments': {'cmd': 'ls'}}",
+        '{name: "run", arguments: {cmd: "ls",},}',
+        '{"name": "run", "arguments": {"cmd": "ls"}',
+        '{"name": "run", "arguments": {"cmd": "ls"',
+        '{"name": "run", "arguments": {"cmd": "ls"}}}',
+        '{{"name": "run", "arguments": {"cmd": "ls"}}}',
+        '{"name": "run", "arguments": {"cmd": "ls"}, "id": "call_1"}',
+        '{"name": "run", "cmd": "ls"}',
+        '[{"name": "run", "arguments": {"cmd": "ls"}}]',
+        '{"type": "function", "function": {"name": "run", "arguments": {"cmd": "ls"}}}',
+        '```json\n{"name": "run", "arguments": {"cmd": "ls"}}\n```',
+    ],
+)
+def test_a_call_in_json_of_any_shape(text):
+    assert read("hermes", f'So.<tool_call>\n{text}\n</tool_call><tool_call>{{"name": "status"}}') == (
+        "",
+        "So.",
+        [LS, STATUS],
+    )
+
+
+def test_minimax_may_write_xml_that_looks_like_its_own():
+    calls = [("run", {"cmd": '<job>\n<parameter name="size">3</parameter>\n</job>'})]
+    assert read("minimax", written("minimax", calls)) == ("", "", calls)
+
+
+def test_glm_may_fall_back_on_json():
+    assert read("glm-4.7", written("hermes", [LS, STATUS])) == ("", "", [LS, STATUS])
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        ("hermes", '<tool_call>\n{"size": 3}\n</tool_call>'),
+        ("hermes", '<tool_call>{"name": "run", "arguments": 7}'),
+        ("hermes", '{"name": "run", "arguments": {}}'),
+        ("llama-3", '{"name": "Ann", "parameters": {}} is JSON'),
+        ("llama-3", '{"name": "run"}'),
+        ("llama-3", 'Write {"name": "run", "parameters": {}}'),
+    ],
+)
+def test_json_that_is_no_call_stays_text(family, text):
+    assert read(family, text) == ("", text, [])
+
+
+def test_llama_may_mark_its_call():
+    assert read("llama-3", "So.<|python_tag|>" + written("llama-3", [LS])) == ("", "So.", [LS])
+    assert read("llama-3", '{"type": "function", "name": "run", "parameters": {"cmd": "ls"}}') == ("", "", [LS])
+
+
+def call_with(family, key, value):
+    """A call whose one value is written just so."""
+    placeholder = "@" if family in TEMPLATES else '"@"'
+    return written(family, [("run", {key: "@"})]).replace(placeholder, value)
+
+
+@pytest.mark.parametrize("family", ["glm-4.7", "hermes"])
+@pytest.mark.parametrize(
+    ("key", "value", "meant"),
+    [
+        ("names", json.dumps(LONG) + "]", LONG),
+        ("names", repr(LONG), LONG),
+        ("names", json.dumps(LONG)[:-1], LONG),
+        ("names", json.dumps(json.dumps(LONG)), LONG),
+        ("names", '[\'it\'s\', "a" "b", c,]', ["it's", "a", "b", "c"]),
+        ("names", "('a', 'b')", ["a", "b"]),
+        ("names", "[1, true]", ["1", "true"]),
+        ("names", '"a.py"', ["a.py"]),
+        ("names", '["\\d+\n", "say "hi" now", "\\ud83e\\udda9 \\ud83e"]', ["\\d+\n", 'say "hi" now', "🦩 \\ud83e"]),
+        ("edits", '[{"line": "3", "new": 4}, {"line": 5.0 // Why.\n}]', [{"line": 3, "new": "4"}, {"line": 5}]),
+        ("edits", '[{"new": {"a": ["b"]}}]', [{"new": '{"a": ["b"]}'}]),
+        ("edits", '[{"line": 1}}, {"line": 2]', [{"line": 1}, {"line": 2}]),
+        ("edits", '[{"x": [1]], "line": 2}]', [{"x": [1], "line": 2}]),
+        ("edits", '{"line": 1}', [{"line": 1}]),
+        ("wait", '"5"', 5),
+        ("wait", "5.0", 5),
+        ("wait", "05", 5),
+        ("wait", "1e999", "1e999"),
+        ("wait", "None", None),
+        ("flag", '"False"', False),
+        ("flag", "1", True),
+        ("cmd", "12.50", "12.50"),
+        ("either", "1.5", "1.5"),
+        ("either", "2", 2),
+        ("any", "True", True),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_value_has_the_form_that_its_schema_asks_for(family, key, value, meant):
+    ((_, arguments),) = read(family, call_with(family, key, value))[2]
+    assert repr(arguments) == repr({key: meant})
+
+
+def test_a_closer_in_the_middle_of_a_bare_array_loses_nothing():
+    assert read("glm-4.7", call_with("glm-4.7", "names", '["a"], "b"]'))[2] == [("run", {"names": ["a", "b"]})]
+
+
+@pytest.mark.parametrize("family", ALL_TEMPLATES)
+def test_a_finished_call_is_always_json(family):
+    scraps = [*"[]{}(),:'\"\\ \n<1", "null", "NaN", "a", "\\u", "//", '"line"', "x" * 260]
+    for seed in range(150):
+        choose = random.Random(seed)
+        value = choose.choice("[{'") + "".join(choose.choices(scraps, k=choose.randrange(14)))
+        text = call_with(family, choose.choice(list(SCHEMAS)), value)
+        parser = parser_of(family, TOOLS, "closed")
+        parts = parts_of(parser, [text])
+        assert parts == parts_of(
+            parser_of(family, TOOLS, "closed"), [text[at : at + 3] for at in range(0, len(text), 3)]
+        )
+        for kind, arguments in parts:
+            if kind == "arguments" and not parser.in_call:
+                assert isinstance(json.loads(arguments, parse_constant=pytest.fail), dict)
+
+
+def test_well_formed_json_keeps_its_meaning():
+    def invented(depth):
+        text = "".join(choose.choices([*"\"'\\,:]}<\n é🦩", "//", "</tool_call>"], k=choose.randrange(5)))
+        kinds = [text, choose.choice([None, True, -0.5, 10**30, 1e-7])]
+        if depth:
+            values = [invented(depth - 1) for _ in range(choose.randrange(3))]
+            kinds += [values, {f"{text}{place}": value for place, value in enumerate(values)}] * 2
+        return choose.choice(kinds)
+
+    choose = random.Random(0)
+    for _ in range(500):
+        value = {"a": invented(3), "": invented(1)}
+        text = json.dumps(value, ensure_ascii=choose.random() < 0.5, indent=choose.choice([None, 2]))
+        assert JsonMender(UNKNOWN, enclosed=False).add(text + END) == json.dumps(value, ensure_ascii=False)
+
+
+def test_arguments_in_json_are_streamed():
+    parser = parser_of("hermes", TOOLS, "never")
+    text = written("hermes", [("run", {"cmd": "line\n" * 200, "names": LONG})])
+    assert max(len(part.text) for letter in text for part in parser.add(letter)) < 20
