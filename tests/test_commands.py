@@ -120,6 +120,14 @@ def test_once_says_why_it_fails_and_prints_nothing(once, data, words):
     assert words in done.stderr.partition("error: ")[2]
 
 
+def test_once_writes_a_file_in_utf_8_whatever_the_locale(once, monkeypatch):
+    events = ['data: {"choices": [{"delta": {"content": "café\\n"}, "finish_reason": "stop"}]}']
+    monkeypatch.setattr("engine.cli.client._lines", lambda response: events)
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), encoding="ascii")) as file:
+        assert once(b"one").returncode == 0
+    assert file.buffer.getvalue() == "café\n".encode()
+
+
 def test_once_leaves_out_reasoning_and_fails_if_the_reply_never_ends(once, monkeypatch):
     events = ['data: {"choices": [{"delta": {"reasoning_content": "Hm", "content": "Half"}}]}']
     monkeypatch.setattr("engine.cli.client._lines", lambda response: events)

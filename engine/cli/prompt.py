@@ -45,6 +45,8 @@ def main() -> None:
 
 def _answer_once(server: Connection, start: list[Json], fields: Json) -> None:
     messages = [*start, {"role": "user", "content": _read_message()}]
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # As the input is, whatever the locale.
     try:
         finish_reason = _print_content(server, {"messages": messages, **fields})
     except BrokenPipeError:
