@@ -33,11 +33,27 @@ export function scrollToEnd(element) {
 
 /** Makes a change, and keeps the element's end in view unless the reader has scrolled away from it. */
 export function followEnd(element, change) {
-  const following = element.scrollTop + element.clientHeight > element.scrollHeight - NEAR_END_PIXELS;
+  const following = showsEnd(element, element.clientHeight);
   change();
   if (following) {
     scrollToEnd(element);
   }
+}
+
+/** The same when the element gets less room, as it does when an error or a phone's keyboard appears. */
+export function followEndOnResize(element) {
+  let heightBefore = element.clientHeight;
+  const observer = new ResizeObserver(() => {
+    if (showsEnd(element, heightBefore)) {
+      scrollToEnd(element);
+    }
+    heightBefore = element.clientHeight;
+  });
+  observer.observe(element);
+}
+
+function showsEnd(element, height) {
+  return element.scrollTop + height > element.scrollHeight - NEAR_END_PIXELS;
 }
 
 /** "1 trip", "2 trips". */

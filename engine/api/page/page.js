@@ -6,10 +6,11 @@ import {
   messagesOf,
   newSalt,
   newTurn,
+  repliesOf,
   saveConversation,
   stopUnfinished,
 } from "./conversation.js";
-import { byId, followEnd, say, scrollToEnd, sentence } from "./dom.js";
+import { byId, followEnd, followEndOnResize, say, scrollToEnd, sentence } from "./dom.js";
 import { receiveReply } from "./reply.js";
 import { strategyWhenOn, watchServer } from "./status.js";
 import { TurnView } from "./turn-view.js";
@@ -73,14 +74,14 @@ async function ask(turn) {
 
   setRunning(null);
   settleLastTurn();
-  const failed = [turn.reply, turn.baseline].find((reply) => reply?.state === "failed");
-  if (!conversation.turns.includes(turn) || failed) {
+  if (isUnanswered(turn)) {
     drawConversation();
+    say(notice, turn.reply.error ? sentence(turn.reply.error) : "");
   } else {
     redraw();
   }
-  if (failed && isUnanswered(turn)) {
-    followEnd(chat, () => say(notice, sentence(failed.error)));
+  if (repliesOf(turn).some((reply) => reply.state === "failed")) {
+    scrollToEnd(chat);
   }
   remember();
 }
@@ -168,4 +169,5 @@ speculate.checked = conversation.speculating;
 setRunning(null);
 settleLastTurn();
 drawConversation();
+followEndOnResize(chat);
 watchServer();

@@ -17,6 +17,7 @@ from engine.api.page.state import serving_state
 from engine.api.routes import build_app
 from engine.api.starting import starting_app
 from engine.config.settings import EndpointSettings, HostSettings, Settings
+from engine.config.speculation import Speculation
 from engine.core.service import Service
 from engine.errors import StageError
 from models.kernels.build_lock import FOLDER, build_lock
@@ -38,7 +39,8 @@ def service(tmp_path_factory, cache_dir):
     """The model says some markup, and then goes round a few digits."""
     successors = dict(itertools.pairwise(f":{MARKUP}01230".encode()))
     folder = tiny.save(tiny.successor_model(successors), tmp_path_factory.mktemp("model"))
-    settings = Settings(model=folder, cache_dir=cache_dir, local_stages=2, link_rtt_ms=10, max_context=512)
+    guessing = Speculation.ngram(fixed_window=True)  # So that no measured cost decides whether tokens are tinted.
+    settings = Settings(model=folder, cache_dir=cache_dir, local_stages=2, max_context=512, speculation=guessing)
     with contextlib.closing(Service(settings)) as service:
         service.wait_until_ready(PATIENCE)
         yield service
@@ -269,6 +271,8 @@ def test_six_stages_and_a_comparison_fit_a_narrow_screen(browser, site, monkeypa
         page.get_by_text("6 stages").click()
         submit(page, "wide" * 30, "Compare")
         expect(page.locator(".verdict")).to_be_in_viewport()
+        page.set_viewport_size(NARROW | {"height": 500})
+        expect(page.locator(".verdict")).to_be_in_viewport(ratio=0.9)
         for name in "Clear", "Stop", "Compare", "Send":
             expect(button(page, name)).to_be_in_viewport(ratio=0.99)
         page.locator(".stage").last.scroll_into_view_if_needed()
