@@ -34,8 +34,8 @@ class BareValue:
             self._form = self._form_by_opening()
         if not self._form:
             return ""
-        quote = '"' if self._form == "string" else ""
-        return quote + self.add("".join(self._held))
+        held = "".join(self._held)
+        return '"' + self.add(held) if self._form == "string" else self.add(held.lstrip())
 
     def close(self) -> str:
         if not self._form:

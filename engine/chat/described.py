@@ -7,12 +7,14 @@ from typing import Any
 from engine.chat.dialects import DESCRIBED
 
 Message = dict[str, Any]
-INSTRUCTIONS = """You can call these tools, each described in JSON:
+# A small model is particular about these words: with milder ones, SmolLM2-360M makes up the tool's answer.
+INSTRUCTIONS = """You are an assistant that can call functions. You have access to the following tools:
+<tools>
 {tools}
+</tools>
 
-To call a tool, write its name and arguments like this:
-{example}
-Its result will come back between <tool_response> and </tool_response>. If you need no tool, just answer."""
+When a tool can help with the request, your reply MUST be a call in this format, with no other text:
+{example}"""
 
 
 def with_tools_described(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
@@ -32,7 +34,7 @@ def with_tools_described(messages: Sequence[Message], tools: Sequence[Mapping[st
         return told
     instructions = INSTRUCTIONS.format(
         tools="\n".join(_json(tool.get("function")) for tool in tools),
-        example=_written("TOOL", {"ARGUMENT": "VALUE"}),
+        example=_written("function_name", {"argument": "value"}),
     )
     if told[0]["role"] == "system":
         instructions = f"{told.pop(0)['content']}\n\n{instructions}"
