@@ -7,6 +7,8 @@ from pydantic import ValidationError
 
 log = logging.getLogger(__name__)
 
+MAX_FAULTS = 1000
+
 
 class SettingsError(ValueError):
     """The engine cannot start with these settings."""
@@ -57,6 +59,8 @@ class DeviceError(RuntimeError):
 
 def first_fault(error: ValidationError) -> tuple[str, str]:
     """The path of the first bad field, and what is wrong with it."""
+    if error.error_count() > MAX_FAULTS:  # Pydantic lists all or none.
+        return "", f"over {MAX_FAULTS:,} fields are wrong"
     fault = error.errors()[0]
     message = fault["msg"].removeprefix("Value error, ")
     return ".".join(map(str, fault["loc"])), message[0].lower() + message[1:]

@@ -3,11 +3,15 @@
 import json
 import uuid
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, ClassVar, Literal, Protocol, Self
+from typing import Annotated, Any, ClassVar, Literal, Protocol, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
+from engine.api.guided import guided_form
 from engine.api.json_response import Json as Json
+from engine.api.reading import read_fields
+from engine.api.reasoning import Effort, Thinking, thinks
+from engine.chat.forms import Form, form_of, only_form
 from engine.chat.prompts import Prompt, Prompter
 from engine.config.sampling import Sampling
 from engine.config.speculation import Speculation
@@ -16,7 +20,22 @@ from engine.text.generation import Piece
 from engine.text.tokenizer import Tokenizer
 
 Events = Iterator[str]
-MAX_DEPTH = 64  # Of a body's JSON.
+Member = TypeVar("Member")
+Items = Annotated[list[Member], Field(fail_fast=True)]  # Only the first fault is told, so no more are collected.
+
+UNSET = -1  # For llama-server a limit or a seed of -1 is none.
+Limit = Annotated[PositiveInt | None, BeforeValidator(lambda limit: None if limit == UNSET else limit)]
+# Other servers' names for the fields of `Sampling`.
+SYNONYMS = {
+    "n_predict": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "max_completion_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "repeat_penalty": "repetition_penalty",
+    "stop_sequences": "stop",
+    "reasoning_budget": "thinking_token_budget",
+}
 
 # All ASCII, so no client splits an event at U+2028. `json.dumps` would make a new encoder for each.
 compact_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -29,7 +48,7 @@ class TextPart(BaseModel):
     text: str
 
 
-Texts = Annotated[list[TextPart], AsText]
+Texts = Annotated[Items[TextPart], AsText]
 
 
 def text_of(parts: Sequence[TextPart], between: str = "") -> str:
@@ -66,14 +85,7 @@ class Parsed(BaseModel):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        try:
-            fields = json.loads(data)
-        except (ValueError, RecursionError) as error:
-            raise RequestError(None, f"the body is not valid JSON: {error}") from None
-        if not isinstance(fields, dict):
-            raise RequestError(None, "the body is not a JSON object")
-        _check_depth(fields)
-        fields = {name: value for name, value in fields.items() if value is not None}
+        fields = read_fields(data)
         for name, harmless in cls.UNSUPPORTED.items():
             if name in fields and fields[name] not in harmless:
                 raise RequestError(name, "this server does not support it")
@@ -86,11 +98,30 @@ class Parsed(BaseModel):
 class Body(Parsed):
     """A request for replies."""
 
+    UNSUPPORTED = {
+        "bad_words": ([],),
+        "structural_tag": (),
+        "guided_whitespace_pattern": (),
+        "grammar_lazy": (False,),
+        "stop_regex": ([], ""),
+        "include_stop_str_in_output": (False,),
+        "logits_processors": ([],),
+        "use_beam_search": (False,),
+        "truncate_prompt_tokens": (),
+    }
+    DEFAULT_SAMPLING: ClassVar[Json] = {}
+
     model: str | None = None
     stream: bool = False
     speculation: Speculation | None = None
     cache_salt: str | None = Field(default=None, max_length=1024)
     prediction: Prediction | None = None
+    response_format: Json | None = None
+    chat_template_kwargs: Json = {}
+    reasoning: Effort = Effort()
+    reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
+    thinking: Thinking | None = None
 
     @property
     def choices(self) -> int:
@@ -103,17 +134,33 @@ class Body(Parsed):
     def writer(self, model: str, prompts: Sequence[Prompt], tokenizer: Tokenizer) -> Writer:
         raise NotImplementedError
 
+    def form(self) -> Form | None:
+        """What `response_format`, or another server's field, demands of the reply."""
+        return only_form(form_of(self.response_format), guided_form(self.model_extra or {}))
+
+    def variables(self) -> Json:
+        """For the chat template."""
+        variables = thinks(self.reasoning_effort) | self.reasoning.variables
+        if self.thinking:
+            variables |= self.thinking.variables
+        if self.enable_thinking is not None:
+            variables["enable_thinking"] = self.enable_thinking
+        return variables | self.chat_template_kwargs
+
     def sampling(self, **own: Any) -> Sampling:
-        given = {name: value for name, value in (self.model_extra or {}).items() if name in Sampling.model_fields}
+        extra = self.model_extra or {}
+        given = self.DEFAULT_SAMPLING | {ours: extra[theirs] for theirs, ours in SYNONYMS.items() if theirs in extra}
+        for budget in self.thinking and self.thinking.budget_tokens, self.reasoning.budget:
+            if budget is not None:
+                given["thinking_token_budget"] = budget
+        given |= {name: extra[name] for name in Sampling.model_fields if name in extra}
+        for name in "max_tokens", "thinking_token_budget", "seed":
+            if given.get(name) == UNSET:
+                del given[name]
         try:
             return Sampling(**given | own)
         except ValidationError as error:
             raise RequestError(*first_fault(error)) from None
-
-
-def thinks(effort: str | None) -> Json:
-    """A template's variables for an effort. Our models reason or do not; they have no degrees."""
-    return {"enable_thinking": effort not in ("none", "minimal"), "reasoning_effort": effort} if effort else {}
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
@@ -132,13 +179,3 @@ def new_id(prefix: str) -> str:
 def event(body: Json, named: bool = False) -> str:
     data = compact_json(body)
     return f"event: {body['type']}\ndata: {data}\n\n" if named else f"data: {data}\n\n"
-
-
-def _check_depth(fields: Json) -> None:
-    level: list[Any] = [fields]
-    for _ in range(MAX_DEPTH):
-        members = (member for each in level for member in (each.values() if isinstance(each, dict) else each))
-        level = [member for member in members if isinstance(member, dict | list)]
-        if not level:
-            return
-    raise RequestError(None, f"the body is nested over {MAX_DEPTH} deep")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 
 from fastapi import Request, Response
@@ -11,8 +12,10 @@ from starlette.types import Receive, Scope, Send
 
 from engine.api.bodies import Body, text_of
 from engine.api.json_response import json_response
+from engine.api.preparer import on_disconnect
 from engine.api.record import Record
 from engine.api.relay import Relay
+from engine.chat.prompts import Prompt
 from engine.core.service import Service
 from engine.errors import ReplyError, log_fault
 from engine.text.generation import Generation, Piece, joined
@@ -21,12 +24,13 @@ KEEP_ALIVE_SECONDS = 5.0
 
 
 class Exchange:
-    def __init__(self, service: Service, body: Body, model: str, key: str) -> None:
-        """Makes the prompts, which can take long: call it off the event loop."""
+    def __init__(
+        self, service: Service, body: Body, prompts: Sequence[Prompt], model: str, key: str, abandoned: threading.Event
+    ) -> None:
+        """Waits for any grammar to be compiled, unless it is `abandoned`: call it off the event loop."""
         self._service = service
         self._stream = body.stream
         sampling = body.sampling()
-        prompts = body.prompts(service.prompter)
         prediction = text_of(body.prediction.content) if body.prediction else None
         self._writer = body.writer(model, prompts, service.tokenizer)
         self._generations: list[Generation] = []
@@ -38,6 +42,7 @@ class Exchange:
                 choices=body.choices,
                 tenant=(key, body.cache_salt),
                 prediction=prediction,
+                abandoned=abandoned,
             )
 
     async def respond(self, request: Request, record: Record) -> Response:
@@ -56,7 +61,7 @@ class Exchange:
     async def _collect(self, relay: Relay, request: Request, record: Record) -> list[Piece]:
         """Each reply as one piece."""
         replies: list[list[Piece]] = [[] for _ in self._generations]
-        watcher = asyncio.create_task(_fail_on_disconnect(request, relay))
+        watcher = asyncio.create_task(on_disconnect(request, lambda: relay.fail(ClientDisconnect())))
         try:
             while not relay.finished:
                 for index, piece in await relay.take():
@@ -102,12 +107,6 @@ def _writing() -> Iterator[None]:
     except Exception as error:
         log_fault("a reply could not be written", error)
         raise ReplyError(f"the reply could not be written ({type(error).__name__})") from error
-
-
-async def _fail_on_disconnect(request: Request, relay: Relay) -> None:
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
-    relay.fail(ClientDisconnect())
 
 
 class _KeepAlive:

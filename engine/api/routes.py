@@ -1,7 +1,7 @@
 """The HTTP routes."""
 
-import asyncio
 import time
+from collections.abc import Callable
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -19,13 +19,13 @@ from engine.api.openai.completions import ChatBody, CompletionBody, TextBody
 from engine.api.openai.responses import ResponsesBody
 from engine.api.page import page_routes
 from engine.api.page.state import serving_state
+from engine.api.preparer import Arrival, Preparer, read_body
 from engine.api.record import Record
 from engine.api.tokens import DetokenizeBody, TokenizeBody
 from engine.config.settings import EndpointSettings
 from engine.core.service import Service
 from engine.errors import BusyError, ReplyError, RequestError, StageError
 
-MAX_BODY = 32 << 20
 FAULTS = RequestError, ReplyError, BusyError, StageError, HTTPException, ClientDisconnect
 
 
@@ -33,6 +33,7 @@ def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
     app = FastAPI(openapi_url=None)
     created = int(time.time())
     metrics = Metrics(service)
+    preparer = Preparer()
     name = endpoint.served_model_name or service.settings.model
     for kind in FAULTS:
         app.add_exception_handler(kind, _error_response)
@@ -50,21 +51,32 @@ def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
     async def answer(request: Request, kind: type[Body]) -> Response:
         record = Record(request.scope["path"], metrics)
 
-        def prepare(data: bytes) -> Exchange:
-            body = kind.parse(data)
-            if isinstance(body, CompletionBody):  # The agents on the other routes name their makers' models.
-                check_model(body.model)
-            return Exchange(service, body, name, request.scope["api_key"])
+        def prepare(arrival: Arrival) -> Exchange:
+            with arrival.turn:
+                body = kind.parse(arrival.data)
+                if isinstance(body, CompletionBody):  # The agents on the other routes name their makers' models.
+                    check_model(body.model)
+                prompts = body.prompts(service.prompter)
+            return Exchange(service, body, prompts, name, request.scope["api_key"], arrival.abandoned)
 
         try:
-            data = await _read(request)
+            data = await read_body(request)
             service.check_room(1)
-            exchange = await asyncio.to_thread(prepare, data)
+            exchange = await preparer.run(request, data, prepare)
             return await exchange.respond(request, record)
         except Exception as error:
             record.fail(error)
             record.close()
             raise
+
+    async def compute(request: Request, work: Callable[[bytes], Json]) -> Response:
+        """For a route that needs no model."""
+
+        def respond(arrival: Arrival) -> Response:
+            with arrival.turn:
+                return json_response(work(arrival.data))
+
+        return await preparer.run(request, await read_body(request), respond)
 
     @app.get("/health")
     async def health() -> Response:
@@ -103,31 +115,21 @@ def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
-        data = await _read(request)
-        (prompt,) = await asyncio.to_thread(lambda: CountBody.parse(data).prompts(service.prompter))
-        return json_response({"input_tokens": len(prompt.tokens)})
+        def count(data: bytes) -> Json:
+            (prompt,) = CountBody.parse(data).prompts(service.prompter)
+            return {"input_tokens": len(prompt.tokens)}
+
+        return await compute(request, count)
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        data = await _read(request)
-        return json_response(await asyncio.to_thread(lambda: TokenizeBody.parse(data).answer(service)))
+        return await compute(request, lambda data: TokenizeBody.parse(data).answer(service))
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        data = await _read(request)
-        return json_response(await asyncio.to_thread(lambda: DetokenizeBody.parse(data).answer(service)))
+        return await compute(request, lambda data: DetokenizeBody.parse(data).answer(service))
 
     return app
-
-
-async def _read(request: Request) -> bytes:
-    data = bytearray()
-    declared = int(request.headers.get("content-length", 0))
-    async for chunk in request.stream():
-        data += chunk
-        if max(len(data), declared) > MAX_BODY:
-            raise HTTPException(413, f"the body is over {MAX_BODY >> 20} MiB")
-    return bytes(data)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

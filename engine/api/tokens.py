@@ -2,7 +2,7 @@
 
 from pydantic import AliasChoices, Field, StrictInt
 
-from engine.api.bodies import Json, Parsed
+from engine.api.bodies import Items, Json, Parsed
 from engine.chat.prompts import Chat
 from engine.core.service import Service
 from engine.errors import RequestError
@@ -11,17 +11,19 @@ from engine.errors import RequestError
 class TokenizeBody(Parsed):
     prompt: str | None = None
     content: str | None = None
-    messages: list[Json] | None = None
-    tools: list[Json] = []
+    messages: Items[Json] | None = None
+    tools: Items[Json] = []
     chat_template_kwargs: Json = {}
     add_generation_prompt: bool = True
+    continue_final_message: bool = False
     add_special: bool | None = Field(default=None, validation_alias=AliasChoices("add_special_tokens", "add_special"))
 
     def answer(self, service: Service) -> Json:
         text = self.content if self.prompt is None else self.prompt
         if self.messages is not None:
             variables = {"add_generation_prompt": self.add_generation_prompt, **self.chat_template_kwargs}
-            tokens = service.prompter.chat(Chat(self.messages, variables, self.tools)).tokens
+            chat = Chat(self.messages, variables, self.tools, continues=self.continue_final_message)
+            tokens = service.prompter.chat(chat).tokens
         elif text is not None:
             special = self.add_special
             if special is None:
@@ -33,7 +35,7 @@ class TokenizeBody(Parsed):
 
 
 class DetokenizeBody(Parsed):
-    tokens: list[StrictInt]
+    tokens: Items[StrictInt]
 
     def answer(self, service: Service) -> Json:
         service.check_ids(self.tokens, "tokens")

@@ -11,18 +11,18 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from engine.chat.grammar_worker import COMMAND, MAX_MEMORY, MAX_SECONDS, Answer, Job, Question, Refusal, Spelling
 from engine.chat.guidance import GrammarGuide, Recipe
 from engine.chat.masks import Masks
 from engine.errors import RequestError, StageError
+from engine.waiting import turn, wait_until
 
 LARGE = 32 << 10  # Bytes of a recipe. Larger ones are compiled apart, so that they delay no ordinary one.
 LARGE_AT_ONCE = 2
 SMALL_AT_ONCE = 8
-LOOK_SECONDS = 0.05  # How soon a compilation notices that its client has left.
 MOST_THREADS = 1024  # One for each late answer, and a process has at most one.
 GAVE_UP = f"it takes over {MAX_SECONDS:.0f} s or {MAX_MEMORY >> 20} MiB, or is nested too deep"
 
@@ -80,9 +80,7 @@ class GrammarProcess:
     def compile(self, job: bytes, abandoned: threading.Event) -> Refusal | None:
         try:
             self._link.sendall(job)
-            while not self._has_come(LOOK_SECONDS):
-                if abandoned.is_set():
-                    raise CancelledError
+            wait_until(self._has_come, abandoned)
             refusal: Refusal | None = pickle.load(self._incoming)
         except (OSError, EOFError, pickle.UnpicklingError):
             return Refusal(None, GAVE_UP)
@@ -143,7 +141,7 @@ class GrammarPool:
         self._readers.shutdown(wait=False)
 
     def guide(self, recipe: Recipe, abandoned: threading.Event | None = None) -> GrammarGuide:
-        """Compiles the grammar, unless another choice has. Raises `CancelledError` once `abandoned` is set."""
+        """Compiles the grammar, unless another choice has. Raises `AbandonedError` once `abandoned` is set."""
         process = self._processes.get(recipe)
         if process is None or not process.kill.alive:
             process = self._compile(recipe, abandoned or threading.Event())
@@ -159,7 +157,7 @@ class GrammarPool:
         if not self._spelling.stops:
             raise recipe.refusal("the model has no end token, with which to end a grammar")
         is_large = len(pickle.dumps(recipe.write)) > LARGE
-        with _turn(self._large_turns if is_large else self._small_turns, abandoned):
+        with turn(self._large_turns if is_large else self._small_turns, abandoned):
             process = GrammarProcess(*self._running_forker().fork(), self)
             try:
                 refusal = process.compile(pickle.dumps(Job(recipe.write, is_large)), abandoned)
@@ -224,14 +222,3 @@ class _Forker:
     def close(self) -> None:
         self._control.close()
         self._process.wait()
-
-
-@contextlib.contextmanager
-def _turn(turns: threading.Semaphore, abandoned: threading.Event) -> Iterator[None]:
-    while not turns.acquire(timeout=LOOK_SECONDS):
-        if abandoned.is_set():
-            raise CancelledError
-    try:
-        yield
-    finally:
-        turns.release()

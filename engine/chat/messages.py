@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,6 +20,10 @@ MEDIA = dict.fromkeys(["image", "image_url", "input_image", "image_embeds"], "im
 MEDIA |= dict.fromkeys(["document", "file", "input_file"], "document")
 MEDIA |= dict.fromkeys(["audio", "audio_url", "input_audio"], "audio")
 MEDIA |= dict.fromkeys(["video", "video_url", "input_video"], "video")
+# JSON has no NaN or infinity, so whatever would read as one stays text.
+_FINITE = json.JSONDecoder(
+    parse_constant=str, parse_float=lambda text: float(text) if math.isfinite(float(text)) else text
+)
 
 
 def plain_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -77,10 +82,11 @@ def with_one_system(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 def read_arguments(text: str) -> dict[str, Any]:
     """Of a call that was cut short, or is not JSON, as much as is whole: a client may send any reply of ours back."""
     try:
-        arguments = json.loads(text)
+        arguments = _FINITE.decode(text)
     except (ValueError, RecursionError):
         try:
-            arguments = pydantic_core.from_json(text.encode(errors="replace"), allow_partial=True)
+            partial = pydantic_core.from_json(text.encode(errors="replace"), allow_partial=True)
+            arguments = _FINITE.decode(json.dumps(partial))
         except ValueError:
             arguments = None
     if isinstance(arguments, dict):

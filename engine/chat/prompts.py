@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -47,6 +48,7 @@ class Prompt:
     grammar: Recipe | None = None
     banned: Sequence[int] = ()
     reasons: bool = False  # The reply starts in its reasoning.
+    opens_reasoning: bool = False  # And the prompt has already opened that, which the model may otherwise skip.
 
 
 class Prompter:
@@ -111,6 +113,7 @@ class Prompter:
         dialect = self._template.dialect
         if len(chat.tools) > MAX_TOOLS:
             raise RequestError("tools", f"there may be at most {MAX_TOOLS:,}")
+        check_finite(chat.tools, "tools")
         tools = read_tools(chat.tools)
         form = only_form(form_of(chat.response_format), chat.form)
         offered, required, single = offer_of(tools, chat.tool_choice)
@@ -146,6 +149,7 @@ class Prompter:
             grammar=grammar,
             banned=() if opener_token is None else [opener_token],
             reasons=thinking in ("open", "possible"),
+            opens_reasoning=thinking == "open",
         )
 
     def _thinking(self, prompt: str) -> Thinking:
@@ -159,6 +163,13 @@ class Prompter:
     def _thinking_within(self, prompt: str) -> Thinking:
         """Of a message that is being continued. In the midst of its text even a newline counts."""
         return "open" if self._template.reasons and prompt.rfind(THINK) > prompt.rfind(THOUGHT) else "never"
+
+
+def check_finite(value: object, field: str) -> None:
+    try:
+        json.dumps(value, allow_nan=False, default=str)
+    except ValueError:
+        raise RequestError(field, "it holds NaN or an infinity, which JSON does not have") from None
 
 
 def _check_form(form: Form | None) -> None:

@@ -16,7 +16,11 @@ MAX_LITERAL_LENGTH = 65_536  # Characters: of one such value, a pattern, or a pr
 
 
 def check_limits(schema: Schema) -> None:
-    check_size(len(json.dumps(schema, default=str)))
+    try:
+        text = json.dumps(schema, allow_nan=False, default=str)
+    except (ValueError, RecursionError):
+        raise SchemaError("it holds NaN or an infinity, or is nested too deep") from None
+    check_size(len(text))
     properties = 0
     literals = 0
     for part in _parts(schema, with_definitions=True):

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import httpx
@@ -30,7 +30,7 @@ class Connection:
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
             raise SettingsError(f"{url} does not answer as an OpenAI server: {error}".splitlines()[0]) from None
 
-    def chat(self, body: Json) -> Iterator[Json]:
+    def chat(self, body: Json) -> Generator[Json, None, None]:
         """The chunks of a streamed reply. Closing this hangs up, which cancels the request."""
         body = {"model": self.model, **body, "stream": True}
         try:

@@ -51,6 +51,7 @@ class Sampling(BaseModel):
     stop_token_ids: TokenIds = ()  # They end a reply, even under `ignore_eos`, and add no text.
     min_tokens: int = Field(default=0, ge=0)  # Until then nothing but a limit or a complete grammar ends it.
     allowed_token_ids: TokenIds = ()  # If there are any, the reply has no others.
+    thinking_token_budget: NonNegativeInt | None = None  # After so many tokens, the reasoning is closed.
     ignore_eos: bool = False
     logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)  # How many alternatives go with each.
 

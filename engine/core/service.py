@@ -10,6 +10,8 @@ from collections.abc import Callable, Collection, Sequence
 
 from pydantic import ValidationError
 
+from engine.chat.budget import BudgetGuide
+from engine.chat.dialects import THOUGHT
 from engine.chat.grammar_pool import GrammarPool
 from engine.chat.masks import NarrowingGuide, both
 from engine.chat.prompts import Prompt, Prompter
@@ -135,7 +137,7 @@ class Service:
     ) -> list[Generation]:
         """Checks a request, and makes each of its choices for `submit`. A `tenant` is an API key and a salt.
 
-        It waits for any grammar to be compiled, and raises `CancelledError` if `abandoned` is set meanwhile.
+        It waits for any grammar to be compiled, and raises `AbandonedError` if `abandoned` is set meanwhile.
         """
         self.check_room(choices)
         policy = self._policy_for(speculation)
@@ -160,6 +162,7 @@ class Service:
         owner = hashlib.sha256(ascii((api_key, salt or "")).encode()).digest()
         for choice in range(choices):
             guide: Guide | None = self._grammars.guide(prompt.grammar, abandoned) if prompt.grammar else None
+            guide = self._with_budget(guide, prompt, sampling.thinking_token_budget, max_tokens)
             if narrowing:
                 guide = NarrowingGuide(guide, sampling.min_tokens, *narrowing)
             request = Request(
@@ -172,6 +175,7 @@ class Service:
                 tenant=owner,
                 prediction=predicted,
                 guide=guide,
+                min_tokens=sampling.min_tokens,
             )
             parser = prompt.parser() if prompt.parser else None
             generations.append(Generation(request, sampling.stop, spell, parser))
@@ -182,6 +186,12 @@ class Service:
         for token in tokens:
             if type(token) is not int or not 0 <= token < size:
                 raise RequestError(field, f"{token!r} is not a token id, which run from 0 to {size - 1}")
+
+    def _with_budget(self, guide: Guide | None, prompt: Prompt, budget: int | None, max_tokens: int) -> Guide | None:
+        if budget is None or budget >= max_tokens or not prompt.reasons:
+            return guide
+        closing = self.tokenizer.encode(THOUGHT, add_special_tokens=False)
+        return BudgetGuide(guide, budget, prompt.opens_reasoning, closing, self._grammars.masks, self.prompter.spell)
 
     def _narrowing(self, sampling: Sampling, stop_tokens: Collection[int]) -> tuple[bytes, bytes] | None:
         """The masks of the reply's first `min_tokens` and of the rest, if it needs any."""

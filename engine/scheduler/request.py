@@ -22,6 +22,7 @@ class Request:
     tenant: abc.Hashable = None  # Nothing that is remembered crosses from one to another.
     prediction: abc.Sequence[int] = ()  # What the client expects the reply to be.
     guide: Guide | None = None
+    min_tokens: int = 0  # For the reader, which heeds no stop string until then. The guide holds back the stop tokens.
 
 
 class Update(NamedTuple):

@@ -141,7 +141,7 @@ class Generation:
         self._token_count += 1
         if token.source is not None:
             self._accepted_count += 1
-        self._text.add(self._spell(token.id))
+        self._text.add(self._spell(token.id), may_stop=self._token_count > self.request.min_tokens)
         was_reasoning = self._parser.reasoning
         parts = self._parser.add(self._text.take(final=False))
         if was_reasoning or self._parser.reasoning:

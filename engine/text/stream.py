@@ -13,11 +13,11 @@ class TextStream:
         self.length = 0  # Characters so far, sent or not.
         self.taken = 0
 
-    def add(self, data: bytes, final: bool = False) -> None:
+    def add(self, data: bytes, final: bool = False, may_stop: bool = True) -> None:
         text = self._decoder.decode(data, final)
         self._pending += text
         self.length += len(text)
-        if self._stops:
+        if self._stops and may_stop:
             self._cut_at_stop()
 
     def take(self, final: bool) -> str:

@@ -1,19 +1,19 @@
 """Anthropic's /v1/messages."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from engine.api.bodies import AsText, Body, Events, Json, Texts, event, function_tool, new_id, text_of, tool_call
+from engine.api.anthropic.blocks import AnyTool, Message, current_tools
+from engine.api.bodies import Body, Events, Items, Json, Texts, event, new_id, text_of
 from engine.api.errors import anthropic_error
-from engine.api.openai.completions import Thinking
-from engine.chat.messages import BILLING_LINE, read_arguments
+from engine.chat.forms import JsonForm, only_form
+from engine.chat.messages import BILLING_LINE, MAX_MESSAGES, read_arguments
 from engine.chat.parser import Kind, ReplyPart
 from engine.chat.prompts import Chat, Prompt, Prompter
 from engine.config.sampling import Sampling, Stops
-from engine.errors import RequestError
 from engine.text.generation import Piece
 from engine.text.tokenizer import Tokenizer
 
@@ -24,56 +24,6 @@ DELTAS = {
     "text": ("text_delta", "text"),
     "arguments": ("input_json_delta", "partial_json"),
 }
-
-
-class Text(BaseModel):
-    type: Literal["text"]
-    text: str
-
-
-class Thought(BaseModel):
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
-
-
-class ToolUse(BaseModel):
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: Json
-
-
-class ToolResult(BaseModel):
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: Annotated[list[Annotated[Text, Field(discriminator="type")]], AsText] | None = None
-
-
-class AnthropicMessage(BaseModel):
-    role: Literal["user", "assistant", "system"]
-    content: Annotated[list[Annotated[Text | Thought | ToolUse | ToolResult, Field(discriminator="type")]], AsText]
-
-    def translated(self) -> Iterator[Json]:
-        blocks = self.content
-        results = [block for block in blocks if isinstance(block, ToolResult)]
-        for result in results:
-            text = "\n\n".join(block.text for block in result.content or ())
-            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
-        if not results or len(results) < len(blocks):
-            yield {
-                "role": self.role,
-                "content": "\n\n".join(block.text for block in blocks if isinstance(block, Text) and block.text),
-                "reasoning_content": "".join(block.thinking for block in blocks if isinstance(block, Thought)) or None,
-                "tool_calls": [tool_call(b.id, b.name, b.input) for b in blocks if isinstance(b, ToolUse)] or None,
-            }
-
-
-class AnthropicTool(BaseModel):
-    type: Literal["custom"] | None = None  # The others are run by Anthropic's servers, or known only to its models.
-    name: str
-    description: str | None = None
-    input_schema: Json
-    strict: bool | None = None
 
 
 class ToolChoice(BaseModel):
@@ -92,16 +42,14 @@ class OutputConfig(BaseModel):
 
 
 class CountBody(Body):
-    UNSUPPORTED = {"mcp_servers": ([],), "container": ()}
+    UNSUPPORTED = Body.UNSUPPORTED | {"mcp_servers": ([],), "container": ()}
 
-    messages: list[AnthropicMessage]
+    messages: Annotated[Items[Message], Field(max_length=MAX_MESSAGES)]
     system: Texts = []
-    tools: list[AnthropicTool] = []
+    tools: Items[AnyTool] = []
     tool_choice: ToolChoice = ToolChoice()
-    thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
-    chat_template_kwargs: Json = {}
 
     def prompts(self, prompter: Prompter) -> list[Prompt]:
         choice = self.tool_choice
@@ -110,14 +58,18 @@ class CountBody(Body):
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
         for message in self.messages:
             messages += message.translated()
-        named: dict[str, str | Json] = {"any": "required", "tool": {"function": {"name": choice.name}}}
+        continues = bool(messages) and messages[-1]["role"] == "assistant"
+        if continues and not messages[-1]["content"] and not messages[-1]["tool_calls"]:
+            messages.pop()  # There is nothing to go on with.
+            continues = False
         chat = Chat(
             messages=messages,
-            variables=self.thinking.variables | self.chat_template_kwargs,
-            tools=[function_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools],
-            tool_choice=named.get(choice.type, choice.type),
+            variables={"enable_thinking": False} | self.variables(),
+            tools=current_tools(self.tools, self.messages, choice.name),
+            tool_choice={"function": {"name": choice.name}} if choice.type == "tool" else choice.type,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
-            response_format={"type": "json_schema", "json_schema": {"schema": output.described}} if output else None,
+            form=only_form(JsonForm("output_config.format", output.described) if output else None, self.form()),
+            continues=continues,
         )
         return [prompter.chat(chat)]
 
@@ -125,16 +77,13 @@ class CountBody(Body):
 class MessagesBody(CountBody):
     stop_sequences: Stops = ()
 
-    def prompts(self, prompter: Prompter) -> list[Prompt]:
-        if self.messages and self.messages[-1].role == "assistant":
-            raise RequestError("messages", "the last may not be the assistant's: a reply cannot be prefilled")
-        return super().prompts(prompter)
-
     def writer(self, model: str, prompts: Sequence[Prompt], tokenizer: Tokenizer) -> "MessageWriter":
         return MessageWriter(model, prompts[0])
 
     def sampling(self, **own: Any) -> Sampling:
-        return super().sampling(stop=self.stop_sequences, **own)
+        if self.stop_sequences:
+            own["stop"] = self.stop_sequences
+        return super().sampling(**own)
 
 
 class MessageWriter:

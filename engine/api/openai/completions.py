@@ -3,13 +3,13 @@
 import dataclasses
 import time
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, StrictInt, field_validator
 
-from engine.api.bodies import Body, Events, Json, compact_json, event, new_id, thinks, tool_call
+from engine.api.bodies import Body, Events, Items, Json, Limit, compact_json, event, new_id, tool_call
 from engine.api.errors import openai_error
-from engine.chat.forms import form_of
+from engine.chat.messages import MAX_MESSAGES
 from engine.chat.prompts import Chat, Prompt, Prompter
 from engine.config.sampling import Sampling
 from engine.errors import RequestError
@@ -25,23 +25,11 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class Thinking(BaseModel):
-    """As GLM's own API has it."""
-
-    type: Literal["enabled", "adaptive", "disabled"] = "enabled"
-    clear_thinking: bool | None = None
-
-    @property
-    def variables(self) -> Json:
-        return {"enable_thinking": self.type != "disabled", **self.model_dump(exclude={"type"}, exclude_none=True)}
-
-
 class CompletionBody(Body):
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     return_sources: bool = False
-    response_format: Json | None = None
 
     @property
     def choices(self) -> int:
@@ -49,41 +37,36 @@ class CompletionBody(Body):
 
 
 class ChatBody(CompletionBody):
-    UNSUPPORTED = {
+    UNSUPPORTED = Body.UNSUPPORTED | {
         "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
         "audio": (),
         "web_search_options": (),
         "echo": (False,),
-        "continue_final_message": (False,),
     }
 
-    messages: list[Json]
-    chat_template_kwargs: Json = {}
-    tools: list[Json] = []
+    messages: Annotated[Items[Json], Field(max_length=MAX_MESSAGES)]
+    tools: Items[Json] = []
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
-    enable_thinking: bool | None = None
-    thinking: Thinking | None = None
-    max_completion_tokens: int | None = Field(default=None, ge=1)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    max_completion_tokens: Limit = None
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
 
     def prompts(self, prompter: Prompter) -> list[Prompt]:
-        variables = thinks(self.reasoning_effort)
-        if self.thinking:
-            variables |= self.thinking.variables
-        if self.enable_thinking is not None:
-            variables["enable_thinking"] = self.enable_thinking
+        if self.continue_final_message and self.add_generation_prompt:
+            raise RequestError("add_generation_prompt", "it cannot go with continue_final_message")
         chat = Chat(
             messages=self.messages,
-            variables=variables | self.chat_template_kwargs,
+            variables={"add_generation_prompt": self.add_generation_prompt is not False} | self.variables(),
             tools=self.tools,
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
-            response_format=self.response_format,
+            form=self.form(),
+            continues=self.continue_final_message,
         )
         return [prompter.chat(chat)]
 
@@ -100,10 +83,10 @@ class ChatBody(CompletionBody):
 
 
 class TextBody(CompletionBody):
-    UNSUPPORTED = {"suffix": ("",), "best_of": (1,)}
+    UNSUPPORTED = Body.UNSUPPORTED | {"suffix": ("",), "best_of": (1,)}
+    DEFAULT_SAMPLING = {"max_tokens": 16}  # OpenAI's, on this route.
 
     prompt: list[str | list[StrictInt]]
-    max_tokens: int = Field(default=16, ge=1)  # OpenAI's default on this route.
     echo: bool = False
 
     @field_validator("prompt", mode="before")
@@ -119,14 +102,14 @@ class TextBody(CompletionBody):
     def prompts(self, prompter: Prompter) -> list[Prompt]:
         if len(self.prompt) * self.n > MAX_REPLIES:
             raise RequestError("prompt", f"the prompts times n may be at most {MAX_REPLIES}")
-        return prompter.texts(self.prompt, form_of(self.response_format))
+        return prompter.texts(self.prompt, self.form())
 
     def writer(self, model: str, prompts: Sequence[Prompt], tokenizer: Tokenizer) -> "TextWriter":
         heading = {"id": new_id("cmpl-"), "object": "text_completion", "model": model}
         return TextWriter(self, heading, prompts, tokenizer)
 
     def sampling(self, **own: Any) -> Sampling:
-        sampling = super().sampling(max_tokens=self.max_tokens, **own)
+        sampling = super().sampling(**own)
         if self.echo and sampling.logprobs is not None:
             raise RequestError("echo", "it cannot go with logprobs: this server computes none for a prompt")
         return sampling

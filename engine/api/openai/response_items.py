@@ -20,12 +20,6 @@ _STRING_START = '{"input": "'
 _STRING = re.compile(r'(?:[^"\\]+|\\.)*+')
 
 
-class Callee(NamedTuple):
-    name: str
-    namespace: str | None = None
-    custom: bool = False
-
-
 class ItemShape(NamedTuple):
     """How one kind of item holds its text."""
 
@@ -42,6 +36,13 @@ REASONING = ItemShape("reasoning", "rs_", "reasoning_text", "content", "reasonin
 SUMMARY = ItemShape("reasoning", "rs_", "reasoning_summary_text", "summary", "summary_text", "reasoning_summary_part")
 FUNCTION = ItemShape("function_call", "fc_", "function_call_arguments", "arguments")
 CUSTOM = ItemShape("custom_tool_call", "ctc_", "custom_tool_call_input", "input")
+TOOL_SEARCH = ItemShape("tool_search_call", "tsc_", "", "arguments")  # It has no events of its own.
+
+
+class Callee(NamedTuple):
+    name: str
+    namespace: str | None = None
+    shape: ItemShape = FUNCTION
 
 
 class ResponseWriter:
@@ -98,7 +99,9 @@ class ResponseWriter:
         if part.kind == "call":
             callee = self._callees.get(part.text, Callee(part.text))
             named = {"name": callee.name} | ({"namespace": callee.namespace} if callee.namespace else {})
-            yield from self._open(CUSTOM if callee.custom else FUNCTION, call_id=new_id("call_"), **named)
+            if callee.shape == TOOL_SEARCH:
+                named = {"execution": "client"}
+            yield from self._open(callee.shape, call_id=new_id("call_"), **named)
             return
         if part.kind == "text" and self._shape != MESSAGE:
             yield from self._open(MESSAGE, role="assistant")
@@ -106,7 +109,7 @@ class ResponseWriter:
             yield from self._open(self._reasoning, summary=[])
         self._texts.append(part.text)
         delta = self._free_text(part.text) if self._shape == CUSTOM else part.text
-        if delta:
+        if delta and self._shape != TOOL_SEARCH:
             yield self._text_event("delta", delta=delta)
 
     def _free_text(self, arguments: str) -> str:
@@ -125,7 +128,7 @@ class ResponseWriter:
     def _open(self, shape: ItemShape, **fields: Any) -> Events:
         yield from self._close("completed")
         item = {"id": new_id(shape.prefix), "type": shape.item, "status": "in_progress", **fields}
-        self._items.append(item | {shape.field: [] if shape.part else ""})
+        self._items.append(item | {shape.field: [] if shape.part else _value(shape, "")})
         self._shape = shape
         self._texts = []
         self._unread = _STRING_START
@@ -141,11 +144,12 @@ class ResponseWriter:
         text = "".join(self._texts)
         if shape == CUSTOM:
             text = str(next(iter(read_arguments(text).values()), ""))
-        item |= {"status": status, shape.field: [_part(shape, text)] if shape.part else text}
+        item |= {"status": status, shape.field: [_part(shape, text)] if shape.part else _value(shape, text)}
         if shape.item == "reasoning" and self._sealed:
             item["encrypted_content"] = SEALED + base64.b64encode(text.encode()).decode()
         named = {"name": item["name"]} if shape == FUNCTION else {}
-        yield self._text_event("done", **{"text" if shape.part else shape.field: text}, **named)
+        if shape.events:
+            yield self._text_event("done", **{"text" if shape.part else shape.field: text}, **named)
         if shape.part:
             yield self._event(f"{shape.part_events}.done", **self._place(), part=_part(shape, text))
         yield self._event("output_item.done", output_index=len(self._items) - 1, item=item)
@@ -166,6 +170,10 @@ class ResponseWriter:
 
     def _event(self, kind: str, **fields: Any) -> str:
         return event({"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}, named=True)
+
+
+def _value(shape: ItemShape, text: str) -> str | Json:
+    return read_arguments(text) if shape == TOOL_SEARCH else text
 
 
 def _part(shape: ItemShape, text: str) -> Json:

@@ -1,96 +1,31 @@
 """The body of OpenAI's /v1/responses, which here keeps no state: each request brings its whole conversation."""
 
-import base64
-import binascii
-from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field
 
-from engine.api.bodies import AsText, Body, Json, TextPart, function_tool, text_of, thinks, tool_call
-from engine.api.openai.response_items import SEALED, Callee, ResponseWriter
-from engine.chat.prompts import Chat, Prompt, Prompter
+from engine.api.bodies import Body, Items, Json, Limit, function_tool
+from engine.api.openai.response_input import (
+    FREE_TEXT,
+    QUERY,
+    SEARCH,
+    AdditionalTools,
+    Item,
+    SearchOutput,
+    Tool,
+    ToolSearch,
+    functions_of,
+    messages_of,
+    qualified,
+    typed_items,
+)
+from engine.api.openai.response_items import CUSTOM, FUNCTION, TOOL_SEARCH, Callee, ResponseWriter
+from engine.chat.forms import form_of, only_form
+from engine.chat.messages import MAX_MESSAGES
+from engine.chat.prompts import Chat, Prompt, Prompter, check_finite
 from engine.config.sampling import Sampling
-from engine.errors import RequestError
 from engine.text.tokenizer import Tokenizer
-
-Content = Annotated[list[Annotated[TextPart, Field(discriminator="type")]], AsText]
-FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-
-
-class MessageItem(BaseModel):
-    type: Literal["message"]
-    role: Literal["user", "assistant", "system", "developer"]
-    content: Content
-
-
-class Said(BaseModel):
-    text: str
-
-
-class Reasoning(BaseModel):
-    type: Literal["reasoning"]
-    content: list[Said] | None = None
-    summary: list[Said] | None = None
-    encrypted_content: str | None = None
-
-    @property
-    def text(self) -> str:
-        if self.encrypted_content and self.encrypted_content.startswith(SEALED):
-            try:
-                return base64.b64decode(self.encrypted_content.removeprefix(SEALED)).decode(errors="replace")
-            except (binascii.Error, ValueError):
-                raise RequestError("input", "a reasoning item's encrypted_content is damaged") from None
-        return "".join(part.text for part in self.content or self.summary or ())
-
-
-class CallItem(BaseModel):
-    type: Literal["function_call", "custom_tool_call"]
-    call_id: str
-    name: str
-    namespace: str | None = None
-    arguments: str = ""
-    input: str = ""
-
-
-class Output(BaseModel):
-    type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str
-    output: Content
-
-
-def _typed(items: Any) -> Any:
-    items = [{"role": "user", "content": items}] if isinstance(items, str) else items
-    if not isinstance(items, list):
-        return items
-    return [{"type": "message", **item} if isinstance(item, dict) else item for item in items]
-
-
-class Function(BaseModel):
-    """A custom tool takes free text, which the model writes as one string argument."""
-
-    type: Literal["function", "custom"]
-    name: str
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-
-class Namespace(BaseModel):
-    type: Literal["namespace"]
-    name: str
-    tools: list[Function]
-
-
-class WebSearch(BaseModel):
-    """Agents offer it unasked. The model is not told of it, and so never uses it."""
-
-    type: Literal["web_search", "web_search_preview"]
-
-
-class Effort(BaseModel):
-    effort: str | None = None
-    summary: str | None = None
 
 
 class TextConfig(BaseModel):
@@ -98,7 +33,7 @@ class TextConfig(BaseModel):
 
 
 class ResponsesBody(Body):
-    UNSUPPORTED = {
+    UNSUPPORTED = Body.UNSUPPORTED | {
         "previous_response_id": (),
         "conversation": (),
         "prompt": (),
@@ -107,79 +42,81 @@ class ResponsesBody(Body):
         "truncation": ("disabled",),
     }
 
-    input: Annotated[
-        list[Annotated[MessageItem | Reasoning | CallItem | Output, Field(discriminator="type")]],
-        BeforeValidator(_typed),
-    ]
+    input: Annotated[Items[Item], Field(max_length=MAX_MESSAGES), BeforeValidator(typed_items)]
     instructions: str | None = None
-    tools: list[Annotated[Function | Namespace | WebSearch, Field(discriminator="type")]] = []
+    tools: Items[Tool] = []
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
-    reasoning: Effort = Effort()
     text: TextConfig = TextConfig()
-    include: list[str] = []
-    max_output_tokens: int | None = Field(default=None, ge=1)
-    chat_template_kwargs: Json = {}
+    include: Items[str] = []
+    max_output_tokens: Limit = None
 
     def prompts(self, prompter: Prompter) -> list[Prompt]:
-        choice = self.tool_choice
-        form = self.text.format
-        tools = [
-            function_tool(name, tool.description, FREE_TEXT if tool.type == "custom" else tool.parameters, tool.strict)
-            for name, _, tool in self._functions()
-        ]
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         chat = Chat(
-            messages=self._messages(),
-            variables=thinks(self.reasoning.effort) | self.chat_template_kwargs,
-            tools=tools,
-            tool_choice=choice if isinstance(choice, str) else {"function": choice},
+            messages=system + messages_of(self.input),
+            variables=self.variables(),
+            tools=[tool for _, tool in self._current_tools().values()],
+            tool_choice=_chat_choice(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
-            response_format={"type": form.get("type"), "json_schema": form} if form else None,
+            form=only_form(form_of(self.text.format, "text.format"), self.form()),
         )
         return [prompter.chat(chat)]
 
     def writer(self, model: str, prompts: Sequence[Prompt], tokenizer: Tokenizer) -> ResponseWriter:
-        callees = {name: Callee(tool.name, space, tool.type == "custom") for name, space, tool in self._functions()}
-        echoed = {"instructions", "tools", "tool_choice", "parallel_tool_calls", "max_output_tokens"}
-        heading = {"model": model, **self.model_dump(include=echoed)}
+        callees = {name: callee for name, (callee, _) in self._current_tools().items()}
+        echoed = self.model_dump(
+            include={"instructions", "tools", "tool_choice", "parallel_tool_calls", "max_output_tokens"}
+        )
+        for field, value in echoed.items():
+            check_finite(value, field)
         sealed = "reasoning.encrypted_content" in self.include
         summarised = self.reasoning.summary not in (None, "none")
-        return ResponseWriter(heading, callees, summarised=summarised, sealed=sealed)
+        return ResponseWriter({"model": model, **echoed}, callees, summarised=summarised, sealed=sealed)
 
     def sampling(self, **own: Any) -> Sampling:
-        return super().sampling(max_tokens=self.max_output_tokens, **own)
+        if self.max_output_tokens:
+            own["max_tokens"] = self.max_output_tokens
+        return super().sampling(**own)
 
-    def _functions(self) -> Iterator[tuple[str, str | None, Function]]:
-        """Each with the name that the model knows it by, and its namespace."""
-        for tool in self.tools:
-            if isinstance(tool, Function):
-                yield tool.name, None, tool
-            elif isinstance(tool, Namespace):
-                yield from ((_qualified(tool.name, each.name), tool.name, each) for each in tool.tools)
-
-    def _messages(self) -> list[Json]:
-        """The items of one reply become one message again."""
-        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+    def _current_tools(self) -> dict[str, tuple[Callee, Json]]:
+        """By the name that the model knows each by: what the client calls it, and what the template is given."""
+        declared = list(self.tools)
+        found: list[Tool] = []
         for item in self.input:
-            if isinstance(item, Output):
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text_of(item.output)})
-                continue
-            if isinstance(item, MessageItem) and item.role != "assistant":
-                messages.append({"role": item.role, "content": text_of(item.content, "\n\n")})
-                continue
-            if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant", "content": []})
-            reply = messages[-1]
-            if isinstance(item, MessageItem):
-                reply["content"].append({"type": "text", "text": text_of(item.content)})
-            elif isinstance(item, Reasoning):
-                reply["reasoning_content"] = item.text
-            else:
-                arguments = item.arguments if item.type == "function_call" else {"input": item.input}
-                call = tool_call(item.call_id, _qualified(item.namespace, item.name), arguments)
-                reply.setdefault("tool_calls", []).append(call)
-        return messages
+            if isinstance(item, AdditionalTools):
+                declared += item.tools
+            elif isinstance(item, SearchOutput):
+                found += item.tools
+        search = next((tool for tool in declared if isinstance(tool, ToolSearch) and tool.execution == "client"), None)
+        shown = [pair for pair in functions_of(declared) if not (search and pair[1].defer_loading)]
+
+        current = {}
+        if search:
+            described = function_tool(SEARCH, search.description, search.parameters or QUERY, strict=None)
+            current[SEARCH] = Callee(SEARCH, shape=TOOL_SEARCH), described
+        for namespace, function in (*shown, *functions_of(found)):
+            name = qualified(namespace, function.name)
+            is_custom = function.type == "custom"
+            parameters = FREE_TEXT if is_custom else function.parameters
+            callee = Callee(function.name, namespace, CUSTOM if is_custom else FUNCTION)
+            current[name] = callee, function_tool(name, function.description, parameters, function.strict)
+        return current
 
 
-def _qualified(namespace: str | None, name: str) -> str:
-    return f"{namespace}.{name}" if namespace else name
+def _chat_choice(choice: str | Json) -> str | Json:
+    if isinstance(choice, str):
+        return choice
+    if choice.get("type") != "allowed_tools" or not isinstance(choice.get("tools"), list):
+        return _named(choice)
+    allowed = [tool for tool in choice["tools"] if not _is_web_search(tool)]
+    return choice | {"tools": [_named(tool) if isinstance(tool, dict) else tool for tool in allowed]}
+
+
+def _is_web_search(tool: object) -> bool:
+    return isinstance(tool, dict) and str(tool.get("type")).startswith("web_search")
+
+
+def _named(tool: Json) -> Json:
+    name = SEARCH if tool.get("type") == "tool_search" else tool.get("name")
+    return {"function": {"name": qualified(tool.get("namespace"), name) if isinstance(name, str) else None}}

@@ -29,9 +29,9 @@ def write(folder, scripts):
         successors |= {token: token + 1 for token in range(start, start + len(own) - 1)}
         pieces += own
     assert len(set(pieces)) == len(pieces) and min(map(len, pieces)) > 1
-    model = tiny.successor_model(
-        successors, vocab=FIRST + len(pieces), num_hidden_layers=1, max_position_embeddings=2048
-    )
+    size = FIRST + len(pieces)
+    size += size % 2  # It is the hidden size too, which two heads share.
+    model = tiny.successor_model(successors, vocab=size, num_hidden_layers=1, max_position_embeddings=2048)
     with torch.no_grad():
         for last in ord("\n"), *range(tiny.EOS + 1, FIRST):
             model.lm_head.weight[:, last] = 0

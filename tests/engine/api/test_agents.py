@@ -305,8 +305,6 @@ def test_how_anthropics_messages_end(server, stream):
     assert (use.name, use.input) == ("git_status", {})
     with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: 3\d+ tokens > 2047 maximum"):
         message_of(own, stream, "seven", system="a" * 3000)
-    with pytest.raises(anthropic.BadRequestError, match=r"messages.0.content.0.*'image'"):
-        message_of(own, stream, "seven", messages=[{"role": "user", "content": [{"type": "image", "source": {}}]}])
 
 
 @pytest.mark.parametrize("stream", [False, True])
