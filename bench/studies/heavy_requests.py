@@ -49,7 +49,7 @@ def heavy_requests() -> list[Heavy]:
         _with_schema("a const of 50,000 characters", {"const": prose(50_000)}),
         _with_schema("3,000 optional properties, then leaves", optional_properties(3000))._replace(leaves_after=0.5),
         _with_schema(f"{MAX_OPTIONAL_PROPERTIES:,} optional properties", optional_properties(MAX_OPTIONAL_PROPERTIES)),
-        _with_schema("40 anyOf in an allOf, then leaves", explosive)._replace(leaves_after=2.0),
+        _with_schema("40 anyOf in an allOf", explosive),
         _request("3 MB of {} as messages", "/v1/messages", messages=[{}] * 1_000_000),
         _request(f"{MAX_MESSAGES:,} messages", "/v1/messages", messages=turns),
         _request("an image of 8 MB", CHAT, messages=[{"role": "user", "content": [image]}]),
@@ -58,9 +58,8 @@ def heavy_requests() -> list[Heavy]:
 
 
 def long_prompt(tokens: int) -> Heavy:
-    """Each of the words is one token."""
-    text = " ".join(random.Random(1).choices(WORDS, k=tokens))
-    heavy = _request("a prompt that does not fit yet, then leaves", "/v1/completions", prompt=text)
+    prompt = random.Random(0).choices(range(100, 200), k=tokens)
+    heavy = _request("a prompt that does not fit yet, then leaves", "/v1/completions", prompt=prompt)
     return heavy._replace(leaves_after=1.5)
 
 

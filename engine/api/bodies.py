@@ -84,7 +84,7 @@ class Parsed(BaseModel):
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     @classmethod
-    def parse(cls, data: bytes) -> Self:
+    def parse(cls, data: bytes | bytearray) -> Self:
         fields = read_fields(data)
         for name, harmless in cls.UNSUPPORTED.items():
             if name in fields and fields[name] not in harmless:

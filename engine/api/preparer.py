@@ -1,18 +1,19 @@
 """Reads a request, and does the work that comes before its submission off the event loop."""
 
 import asyncio
-import contextlib
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from fastapi import Request
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from engine.waiting import AbandonedError, turn
+from engine import heap
+from engine.errors import RequestError
+from engine.waiting import AbandonedError
 
 MAX_BODY = 32 << 20
 LARGE_BODY = 64 << 10
@@ -21,10 +22,29 @@ MOST_THREADS = 1024  # Most of them only wait, and a short request must never wa
 Result = TypeVar("Result")
 
 
-class Arrival(NamedTuple):
-    data: bytes
-    abandoned: threading.Event  # Set once the client has left.
-    turn: contextlib.AbstractContextManager[None]  # To be held while the body is parsed, rendered and tokenised.
+class Arrival:
+    def __init__(self, data: bytearray, large_readers: ThreadPoolExecutor) -> None:
+        self._data = data
+        self._large_readers = large_readers
+        self.abandoned = threading.Event()  # Set once the client has left.
+
+    def read(self, work: Callable[[bytearray], Result]) -> Result:
+        """`work` parses, renders and tokenises the body. A large one waits its turn, and its memory is then freed."""
+        if len(self._data) <= LARGE_BODY:
+            return work(self._data)
+        return self._large_readers.submit(self._read_large, work).result()
+
+    def _read_large(self, work: Callable[[bytearray], Result]) -> Result:
+        try:
+            if self.abandoned.is_set():
+                raise AbandonedError
+            return work(self._data)
+        except RequestError as error:  # Its traceback would keep all that was parsed until a full garbage collection.
+            error.__context__ = None
+            raise error.with_traceback(None) from None
+        finally:
+            self._data.clear()
+            heap.trim()
 
 
 class Preparer:
@@ -32,19 +52,18 @@ class Preparer:
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(MOST_THREADS, thread_name_prefix="prepare")
-        self._large_turns = threading.Semaphore(max((os.cpu_count() or 1) // 16, 1))
+        self._large_readers = ThreadPoolExecutor(max((os.cpu_count() or 1) // 16, 1), thread_name_prefix="read")
 
-    async def run(self, request: Request, data: bytes, work: Callable[[Arrival], Result]) -> Result:
-        abandoned = threading.Event()
-        own_turn = turn(self._large_turns, abandoned) if len(data) > LARGE_BODY else contextlib.nullcontext()
-        watcher = asyncio.create_task(on_disconnect(request, abandoned.set))
+    async def run(self, request: Request, data: bytearray, work: Callable[[Arrival], Result]) -> Result:
+        arrival = Arrival(data, self._large_readers)
+        watcher = asyncio.create_task(on_disconnect(request, arrival.abandoned.set))
         try:
-            return await asyncio.wrap_future(self._threads.submit(work, Arrival(data, abandoned, own_turn)))
+            return await asyncio.wrap_future(self._threads.submit(work, arrival))
         except AbandonedError:
             raise ClientDisconnect from None
         finally:
             watcher.cancel()
-            abandoned.set()
+            arrival.abandoned.set()
 
 
 async def on_disconnect(request: Request, action: Callable[[], None]) -> None:
@@ -53,13 +72,11 @@ async def on_disconnect(request: Request, action: Callable[[], None]) -> None:
     action()
 
 
-async def read_body(request: Request) -> bytes:
-    chunks = []
-    length = 0
+async def read_body(request: Request) -> bytearray:
+    data = bytearray()
     declared = int(request.headers.get("content-length", 0))
     async for chunk in request.stream():
-        chunks.append(chunk)
-        length += len(chunk)
-        if max(length, declared) > MAX_BODY:
+        data += chunk
+        if max(len(data), declared) > MAX_BODY:
             raise HTTPException(413, f"the body is over {MAX_BODY >> 20} MiB")
-    return b"".join(chunks)
+    return data

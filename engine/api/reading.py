@@ -13,7 +13,7 @@ MAX_STRUCTURES = 1 << 18  # Objects, arrays and keys, which cost several times w
 STRETCH = 1 << 17  # Bytes that are looked at in one go.
 
 
-def read_fields(data: bytes) -> Json:
+def read_fields(data: bytes | bytearray) -> Json:
     """A field that is null is left out."""
     try:
         if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
@@ -30,7 +30,7 @@ def read_fields(data: bytes) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _check_counts(data: bytes) -> None:
+def _check_counts(data: bytes | bytearray) -> None:
     if len(data) <= MAX_STRUCTURES:
         return
     values = 0
@@ -44,7 +44,7 @@ def _check_counts(data: bytes) -> None:
             raise RequestError(None, f"the body has over {MAX_STRUCTURES:,} objects, arrays and keys")
 
 
-def _outside_strings(data: bytes) -> Iterator[bytes]:
+def _outside_strings(data: bytes | bytearray) -> Iterator[bytes]:
     is_inside = False
     open_escape = b""
     for start in range(0, len(data), STRETCH):

@@ -22,6 +22,7 @@ from engine.api.page.state import serving_state
 from engine.api.preparer import Arrival, Preparer, read_body
 from engine.api.record import Record
 from engine.api.tokens import DetokenizeBody, TokenizeBody
+from engine.chat.prompts import Prompt
 from engine.config.settings import EndpointSettings
 from engine.core.service import Service
 from engine.errors import BusyError, ReplyError, RequestError, StageError
@@ -51,12 +52,14 @@ def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
     async def answer(request: Request, kind: type[Body]) -> Response:
         record = Record(request.scope["path"], metrics)
 
+        def read(data: bytearray) -> tuple[Body, list[Prompt]]:
+            body = kind.parse(data)
+            if isinstance(body, CompletionBody):  # The agents on the other routes name their makers' models.
+                check_model(body.model)
+            return body, body.prompts(service.prompter)
+
         def prepare(arrival: Arrival) -> Exchange:
-            with arrival.turn:
-                body = kind.parse(arrival.data)
-                if isinstance(body, CompletionBody):  # The agents on the other routes name their makers' models.
-                    check_model(body.model)
-                prompts = body.prompts(service.prompter)
+            body, prompts = arrival.read(read)
             return Exchange(service, body, prompts, name, request.scope["api_key"], arrival.abandoned)
 
         try:
@@ -69,12 +72,11 @@ def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
             record.close()
             raise
 
-    async def compute(request: Request, work: Callable[[bytes], Json]) -> Response:
+    async def compute(request: Request, work: Callable[[bytearray], Json]) -> Response:
         """For a route that needs no model."""
 
         def respond(arrival: Arrival) -> Response:
-            with arrival.turn:
-                return json_response(work(arrival.data))
+            return arrival.read(lambda data: json_response(work(data)))
 
         return await preparer.run(request, await read_body(request), respond)
 
@@ -115,7 +117,7 @@ def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
-        def count(data: bytes) -> Json:
+        def count(data: bytearray) -> Json:
             (prompt,) = CountBody.parse(data).prompts(service.prompter)
             return {"input_tokens": len(prompt.tokens)}
 

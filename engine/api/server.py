@@ -6,6 +6,7 @@ import logging
 import math
 import signal
 import socket
+import sys
 import time
 from collections.abc import Iterator
 from types import FrameType
@@ -19,6 +20,8 @@ from engine.stage.host import Host
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.1
+# While a large request is being prepared, the engine's thread waits this long for the GIL many times in each step.
+SWITCH_SECONDS = 0.001
 
 
 def serve(settings: Settings, http: HttpServer, endpoint: EndpointSettings, own: Host | None = None) -> None:
@@ -68,6 +71,7 @@ def _watch(service: Service, http: HttpServer, signals: _Signals) -> None:
             raise OSError("the HTTP server has stopped")
         if not announced and not service.trouble:
             announced = True
+            sys.setswitchinterval(SWITCH_SECONDS)
             gc.freeze()  # Otherwise each full collection would pause decoding to walk all of JAX.
             log.info("ready at %s/v1: %s", http.url, service.summary())
         if signals.terminated:

@@ -14,15 +14,19 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import psutil
+
 from engine.chat.grammar_worker import COMMAND, MAX_MEMORY, MAX_SECONDS, Answer, Job, Question, Refusal, Spelling
 from engine.chat.guidance import GrammarGuide, Recipe
 from engine.chat.masks import Masks
 from engine.errors import RequestError, StageError
 from engine.waiting import turn, wait_until
 
-LARGE = 32 << 10  # Bytes of a recipe. Larger ones are compiled apart, so that they delay no ordinary one.
+LARGE = 16 << 10  # Bytes of a recipe. Larger ones are compiled apart, so that they delay no ordinary one.
 LARGE_AT_ONCE = 2
-SMALL_AT_ONCE = 8
+SMALL_AT_ONCE = 16
+BULKY = 20 << 20  # Bytes of a compiled grammar. Only so many larger ones exist at once, and the others of them wait.
+BULKY_AT_ONCE = max(psutil.virtual_memory().total >> 33, 3)  # One for each 8 GiB.
 MOST_THREADS = 1024  # One for each late answer, and a process has at most one.
 GAVE_UP = f"it takes over {MAX_SECONDS:.0f} s or {MAX_MEMORY >> 20} MiB, or is nested too deep"
 
@@ -63,7 +67,9 @@ class GrammarProcess:
         self._late: Future[Answer] | None = None
         self._choices = itertools.count()
         self._open_choices: set[int] = set()
-        self.kill = weakref.finalize(self, kill)
+        self.on_end = contextlib.ExitStack()
+        self.on_end.callback(kill)
+        self.kill = weakref.finalize(self, self.on_end.close)
         weakref.finalize(self, self._incoming.close)
         weakref.finalize(self, link.close)
 
@@ -77,14 +83,15 @@ class GrammarProcess:
         if not self._open_choices:
             self.kill()
 
-    def compile(self, job: bytes, abandoned: threading.Event) -> Refusal | None:
+    def compile(self, job: bytes, abandoned: threading.Event) -> Refusal | int:
+        """Returns the bytes that the grammar takes."""
         try:
             self._link.sendall(job)
             wait_until(self._has_come, abandoned)
-            refusal: Refusal | None = pickle.load(self._incoming)
+            outcome: Refusal | int = pickle.load(self._incoming)
         except (OSError, EOFError, pickle.UnpicklingError):
             return Refusal(None, GAVE_UP)
-        return refusal
+        return outcome
 
     @property
     def is_busy(self) -> bool:
@@ -130,6 +137,7 @@ class GrammarPool:
         self._is_closed = False
         self._large_turns = threading.Semaphore(LARGE_AT_ONCE)
         self._small_turns = threading.Semaphore(SMALL_AT_ONCE)
+        self._bulky_turns = threading.Semaphore(BULKY_AT_ONCE)
         self._readers = ThreadPoolExecutor(MOST_THREADS, thread_name_prefix="masks")
         self._processes = weakref.WeakValueDictionary[Recipe, GrammarProcess]()
 
@@ -144,7 +152,7 @@ class GrammarPool:
         """Compiles the grammar, unless another choice has. Raises `AbandonedError` once `abandoned` is set."""
         process = self._processes.get(recipe)
         if process is None or not process.kill.alive:
-            process = self._compile(recipe, abandoned or threading.Event())
+            process = self._start(recipe, abandoned or threading.Event())
             self._processes[recipe] = process
         return GrammarGuide(process, self.masks, self._spell, recipe.free)
 
@@ -153,22 +161,35 @@ class GrammarPool:
         future.add_done_callback(lambda _: self._wake())
         return future
 
-    def _compile(self, recipe: Recipe, abandoned: threading.Event) -> GrammarProcess:
+    def _start(self, recipe: Recipe, abandoned: threading.Event) -> GrammarProcess:
         if not self._spelling.stops:
             raise recipe.refusal("the model has no end token, with which to end a grammar")
+        process, memory = self._compile(recipe, abandoned)
+        if memory <= BULKY:
+            return process
+        with contextlib.ExitStack() as held:
+            if self._bulky_turns.acquire(blocking=False):
+                held.callback(self._bulky_turns.release)
+            else:  # It must not keep its memory while it waits.
+                process.kill()
+                held.enter_context(turn(self._bulky_turns, abandoned))
+                process, _ = self._compile(recipe, abandoned)
+            process.on_end.push(held.pop_all())
+        return process
+
+    def _compile(self, recipe: Recipe, abandoned: threading.Event) -> tuple[GrammarProcess, int]:
         is_large = len(pickle.dumps(recipe.write)) > LARGE
         with turn(self._large_turns if is_large else self._small_turns, abandoned):
             process = GrammarProcess(*self._running_forker().fork(), self)
             try:
-                refusal = process.compile(pickle.dumps(Job(recipe.write, is_large)), abandoned)
-                if refusal and refusal.field:
-                    raise RequestError(refusal.field, refusal.reason)
-                if refusal:
-                    raise recipe.refusal(refusal.reason)
+                outcome = process.compile(pickle.dumps(Job(recipe.write, is_large)), abandoned)
+                if isinstance(outcome, Refusal):
+                    field, reason = outcome
+                    raise RequestError(field, reason) if field else recipe.refusal(reason)
             except BaseException:
                 process.kill()
                 raise
-        return process
+        return process, outcome
 
     def _running_forker(self) -> "_Forker":
         with self._lock:

@@ -21,6 +21,7 @@ import llguidance
 import psutil
 
 import engine.chat.reply_grammar  # noqa: F401  Every child needs it, to write its grammar.
+from engine import heap
 from engine.chat.schemas import SchemaError, explain
 from engine.errors import RequestError
 from engine.text.tokenizer import Tokenizer
@@ -47,7 +48,7 @@ class Spelling(NamedTuple):
 
 
 class Job(NamedTuple):
-    """A child's first message. It answers None, or a `Refusal`."""
+    """A child's first message. It answers with the bytes that its grammar takes, or a `Refusal`."""
 
     write: Callable[[], str]  # Gives the grammar, in llguidance's Lark.
     is_large: bool
@@ -97,13 +98,36 @@ class Vocabulary:
         return [self._by_byte[byte] for byte in data if byte in self._by_byte]
 
 
+class Matchers:
+    """Gives matchers at the start of one grammar. Most replies need only one, and then no spare is kept."""
+
+    def __init__(self, vocabulary: Vocabulary, grammar: str) -> None:
+        self._vocabulary = vocabulary
+        self._grammar = grammar
+        self._spare: llguidance.LLMatcher | None = self._compile()
+        self._is_first = True
+        if self._spare.is_error():
+            raise SchemaError(explain(self._spare.get_error()))
+
+    def take(self) -> llguidance.LLMatcher:
+        matcher = self._spare or self._compile()
+        self._spare = None if self._is_first else matcher.deep_copy()
+        self._is_first = False
+        return matcher
+
+    def _compile(self) -> llguidance.LLMatcher:
+        matcher = llguidance.LLMatcher(self._vocabulary.compiled, self._grammar, log_level=0, limits=LIMITS)
+        matcher.compute_bitmask()
+        return matcher
+
+
 class Walker:
     """One matcher serves a whole tree: it is rolled back to where two paths part. A copy would cost far more."""
 
-    def __init__(self, vocabulary: Vocabulary, pristine: llguidance.LLMatcher, opening: bytes) -> None:
+    def __init__(self, vocabulary: Vocabulary, matchers: Matchers, opening: bytes) -> None:
         self._vocabulary = vocabulary
-        self._pristine = pristine
-        self._matcher = pristine.deep_copy()
+        self._matchers = matchers
+        self._matcher = matchers.take()
         self._tokens = vocabulary(opening)
         self._opening_length = len(self._tokens)
         self._read = 0  # How many of the tokens the matcher has.
@@ -120,7 +144,7 @@ class Walker:
         mask = matcher.compute_bitmask()[: self._vocabulary.mask_bytes]
         forced = matcher.compute_ff_tokens()
         if matcher.is_error():  # It is one for good, and the fault may lie only on a wrong guess's path.
-            self._matcher = self._pristine.deep_copy()
+            self._matcher = self._matchers.take()
             self._read = 0
             return Answer(fault=explain(matcher.get_error()))
         is_only_way = len(forced) > 1 and int.from_bytes(mask, "little") == 1 << forced[0]
@@ -130,6 +154,7 @@ class Walker:
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
     vocabulary = Vocabulary(pickle.load(sys.stdin.buffer))
+    heap.trim()  # A child would otherwise write to the free pages that it shares, and copy each.
     gc.freeze()  # A child's collector would otherwise copy every page that it shares.
     children: dict[int, int] = {}  # No pid is reused before it is waited for, so a kill cannot stray.
     while True:
@@ -175,12 +200,15 @@ def _serve(vocabulary: Vocabulary, link: socket.socket) -> None:
     job: Job = pickle.load(incoming)
     if job.is_large:
         _give_way()
+    memory_before = psutil.Process().memory_info().rss
     with _time_limit():
         compiled = _compile(vocabulary, job)
     if isinstance(compiled, Refusal):
         link.sendall(pickle.dumps(compiled))
         return
-    link.sendall(pickle.dumps(None))
+    if job.is_large:
+        heap.trim()
+    link.sendall(pickle.dumps(psutil.Process().memory_info().rss - memory_before))
     walkers: dict[tuple[int, bytes], Walker] = {}
     while True:
         question: Question = pickle.load(incoming)
@@ -192,16 +220,13 @@ def _serve(vocabulary: Vocabulary, link: socket.socket) -> None:
         link.sendall(pickle.dumps(answer))
 
 
-def _compile(vocabulary: Vocabulary, job: Job) -> llguidance.LLMatcher | Refusal:
+def _compile(vocabulary: Vocabulary, job: Job) -> Matchers | Refusal:
     try:
-        grammar = job.write()
+        return Matchers(vocabulary, job.write())
     except RequestError as error:
         return Refusal(error.field, str(error).removeprefix(f"{error.field}: "))
     except (SchemaError, RecursionError) as error:
         return Refusal(None, str(error))
-    matcher = llguidance.LLMatcher(vocabulary.compiled, grammar, log_level=0, limits=LIMITS)
-    matcher.compute_bitmask()
-    return Refusal(None, explain(matcher.get_error())) if matcher.is_error() else matcher
 
 
 @contextlib.contextmanager

@@ -72,7 +72,8 @@ class ChatBody(CompletionBody):
 
     def writer(self, model: str, prompts: Sequence[Prompt], tokenizer: Tokenizer) -> "ChatWriter":
         kind = "chat.completion.chunk" if self.stream else "chat.completion"
-        return ChatWriter(self, {"id": new_id("chatcmpl-"), "object": kind, "model": model}, prompts, tokenizer)
+        options = self.model_copy(update={"messages": []})  # They may hold megabytes of images.
+        return ChatWriter(options, {"id": new_id("chatcmpl-"), "object": kind, "model": model}, prompts, tokenizer)
 
     def sampling(self, **own: Any) -> Sampling:
         if self.top_logprobs and not self.logprobs:

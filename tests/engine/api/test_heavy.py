@@ -1,7 +1,9 @@
 """Requests that could end the server or hold up others. How long anyone waits is for `python -m bench.heavy`."""
 
 import concurrent.futures
+import copy
 import json
+import math
 import signal
 import socket
 
@@ -10,7 +12,7 @@ import pytest
 
 from bench.studies import heavy_requests
 from engine.api import reading
-from engine.chat import prompts
+from engine.chat import grammar_pool, prompts
 from engine.chat.schema_limits import MAX_OPTIONAL_PROPERTIES, MAX_REFERENCE_DEPTH
 from engine.errors import RequestError
 from engine.text.tokenizer import Tokenizer
@@ -46,6 +48,15 @@ def test_a_schema_at_the_limits_works(asker_of):
     assert asker(**asker.schema(heavy_requests.chain_of_references(MAX_REFERENCE_DEPTH)), max_tokens=9).tokens == 9
     wide = asker.schema(heavy_requests.optional_properties(MAX_OPTIONAL_PROPERTIES))
     assert asker(**wide, logit_bias={ord('"'): 50}, max_tokens=40).text.count('": ') > 1
+
+
+def test_bulky_grammars_take_turns_and_all_are_served(asker_of, monkeypatch):
+    asker = asker_of("chat")
+    monkeypatch.setattr(grammar_pool, "BULKY", -math.inf)
+    count = min(grammar_pool.BULKY_AT_ONCE + 2, 16)
+    with concurrent.futures.ThreadPoolExecutor(count) as pool:
+        replies = pool.map(lambda _: copy.copy(asker)(guided_regex="a{200}", speculation="off"), range(count))
+        assert [reply.text for reply in replies] == ["a" * 200] * count
 
 
 def test_a_grammar_that_crashes_its_compiler_costs_only_its_request(asker_of, monkeypatch):

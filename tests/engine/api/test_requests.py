@@ -173,7 +173,7 @@ def test_reasoning_can_be_switched_off_or_limited(asker):
     assert asker(enable_thinking=None, reasoning={"enabled": False}).text == PLAIN
     assert asker.text_of_prompt().endswith("</think>")
     thinking = {"script": "thought", "enable_thinking": True, "max_tokens": 20}
-    begun = asker(**thinking | {"max_tokens": 2}).reasoning
+    begun = asker(**thinking | {"max_tokens": 2}).reasoning.strip()
     for fields in {"thinking": {"budget_tokens": 2}}, {"reasoning": {"max_tokens": 2}}, {"thinking_token_budget": 2}:
         assert asker(**thinking, **fields, speculation=GUESSING).reasoning == begun
     assert asker(**thinking, reasoning={"enabled": False}).reasoning == ""  # As if its template had no switch.
