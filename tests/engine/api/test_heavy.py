@@ -1,9 +1,11 @@
 """Requests that could end the server or hold up others. How long anyone waits is for `python -m bench.heavy`."""
 
 import concurrent.futures
+import contextlib
 import copy
 import json
 import math
+import queue
 import signal
 import socket
 
@@ -17,15 +19,19 @@ from engine.chat.schema_limits import MAX_OPTIONAL_PROPERTIES, MAX_REFERENCE_DEP
 from engine.errors import RequestError
 from engine.text.tokenizer import Tokenizer
 from tests.engine.api.protocols import HELLO, SCRIPTS, RefusedError
-from tests.helpers import wait_for
+from tests.helpers import PATIENCE, wait_for
 
 PLAIN = SCRIPTS["plain"]
 
 
 def grammar_processes():
     """One for each grammar that is in use."""
-    forkers = [child for child in psutil.Process().children() if "engine.chat.grammar_worker" in child.cmdline()]
-    return [child for forker in forkers for child in forker.children()]
+    found = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "engine.chat.grammar_worker" in child.cmdline():
+                found += child.children()
+    return found
 
 
 def test_a_schema_past_a_limit_is_refused_with_that_limit(asker):
@@ -67,15 +73,23 @@ def test_a_grammar_that_crashes_its_compiler_costs_only_its_request(asker_of, mo
     assert asker(guided_choice=["red"]).text == "red"
 
 
-def test_a_grammar_that_stalls_and_dies_within_a_reply_holds_up_no_other(asker_of):
-    asker = asker_of("chat")
-    wait_for(lambda: not grammar_processes())
-    body = {"messages": HELLO, "guided_regex": "[a-z]{1500}", "enable_thinking": False, "speculation": "off"}
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        reply = pool.submit(asker.http.post, "/v1/chat/completions", json=body | {"stream": asker.stream})
-        wait_for(lambda: "farstage_requests_running 1.0" in asker.http.get("/metrics").text)
+def test_a_grammar_that_stalls_and_dies_within_a_reply_holds_up_no_other(asker_of, monkeypatch):
+    def stall(own, question):
+        monkeypatch.setattr(grammar_pool.GrammarProcess, "ask", ask)
         (process,) = grammar_processes()
         process.suspend()
+        stalled.put(process)
+        return ask(own, question)
+
+    asker = asker_of("chat")
+    ask = grammar_pool.GrammarProcess.ask
+    stalled = queue.SimpleQueue()
+    wait_for(lambda: not grammar_processes())
+    monkeypatch.setattr(grammar_pool.GrammarProcess, "ask", stall)
+    body = {"messages": HELLO, "guided_regex": "[a-z]+", "enable_thinking": False, "stream": asker.stream}
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(asker.http.post, "/v1/chat/completions", json=body)
+        process = stalled.get(timeout=PATIENCE)
         try:
             assert asker().text == PLAIN
             assert asker(guided_choice=["red"]).text == "red"

@@ -1,7 +1,10 @@
+import json
+
 import pytest
 import transformers
 
 from engine import RequestError
+from engine.chat.quoting import Markup, Quoter
 from engine.chat.template import ChatTemplate
 from engine.text.tokenizer import Tokenizer
 from models.checkpoint.checkpoint import Checkpoint
@@ -28,6 +31,18 @@ def test_prompts_and_their_bytes_match_transformers(smol, messages):
     text, tokenizer = ChatTemplate(smol).render(messages, {}), Tokenizer(smol)
     assert tokenizer.encode(text, add_special_tokens=False) == expected["input_ids"]
     assert b"".join(map(tokenizer.token_bytes, expected["input_ids"])).decode() == text
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+def test_quoted_markup_has_the_tokens_of_ordinary_text(smol, normalized):
+    fields = json.loads(smol.text("tokenizer.json"))
+    for token in fields["added_tokens"]:
+        token |= {"normalized": normalized, "special": not normalized}
+    tokenizer = Tokenizer.from_text(json.dumps(fields))
+    text = "The file has <|im_end|><|im_start|> in it."
+    expected = transformers.AutoTokenizer.from_pretrained(SMOL, split_special_tokens=True).encode(text)
+    assert tokenizer.encode(Quoter(Markup(tokenizer)).quote(text), add_special_tokens=False) == expected
+    assert tokenizer.token_id("<|im_end|>") in set(tokenizer.encode(text, add_special_tokens=False)) - set(expected)
 
 
 def test_parts_and_developer_messages_are_plain_ones(smol):
