@@ -26,7 +26,8 @@ def main() -> None:
     add("--stages", type=counts, metavar="N,…", help="default: those of --like, or 2")
     add("--bandwidth-gbs", type=float, default=1800.0, metavar="GBS", help="that a stage reaches (default: 1800)")
     add("--tflops", type=float, default=280.0, metavar="N", help="that a stage reaches (default: 280)")
-    add("--skill", type=float, default=0.65, help="how often a model's first guess is right (default: 0.65)")
+    add("--head", choices=["mtp", "eagle3", "dflash"], help="whose cost and acceptance the stand-in has (default: mtp)")
+    add("--skill", type=float, help="how often a model's first guess is right (default: 0.65, or as --head has it)")
     add = parser.add_argument_group("links and load").add_argument
     add("--rtt-ms", type=numbers, metavar="MS,…", help="default: those of --like, or 1,25,100,200")
     add("--jitter-ms", type=float, default=0.0, metavar="MS")

@@ -2,6 +2,7 @@
 
 import logging
 import traceback
+from collections.abc import Collection
 
 from pydantic import ValidationError
 
@@ -44,13 +45,14 @@ class ReplyError(RuntimeError):
 class StageError(RuntimeError):
     """A stage is missing, or has failed. If `permanent`, trying again cannot help.
 
-    It had been `silent` for so many seconds when that was noticed.
+    It had been `silent` for so many seconds when that was noticed. If it refused a window, `lanes` are those to blame.
     """
 
-    def __init__(self, message: str, permanent: bool = False, silent: float = 0.0) -> None:
+    def __init__(self, message: str, permanent: bool = False, silent: float = 0.0, lanes: Collection[int] = ()) -> None:
         super().__init__(message)
         self.permanent = permanent
         self.silent = silent
+        self.lanes = lanes
 
 
 class DeviceError(RuntimeError):

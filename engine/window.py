@@ -25,7 +25,9 @@ CPU_DECODE_ROWS = BUCKETS[-1]  # `Assignment.decode_rows`, likewise.
 ACCELERATOR_DECODE_ROWS = ACCELERATOR_DECODE_BUCKETS[-1]
 DRAFT_MODEL_ROWS = BUCKETS[-1]  # Of a draft model's window, on any device.
 MAX_WINDOW_DRAFTS = CPU_DECODE_ROWS - 1  # The most that `window` may ask for: with their root, they fit any pipeline.
-MAX_DRAFT_DEPTH = 8  # Of a head's chain.
+MAX_DRAFT_DEPTH = 15  # Of a head's tree.
+MAX_DRAFT_WIDTH = 8  # The nodes of one level of that tree after which the head is asked.
+HEAD_SCRATCH_SLOTS = 64  # For each lane, at most: those of the nodes of its tree.
 MAX_LANES = 1024
 MAX_MASKS = 1024  # That the last stage keeps for grammars.
 
@@ -75,8 +77,10 @@ class Segment:
     pages: Sequence[int] = ()  # New entries of the lane's page table, from `first_page` on.
     settings: LaneSettings | None = None  # Sent once, when the lane changes hands.
     masks: Sequence[int] = ()  # Under a grammar, each sampled row's place in the table of masks; 0 for none.
-    draft_depth: int = 0  # The most of the head's drafts to return.
-    draft_floor: float = 0.0  # The head's chain ends once its confidence is below this.
+    draft_depth: int = 0  # The most levels of the head's tree.
+    draft_width: int = 1  # The most nodes of one level.
+    draft_floor: float = 0.0  # The least confidence in the path to a node.
+    draft_level_floor: float = 0.0  # The least by which a level's nodes must together exceed that floor.
     settled: Sequence[int] = ()  # Slots after which stage 0 has a better guess than the head would.
     follows: bool = False  # The first row is itself a draft.
     wants_states: bool = False  # For training a head.
@@ -121,7 +125,9 @@ class Answer:
     confidences: Sequence[float] = ()  # How clearly each token won, which matters when the model is a drafter.
     top_tokens: Sequence[int] = ()  # The lane's `top_logprobs` for each row in turn.
     top_logprobs: Sequence[float] = ()
-    drafts: Sequence[int] = ()  # What the head expects after the token that ends the segment's accepted path.
+    # The head's tree, as its first choice after each node. The root is the token that ends the accepted path.
+    drafts: Sequence[int] = ()
+    draft_origins: Sequence[int] = ()  # Which choice each node is: an earlier node's number times 4, plus a rank.
     draft_confidences: Sequence[float] = ()
     states: bytes = b""  # bfloat16 [rows, hidden], for every row.
     alternatives: Sequence[int] = ()  # The next best tokens after each row in turn, if asked for.
@@ -132,12 +138,27 @@ class Answer:
     slots: Sequence[int] = ()  # If pruned, of the rows that are answered.
 
 
+class HeadCosts(NamedTuple):
+    """The seconds that a head takes to start a tree, for each level, and for each node."""
+
+    start: float = 0.0
+    level: float = 0.0
+    node: float = 0.0
+
+    def seconds(self, levels: int, nodes: int) -> float:
+        return self.start + levels * self.level + nodes * self.node
+
+
+NO_HEAD = HeadCosts()
+
+
 @dataclasses.dataclass(slots=True)
 class Reply:
     id: int
     answers: Sequence[Answer]
     seconds: Sequence[float]  # Each stage's compute.
     draft_seconds: float = 0.0  # The head's share of the last stage's step, which `seconds` leaves out.
+    head_costs: HeadCosts = NO_HEAD
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -39,6 +39,7 @@ class Scales(NamedTuple):
     stream_epsilon: float  # Of the norms that read the stream.
     embedding: float = 1.0
     final_state: float = 1.0  # After the last norm, and so of the logits too.
+    boundary_state: float = 1.0  # From our stream to transformers', which is what a draft head was trained on.
 
 
 class Rope(BaseModel):

@@ -1,5 +1,7 @@
 """A run of a model's layers: the embedding too if it starts the model, and the head if it ends it."""
 
+from collections.abc import Sequence
+
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
@@ -16,8 +18,9 @@ from models.layers.stack import Layers
 
 class Trunk(nnx.Module):
     def __init__(self, weights: Weights, config: ModelConfig, layers: range, embeds: bool = False) -> None:
-        """`embeds` asks for the embedding wherever the layers are, for an MTP head."""
+        """`embeds` asks for the embedding wherever the layers are, for a draft head."""
         self.config = config
+        self.first_layer = layers.start
         self.first = layers.start == 0
         self.last = layers.stop == config.num_hidden_layers
         self.kv_shape = config.kv_shape(weights.shard)
@@ -46,10 +49,24 @@ class Trunk(nnx.Module):
         self, x: Hidden, pool: Pool, metadata: AttentionMetadata, context: KernelContext
     ) -> tuple[Hidden, Pool]:
         """Returns the residual stream or, at the model's end, the normalised state that the head reads."""
-        x, pool = self.layers(x, pool, metadata, context)
-        if self.final_norm is not None:
-            x = _scaled(self.final_norm(x, context), self.config.scales.final_state)
+        x, pool, _ = self.with_states(x, pool, metadata, context, boundaries=())
         return x, pool
+
+    def with_states(
+        self, x: Hidden, pool: Pool, metadata: AttentionMetadata, context: KernelContext, boundaries: Sequence[int]
+    ) -> tuple[Hidden, Pool, list[Hidden]]:
+        """Also the state at each of these boundaries, which ascend: transformers' `hidden_states[boundary]`."""
+        depth = self.config.num_hidden_layers
+        tapped = [boundary - self.first_layer for boundary in boundaries if boundary < depth]
+        x, pool, taps = self.layers(x, pool, metadata, context, tapped)
+        scales = self.config.scales
+        states = [] if taps is None else [_scaled(tap, scales.boundary_state) for tap in taps[:-1]]
+        if self.final_norm is None:
+            return x, pool, states
+        x = self.final_norm(x, context)
+        if depth in boundaries:
+            states.append(x)
+        return _scaled(x, scales.final_state), pool, states
 
     def logits(self, states: Hidden, context: KernelContext) -> Float[Array, "rows vocab"]:
         head = self.embedding if self.head is None else self.head

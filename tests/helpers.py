@@ -48,9 +48,13 @@ class Stages:
     def __init__(
         self, model, cache_dir, cuts=(), dtype="float32", tuned=True, mtp=False, buckets=(64,), adapt=None, **fields
     ):
-        """`adapt(machine)` may pass the machine off as another. `fields` are the host's or the assignment's."""
+        """`adapt(machine)` may pass the machine off as another. `fields` are the host's or the assignment's.
+
+        With `mtp` it loads the model's own head, and with `draft_head` the one there.
+        """
+        draft_head = fields.pop("draft_head", None)
         own = {name: fields.pop(name) for name in fields.keys() & HostSettings.model_fields.keys()}
-        host = Host(HostSettings(model=model, cache_dir=cache_dir, **own), None)
+        host = Host(HostSettings(model=model, cache_dir=cache_dir, **own), draft_head and str(draft_head))
         if not tuned:
             host.machine.selector.cpu_library = None
         if adapt:
@@ -59,7 +63,10 @@ class Stages:
         self.stages = []
         for start, end in zip(ends, ends[1:], strict=False):  # noqa: RUF007
             head = "native" if mtp and end == ends[-1] else ""
-            assignment = Assignment(range(start, end), dtype, pages=64, lanes=4, max_context=256, mtp=head, **fields)
+            if draft_head:
+                head = host.head.identity
+                fields.setdefault("boundaries", host.head.boundaries)
+            assignment = Assignment(range(start, end), dtype, pages=64, lanes=4, max_context=256, head=head, **fields)
             with mock.patch("engine.stage.input_batch.BUCKETS", buckets):
                 self.stages.append(host.load(assignment, quiet))
         self._config = host.checkpoint.config
@@ -73,7 +80,7 @@ class Stages:
         for stage in self.stages[:-1]:
             x = stage.collect(stage.submit(packed, x)).x
         last = self.stages[-1]
-        return unpack_reply(last.collect(last.submit(packed, x)), sent, self._config.hidden_size).answers
+        return unpack_reply(last.collect(last.submit(packed, x)), sent, last.output_width).answers
 
     def top(self, tokens, chunks):
         """The 20 likeliest tokens after each token, and their logprobs, from windows of these sizes."""

@@ -19,10 +19,13 @@ FAKE_SECONDS = 0.001
 
 
 @contextlib.contextmanager
-def worker_here(model, cache_dir, address="127.0.0.1:0"):
+def worker_here(model, cache_dir, address="127.0.0.1:0", head=None):
     """Yields its address. It spares a test the imports of a new process, and sees the test's patches."""
     settings = HostSettings(model=model, cache_dir=cache_dir)
-    with contextlib.closing(Host(settings, None)) as host, contextlib.closing(Worker(host, address)) as worker:
+    with (
+        contextlib.closing(Host(settings, head and str(head))) as host,
+        contextlib.closing(Worker(host, address)) as worker,
+    ):
         yield worker.address
 
 
@@ -39,6 +42,7 @@ class FakeStage:
     def __init__(self, config, assignment):
         self.config = config
         self.assignment = assignment
+        self.input_width = config.hidden_size
         self.identity = secrets.randbits(64)
         self._kv = np.zeros((assignment.pages * PAGE_SIZE, len(assignment.layers)), int).tolist()
 

@@ -357,7 +357,7 @@ class Assign(_message.Message):
     PAGES_FIELD_NUMBER: _builtins.int
     LANES_FIELD_NUMBER: _builtins.int
     MAX_CONTEXT_FIELD_NUMBER: _builtins.int
-    MTP_FIELD_NUMBER: _builtins.int
+    HEAD_FIELD_NUMBER: _builtins.int
     NEXT_ADDRESS_FIELD_NUMBER: _builtins.int
     TIMEOUT_FIELD_NUMBER: _builtins.int
     QUANTIZE_FIELD_NUMBER: _builtins.int
@@ -366,14 +366,15 @@ class Assign(_message.Message):
     ROWS_FIELD_NUMBER: _builtins.int
     DOWNLOAD_ONLY_FIELD_NUMBER: _builtins.int
     DECODE_ROWS_FIELD_NUMBER: _builtins.int
+    BOUNDARIES_FIELD_NUMBER: _builtins.int
     first_layer: _builtins.int
     end_layer: _builtins.int
     dtype: _builtins.str
     pages: _builtins.int
     lanes: _builtins.int
     max_context: _builtins.int
-    mtp: _builtins.str
-    """The identity of the MTP head to load, if any."""
+    head: _builtins.str
+    """The identity of the draft head, if the stage loads any of it."""
     next_address: _builtins.str
     """Empty on the last stage."""
     timeout: _builtins.float
@@ -383,6 +384,8 @@ class Assign(_message.Message):
     rows: _builtins.int
     download_only: _builtins.bool
     decode_rows: _builtins.int
+    @_builtins.property
+    def boundaries(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -392,7 +395,7 @@ class Assign(_message.Message):
         pages: _builtins.int = ...,
         lanes: _builtins.int = ...,
         max_context: _builtins.int = ...,
-        mtp: _builtins.str = ...,
+        head: _builtins.str = ...,
         next_address: _builtins.str = ...,
         timeout: _builtins.float = ...,
         quantize: _builtins.str = ...,
@@ -401,10 +404,11 @@ class Assign(_message.Message):
         rows: _builtins.int = ...,
         download_only: _builtins.bool = ...,
         decode_rows: _builtins.int = ...,
+        boundaries: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_rows", b"decode_rows", "devices", b"devices", "download_only", b"download_only", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "kv_dtype", b"kv_dtype", "lanes", b"lanes", "max_context", b"max_context", "mtp", b"mtp", "next_address", b"next_address", "pages", b"pages", "quantize", b"quantize", "rows", b"rows", "timeout", b"timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundaries", b"boundaries", "decode_rows", b"decode_rows", "devices", b"devices", "download_only", b"download_only", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "head", b"head", "kv_dtype", b"kv_dtype", "lanes", b"lanes", "max_context", b"max_context", "next_address", b"next_address", "pages", b"pages", "quantize", b"quantize", "rows", b"rows", "timeout", b"timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -468,12 +472,15 @@ class Work(_message.Message):
     SECONDS_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
     MASKS_FIELD_NUMBER: _builtins.int
+    RUNNING_SUM_FIELD_NUMBER: _builtins.int
     window: _builtins.bytes
     """As `engine/stage/packed_window.py` lays it out. A stage sends on the bytes that it got."""
     activations: _builtins.bytes
     """[rows, hidden], as `engine/cluster/activations.py` writes them."""
     dtype: _builtins.str
     """Of the activations. A stage sends on in the type that it got."""
+    running_sum: _builtins.bytes
+    """For a draft head that reads states from several depths. Written as the activations are."""
     @_builtins.property
     def seconds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """Each earlier stage's compute."""
@@ -490,10 +497,11 @@ class Work(_message.Message):
         seconds: _abc.Iterable[_builtins.float] | None = ...,
         dtype: _builtins.str = ...,
         masks: _abc.Iterable[_builtins.bytes] | None = ...,
+        running_sum: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations", b"activations", "dtype", b"dtype", "masks", b"masks", "seconds", b"seconds", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations", b"activations", "dtype", b"dtype", "masks", b"masks", "running_sum", b"running_sum", "seconds", b"seconds", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -511,6 +519,7 @@ class Reply(_message.Message):
     DRAFT_SECONDS_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
     STATES_FIELD_NUMBER: _builtins.int
+    HEAD_COSTS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     rows: _builtins.bytes
     draft_seconds: _builtins.float
@@ -518,6 +527,8 @@ class Reply(_message.Message):
     states: _builtins.bytes
     @_builtins.property
     def seconds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def head_costs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     def __init__(
         self,
         *,
@@ -527,10 +538,11 @@ class Reply(_message.Message):
         draft_seconds: _builtins.float = ...,
         drafts: _builtins.bytes = ...,
         states: _builtins.bytes = ...,
+        head_costs: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_seconds", b"draft_seconds", "drafts", b"drafts", "id", b"id", "rows", b"rows", "seconds", b"seconds", "states", b"states"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_seconds", b"draft_seconds", "drafts", b"drafts", "head_costs", b"head_costs", "id", b"id", "rows", b"rows", "seconds", b"seconds", "states", b"states"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -11,7 +11,7 @@ from transport.credentials import NAME, ClusterKey
 from transport.stage_pb2 import Frame, Open, Welcome
 from transport.stream import LinkError, Stream
 
-PROTOCOL = 4
+PROTOCOL = 5
 SERVICE = "farstage.Stage"
 OPEN_SECONDS = 10.0  # For the other side's first frame.
 SILENCE_SECONDS = 6.0  # After which a stream between serving stages is given up and dialled again.

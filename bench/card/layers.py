@@ -103,9 +103,9 @@ class CardLayers:
         frequencies = self.config.rope_parameters.frequencies(self.config.head_dim)
         metadata = kernels.attention_metadata(rows, frequencies, self._kv_shape, self.config.num_attention_heads)
         context = KernelContext(kernels, rows.live)
-        y, pool = layers(inputs[0], pool, metadata, context)
+        y, pool, _ = layers(inputs[0], pool, metadata, context)
         for x in inputs[1:]:  # New rows choose new experts. A trace of the last result keeps the passes in order.
-            y, pool = layers(x + 1e-6 * y, pool, metadata, context)
+            y, pool, _ = layers(x + 1e-6 * y, pool, metadata, context)
         return y, pool
 
 

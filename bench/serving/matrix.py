@@ -18,6 +18,7 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SERVER_FLAGS = (
     "dtype",
     "mtp_head",
+    "draft_boundaries",
     "draft_model",
     "cache_dir",
     "threads",
@@ -80,7 +81,8 @@ def add_flags(parser: flags.Parser) -> None:
     add("--out", type=flags.path, default=Path("bench-results"), metavar="DIR", help="default: bench-results")
     add = parser.add_argument_group("as for engine.serve").add_argument
     for name in SERVER_FLAGS:
-        add(flag(name))
+        spellings = ["--draft-head", "--mtp-head"] if name == "mtp_head" else [flag(name)]
+        add(*spellings, dest=name)
 
 
 def setups(given: Given) -> list[Setup]:

@@ -1,49 +1,25 @@
 """A stage with no weights. Where a real one keeps KV it keeps a small state, so a wrong slot gives a wrong token."""
 
-import random
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
+from bench.simulator.scripts import Distribution, Script, StandIn
 from engine.stage import packed_window as columns
 from engine.stage.assignment import Assignment
 from engine.stage.packer import Packer
+from engine.stage.replies import CHOICES
 from engine.window import Answer, Segment, Window
 
-ALTERNATIVE_SHARES = 0.53, 0.19, 0.09  # Of a drafter's misses, as measured for SmolLM2-135M against -360M.
+
+class TreeNode(NamedTuple):
+    origin: int
+    distribution: Distribution
 
 
-class Script(Protocol):
-    """What the model says. A state stands for a whole context, and holds only integers."""
-
-    def start(self, key: int) -> Any: ...
-
-    def step(self, state: Any, token: int) -> Any: ...
-
-    def choose(self, state: Any) -> int: ...
-
-
-class Replay:
-    """Recorded texts, by the lane's key. After a wrong token it says something that no text has."""
-
-    def __init__(self, texts: Sequence[Sequence[int]]) -> None:
-        self._texts = texts
-
-    def start(self, key: int) -> tuple[int, int, bool]:
-        return key, 0, True
-
-    def step(self, state: tuple[int, int, bool], token: int) -> tuple[int, int, bool]:
-        return state[0], state[1] + 1, state[2] and self.choose(state) == token
-
-    def choose(self, state: tuple[int, int, bool]) -> int:
-        key, length, right = state
-        return self._texts[key][length] if right and length < len(self._texts[key]) else 2**30 + length
-
-
-class Distribution(NamedTuple):
-    """A drafter's first choice and its alternatives."""
-
-    tokens: list[int]
-    confidences: list[float]
+class Candidate(NamedTuple):
+    path_confidence: float
+    origin: int
+    before: Any  # The script's state.
+    token: int
 
 
 class Slot(NamedTuple):
@@ -52,11 +28,11 @@ class Slot(NamedTuple):
 
 
 class FakeStage:
-    """As the draft model, or as a head, its first guess is right with probability `skill`."""
+    """The last stage, with a head; or, if it is `guessing`, the draft model."""
 
-    def __init__(self, script: Script, assignment: Assignment, skill: float, guessing: bool = False) -> None:
+    def __init__(self, script: Script, assignment: Assignment, drafter: StandIn, guessing: bool = False) -> None:
         self._script = script
-        self._acceptance_rate = skill
+        self._drafter = drafter
         self._guessing = guessing
         self._packer = Packer(assignment, vocabulary=2**31)
         self._slots: dict[int, Slot] = {}
@@ -82,7 +58,7 @@ class FakeStage:
             state = self._state_after(row)
             self._slots[row[columns.SLOT]] = Slot(state)
             if row[columns.SAMPLED]:
-                guesses.append(self._distribution(state))
+                guesses.append(self._drafter.distribution(self._script, state, depth=0))
         return Answer(
             tokens=[guess.tokens[0] for guess in guesses],
             logprobs=[0.0] * len(guesses),
@@ -103,14 +79,16 @@ class FakeStage:
                     successor = tokens[-1]
                     path_end = row
             self._slots[row[columns.SLOT]] = Slot(state, successor)
-        chain = self._chain(path_end, segment.draft_floor) if path_end else []
+        tree = self._tree(path_end, segment) if path_end else []
+        drafts = [node.distribution for node in tree]
         return Answer(
             tokens=tokens,
             logprobs=[0.0] * len(tokens),
-            drafts=[draft.tokens[0] for draft in chain],
-            draft_confidences=[draft.confidences[0] for draft in chain],
-            draft_alternatives=[token for draft in chain for token in draft.tokens[1:]],
-            draft_alternative_confidences=[share for draft in chain for share in draft.confidences[1:]],
+            drafts=[draft.tokens[0] for draft in drafts],
+            draft_origins=[node.origin for node in tree],
+            draft_confidences=[draft.confidences[0] for draft in drafts],
+            draft_alternatives=[token for draft in drafts for token in draft.tokens[1:]],
+            draft_alternative_confidences=[share for draft in drafts for share in draft.confidences[1:]],
             pruned=segment.pruned,
             slots=segment.slots[len(rows) - segment.sampled :],
         )
@@ -122,31 +100,24 @@ class FakeStage:
             before = self._script.start(self._keys[row[columns.LANE]])
         return self._script.step(before, row[columns.TOKEN])
 
-    def _chain(self, path_end: list[int], floor: float) -> list[Distribution]:
+    def _tree(self, path_end: list[int], segment: Segment) -> list[TreeNode]:
+        """By the rules of `engine/stage/drafters/tree.py`."""
         state, token = self._slots[path_end[columns.SLOT]]
         assert token is not None
-        chain = []
-        path_confidence = 1.0
-        for _ in range(path_end[columns.DRAFT_DEPTH]):
-            state = self._script.step(state, token)
-            draft = self._distribution(state)
-            chain.append(draft)
-            token = draft.tokens[0]
-            path_confidence *= draft.confidences[0]
-            if path_confidence < floor:
+        tree: list[TreeNode] = []
+        level = [Candidate(path_confidence=1.0, origin=0, before=state, token=token)]
+        for depth in range(min(path_end[columns.DRAFT_DEPTH], self._drafter.max_depth)):
+            candidates = []
+            for path_confidence, origin, before, token in level:
+                state = self._script.step(before, token)
+                distribution = self._drafter.distribution(self._script, state, depth)
+                for rank, (choice, confidence) in enumerate(zip(*distribution, strict=True)):
+                    candidates.append(
+                        Candidate(path_confidence * confidence, len(tree) * CHOICES + rank, state, choice)
+                    )
+                tree.append(TreeNode(origin, distribution))
+            candidates.sort(key=lambda candidate: -candidate.path_confidence)
+            level = [each for each in candidates[: segment.draft_width] if each.path_confidence >= segment.draft_floor]
+            if sum(each.path_confidence - segment.draft_floor for each in level) < segment.draft_level_floor:
                 break
-        return chain
-
-    def _distribution(self, state: Any) -> Distribution:
-        """Sure at some positions and unsure at others, and right as often as it says."""
-        choose = random.Random(hash(state))
-        rate = self._acceptance_rate
-        top = choose.betavariate(2 * rate + 1e-3, 2 * (1 - rate) + 1e-3)
-        shares = [max(top, 1e-3)]
-        shares += [min(share * (1 - top), top) for share in ALTERNATIVE_SHARES]
-        # The last token is the one that it does not offer.
-        tokens = [2**29 + choose.randrange(2**20) for _ in range(len(shares) + 1)]
-        missed = max(1 - sum(shares), 0)
-        (right,) = choose.choices(range(len(tokens)), [*shares, missed])
-        tokens[right] = self._script.choose(state)
-        return Distribution(tokens[:-1], shares)
+        return tree

@@ -6,17 +6,28 @@ from collections.abc import Mapping
 import numpy as np
 
 from bench.fixtures.synthetic import config_of
+from bench.simulator.scripts import Calibrated
 from bench.simulator.simulator import Hosts, Seconds
+from engine.cluster.activations import encoded_size
 from engine.errors import SettingsError
 from engine.planner.estimate import touched
 from engine.planner.sizes import Sizes
-from engine.window import ACCELERATOR_DECODE_ROWS, CPU_WINDOW_ROWS, Window
+from engine.window import ACCELERATOR_DECODE_ROWS, CPU_WINDOW_ROWS, HeadCosts, Window
 from models.checkpoint.assumed import Assumed
 from models.checkpoint.load_config import LoadConfig
 from models.kernels.select import layouts_for
 from models.quant.formats import FORMATS
 from models.sharding import Shard
 from transport.emulator import Link
+
+# A chain of three gives 2.3, 2.5 and 2.6 tokens a trip. The authors of the published EAGLE-3 and DFlash heads report
+# 2.9 with a tree of six, and 2.5 to 3.0 with that chain.
+STAND_INS = {
+    "mtp": Calibrated(acceptance_rate=0.65),
+    "eagle3": Calibrated(acceptance_rate=0.7),
+    "dflash": Calibrated(acceptance_rate=0.75, decay=0.9, max_depth=7),
+}
+DRAFT_VOCABULARY = 32000
 
 
 def _typical_scheduler(window: Window) -> float:
@@ -74,7 +85,7 @@ class Released:
         kv = slots * self._config.num_hidden_layers * self._shape.slot_bytes("bfloat16")
         return self._whole.dense + touched(self._config, rows) * self._whole.experts + kv
 
-    def hosts(self, stages: int, link: Link, bandwidth: float, rate: float) -> Hosts:
+    def hosts(self, stages: int, link: Link, bandwidth: float, rate: float, head: str = "mtp") -> Hosts:
         config = self._config
         shape = self._shape
         scoring = config.num_hidden_layers * config.num_attention_heads * (shape.size + shape.value_size)
@@ -84,12 +95,24 @@ class Released:
             operations = 2 * (window.rows * self._whole.weights + window.context * scoring)
             return max(self.bytes_read(window.rows, slots) / bandwidth, operations / rate) / stages
 
-        mtp_step = (self._layer.dense + touched(config, 1) * self._layer.experts + self._head.dense) / bandwidth
+        running_sum = 0 if head == "mtp" else encoded_size(1, config.hidden_size, "int8")
         return Hosts(
             [seconds] * stages,
             link,
-            4 * config.hidden_size,
-            mtp_step=mtp_step,
+            4 * config.hidden_size + running_sum,
+            head=self._head_costs(head, bandwidth, rate),
+            stand_in=STAND_INS[head],
             scheduler=_typical_scheduler,
             decode_rows=ACCELERATOR_DECODE_ROWS,
         )
+
+    def _head_costs(self, kind: str, bandwidth: float, rate: float) -> HeadCosts:
+        """In bfloat16: EAGLE-3 in the proportions of Flash's published head, and DFlash of NVIDIA's for MiniMax."""
+        hidden = self._config.hidden_size
+        if kind == "eagle3":
+            weights = 16 * hidden**2 + DRAFT_VOCABULARY * hidden
+            return HeadCosts(level=2 * weights / bandwidth, node=2 * weights / rate)
+        if kind == "dflash":
+            return HeadCosts(start=(2 * 5 * 27 * hidden**2 + self._head.dense) / bandwidth)
+        chosen_experts = touched(self._config, 1) * self._layer.experts
+        return HeadCosts(level=(self._layer.dense + self._head.dense) / bandwidth, node=chosen_experts / bandwidth)

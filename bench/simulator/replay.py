@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench.simulator.fake_stage import Replay
+from bench.simulator.scripts import Replay
 from bench.simulator.simulator import Hosts, Simulator
 from engine.chat.messages import plain_messages
 from engine.chat.template import ChatTemplate

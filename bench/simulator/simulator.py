@@ -8,7 +8,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from bench.simulator.fake_stage import FakeStage, Script
+from bench.simulator.fake_stage import FakeStage
+from bench.simulator.scripts import Calibrated, Script, StandIn
 from engine.config.settings import HostSettings
 from engine.core.engine_core import EngineCore
 from engine.errors import SettingsError
@@ -22,12 +23,25 @@ from engine.speculation.cost_model import Load
 from engine.speculation.memory import Memories
 from engine.speculation.probes import measure
 from engine.stage.assignment import Assignment
+from engine.stage.replies import CHOICES
 from engine.stage.stale import StaleRows
-from engine.window import CPU_DECODE_ROWS, CPU_WINDOW_ROWS, DRAFT_MODEL_ROWS, Answer, CancelledRows, Reply, Window
+from engine.window import (
+    CPU_DECODE_ROWS,
+    CPU_WINDOW_ROWS,
+    DRAFT_MODEL_ROWS,
+    NO_HEAD,
+    Answer,
+    CancelledRows,
+    HeadCosts,
+    Reply,
+    Window,
+)
 from models.limits import PAGE_SIZE
 from transport.emulator import Link, Wire
 
 Seconds = Callable[[Window], float]
+
+TYPICAL_STAND_IN = Calibrated(acceptance_rate=0.65)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,8 +52,8 @@ class Hosts:
     shared: bool = False  # All stages take turns at one machine.
     handling: float = 0.0003  # Seconds that each hop takes besides its link's.
     drafter: Seconds = lambda window: 0.0
-    mtp_step: float = 0.0
-    skill: float = 0.65  # Of the draft model or the MTP head.
+    head: HeadCosts = NO_HEAD
+    stand_in: StandIn = TYPICAL_STAND_IN  # For the draft model or the head.
     scheduler: Seconds = lambda window: 0.0  # Stage 0's own work.
     decode_rows: int = CPU_DECODE_ROWS
 
@@ -95,8 +109,8 @@ class Simulator:
             lambda window: (Reply(0, [], [hosts.drafter(window)]), 0.0), ["0"], 1, context, DRAFT_MODEL_ROWS
         )
         assignment = Assignment(range(1), "float32", pages, lanes, context, rows=rows, decode_rows=hosts.decode_rows)
-        self._answer = FakeStage(script, assignment, hosts.skill).answers
-        self._drafter = FakeStage(script, assignment, hosts.skill, guessing=True)
+        self._answer = FakeStage(script, assignment, hosts.stand_in).answers
+        self._drafter = FakeStage(script, assignment, hosts.stand_in, guessing=True)
         self.scheduler = _TimedScheduler(
             lanes=lanes,
             pages=pages,
@@ -185,7 +199,7 @@ class Simulator:
         last = stage == len(self._queues) - 1
         seconds = [*seconds, self.hosts.stages[stage](window) if window.rows else 0.0]
         answers = self._answer(window) if last else []
-        drafting = self.hosts.mtp_step * max((len(answer.drafts) for answer in answers), default=0)
+        drafting = _head_seconds(answers, self.hosts.head)
 
         def finish() -> None:
             self._working[stage] = False
@@ -194,10 +208,21 @@ class Simulator:
             if len(self._queues) > 1:
                 arrival = self._wires[stage].arrival(self.now, size) + self.hosts.handling
             if last:
-                self._at(arrival, lambda: self._replies.append((Reply(window.id, answers, seconds, drafting), arrival)))
+                reply = Reply(window.id, answers, seconds, drafting, self.hosts.head)
+                self._at(arrival, lambda: self._replies.append((reply, arrival)))
             else:
                 self._at(arrival, lambda: self._arrive(stage + 1, window, seconds))
             self._work(stage)
 
         self._working[stage] = True
         self._at(self._reserve(stage, seconds[-1] + drafting), finish)
+
+
+def _head_seconds(answers: Sequence[Answer], costs: HeadCosts) -> float:
+    levels = 0
+    for answer in answers:
+        depths: list[int] = []
+        for origin in answer.draft_origins:
+            depths.append(depths[origin // CHOICES] + 1 if depths else 1)
+        levels = max([levels, *depths])
+    return costs.seconds(levels, nodes=sum(len(answer.drafts) for answer in answers)) if levels else 0.0

@@ -12,6 +12,7 @@ from bench.serving.matrix import SMALL_MODEL
 from bench.simulator import hosts
 from bench.simulator.recorded_run import RecordedRun
 from bench.simulator.replay import Outcome, Turn, corpus_turns, replay, result_turns
+from bench.simulator.scripts import Calibrated
 from bench.simulator.simulator import Hosts
 from engine.config.speculation import Speculation, Strategy
 from engine.errors import SettingsError
@@ -50,7 +51,10 @@ def _rows(given: dict[str, Any], like: RecordedRun | None) -> Iterator[dict[str,
     else:
         released = hosts.Released(given["shape"], given["format"])
         hosts_for = functools.partial(
-            released.hosts, bandwidth=1e9 * given["bandwidth_gbs"], rate=1e12 * given["tflops"]
+            released.hosts,
+            bandwidth=1e9 * given["bandwidth_gbs"],
+            rate=1e12 * given["tflops"],
+            head=given.get("head", "mtp"),
         )
         defaults = {"stages": [2], "rtt_ms": DEFAULT_RTTS_MS, "mbps": None}
     given = defaults | given
@@ -58,7 +62,11 @@ def _rows(given: dict[str, Any], like: RecordedRun | None) -> Iterator[dict[str,
     grid = itertools.product(workloads, given["stages"], given["rtt_ms"], given["concurrency"])
     for workload, stages, rtt_ms, crowd in grid:
         link = Link(rtt_ms, given["jitter_ms"], given["mbps"])
-        place = dataclasses.replace(hosts_for(stages, link), skill=given["skill"])
+        place = hosts_for(stages, link)
+        if "skill" in given:
+            assert isinstance(place.stand_in, Calibrated)
+            stand_in = dataclasses.replace(place.stand_in, acceptance_rate=given["skill"])
+            place = dataclasses.replace(place, stand_in=stand_in)
         cells = {"workload": workload, "stages": str(stages), "RTT, ms": f"{rtt_ms:g}", "requests": str(crowd)}
         cells |= _compare(given, place, workloads[workload], crowd)
         if like:
@@ -113,12 +121,20 @@ def _check(given: dict[str, Any]) -> None:
         raise SettingsError("give a --corpus of recorded conversations, or --like with a result of bench.run")
     if given["format"] not in FORMATS:
         raise SettingsError(f"--format must be one of {', '.join(FORMATS)}")
-    positive = [*given.get("stages", ()), *given["concurrency"], *given["fixed"], given.get("mbps", 1)]
-    positive += [given[name] for name in ("turns", "context", "bandwidth_gbs", "tflops", "skill")]
+    positive = [
+        *given.get("stages", ()),
+        *given["concurrency"],
+        *given["fixed"],
+        given.get("mbps", 1),
+        given.get("skill", 1),
+    ]
+    positive += [given[name] for name in ("turns", "context", "bandwidth_gbs", "tflops")]
     times = [given["jitter_ms"], *given.get("rtt_ms", ())]
     if not all(0 < value < math.inf for value in positive) or not all(0 <= value < math.inf for value in times):
         raise SettingsError("times must be zero or more, and every other number above zero")
+    if "head" in given and "mtp" not in given["speculation"]:
+        raise SettingsError("--head is for --speculation mtp or mtp-ngram")
     if given.get("three_trip") and max(given["concurrency"]) > 1:
         raise SettingsError("--three-trip models one request at a time")
-    if given["skill"] >= 1 or max(given["fixed"], default=1) > MAX_WINDOW_DRAFTS:
+    if given.get("skill", 0) >= 1 or max(given["fixed"], default=1) > MAX_WINDOW_DRAFTS:
         raise SettingsError(f"--skill must be below 1, and --fixed at most {MAX_WINDOW_DRAFTS}")

@@ -38,7 +38,7 @@ def main() -> None:
     add("--stages", type=flags.positive, metavar="N", help="local ones (default: 2)")
     add("--split", action="append", type=flags.list_of(int), metavar="N,…", help="repeatable (default: three cuts)")
     add("--no-whole", action="store_true", help="the model does not fit here: take the first split as the reference")
-    add("--mtp-head", metavar="DIR", help="check its strategies too")
+    add("--draft-head", "--mtp-head", dest="mtp_head", metavar="HEAD", help="check its strategies too")
     add("--draft-model", metavar="MODEL", help="likewise")
     add("--dtype", choices=["auto", "float32", "bfloat16"], help="as for engine.serve")
     flags.add_quantize_flag(add)

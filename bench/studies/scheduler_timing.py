@@ -53,7 +53,11 @@ def main() -> None:
     stopwatch = Stopwatch()
     for name in "next_window", "on_reply", "notice" if is_release else "cancelled_rows":
         setattr(scheduler, name, stopwatch.timed(getattr(scheduler, name)))
-    hosts = replay.Hosts([lambda window: STAGE_SECONDS] * 2, Link(RTT_MS), ROW_BYTES, mtp_step=HEAD_STEP_SECONDS)
+    if is_release:
+        head: dict[str, Any] = {"mtp_step": HEAD_STEP_SECONDS}
+    else:
+        head = {"head": importlib.import_module("engine.window").HeadCosts(level=HEAD_STEP_SECONDS)}
+    hosts = replay.Hosts([lambda window: STAGE_SECONDS] * 2, Link(RTT_MS), ROW_BYTES, **head)
     turns = [replay.Turn(*turn) for turn in given["turns"]]
     gc.freeze()  # As the server does once it is ready.
     outcome = replay.replay(hosts, turns, Speculation(strategy=given["strategy"]), given["requests"], True)

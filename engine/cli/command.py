@@ -10,7 +10,7 @@ COMMANDS = {
     "prompt": ("engine.prompt", "chat with a running server"),
     "plan": ("engine.plan", "the split, memory and speed that some hosts would give"),
     "pack": ("engine.pack", "write a layer package"),
-    "train-mtp": ("engine.train_mtp", "train an MTP head"),
+    "train-mtp": ("engine.train_mtp", "train a draft head"),
     "keygen": ("engine.keygen", "make a cluster key"),
     "bench": ("bench.run", "compare strategies, links and servers"),
     "check": ("bench.check", "prove that splitting and speculation leave the text unchanged"),

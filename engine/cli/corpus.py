@@ -11,8 +11,11 @@ from engine.errors import RequestError, SettingsError
 Conversation = list[dict[str, Any]]
 
 
-def read_corpus(path: Path) -> list[Conversation]:
-    """Each conversation ends where the model is to answer, so a record with several answers gives several."""
+def read_corpus(path: Path, keep_answers: bool = False) -> list[Conversation]:
+    """Each conversation ends where the model is to answer, so a record with several answers gives several.
+
+    With `keep_answers`, it goes on to the recorded answer, where there is one.
+    """
     text = _decoded(path)
     lines = _lines(text)
     named_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
@@ -20,7 +23,9 @@ def read_corpus(path: Path) -> list[Conversation]:
         conversations = [[_user(line)] for _, line in lines]
     else:
         records = _records(path, text, lines)
-        conversations = [found for place, record in records for found in _conversations(record, f"{path}, {place}")]
+        conversations = [
+            found for place, record in records for found in _conversations(record, f"{path}, {place}", keep_answers)
+        ]
     if not conversations:
         raise SettingsError(f"{path} holds no prompts")
     return conversations
@@ -28,14 +33,8 @@ def read_corpus(path: Path) -> list[Conversation]:
 
 def read_answers(path: Path) -> list[Conversation]:
     """Each conversation ends with one of the recorded answers."""
-    text = _decoded(path)
-    answered = []
-    for place, record in _records(path, text, _lines(text)):
-        prompts = _conversations(record, f"{path}, {place}")
-        messages = record.get("messages") or [] if isinstance(record, dict) else []
-        for prompt in prompts:
-            if len(prompt) < len(messages) and prompt == messages[: len(prompt)]:
-                answered.append(messages[: len(prompt) + 1])
+    conversations = read_corpus(path, keep_answers=True)
+    answered = [messages for messages in conversations if messages[-1].get("role") == "assistant"]
     if not answered:
         raise SettingsError(f'{path} holds no answers: a record needs "messages" with an assistant\'s among them')
     return answered
@@ -78,7 +77,7 @@ def _records(path: Path, text: str, lines: list[tuple[int, str]]) -> list[tuple[
     return records
 
 
-def _conversations(record: Any, place: str) -> list[Conversation]:
+def _conversations(record: Any, place: str, keep_answers: bool) -> list[Conversation]:
     match record:
         case str(prompt) | {"prompt": str(prompt)} | {"turns": [str(prompt), *_]} if prompt.strip():
             return [[_user(prompt)]]  # Later turns follow answers that the file does not have.
@@ -88,6 +87,8 @@ def _conversations(record: Any, place: str) -> list[Conversation]:
             except RequestError as error:
                 raise SettingsError(f"{place}: {error}") from None
             answers = [end for end, message in enumerate(messages) if message.get("role") == "assistant" and end]
+            if keep_answers:
+                answers = [end + 1 for end in answers]
             if messages[-1].get("role") != "assistant":
                 answers.append(len(messages))
             if answers:

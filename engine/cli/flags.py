@@ -140,7 +140,23 @@ def add_speculation_flags(parser: Parser) -> None:
     knob("--ngram-size", "ngram_size", "the longest suffix matched")
     knob("--ngram-min-match", "ngram_min_match", "the shortest match that may draft")
     add("--draft-model", metavar="MODEL", help="a small model with the same tokenizer, run on stage 0")
-    add("--mtp-head", metavar="DIR", help="a trained head, or the GLM checkpoint whose MTP layer to use; on every host")
+    add_head_flags(add)
+
+
+def add_head_flags(add: Callable[..., Any]) -> None:
+    add(
+        "--draft-head",
+        "--mtp-head",
+        dest="mtp_head",
+        metavar="HEAD",
+        help="an MTP, EAGLE-3 or DFlash head: a folder, a Hugging Face id or a GGUF file; on every host",
+    )
+    add(
+        "--draft-boundaries",
+        type=list_of(int),
+        metavar="N,…",
+        help="the layers, from 0, whose inputs an EAGLE-3 or DFlash head reads (default: as its config says)",
+    )
 
 
 def read(kind: type[Group], given: dict[str, Any]) -> Group:

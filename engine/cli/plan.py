@@ -65,6 +65,7 @@ def main() -> None:
     add("--concurrency", type=int, default=1, metavar="N", help="requests decoding at once (default: 1)")
     add("--split", type=flags.list_of(int), metavar="N,…", help="layers per stage (default: the fastest that fits)")
     flags.add_number_flags(parser)
+    flags.add_head_flags(parser.add_argument_group("speculation").add_argument)
     with flags.command():
         print("\n".join(report(vars(parser.parse_args()))))
 
@@ -78,16 +79,22 @@ def report(given: dict[str, Any]) -> list[str]:
         _require(name, 0 < value < math.inf)
     _require("--rtt-ms", 0 <= link.rtt_ms < math.inf)
     settings = flags.read_settings(given | {"local_stages": len(capabilities)})
+    from engine.planner.boundaries import boundaries_for
     from engine.planner.estimate import Estimate
     from engine.planner.partition import Planner, check_split
     from models.checkpoint.checkpoint import Checkpoint
-    from models.checkpoint.heads import NativeHead
+    from models.checkpoint.heads import NativeHead, find_head
     from models.limits import PAGE_SIZE
 
     model = Checkpoint(settings.model, settings.cache_dir.expanduser(), settings.revision)
     check_split(model.config, settings)
-    head = NativeHead(model)
-    planner = Planner(model, settings, head if head.is_expected() else None)
+    native = NativeHead(model)
+    head = None
+    if location := settings.speculation.mtp_head:
+        head = find_head(model, location, settings.cache_dir.expanduser())
+    elif native.is_expected():
+        head = native
+    planner = Planner(model, settings, head, boundaries=boundaries_for(head, settings.speculation, model.config))
 
     def estimate(hosts: Sequence[int]) -> Estimate:
         plan = planner.plan([capabilities[host] for host in hosts])

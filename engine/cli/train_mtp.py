@@ -1,4 +1,4 @@
-"""Train an MTP head for a model from its own replies, or tune the head that it has. Run it again to resume."""
+"""Train a draft head for a model from its own replies, or tune its MTP head. Run it again to resume."""
 
 import logging
 import math
@@ -21,7 +21,15 @@ log = logging.getLogger(__name__)
 def main() -> None:
     parser = flags.Parser("engine.train_mtp", __doc__)
     add = parser.add_argument
-    add("--out", type=Path, required=True, metavar="DIR", help="where the head goes, for --mtp-head")
+    add("--out", type=Path, required=True, metavar="DIR", help="where the head goes, for --draft-head")
+    add("--kind", choices=["mtp", "eagle3"], default="mtp", help="eagle3 reads states from three depths (default: mtp)")
+    add(
+        "--draft-boundaries",
+        dest="boundaries",
+        type=flags.list_of(int),
+        metavar="N,N,N",
+        help="for eagle3, the layers whose inputs it reads (default: 2, half the layers, and three from the end)",
+    )
     add(
         "--data",
         type=Path,
@@ -36,10 +44,11 @@ def main() -> None:
         help="for gathering and training, over all runs (default: 60)",
     )
     add(
+        "--draft-head",
         "--mtp-head",
         dest="start",
         metavar="DIR",
-        help="the head to start from (default: the model's own, or a new one)",
+        help="the MTP head to start from (default: the model's own, or a new one)",
     )
     flags.add_host_flags(parser)
     flags.add_pipeline_flags(parser)
@@ -52,15 +61,27 @@ def _train(given: dict[str, Any]) -> None:
     if not 0 < given["minutes"] < math.inf:
         raise SettingsError("--minutes must be above zero")
     settings = flags.read_settings({"max_batch": 60} | given | {"strategy": "off"})
-    corpus = read_corpus(given["data"]) if "data" in given else built_in()
+    is_eagle3 = given["kind"] == "eagle3"
+    if is_eagle3 and "start" in given:
+        raise SettingsError("--kind eagle3 trains a new head, so it takes no --draft-head to start from")
+    if not is_eagle3 and "boundaries" in given:
+        raise SettingsError("--draft-boundaries is for --kind eagle3")
+    corpus = read_corpus(given["data"], keep_answers=is_eagle3) if "data" in given else built_in()
     claim_platform(settings)
     from engine.stage.host import Host
     from engine.training.run import TrainingRun
     from models.checkpoint.heads import MANIFEST
+    from models.checkpoint.published_head import PublishedHead
 
     if (out / MANIFEST).exists() and not (out / "training").exists():
-        raise SettingsError(f"{out} holds a finished head; to tune it, give it as --mtp-head with another --out")
+        raise SettingsError(f"{out} holds a finished head; to tune it, give it as --draft-head with another --out")
+    if is_eagle3 and (out / "config.json").exists() and not (out / "training").exists():
+        raise SettingsError(f"{out} holds a model or a finished head, which would be overwritten; choose another --out")
     host = Host(settings, given.get("start"), alone=(settings.local_stages or 1) < 2)
+    start = host.head
+    if isinstance(start, PublishedHead):
+        raise SettingsError(f"only an MTP head can be tuned, and {given['start']} is {start.kind}")
+    boundaries = _boundaries(given, host.checkpoint.config.num_hidden_layers) if is_eagle3 else ()
     interrupted = threading.Event()
 
     def interrupt(*_: object) -> None:
@@ -70,15 +91,27 @@ def _train(given: dict[str, Any]) -> None:
     try:
         (out / "training").mkdir(parents=True, exist_ok=True)
         with FileLock(out / "training" / "lock", timeout=0):
-            run = TrainingRun(host.checkpoint, out, 60 * given["minutes"], interrupted)
+            run = TrainingRun(host.checkpoint, out, 60 * given["minutes"], interrupted, boundaries)
             for number in signal.SIGINT, signal.SIGTERM:
                 signal.signal(number, interrupt)
             run.gather(settings, host, corpus)
             if not interrupted.is_set():
-                run.teach(host.head)
+                run.teach(start)
     except Timeout:
         raise SettingsError(f"another run is training into {out}") from None
     if interrupted.is_set():
         log.info("interrupted; the same command resumes")
         raise KeyboardInterrupt
-    log.info("done; serve it with --mtp-head %s", out)
+    log.info("done; serve it with --draft-head %s", out)
+
+
+def _boundaries(given: dict[str, Any], depth: int) -> tuple[int, ...]:
+    from models.checkpoint.head_formats import default_boundaries
+    from models.checkpoint.heads import check_boundaries
+
+    boundaries = tuple(given.get("boundaries") or default_boundaries(depth))
+    try:
+        check_boundaries(boundaries, count=3, depth=depth)
+    except ValueError as error:
+        raise SettingsError(f"--draft-boundaries: {error}") from None
+    return boundaries

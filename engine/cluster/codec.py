@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,14 +11,33 @@ from engine.stage.assignment import Assignment
 from engine.stage.hardware.capabilities import Capabilities
 from engine.stage.packed_window import PackedWindow, require
 from engine.stage.replies import DRAFT_COLUMNS, MalformedReplyError, PackedReply, answer_columns
+from engine.window import NO_HEAD, HeadCosts
 from transport import stage_pb2 as pb
 
 
-def work_frame(window: PackedWindow, x: np.ndarray, seconds: Sequence[float], dtype: str = "lossless") -> pb.Frame:
+class RowFormat(NamedTuple):
+    """A row is the residual stream and then, only if a draft head needs it, a running sum in a type of its own."""
+
+    hidden: int
+    sum_dtype: str = "lossless"
+
+    @staticmethod
+    def of(assignment: Assignment, hidden: int) -> "RowFormat":
+        """Rounding the sum changes drafts, and never the text. With no head it holds the states to train one on."""
+        if assignment.dtype == "float32":
+            return RowFormat(hidden, "lossless")
+        return RowFormat(hidden, "int8" if assignment.head else "bfloat16")
+
+
+def work_frame(
+    window: PackedWindow, x: np.ndarray, seconds: Sequence[float], rows: RowFormat, dtype: str = "lossless"
+) -> pb.Frame:
     frame = pb.Frame()
     work = frame.work  # Filled in place, since a message that is passed to another is copied.
     work.window = window.data
-    work.activations = encode(x, dtype)
+    work.activations = encode(x[:, : rows.hidden], dtype)
+    if x.shape[1] > rows.hidden:
+        work.running_sum = encode(x[:, rows.hidden :], rows.sum_dtype)
     work.seconds.extend(seconds)
     work.dtype = dtype
     if window.masks:
@@ -25,14 +45,15 @@ def work_frame(window: PackedWindow, x: np.ndarray, seconds: Sequence[float], dt
     return frame
 
 
-def read_work(work: pb.Work, hidden: int) -> tuple[PackedWindow, np.ndarray]:
-    """The window's numbers are still to be checked."""
+def read_work(work: pb.Work, rows: RowFormat, width: int) -> tuple[PackedWindow, np.ndarray]:
+    """`width` is that of a whole row. The window's numbers are still to be checked."""
     window = PackedWindow(work.window, work.masks[:])
-    data = work.activations
     dtype = work.dtype
     require(dtype in DTYPES, "its activations are of no known type")
-    require(len(data) == encoded_size(window.count, hidden, dtype), "its activations do not match its rows")
-    return window, decode(data, window.count, hidden, dtype)
+    x = _decoded(work.activations, window.count, rows.hidden, dtype)
+    if width == rows.hidden:
+        return window, x
+    return window, np.hstack([x, _decoded(work.running_sum, window.count, width - rows.hidden, rows.sum_dtype)])
 
 
 def reply_frame(reply: PackedReply) -> pb.Frame:
@@ -44,11 +65,16 @@ def reply_frame(reply: PackedReply) -> pb.Frame:
     message.states = reply.states
     message.seconds.extend(reply.seconds)
     message.draft_seconds = reply.draft_seconds
+    if reply.draft_seconds:
+        message.head_costs.extend(reply.head_costs)
     return frame
 
 
 def read_reply(message: pb.Reply, window: PackedWindow) -> PackedReply:
     """`window` is the one that it should answer."""
+    head_costs = message.head_costs[:]
+    if len(head_costs) not in (0, len(NO_HEAD)):
+        raise MalformedReplyError("its head's costs are not whole")
     return PackedReply(
         id=message.id,
         rows=_table(message.rows, answer_columns(window.top_logprobs)),
@@ -56,6 +82,7 @@ def read_reply(message: pb.Reply, window: PackedWindow) -> PackedReply:
         states=message.states,
         seconds=message.seconds[:],
         draft_seconds=message.draft_seconds,
+        head_costs=HeadCosts(*head_costs) if head_costs else NO_HEAD,
     )
 
 
@@ -76,6 +103,7 @@ def assign_frame(assignment: Assignment, next_address: str, timeout: float, down
 def read_assign(message: pb.Assign) -> Assignment:
     names = [field.name for field in dataclasses.fields(Assignment) if field.name != "layers"]
     fields = {name: getattr(message, name) for name in names}
+    fields["boundaries"] = tuple(message.boundaries)
     return Assignment(layers=range(message.first_layer, message.end_layer), **fields)
 
 
@@ -91,6 +119,11 @@ def welcome_frame(capabilities: Capabilities) -> pb.Frame:
 
 def read_welcome(message: pb.Welcome) -> Capabilities:
     return Capabilities(**{field.name: getattr(message, field.name) for field in dataclasses.fields(Capabilities)})
+
+
+def _decoded(data: bytes, rows: int, width: int, dtype: str) -> np.ndarray:
+    require(len(data) == encoded_size(rows, width, dtype), "its activations do not match its rows")
+    return decode(data, rows, width, dtype)
 
 
 def _table(data: bytes, columns: int) -> np.ndarray:

@@ -20,6 +20,7 @@ from engine.planner.partition import Planner
 from engine.stage.assignment import Assignment
 from engine.stage.host import Host
 from engine.stage.model_runner import Activations, ModelRunner, Output
+from engine.stage.packed_window import MalformedWindowError
 from engine.stage.packer import Packer, SentWindow
 from engine.stage.replies import MalformedReplyError, PackedReply, check_values, unpack_reply
 from engine.stage.step_queue import StepQueue
@@ -83,6 +84,13 @@ class Pipeline:
     def machines(self) -> list[str]:
         return self._membership.machines
 
+    @property
+    def state_width(self) -> int:
+        """Of the states that a reply may carry: the final one, and then any that are recorded at boundaries."""
+        last = self.assignments[-1]
+        recorded = 0 if last.head else len(last.boundaries)
+        return (1 + recorded) * self._host.checkpoint.config.hidden_size
+
     def join(self, peers: Peers, progress: Progress, waited: float = 0.0, download_only: bool = False) -> bool:
         """Starts a new epoch, and returns when every stage has loaded its layers, or only downloaded them.
 
@@ -122,10 +130,13 @@ class Pipeline:
 
     def send(self, window: Window) -> None:
         """On a CPU it returns once stage 0 has run the window. On an accelerator it waits only for room behind the
-        one that is running. A `MalformedWindowError` means that nothing was sent.
+        one that is running. Workers check a window as the packer does, so a malformed one is caught here.
         """
         assert self._packer and self._steps
-        sent = self._packer.pack(window)
+        try:
+            sent = self._packer.pack(window)
+        except MalformedWindowError as error:
+            raise StageError(f"stage 0: {error}", permanent=True, lanes=self._packer.faulty_lanes(window)) from None
         self._in_flight.append(sent)
         try:
             self._steps.submit(sent.packed, x=None, seconds=(), deliver=self._pass_on)
@@ -151,8 +162,7 @@ class Pipeline:
         except queue.Empty:
             return None
         if isinstance(arrival.news, PackedReply):
-            hidden = self._host.checkpoint.config.hidden_size
-            return unpack_reply(arrival.news, self._in_flight.popleft(), hidden), arrival.time
+            return unpack_reply(arrival.news, self._in_flight.popleft(), self.state_width), arrival.time
         if not isinstance(arrival.news, pb.Reply) or arrival.stage != len(self.remotes):
             raise self._error(arrival.stage, LinkError("it sent an unexpected frame"))
         try:
@@ -199,7 +209,9 @@ class Pipeline:
         """On an accelerator, this runs on the collector's thread."""
         if isinstance(output, Activations):
             assert self._onward
-            self._onward.send(codec.work_frame(output.window, output.x, output.seconds, self._settings.wire_dtype))
+            rows = codec.RowFormat.of(self.assignments[0], self._host.checkpoint.config.hidden_size)
+            frame = codec.work_frame(output.window, output.x, output.seconds, rows, self._settings.wire_dtype)
+            self._onward.send(frame)
         else:
             self._announce(self._opening.epoch, 0, output)
 
@@ -208,7 +220,7 @@ class Pipeline:
             raise MalformedReplyError("no window is in flight")
         config = self._host.checkpoint.config
         sent = self._in_flight.popleft()
-        reply = unpack_reply(codec.read_reply(message, sent.packed), sent, config.hidden_size)
+        reply = unpack_reply(codec.read_reply(message, sent.packed), sent, self.state_width)
         cancelled = self._cancelled.pop(reply.id, ())
         check_values(reply, sent, vocabulary=config.vocab_size, stages=1 + len(self.remotes), cancelled=cancelled)
         return reply

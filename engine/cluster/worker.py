@@ -48,7 +48,8 @@ ABANDONED_SECONDS = 30.0  # Of silence from its stage 0, after which it is free 
 class Serving(NamedTuple):
     """What runs an epoch's windows."""
 
-    hidden_size: int
+    rows: codec.RowFormat
+    input_width: int
     checker: WindowChecker
     steps: StepQueue
 
@@ -190,7 +191,8 @@ class Worker:
                 stage = self._load(assignment, epoch.opening.owner, progress)
                 self._steps = StepQueue(stage, failed=functools.partial(self._fail, epoch))
                 checker = WindowChecker(assignment, stage.config.vocab_size)
-                serving = Serving(stage.config.hidden_size, checker, self._steps)
+                rows = codec.RowFormat.of(assignment, stage.config.hidden_size)
+                serving = Serving(rows, stage.input_width, checker, self._steps)
                 cache = stage.identity
         if message.next_address:
             self._dial_onward(epoch, message)
@@ -281,20 +283,21 @@ class Worker:
             if not serving:
                 raise LinkError("it got a window outside its epoch")
             work = frame.work
-            window, x = codec.read_work(work, serving.hidden_size)
+            window, x = codec.read_work(work, serving.rows, serving.input_width)
             serving.checker.check(window)
             serving.steps.wait_for_room()  # First, since more of its rows may be cancelled meanwhile.
             stale = epoch.stale.take(window.id)
             if stale:
                 window, kept = window.without(stale)
                 x = x[kept]
-            serving.steps.submit(window, x, work.seconds[:], deliver=functools.partial(_pass_on, epoch, work.dtype))
+            deliver = functools.partial(_pass_on, epoch, serving.rows, work.dtype)
+            serving.steps.submit(window, x, work.seconds[:], deliver)
 
 
-def _pass_on(epoch: Epoch, wire_dtype: str, output: Output) -> None:
+def _pass_on(epoch: Epoch, rows: codec.RowFormat, wire_dtype: str, output: Output) -> None:
     if isinstance(output, Activations):
         assert epoch.onward
-        epoch.onward.send(codec.work_frame(output.window, output.x, output.seconds, wire_dtype))
+        epoch.onward.send(codec.work_frame(output.window, output.x, output.seconds, rows, wire_dtype))
         epoch.onward.silence_timeout = SILENCE_SECONDS
         epoch.window = output.window.id
     else:

@@ -31,8 +31,10 @@ class Policy:
 
 def resolve(server: Speculation, has_mtp: bool, request: Speculation | None = None) -> Policy:
     """Raises ValueError, in words, for what the server cannot do."""
-    if request and (request.mtp_head or request.draft_model):
-        raise ValueError("mtp_head and draft_model are loaded at start-up, and a request cannot name them")
+    if request and (request.mtp_head or request.draft_model or request.draft_boundaries):
+        raise ValueError(
+            "draft heads, their boundaries and draft models are set at start-up, and a request cannot name them"
+        )
     strategy = server.strategy if request is None or "strategy" not in request.model_fields_set else request.strategy
     if strategy == "auto":
         prefers_draft = server.draft_model and not server.mtp_head
@@ -40,7 +42,7 @@ def resolve(server: Speculation, has_mtp: bool, request: Speculation | None = No
     if strategy == "draft" and not server.draft_model:
         raise ValueError("the strategy draft needs a draft model, and the server has no --draft-model")
     if strategy in ("mtp", "mtp-ngram") and not has_mtp:
-        raise ValueError(f"the strategy {strategy} needs an MTP head, and the server has loaded none")
+        raise ValueError(f"the strategy {strategy} needs a draft head, and the server has loaded none")
     asked = request.knobs if request else {}
     if foreign := sorted(asked.keys() - KNOBS[strategy]):
         raise ValueError(f"the strategy {strategy} has no {foreign[0]}")

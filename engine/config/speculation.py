@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, field_validator, model_validator
 
 from engine.window import MAX_WINDOW_DRAFTS
 
@@ -18,13 +18,14 @@ DEFAULTS = {
     "ngram_min_match": 1,
 }
 _WINDOW = {"window", "fixed_window"}
+_HEAD = {"mtp_head", "draft_boundaries"}
 _NGRAM = {"max_in_flight", "ngram_size", "ngram_min_match"}
 KNOBS: dict[Strategy, set[str]] = {
-    "auto": _WINDOW | _NGRAM | {"mtp_head", "draft_model"},
+    "auto": _WINDOW | _NGRAM | _HEAD | {"draft_model"},
     "off": set(),
     "ngram": _WINDOW | _NGRAM,
-    "mtp": _WINDOW | {"mtp_head"},  # Its drafts come with replies, so it has none to send behind a window.
-    "mtp-ngram": _WINDOW | _NGRAM | {"mtp_head"},
+    "mtp": _WINDOW | _HEAD,  # Its drafts come with replies, so it has none to send behind a window.
+    "mtp-ngram": _WINDOW | _NGRAM | _HEAD,
     "draft": _WINDOW | _NGRAM | {"draft_model"},
 }
 
@@ -40,7 +41,8 @@ class Speculation(BaseModel):
     max_in_flight: int | None = Field(default=None, ge=1, le=64)  # Windows, for each sequence.
     ngram_size: int | None = Field(default=None, ge=1, le=1024)  # The longest suffix matched.
     ngram_min_match: int | None = Field(default=None, ge=1)
-    mtp_head: Location | None = None
+    mtp_head: Location | None = None  # A draft head of any kind. `draft_head` is its other name.
+    draft_boundaries: tuple[NonNegativeInt, ...] | None = Field(default=None, min_length=1)
     draft_model: Location | None = None
 
     @classmethod
@@ -70,7 +72,15 @@ class Speculation(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, given: Any) -> Any:
-        return {"strategy": given} if isinstance(given, str) else given
+        if isinstance(given, str):
+            return {"strategy": given}
+        if not isinstance(given, dict) or "draft_head" not in given:
+            return given
+        if given.get("mtp_head") is not None:
+            raise ValueError("draft_head and mtp_head are two names for one setting; give one")
+        return {name: value for name, value in given.items() if name != "draft_head"} | {
+            "mtp_head": given["draft_head"]
+        }
 
     @field_validator("window")
     @classmethod

@@ -27,6 +27,7 @@ from engine.core.request_queue import Post
 from engine.core.snapshot import Snapshot
 from engine.core.supervisor import Supervisor
 from engine.errors import ContextError, RequestError, SettingsError, first_fault
+from engine.planner.boundaries import boundaries_for
 from engine.planner.partition import Planner, check_split
 from engine.scheduler.guide import Guide
 from engine.scheduler.request import Request
@@ -42,7 +43,8 @@ from models.limits import MAX_BIASES, PAGE_SIZE
 class Service:
     """Returns once the settings are known to be good; the stages load in the background."""
 
-    def __init__(self, settings: Settings, host: Host | None = None) -> None:
+    def __init__(self, settings: Settings, host: Host | None = None, recorded: Sequence[int] = ()) -> None:
+        """For training a head, requests that want states also get those at the `recorded` boundaries."""
         self.settings = settings
         speculation = settings.speculation
         with contextlib.ExitStack() as undo:
@@ -62,7 +64,9 @@ class Service:
                 self.policy = resolve(speculation, bool(self._mtp))
             except ValueError as error:
                 raise SettingsError(str(error)) from None
-            planner = Planner(checkpoint, settings, self.host.head if self._mtp else None, draft_model)
+            head = self.host.head if self._mtp else None
+            boundaries = recorded or boundaries_for(head, speculation, checkpoint.config)
+            planner = Planner(checkpoint, settings, head, draft_model, boundaries)
             self.local = LocalStages(settings)
             drafter = DraftModel(self.host, settings, draft_model) if draft_model else None
             self._supervisor = Supervisor(self.host, settings, self.local, planner, drafter)
@@ -116,7 +120,10 @@ class Service:
         split = "+".join(str(len(assignment.layers)) for assignment in assignments)
         capacity = f"context {own.max_context:,}, KV for {own.pages * PAGE_SIZE:,} tokens"
         weights = "" if own.quantize == "none" else f" with {own.quantize} weights"
-        return f"{split} layers in {own.dtype}{weights}, {capacity}, speculation {self.policy.strategy}"
+        summary = f"{split} layers in {own.dtype}{weights}, {capacity}, speculation {self.policy.strategy}"
+        if self.host.head and own.head and own.boundaries:
+            summary += f", {self.host.head.kind} head at boundaries {','.join(map(str, own.boundaries))}"
+        return summary
 
     @property
     def max_context(self) -> int | None:
@@ -238,13 +245,13 @@ class Service:
         return defaults, frozenset(token for token in listed if isinstance(token, int))
 
     def _choose_head(self) -> str:
-        """The identity of the MTP head that the last stage should load, if any."""
+        """The identity of the draft head that the last stage should load, if any."""
         strategy = self.settings.speculation.strategy
         head = self.host.head
         if strategy in ("mtp", "mtp-ngram") and not head:
             promised = self.checkpoint.fields.get("use_mtp") or self.checkpoint.fields.get("num_nextn_predict_layers")
             lacks = "declares MTP layers in its config but ships no MTP weights" if promised else "has no MTP layer"
-            cure = "give --mtp-head, or train one with `python -m engine.train_mtp`"
+            cure = "give --draft-head, or train one with `python -m engine.train_mtp`"
             raise SettingsError(f"--speculation {strategy}: {self.settings.model} {lacks}; {cure}")
         return head.identity if head and strategy in ("auto", "mtp", "mtp-ngram") else ""
 

@@ -12,7 +12,14 @@ from engine.errors import SettingsError
 from engine.planner.sizes import Size, Sizes
 from engine.stage.assignment import Assignment
 from engine.stage.hardware.capabilities import Capabilities
-from engine.window import ACCELERATOR_DECODE_ROWS, CPU_DECODE_ROWS, CPU_WINDOW_ROWS, PREFILL_BUCKETS, pages_for
+from engine.window import (
+    ACCELERATOR_DECODE_ROWS,
+    CPU_DECODE_ROWS,
+    CPU_WINDOW_ROWS,
+    HEAD_SCRATCH_SLOTS,
+    PREFILL_BUCKETS,
+    pages_for,
+)
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.heads import Head
 from models.checkpoint.load_config import LoadConfig
@@ -65,6 +72,7 @@ class Load:
     in_ram: int  # Of its experts' bytes.
     slot: int  # Bytes kept for each token of context.
     capabilities: Capabilities
+    scratch: int = 0  # Bytes for the KV of a head's own drafts.
 
     @property
     def weights(self) -> int:
@@ -73,7 +81,7 @@ class Load:
     @property
     def spare(self) -> int:
         """Bytes left for the pool."""
-        return self.capabilities.memory - RESERVE[self.capabilities.platform] - self.weights
+        return self.capabilities.memory - RESERVE[self.capabilities.platform] - self.weights - self.scratch
 
     def shortfall(self, tokens: int) -> int:
         """Bytes that it lacks for a context of so many tokens, on the device and in RAM."""
@@ -121,12 +129,19 @@ class Planner:
     """Reads only the config, and the headers of a GGUF, so a model that cannot fit costs no download."""
 
     def __init__(
-        self, model: Checkpoint, settings: Settings, head: Head | None, draft_model: Checkpoint | None = None
+        self,
+        model: Checkpoint,
+        settings: Settings,
+        head: Head | None,
+        draft_model: Checkpoint | None = None,
+        boundaries: Sequence[int] = (),
     ) -> None:
+        """`boundaries` override the head's. With no head, their states go back to stage 0, for training one."""
         self._model = model
         self._config = model.config
         self._settings = settings
         self._head = head
+        self._boundaries = tuple(boundaries or (head.boundaries if head else ()))
         self._draft_model = draft_model
         self._dtype = storage_dtype(model.config, settings)
         self._context = longest_context(model.config, settings)
@@ -187,23 +202,27 @@ class Planner:
         kind = (capabilities.platform, capabilities.devices)
         if kind not in self._sums:
             load_config = LoadConfig(layouts_for(capabilities.platform, self._dtype), self._settings.quantize, shard)
-            sizes = Sizes(config, self._model.expected, load_config, self._head)
+            sizes = Sizes(config, self._model.expected, load_config, self._head, self._boundaries)
             self._sums[kind] = sizes, list(itertools.accumulate(sizes.layers, initial=Size()))
         sizes, sums = self._sums[kind]
         size = sums[layers.stop] - sums[layers.start] + sizes.ends(first, last)
         routed = next((index for index in layers if config.has_experts(index)), layers.stop)
         in_ram = sums[min(routed + capabilities.cpu_experts, layers.stop)].experts - sums[routed].experts
-        layer_slot = self._slot_bytes(config, shard, capabilities)
-        slot = len(layers) * layer_slot
+        slot = len(layers) * self._slot_bytes(config, shard, capabilities)
+        scratch = 0
         if last and self._head:
-            state = config.hidden_size * (2 if self._dtype == "bfloat16" else 4)
-            slot += layer_slot + state
+            head = self._head
+            kv_dtype = self._dtype if self._settings.kv_dtype == "auto" else self._settings.kv_dtype
+            layer_slot = _slot_bytes(capabilities.platform, self._dtype, head.config.kv_shape(shard), kv_dtype)
+            head_slot = head.layer_count * layer_slot + head.state_size * (2 if self._dtype == "bfloat16" else 4)
+            slot += head_slot
+            scratch = self._settings.max_batch * HEAD_SCRATCH_SLOTS * head_slot
         if first and self._draft_model:
             size += self._draft_model_size
             slot += self._draft_model.config.num_hidden_layers * self._slot_bytes(
                 self._draft_model.config, Shard(), capabilities
             )
-        return Load(size, in_ram, slot, capabilities)
+        return Load(size, in_ram, slot, capabilities, scratch)
 
     @functools.cached_property
     def _draft_model_size(self) -> Size:
@@ -283,7 +302,8 @@ class Planner:
                 pages=pages,
                 lanes=settings.max_batch,
                 max_context=context,
-                mtp=self._head.identity if self._head and load is loads[-1] else "",
+                head=self._head.identity if self._head and (self._boundaries or load is loads[-1]) else "",
+                boundaries=self._boundaries,
                 quantize=settings.quantize,
                 kv_dtype=settings.kv_dtype,
                 devices=load.capabilities.devices,
@@ -297,8 +317,17 @@ class Planner:
         """Only matrix units gain from a wider window, and the activations must fit in a frame."""
         if any(load.capabilities.platform == "cpu" for load in loads):
             return CPU_WINDOW_ROWS
-        fitting = [rows for rows in PREFILL_BUCKETS if 4 * rows * self._config.hidden_size <= LARGEST_FRAME]
+        fitting = [rows for rows in PREFILL_BUCKETS if rows * self._row_bytes <= LARGEST_FRAME]
         return max(fitting, default=CPU_WINDOW_ROWS)
+
+    @property
+    def _row_bytes(self) -> int:
+        """At most: the residual stream in float32, and any running sum as `codec.RowFormat` writes it."""
+        hidden = self._config.hidden_size
+        if not self._boundaries:
+            return 4 * hidden
+        width = self._head.config.hidden_size if self._head else len(self._boundaries) * hidden
+        return 4 * hidden + width * (4 if self._dtype == "float32" else 1 if self._head else 2)
 
     def _decode_rows(self, loads: Sequence[Load], rows: int) -> int:
         """The sampler's scratch for more rows may shrink the pool, but not below the context or a size asked for."""

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import jax
 from models.checkpoint.heads import Head
 from models.checkpoint.load_config import LoadConfig
 from models.checkpoint.loader import abstract_init
+from models.checkpoint.published_head import PublishedHead
 from models.checkpoint.weights import Weights, bytes_of
 from models.config import ModelConfig
 from models.families import family_of
@@ -55,21 +56,37 @@ class Sizes:
     """For one of a stage's devices; downloads are for the whole stage."""
 
     def __init__(
-        self, config: ModelConfig, catalogue: Catalogue, load_config: LoadConfig, head: Head | None = None
+        self,
+        config: ModelConfig,
+        catalogue: Catalogue,
+        load_config: LoadConfig,
+        head: Head | None = None,
+        boundaries: Sequence[int] = (),
     ) -> None:
         self.config = config
         self.catalogue = catalogue
         self.load_config = load_config
         self.head = head
+        self.boundaries = boundaries
         self.ends = functools.cache(self._ends)
 
     @functools.cached_property
     def layers(self) -> list[Size]:
-        return [self.layer(index) for index in range(self.config.num_hidden_layers)]
+        return [self.layer(index) + self._projection(index) for index in range(self.config.num_hidden_layers)]
 
     def layer(self, index: int) -> Size:
         build_layer = family_of(self.config).build_layer
         return self._measure(lambda weights: build_layer(weights / f"model.layers.{index}", self.config, index))
+
+    def _projection(self, index: int) -> Size:
+        """A head's columns for the state that enters a layer, which go wherever that layer does."""
+        head = self.head
+        if not isinstance(head, PublishedHead) or not {index, index + 1} & set(self.boundaries):
+            return Size()
+        layers = range(index, index + 1)
+        size = self._measure(lambda weights: head.build_projection(weights, self.boundaries, layers), head.expected)
+        # A stage downloads all of `fc`, but only once.
+        return size if index == self.boundaries[0] else dataclasses.replace(size, download=0)
 
     def _ends(self, first: bool, last: bool) -> Size:
         """What a stage has besides its layers."""
@@ -80,7 +97,7 @@ class Sizes:
             size += self._measure(lambda weights: Trunk(weights, config, range(depth, depth)))
         if last and self.head:
             size += self._measure(self.head.build, self.head.expected).resting()
-        embeds = first or (last and self.head)
+        embeds = first or (last and self.head and self.head.uses_trunk_embedding)
         embedding_is_head = last and config.tie_word_embeddings
         if embeds and not embedding_is_head:
             size += self._measure(lambda weights: Trunk(weights, config, range(0))).resting()

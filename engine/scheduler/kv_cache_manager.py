@@ -16,10 +16,10 @@ from engine.scheduler.sequence import Allocation, CacheCursor, Move, Sequence
 from engine.scheduler.tree import UNSENT, Node, with_descendants
 from engine.speculation.guesses import SOURCES
 from engine.speculation.library import Guess
-from engine.window import MAX_DRAFT_DEPTH, home_slot, pages_for
+from engine.window import home_slot, pages_for
 from models.limits import MAX_BRANCH, PAGE_SIZE
 
-LONGEST_BRANCH = MAX_BRANCH - MAX_DRAFT_DEPTH  # Which leaves a head's chain room to follow any row.
+LONGEST_BRANCH = MAX_BRANCH - 8  # Which leaves a head's drafts some room to follow any row.
 
 
 class KVCacheManager:

@@ -20,10 +20,13 @@ from engine.scheduler.stats import Stats
 from engine.scheduler.tree import ANSWERED, Node
 from engine.speculation.cost_model import CostModel, Load
 from engine.speculation.memory import Memories
+from engine.speculation.proposers.head import HeadRecord
 from engine.speculation.proposers.protocol import Outgoing
 from engine.window import Answer, CancelledRows, LaneSettings, Reply, Segment, Token, Window
 
 SHARED_PROMPT_ROWS = 256  # The widest window while some requests wait for their next token.
+SHARED_PROMPT_SECONDS = 0.08  # And how long its prompts should take,
+NARROWING_COST = 1.25  # unless half the rows would each cost this many times as much.
 
 
 class Scheduler:
@@ -46,6 +49,7 @@ class Scheduler:
         self._prompt_rows = prompt_rows
         self._stats = stats
         self._memories = memories
+        self._head_record = HeadRecord()
         self._masks = MaskTable()
         self._sequences: dict[Request, Sequence] = {}
         self._failures: list[Update] = []
@@ -59,7 +63,7 @@ class Scheduler:
     # Requests.
 
     def submit(self, request: Request) -> None:
-        sequence = Sequence(request, self._memories)
+        sequence = Sequence(request, self._memories, self._head_record)
         self._sequences[request] = sequence
         self.queues.waiting.append(sequence)
 
@@ -206,9 +210,9 @@ class Scheduler:
         if window % 2:
             prompts.sort(key=lambda sequence: sequence.unsent)
         decode_rows = self.costs.decode_rows
-        free = decode_rows - sum(len(share.segment.tokens) for share in shares)
         is_shared = any(sequence.decoding for sequence in running)
-        widest = min(self._prompt_rows, SHARED_PROMPT_ROWS) if is_shared else self._prompt_rows
+        widest = self._shared_prompt_rows(prompts[0].kv.target.sent) if is_shared else self._prompt_rows
+        free = min(decode_rows - sum(len(share.segment.tokens) for share in shares), widest)
         unsampled = max(widest - decode_rows, 0)  # Rows past `decode_rows`, which cannot be a prompt's last.
         for sequence in prompts:
             if not free:
@@ -220,6 +224,17 @@ class Scheduler:
                 shares.append(share)
             unsampled -= extra
             free -= count - extra
+
+    def _shared_prompt_rows(self, position: int) -> int:
+        """Every request that is decoding pauses for as long as these take."""
+        rows = min(self._prompt_rows, SHARED_PROMPT_ROWS)
+        while rows > 1:
+            whole = self.costs.compute(rows, rows * position)
+            half = self.costs.compute(rows // 2, rows // 2 * position)
+            if whole <= SHARED_PROMPT_SECONDS or 2 * half > NARROWING_COST * whole:
+                break
+            rows //= 2
+        return rows
 
     def _add_rows(self, sequence: Sequence, window: int, choice: Choice, prompt_rows: int = 0) -> Share | None:
         try:
@@ -279,18 +294,16 @@ class Scheduler:
     def _observe(self, flight: Flight, reply: Reply, arrived: float) -> None:
         for stage, seconds in enumerate(reply.seconds):
             self._stats.stage_seconds[stage] += seconds
-        head_steps = 0
+        if reply.draft_seconds:
+            self.costs.head = reply.head_costs
         sampled = 0
         for answer in reply.answers:
             if answer.pruned:
                 return  # The stages have run less than was sent.
-            head_steps = max(head_steps, len(answer.drafts))
             sampled += len(answer.tokens)
         self.costs.observe_compute(flight.load, reply.seconds, all_sampled=sampled == flight.load.rows)
         on_links = max(arrived - flight.sent_at - sum(reply.seconds) - reply.draft_seconds, 0.0)
         self.costs.observe_link(flight.load.rows, on_links, others=flight.ahead + self.flights.busy)
-        if head_steps:
-            self.costs.observe_head(reply.draft_seconds, head_steps)
 
     def _settle(self, share: Share, answer: Answer, window: int) -> Update | None:
         """Gives each row its answer, and commits the model's tokens for as long as the root has one."""

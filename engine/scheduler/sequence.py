@@ -9,6 +9,7 @@ from engine.scheduler.request import Request
 from engine.scheduler.tree import DraftTree
 from engine.speculation.guesses import GuessTree
 from engine.speculation.memory import Memories
+from engine.speculation.proposers.head import HeadRecord
 from engine.speculation.proposers.protocol import Proposer
 from engine.speculation.proposers.strategies import proposers_for
 
@@ -42,7 +43,7 @@ class Allocation:
 
 
 class Sequence:
-    def __init__(self, request: Request, memories: Memories | None) -> None:
+    def __init__(self, request: Request, memories: Memories | None, head_record: HeadRecord) -> None:
         """Without `memories` nothing can be guessed."""
         self.request = request
         self.policy = request.policy
@@ -60,7 +61,9 @@ class Sequence:
             memory = memories.of(request.tenant)
             constrain = GrammarPaths(grammar, self.tokens).constraint if grammar else None
             self.guesses = GuessTree(memory, self.policy, self.tokens, self._guess_end, constrain)
-            self.proposers = proposers_for(self.policy, self.guesses, memory, request.prompt, request.prediction)
+            self.proposers = proposers_for(
+                self.policy, self.guesses, memory, head_record, request.prompt, request.prediction
+            )
 
         self.started: float | None = None
         self.drafted = 0

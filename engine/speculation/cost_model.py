@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from engine.window import NO_HEAD, HeadCosts
+
 KNOTS = 13  # Compute is known at 1, 2, 4, … 4,096 rows, and is linear between those.
 WIDEST = 1 << (KNOTS - 1)
 LEARNING_RATE = 0.2
@@ -52,7 +54,7 @@ class CostModel:
     host: float = 0.0  # Stage 0's own work: building a window, and committing its reply.
     host_per_row: float = 0.0
     busiest: float = 1.0  # The share of the compute that falls on the busiest machine.
-    head_step: float = 0.0
+    head: HeadCosts = NO_HEAD  # As the last stage has timed them.
     scale: float = 1.0  # Compute lately, over compute at start-up.
     machines: Sequence[str] = ()  # Each stage's cores.
 
@@ -120,9 +122,6 @@ class CostModel:
             self._reshape(load.rows, SHAPE_RATE * surprise)
             if self._has_several_machines:
                 self.busiest = _nudged(self.busiest, busiest_share(self.machines, seconds))
-
-    def observe_head(self, seconds: float, steps: int) -> None:
-        self.head_step = _nudged(self.head_step, seconds / steps)
 
     def observe_host(self, rows: int, seconds: float) -> None:
         if rows <= NARROW_ROWS:

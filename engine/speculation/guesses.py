@@ -124,9 +124,9 @@ class GuessTree:
         """Each is of the token after one of these nodes."""
         self.library.tree_hear_nodes(self.handle, pack_integers(ids), *distributions.packed())
 
-    def hear_chain(self, distributions: DraftDistributions) -> None:
-        """The first is of the token after the root, and each other follows the first choice of the one before."""
-        self.library.tree_hear_chain(self.handle, *distributions.packed())
+    def hear_tree(self, origins: Sequence[int], distributions: DraftDistributions) -> None:
+        """A head's. The first is of the token after the root, and `Answer.draft_origins` places the others."""
+        self.library.tree_hear_tree(self.handle, pack_integers(origins), *distributions.packed())
 
     def recycle(self, tokens: Sequence[int], distributions: DraftDistributions) -> None:
         """Each is of what followed one of these tokens, and will be guessed wherever that token recurs."""

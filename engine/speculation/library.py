@@ -47,7 +47,7 @@ QUICK: dict[str, tuple[Any, ...]] = {
     "tree_commit": (c_int, HANDLE, PACKED, c_int, OUT),
     "tree_mark_sent": (None, HANDLE, PACKED, c_int, c_double),
     "tree_hear_nodes": (None, HANDLE, PACKED, PACKED, PACKED, c_int),
-    "tree_hear_chain": (None, HANDLE, PACKED, PACKED, c_int),
+    "tree_hear_tree": (None, HANDLE, PACKED, PACKED, PACKED, c_int),
     "tree_settled": (c_int, HANDLE, PACKED, c_int, OUT),
     "tree_chain": (None, HANDLE, c_int, PACKED, OUT),
     "tree_path": (None, HANDLE, c_int, OUT),

@@ -12,7 +12,8 @@ class Assignment:
     pages: int
     lanes: int
     max_context: int
-    mtp: str = ""  # The identity of the head that the last stage loads, if any.
+    head: str = ""  # The identity of the draft head, on each stage that loads any of it.
+    boundaries: tuple[int, ...] = ()  # Whose states go to the head; or, with no head, back to stage 0 for training one.
     quantize: str = "none"
     kv_dtype: str = "auto"
     devices: int = 1

@@ -16,11 +16,13 @@ from engine.stage.step import Model
 from models.checkpoint import loader
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.files import Progress
-from models.checkpoint.heads import Head, find_head
+from models.checkpoint.heads import Head, check_boundaries, find_head
 from models.checkpoint.load_config import LoadConfig
+from models.checkpoint.published_head import PublishedHead
 from models.checkpoint.store import Store
 from models.checkpoint.weights import Weights
 from models.errors import ModelError
+from models.heads.projection import Recorder
 from models.kernels.checks import Workload
 from models.kernels.cpu.backend import CpuKernels
 from models.kernels.cpu.offload import RamExperts
@@ -36,15 +38,24 @@ class Part(NamedTuple):
     store: Store
 
 
+class Parts(NamedTuple):
+    trunk: Part
+    head: Part | None = None
+    tap: Part | None = None
+
+    def present(self) -> list[Part]:
+        return [part for part in self if part]
+
+
 class Host:
     def __init__(
-        self, settings: HostSettings, mtp_head: str | None, checkpoint: Checkpoint | None = None, **placing: Any
+        self, settings: HostSettings, draft_head: str | None, checkpoint: Checkpoint | None = None, **placing: Any
     ) -> None:
         """`placing` is for `Machine`."""
         self.key = read_key(settings)
         self.cache_dir = settings.cache_dir.expanduser()
         self.checkpoint = checkpoint or Checkpoint(settings.model, self.cache_dir, settings.revision)
-        self.head: Head | None = find_head(self.checkpoint, mtp_head, self.cache_dir)
+        self.head: Head | None = find_head(self.checkpoint, draft_head, self.cache_dir)
         self.machine = Machine(settings, **placing)
         self.followers: Followers | None = None
 
@@ -52,7 +63,7 @@ class Host:
         def fetch() -> None:
             kernels = layouts_for(self.machine.platform, assignment.dtype)
             configs = self._load_configs(kernels, assignment, self._devices(assignment, draft_model), draft_model)
-            for build, store in self._parts(assignment, draft_model):
+            for build, store in self._parts(assignment, draft_model).present():
                 loader.fetch(build, store, configs, progress)
 
         if not self.followers or draft_model:
@@ -102,14 +113,18 @@ class Host:
             raise ModelError(f"the device ran out of memory for {len(assignment.layers)} layers; {cure}") from None
 
     def _load_models(
-        self, parts: Sequence[Part], places: Sequence[tuple[LoadConfig, Device]], progress: Progress
+        self, parts: Parts, places: Sequence[tuple[LoadConfig, Device]], progress: Progress
     ) -> list[Model]:
         """One on each device."""
-        loaded = [self.load_modules(part.build, part.store, places, progress) for part in parts]
-        if len(loaded) == 1:
-            return [Model(trunk) for trunk in loaded[0]]
-        trunks, heads = loaded
-        return [Model(trunk, drafter_for(head)) for trunk, head in zip(trunks, heads, strict=True)]
+
+        def load(part: Part | None) -> list[Any]:
+            return self.load_modules(part.build, part.store, places, progress) if part else [None] * len(places)
+
+        trunks, heads, taps = map(load, parts)
+        return [
+            Model(trunk, None if head is None else drafter_for(head), tap)
+            for trunk, head, tap in zip(trunks, heads, taps, strict=True)
+        ]
 
     def _devices(self, assignment: Assignment, draft_model: Checkpoint | None) -> Devices:
         return Devices(self.machine.local[:1]) if draft_model else self.machine.devices(assignment.devices)
@@ -129,22 +144,38 @@ class Host:
         kernels = layouts_for(self.machine.platform, assignment.dtype)
         config = self._load_configs(kernels, assignment, devices, draft_model)[0]
         modules = [
-            loader.abstract_init(part.build, part.store, config)[0] for part in self._parts(assignment, draft_model)
+            loader.abstract_init(part.build, part.store, config)[0]
+            for part in self._parts(assignment, draft_model).present()
         ]
         return Workload.of(modules, assignment.pool_dtype)
 
-    def _parts(self, assignment: Assignment, draft_model: Checkpoint | None) -> list[Part]:
-        """The trunk's layers, and then the head if the stage has one."""
+    def _parts(self, assignment: Assignment, draft_model: Checkpoint | None) -> Parts:
         checkpoint = draft_model or self.checkpoint
-        head = self.head
-        wanted = bool(assignment.mtp)
-        if wanted and (head is None or head.identity != assignment.mtp):
-            raise ModelError("its MTP head is missing, or is not stage 0's; give every host the same --mtp-head")
+        head = self.head if assignment.head else None
+        if assignment.head and (head is None or head.identity != assignment.head):
+            raise ModelError("its draft head is missing, or is not stage 0's; give every host the same --draft-head")
+        drafting = head if assignment.layers.stop == checkpoint.config.num_hidden_layers else None
+        embeds = drafting is not None and drafting.uses_trunk_embedding
+        return Parts(
+            trunk=Part(
+                lambda weights: Trunk(weights, checkpoint.config, assignment.layers, embeds), checkpoint.tensors
+            ),
+            head=Part(drafting.build, drafting.store) if drafting else None,
+            tap=self._tap(assignment, head),
+        )
 
-        def trunk(weights: Weights) -> Trunk:
-            return Trunk(weights, checkpoint.config, assignment.layers, embeds=wanted)
-
-        parts = [Part(trunk, checkpoint.tensors)]
-        if head and wanted:
-            parts.append(Part(head.build, head.store))
-        return parts
+    def _tap(self, assignment: Assignment, head: Head | None) -> Part | None:
+        boundaries = assignment.boundaries
+        layers = assignment.layers
+        config = self.checkpoint.config
+        depth = config.num_hidden_layers
+        count = len(head.boundaries if head else boundaries)
+        if not count and not boundaries:
+            return None
+        try:
+            check_boundaries(boundaries, count, depth)
+        except ValueError as error:
+            raise ModelError(str(error)) from None
+        if isinstance(head, PublishedHead):
+            return Part(lambda weights: head.build_projection(weights, boundaries, layers), head.store)
+        return Part(lambda _: Recorder(boundaries, layers, depth, config.hidden_size), self.checkpoint.tensors)

@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from engine.errors import DeviceError
-from engine.stage import replies
+from engine.stage import head_timing, replies
 from engine.stage.assignment import Assignment
 from engine.stage.hardware.devices import Devices
 from engine.stage.hardware.machine import caching_on_every_host
@@ -25,14 +25,12 @@ from engine.stage.packer import Packer
 from engine.stage.programs import Programs
 from engine.stage.replies import PackedReply
 from engine.stage.step import Model, Results
-from engine.window import LaneSettings, Reply, Segment, Window
+from engine.window import NO_HEAD, Reply, Window
 from models.checkpoint.files import Progress
 from models.kernels.interface import Kernels
 from models.limits import MAX_TOP_LOGPROBS
 
 BRIEF_SECONDS = 0.0005  # A step this short is over before it could gain anything from having the cores to itself.
-TIMED_DRAFTS = 4
-TIMING_REPEATS = 3
 MOST_DRAFT_SHARE = 0.9  # Of a step's time that is put down to drafting.
 
 
@@ -86,6 +84,9 @@ class ModelRunner:
         self.config = self.model.trunk.config
         self.first = self.model.trunk.first
         self.last = self.model.trunk.last
+        # Of the rows that it takes and gives: the residual stream, and then any running sum for a draft head.
+        self.input_width = self.config.hidden_size + self.model.sum_widths[0]
+        self.output_width = self.config.hidden_size + (0 if self.model.drafter else self.model.sum_widths[1])
         self.asynchronous = devices.asynchronous
         self.identity = secrets.randbits(64)  # Of what its cache holds.
         self.step_seconds = 0.0  # Of the last compiled step alone, on a CPU.
@@ -98,7 +99,7 @@ class ModelRunner:
         self._layouts = [BatchLayout(bucket, assignment.decode_rows) for bucket in self._buckets]
         self._answer_columns = replies.answer_columns(min(MAX_TOP_LOGPROBS, self.config.vocab_size))
         self._brief_buckets: set[int] = set()  # Those whose last step was brief, which run without a turn.
-        self._seconds_per_draft = 0.0
+        self._head_costs = NO_HEAD
         self._drafter_timed = self.model.drafter is None
         self._finished = 0.0  # When the device last finished a window.
         with caching_on_every_host(), jax.default_device(devices.local[0][1]):
@@ -138,7 +139,7 @@ class ModelRunner:
         sent = self._packer.pack(window)
         output = self.collect(self.submit(sent.packed, x))
         assert isinstance(output, PackedReply)
-        return replies.unpack_reply(output, sent, self.config.hidden_size)
+        return replies.unpack_reply(output, sent, self.output_width)
 
     def time_step(self, window: Window, x: np.ndarray | None) -> float:
         """The seconds of the compiled step alone, with its inputs already on the device."""
@@ -193,7 +194,7 @@ class ModelRunner:
     def _collect_activations(self, submitted: Submitted) -> Activations:
         window = submitted.window
         if submitted.results is None:
-            nothing = np.empty((0, self.config.hidden_size), np.float32)
+            nothing = np.empty((0, self.output_width), np.float32)
             return Activations(window, nothing, [*submitted.earlier_seconds, 0.0])
         x = np.asarray(submitted.results.states)[: window.count]
         return Activations(window, x, [*submitted.earlier_seconds, self._finish(submitted)])
@@ -213,9 +214,8 @@ class ModelRunner:
         draft_seconds = 0.0
         if self.model.drafter:
             drafts = words[end:].reshape(-1, replies.DRAFT_COLUMNS)
-            lengths = replies.chain_lengths(drafts)
-            drafts = drafts[lengths > 0]
-            draft_seconds = min(int(lengths.max()) * self._seconds_per_draft, MOST_DRAFT_SHARE * seconds)
+            drafts = drafts[drafts[:, replies.LANE] != replies.NO_LANE]
+            draft_seconds = min(head_timing.seconds_for(drafts, self._head_costs), MOST_DRAFT_SHARE * seconds)
         return PackedReply(
             id=window.id,
             rows=answers,
@@ -223,6 +223,7 @@ class ModelRunner:
             states=_wanted_states(window, results),
             seconds=[*submitted.earlier_seconds, seconds - draft_seconds],
             draft_seconds=draft_seconds,
+            head_costs=self._head_costs,
         )
 
     def _finish(self, submitted: Submitted) -> float:
@@ -242,21 +243,12 @@ class ModelRunner:
         raise DeviceError(f"its device failed: {error}".splitlines()[0]) from None
 
     def _time_drafter(self) -> None:
-        """Drafts come from inside the step, where the host cannot time them, so it times steps with and without.
-
-        This comes just before the first window. The cache is still empty then, and every host of the stage is known
-        to have loaded: a step would wait for ever for one that had not.
+        """Just before the first window. The cache is still empty then, and every host of the stage is known to have
+        loaded: a step would wait for ever for one that had not.
         """
-
-        def seconds(depth: int) -> float:
-            segment = Segment.chain(0, [0], 0, [0], sampled=1, pages=[0], settings=LaneSettings(), draft_depth=depth)
-            x = None if self.first else np.ones((1, self.config.hidden_size), np.float32)
-            return min(self.time_step(Window(0, [segment]), x) for _ in range(TIMING_REPEATS))
-
+        x = None if self.first else np.ones((1, self.input_width), np.float32)
         with self._turn():
-            plain = seconds(depth=0)
-            drafting = seconds(depth=TIMED_DRAFTS)
-        self._seconds_per_draft = max(drafting - plain, 0.0) / TIMED_DRAFTS
+            self._head_costs = head_timing.time_head(lambda window: self.time_step(window, x))
         self._drafter_timed = True
 
     def _compile(self, programs: Programs, progress: Progress) -> None:

@@ -24,10 +24,12 @@ BRANCH_LENGTH = 6  # Of its list of ancestor slots, which ends with its own slot
 SAMPLED = 7
 COMMITTED = 8  # It is sampled, and its token is no draft.
 MASK = 9  # Its place in the table of masks; 0 for none.
-DRAFT_DEPTH = 10  # The most drafts to return if the accepted path ends here.
-DRAFT_FLOOR = 11  # The bits of a float32.
-WANTS_STATES = 12
-ROW_COLUMNS = 13
+WANTS_STATES = 10
+DRAFT_DEPTH = 11  # Of the head's tree, if the accepted path ends here. `Segment` explains these four.
+DRAFT_WIDTH = 12
+DRAFT_FLOOR = 13  # The bits of a float32,
+DRAFT_LEVEL_FLOOR = 14  # as is this.
+ROW_COLUMNS = 15
 
 LANE_SETTINGS = np.dtype([("lane", "i4"), ("sampler", SETTINGS)])
 BIAS = np.dtype([("token", "i4"), ("value", "f4")])

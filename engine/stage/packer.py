@@ -21,7 +21,7 @@ from engine.stage.window_checker import WindowChecker
 from engine.window import MAX_DRAFT_DEPTH, LaneSettings, Segment, Window, home_slot, pages_for
 from models.limits import MAX_BIASES, MAX_TOP_LOGPROBS
 
-ROW = struct.Struct(f"<{ROW_COLUMNS - 2}ifi")
+ROW = struct.Struct(f"<{ROW_COLUMNS - 2}i2f")
 
 
 class SentWindow(NamedTuple):
@@ -55,6 +55,16 @@ class Packer:
         packed = PackedWindow(sections.joined(window.id, max(top_logprobs)), window.masks)
         self._checker.check(packed)
         return SentWindow(window, packed, top_logprobs)
+
+    def faulty_lanes(self, window: Window) -> list[int]:
+        """Of a window that it has refused, those whose segments it would refuse alone."""
+        lanes = []
+        for segment in window.segments:
+            try:
+                self.pack(Window(window.id, [segment]))
+            except MalformedWindowError:
+                lanes.append(segment.lane)
+        return lanes
 
     def _sections(self, window: Window) -> Sections:
         rows: list[bytes] = []
@@ -138,9 +148,11 @@ class Packer:
                 sampled,
                 committed,
                 mask,
-                draft_depth,
-                max(0.0, segment.draft_floor),
                 segment.wants_states,
+                draft_depth,
+                segment.draft_width,
+                segment.draft_floor,
+                segment.draft_level_floor,
             )
             rows.append(row)
             branches.append(branch)

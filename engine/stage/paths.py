@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Int
 
 from engine.stage import packed_window as columns
 from engine.stage.assignment import Assignment
-from engine.stage.drafters.interface import DraftStarts
+from engine.stage.drafters.interface import Drafter, DraftStarts
 from engine.stage.input_batch import Batch
 from models.kernels.rows import Rows
 from models.limits import MAX_BRANCH, PAGE_SIZE
@@ -56,13 +56,16 @@ def follow(successors: Successors, batch: Batch, rows: Rows, wanted: Rows, token
     return Paths(successors, chosen, ends=last[rows.lanes] == each)
 
 
-def draft_starts(paths: Paths, batch: Batch, rows: Rows, assignment: Assignment, width: int) -> DraftStarts:
+def draft_starts(
+    paths: Paths, batch: Batch, rows: Rows, assignment: Assignment, drafter: Drafter, width: int
+) -> DraftStarts:
     """The rows after the paths' ends, for the lanes that want drafts and have room for them, padded to `width`."""
     lines = batch.rows
     branch_lengths = lines[:, columns.BRANCH_LENGTH]
-    room = jnp.minimum(MAX_BRANCH - branch_lengths, assignment.max_context - 1 - rows.positions)
-    depths = jnp.minimum(lines[:, columns.DRAFT_DEPTH], room)
-    drafting = paths.ends & (depths > 0)
+    branch_room = MAX_BRANCH - branch_lengths
+    room = jnp.minimum(branch_room, assignment.max_context - 1 - rows.positions)
+    depths = jnp.minimum(jnp.minimum(lines[:, columns.DRAFT_DEPTH], drafter.max_depth), room)
+    drafting = paths.ends & (depths > 0) & (branch_room >= drafter.least_room)
     (indices,) = jnp.nonzero(drafting, size=width)
     ends = rows.take(indices, drafting.sum(dtype=jnp.int32))
 
@@ -70,8 +73,8 @@ def draft_starts(paths: Paths, batch: Batch, rows: Rows, assignment: Assignment,
         return jnp.where(ends.real, values, 0)
 
     past_branch = jnp.arange(MAX_BRANCH) - branch_lengths[indices, None]
-    scratch_pages = assignment.pages + ends.lanes
-    scratch_slots = scratch_pages[:, None] * PAGE_SIZE + jnp.minimum(past_branch, PAGE_SIZE - 1)
+    first_scratch_slots = (assignment.pages + ends.lanes * drafter.scratch_pages) * PAGE_SIZE
+    scratch_slots = first_scratch_slots[:, None] + jnp.minimum(past_branch, PAGE_SIZE - 1)
     after = ends._replace(
         positions=padded(ends.positions + 1),
         paged=padded(ends.paged),
@@ -80,6 +83,9 @@ def draft_starts(paths: Paths, batch: Batch, rows: Rows, assignment: Assignment,
     return DraftStarts(
         rows=after,
         tokens=padded(paths.chosen[indices]),
+        first_scratch_slots=first_scratch_slots,
         depths=padded(depths[indices]),
-        floors=lax.bitcast_convert_type(lines[indices, columns.DRAFT_FLOOR], jnp.float32),
+        widths=lines[indices, columns.DRAFT_WIDTH],
+        node_floors=lax.bitcast_convert_type(lines[indices, columns.DRAFT_FLOOR], jnp.float32),
+        level_floors=lax.bitcast_convert_type(lines[indices, columns.DRAFT_LEVEL_FLOOR], jnp.float32),
     )

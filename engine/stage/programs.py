@@ -50,7 +50,7 @@ class Programs:
             model = jax.tree.unflatten(self._structure, weights)
             return step.step(model, cache, lanes, words, x, forbidden, setup)
 
-        x = None if trunk.first else floats(bucket, trunk.config.hidden_size)
+        x = None if trunk.first else floats(bucket, trunk.config.hidden_size + self._model.sum_widths[0])
         forbidden = integers(layout.sampled, mask_words(trunk.config.vocab_size)) if trunk.last else None
         constants = (self.weights, self._devices.join([self.lane_shapes]))
         cache = self._devices.join([self.cache_shapes])
@@ -87,11 +87,11 @@ class Programs:
             return cache
         if drafter is None:
             return cache._replace(history=jnp.zeros(assignment.pages * PAGE_SIZE, jnp.int32))
-        pages = assignment.pages + assignment.lanes
+        pages = assignment.pages + assignment.lanes * drafter.scratch_pages
         return cache._replace(
             history=jnp.zeros(pages * PAGE_SIZE, jnp.int32),
             successors=jnp.zeros(pages * PAGE_SIZE, jnp.int32),
-            drafter=drafter.empty_cache(trunk, self._kernels, assignment, pages),
+            drafter=drafter.empty_cache(self._kernels, assignment, pages),
         )
 
     def _empty_lanes(self) -> Lanes | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from engine.stage.packer import SentWindow
-from engine.window import MAX_DRAFT_DEPTH, Answer, Reply, Segment
+from engine.window import NO_HEAD, Answer, HeadCosts, Reply, Segment
 from models.limits import NUM_ALTERNATIVES
 
 # The columns of a sampled row's answer. Real numbers are the bits of a float32.
@@ -20,11 +20,15 @@ ALTERNATIVES = slice(5, 5 + NUM_ALTERNATIVES)
 ALTERNATIVE_CONFIDENCES = slice(ALTERNATIVES.stop, ALTERNATIVES.stop + NUM_ALTERNATIVES)
 FIRST_TOP = ALTERNATIVE_CONFIDENCES.stop  # Pairs of a token and its logprob follow, as many as any lane asks for.
 
-# The columns of a lane's drafts, after LANE. Each depth has a first choice and its alternatives.
+# The columns of a node of a head's tree, after LANE. It has a first choice and its alternatives for the next token.
 CHOICES = 1 + NUM_ALTERNATIVES
-DRAFT_TOKENS = slice(1, 1 + MAX_DRAFT_DEPTH * CHOICES)
-DRAFT_CONFIDENCES = slice(DRAFT_TOKENS.stop, DRAFT_TOKENS.stop + MAX_DRAFT_DEPTH * CHOICES)  # 0 past a chain's end.
+NO_LANE = -1  # Marks padding, which stays on the last stage.
+DRAFT_DEPTH = 1
+DRAFT_ORIGIN = 2  # As `Answer.draft_origins`.
+DRAFT_TOKENS = slice(3, 3 + CHOICES)
+DRAFT_CONFIDENCES = slice(DRAFT_TOKENS.stop, DRAFT_TOKENS.stop + CHOICES)
 DRAFT_COLUMNS = DRAFT_CONFIDENCES.stop
+TREE_FIELDS = ("drafts", "draft_origins", "draft_confidences", "draft_alternatives", "draft_alternative_confidences")
 NO_DRAFTS = np.empty((0, DRAFT_COLUMNS), np.int32)
 
 
@@ -36,30 +40,24 @@ class MalformedReplyError(ValueError):
 class PackedReply(NamedTuple):
     id: int
     rows: np.ndarray  # An answer for each sampled row that no stage took out, in the window's order.
-    drafts: np.ndarray  # A line for each lane that has any.
-    states: bytes  # bfloat16 [rows, hidden], of the rows that want them.
+    drafts: np.ndarray  # A line for each node of each lane's tree, parents first.
+    states: bytes  # bfloat16 [rows, state width], of the rows that want them.
     seconds: Sequence[float]
     draft_seconds: float = 0.0
+    head_costs: HeadCosts = NO_HEAD
 
 
 def answer_columns(top_logprobs: int) -> int:
     return FIRST_TOP + 2 * top_logprobs
 
 
-def chain_lengths(drafts: np.ndarray) -> np.ndarray:
-    """A chain ends before the first draft that has no confidence, as one from non-finite logits has not."""
-    confident = drafts[:, DRAFT_CONFIDENCES][:, ::CHOICES].view(np.float32) > 0
-    lengths: np.ndarray = confident.cumprod(axis=1).sum(axis=1)
-    return lengths
-
-
-def unpack_reply(reply: PackedReply, sent: SentWindow, hidden: int) -> Reply:
+def unpack_reply(reply: PackedReply, sent: SentWindow, state_width: int) -> Reply:
     """Refuses a reply whose shape does not fit the window. `check_values` looks at what it says."""
     _require(reply.id == sent.window.id, "it answers another window than the oldest")
     integers = reply.rows.T.tolist()
     reals = reply.rows.view(np.float32).T.tolist()
     lanes = integers[LANE]
-    chains = _chains(reply.drafts)
+    trees = _trees(reply.drafts)
     answers = []
     start = 0
     states_start = 0
@@ -69,7 +67,7 @@ def unpack_reply(reply: PackedReply, sent: SentWindow, hidden: int) -> Reply:
             stop += 1
         rows = slice(start, stop)
         start = stop
-        fields = chains.pop(segment.lane, {})
+        fields = trees.pop(segment.lane, {})
         slots = integers[SLOT][rows]
         if _is_pruned(segment, slots):
             fields["pruned"] = True
@@ -83,7 +81,7 @@ def unpack_reply(reply: PackedReply, sent: SentWindow, hidden: int) -> Reply:
             confidences = reply.rows[rows, ALTERNATIVE_CONFIDENCES].view(np.float32)
             fields["alternative_confidences"] = confidences.ravel().tolist()
         if segment.wants_states:
-            states_stop = states_start + 2 * hidden * len(segment.tokens)
+            states_stop = states_start + 2 * state_width * len(segment.tokens)
             fields["states"] = reply.states[states_start:states_stop]
             states_start = states_stop
         answer = Answer(
@@ -91,15 +89,15 @@ def unpack_reply(reply: PackedReply, sent: SentWindow, hidden: int) -> Reply:
         )
         answers.append(answer)
     _require(start == len(lanes), "it answers rows that were not sent")
-    _require(not chains, "it has drafts for a lane that is not in the window")
+    _require(not trees, "it has drafts for a lane that is not in the window")
     _require(states_start == len(reply.states), "its states do not match its rows")
-    return Reply(reply.id, answers, reply.seconds, reply.draft_seconds)
+    return Reply(reply.id, answers, reply.seconds, reply.draft_seconds, reply.head_costs)
 
 
 def check_values(reply: Reply, sent: SentWindow, vocabulary: int, stages: int, cancelled: Collection[int]) -> None:
     """For a reply from another host. Its tokens will be rows of later windows, and its times will set their sizes."""
     _require(len(reply.seconds) == stages, "it does not time every stage")
-    for seconds in (*reply.seconds, reply.draft_seconds):
+    for seconds in (*reply.seconds, reply.draft_seconds, *reply.head_costs):
         _require(0 <= seconds < math.inf, "a time is out of range")
     for segment, answer in zip(sent.window.segments, reply.answers, strict=True):
         if answer.pruned:
@@ -111,7 +109,10 @@ def check_values(reply: Reply, sent: SentWindow, vocabulary: int, stages: int, c
             tokens += answer.top_tokens
             tokens += answer.alternatives
         _require(not tokens or 0 <= min(tokens) <= max(tokens) < vocabulary, "a token is outside the vocabulary")
-        _require(len(answer.drafts) <= segment.draft_depth, "it has more drafts than were asked for")
+        most_nodes = segment.draft_depth * segment.draft_width
+        _require(len(answer.drafts) <= most_nodes, "it has more drafts than were asked for")
+        for number, origin in enumerate(answer.draft_origins[1:], 1):
+            _require(0 <= origin < number * CHOICES, "a draft comes before its parent")
         for confidence in (*answer.draft_confidences, *answer.draft_alternative_confidences):
             _require(0 <= confidence < 1.01, "a draft's confidence is out of range")  # Rounding may pass 1.
 
@@ -129,21 +130,22 @@ def _is_pruned(segment: Segment, answered: list[int]) -> bool:
     return True
 
 
-def _chains(drafts: np.ndarray) -> dict[int, dict[str, Any]]:
-    """Each lane's drafts, as fields of its answer."""
+def _trees(drafts: np.ndarray) -> dict[int, dict[str, Any]]:
+    """Each lane's nodes, as fields of its answer."""
     if not len(drafts):
         return {}
-    chains = {}
-    for line, length in zip(drafts, chain_lengths(drafts).tolist(), strict=True):
-        tokens = line[DRAFT_TOKENS].reshape(-1, CHOICES)[:length]
-        confidences = line[DRAFT_CONFIDENCES].view(np.float32).reshape(-1, CHOICES)[:length]
-        chains[int(line[LANE])] = {
-            "drafts": tokens[:, 0].tolist(),
-            "draft_confidences": confidences[:, 0].tolist(),
-            "draft_alternatives": tokens[:, 1:].ravel().tolist(),
-            "draft_alternative_confidences": confidences[:, 1:].ravel().tolist(),
-        }
-    return chains
+    trees: dict[int, dict[str, Any]] = {}
+    for line, shares in zip(drafts.tolist(), drafts[:, DRAFT_CONFIDENCES].view(np.float32).tolist(), strict=True):
+        if line[LANE] not in trees:
+            trees[line[LANE]] = {name: [] for name in TREE_FIELDS}
+        tree = trees[line[LANE]]
+        first, *alternatives = line[DRAFT_TOKENS]
+        tree["drafts"].append(first)
+        tree["draft_origins"].append(line[DRAFT_ORIGIN])
+        tree["draft_confidences"].append(shares[0])
+        tree["draft_alternatives"] += alternatives
+        tree["draft_alternative_confidences"] += shares[1:]
+    return trees
 
 
 def _require(holds: bool, fault: str) -> None:

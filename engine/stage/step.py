@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from engine.stage import packed_window as columns
 from engine.stage import paths
 from engine.stage.assignment import Assignment
-from engine.stage.drafters.interface import Drafter, DrafterCache, DraftStarts, History, Target
+from engine.stage.drafters.interface import Drafter, DrafterCache, DraftStarts, DraftTable, History, Target
 from engine.stage.input_batch import (
     LIVE_MOVES,
     LIVE_PAGE_WRITES,
@@ -22,7 +22,7 @@ from engine.stage.input_batch import (
     BatchLayout,
     Update,
 )
-from engine.stage.replies import DRAFT_COLUMNS
+from models.heads.projection import RunningSum, Tap
 from models.kernels.interface import Hidden, KernelContext, Kernels
 from models.kernels.pool import Moves, Pool
 from models.kernels.rows import Rows
@@ -33,10 +33,16 @@ from models.trunk import Trunk
 class Model(NamedTuple):
     trunk: Trunk
     drafter: Drafter | None = None
+    tap: Tap | None = None
+
+    @property
+    def sum_widths(self) -> tuple[int, int]:
+        """Of the running sum that it takes and that it gives, in columns after the residual stream's."""
+        return (0, 0) if self.tap is None else (self.tap.width_in, self.tap.width_out)
 
 
 class Cache(NamedTuple):
-    """What a stage's step keeps, and changes in place. With a drafter, each lane has one more page, for its drafts."""
+    """What a stage's step keeps, and changes in place. With a drafter, each lane has more pages, for its drafts."""
 
     pool: Pool
     block_tables: Int[Array, "lanes lane_pages"]
@@ -75,7 +81,7 @@ class Operands(NamedTuple):
 
 
 class Results(NamedTuple):
-    states: Hidden
+    states: Float[Array, "rows width"]  # With any running sum after them.
     # On the last stage, the answers and then the drafts, as `replies` lays them out. The host pays for each array read.
     words: Int[Array, "words"] | None = None
 
@@ -105,13 +111,14 @@ def step(
         block_tables=cache.block_tables,
     )
     tokens = batch.rows[:, columns.TOKEN]
-    metadata = trunk.attention_metadata(rows, kernels)
     if x is None:
         x = trunk.embed(tokens)
-    x, pool = trunk(x, cache.pool, metadata, KernelContext(kernels, rows.live))
+    x, running_sum, pool = _run_layers(model, x, cache.pool, rows, kernels)
     cache = cache._replace(pool=pool)
+    # A head takes the sum. Otherwise it goes on: to the next stage, or to stage 0 for training.
+    states = x if running_sum is None or model.drafter else jnp.concatenate([x, running_sum], axis=1)
     if cache.history is None or lanes is None:
-        return cache, Results(x)
+        return cache, Results(states)
 
     history = cache.history.at[operands.slots].set(tokens, mode="drop")
     cache = cache._replace(history=history)
@@ -120,15 +127,16 @@ def step(
     sampled = kernels.sample(logits, lanes, history, wanted, forbidden)
     answers = _answers(batch, sampled)
     if model.drafter is None or cache.successors is None:
-        return cache, Results(x, answers.ravel())
+        return cache, Results(states, answers.ravel())
 
     target = Target(trunk, kernels, lanes)
     followed = paths.follow(cache.successors, batch, rows, wanted, sampled.tokens)
-    observed = model.drafter.observe(cache.drafter, target, metadata, tokens, x)
+    head_inputs = x if model.tap is None or running_sum is None else model.tap.finish(running_sum)
+    observed = model.drafter.observe(cache.drafter, target, rows, tokens, head_inputs)
     cache = cache._replace(successors=followed.successors, drafter=observed)
-    starts = paths.draft_starts(followed, batch, rows, setup.assignment, width=setup.draft_widths[-1])
+    starts = paths.draft_starts(followed, batch, rows, setup.assignment, model.drafter, width=setup.draft_widths[-1])
     cache, drafts = _draft(model.drafter, cache, target, starts, setup.draft_widths)
-    return cache, Results(x, jnp.concatenate([answers.ravel(), drafts.ravel()]))
+    return cache, Results(states, jnp.concatenate([answers.ravel(), drafts.ravel()]))
 
 
 def update(
@@ -143,6 +151,22 @@ def update(
         bias_tokens=lanes.bias_tokens.at[changes.lane].set(changes.bias_tokens, mode="drop"),
         bias_values=lanes.bias_values.at[changes.lane].set(changes.bias_values, mode="drop"),
     )
+
+
+def _run_layers(
+    model: Model, inputs: Float[Array, "rows width"], pool: Pool, rows: Rows, kernels: Kernels
+) -> tuple[Hidden, RunningSum | None, Pool]:
+    trunk = model.trunk
+    tap = model.tap
+    metadata = trunk.attention_metadata(rows, kernels)
+    context = KernelContext(kernels, rows.live)
+    if tap is None or not tap.width_out:
+        x, pool = trunk(inputs, pool, metadata, context)
+        return x, None, pool
+    hidden = trunk.config.hidden_size
+    running_sum = inputs[:, hidden:] if tap.width_in else jnp.zeros((len(inputs), tap.width), jnp.float32)
+    x, pool, states = trunk.with_states(inputs[:, :hidden], pool, metadata, context, tap.boundaries)
+    return x, tap.add(running_sum, states, context), pool
 
 
 def _move(model: Model, cache: Cache, moves: Moves, kernels: Kernels) -> Cache:
@@ -222,29 +246,20 @@ def _answers(batch: Batch, sampled: Sampled) -> Int[Array, "sampled columns"]:
 
 def _draft(
     drafter: Drafter, cache: Cache, target: Target, starts: DraftStarts, widths: Sequence[int]
-) -> tuple[Cache, Int[Array, "lanes columns"]]:
+) -> tuple[Cache, DraftTable]:
     """The drafter is traced for each width, and all but one of them find no live row."""
     assert cache.history is not None
     history = cache.history
     kept = cache.drafter
     count = starts.rows.live
-    table = jnp.zeros((widths[-1], DRAFT_COLUMNS), jnp.int32)
+    tables = []
     narrower = 0
     for width in widths:
         live = jnp.where((narrower < count) & (count <= width), count, 0)
-        own = DraftStarts(
-            rows=starts.rows.take(jnp.arange(width), live),
-            tokens=starts.tokens[:width],
-            depths=starts.depths[:width],
-            floors=starts.floors[:width],
-        )
-        kept, history, drafts = drafter.draft(kept, history, target, own)
-        tokens = drafts.tokens.reshape(width, -1)
-        confidences = _bits(drafts.confidences).reshape(width, -1)
-        lines = jnp.column_stack([own.rows.lanes, tokens, confidences])
-        table = table.at[:width].set(jnp.where(own.rows.real[:, None], lines, table[:width]))
+        kept, history, table = drafter.draft(kept, history, target, starts.first(width, live))
+        tables.append(table)
         narrower = width
-    return cache._replace(history=history, drafter=kept), table
+    return cache._replace(history=history, drafter=kept), jnp.concatenate(tables)
 
 
 def _bits(values: Float[Array, "..."]) -> Int[Array, "..."]:

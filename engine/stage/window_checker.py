@@ -8,7 +8,7 @@ import numpy as np
 from engine.stage import packed_window as columns
 from engine.stage.assignment import Assignment
 from engine.stage.packed_window import MalformedWindowError, PackedWindow, require
-from engine.window import MAX_DRAFT_DEPTH, MAX_MASKS, pages_for
+from engine.window import MAX_DRAFT_DEPTH, MAX_DRAFT_WIDTH, MAX_MASKS, pages_for
 from models.limits import MAX_BIASES, MAX_BRANCH, MAX_TOP_LOGPROBS, PAGE_SIZE
 
 INFINITY_BITS = 0x7F800000  # Floats that are not negative are in the order of their bits.
@@ -41,6 +41,7 @@ class WindowChecker:
         slot = Bound(slots, "a slot is outside the pool")
         lane = Bound(assignment.lanes, "no such lane")
         flag = Bound(2, "a flag is neither 0 nor 1")
+        floor = Bound(INFINITY_BITS + 1, "a draft's floor is out of range")
         row = {
             columns.TOKEN: Bound(vocabulary, "a token is outside the vocabulary"),
             columns.POSITION: Bound(assignment.max_context, "a position is outside the context"),
@@ -53,7 +54,9 @@ class WindowChecker:
             columns.COMMITTED: flag,
             columns.MASK: Bound(MAX_MASKS + 1, "a row's mask is unknown"),
             columns.DRAFT_DEPTH: Bound(MAX_DRAFT_DEPTH + 1, "too many drafts are asked for"),
-            columns.DRAFT_FLOOR: Bound(INFINITY_BITS + 1, "a draft's floor is out of range"),
+            columns.DRAFT_WIDTH: Bound(MAX_DRAFT_WIDTH + 1, "too many drafts are asked for"),
+            columns.DRAFT_FLOOR: floor,
+            columns.DRAFT_LEVEL_FLOOR: floor,
             columns.WANTS_STATES: flag,
         }
         entry = Bound(assignment.lanes * pages_for(assignment.max_context), "a page table is too long")

@@ -1,15 +1,17 @@
-"""Has the trunk answer prompts through the engine, however it is split, and stores its states."""
+"""Has the trunk answer prompts, or read recorded answers, through the engine however it is split. Stores its states."""
 
+import dataclasses
 import itertools
 import logging
 import queue
 import random
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
+from engine.chat.messages import plain_messages
 from engine.chat.prompts import Chat, Prompt
 from engine.cli.corpus import Conversation
 from engine.config.sampling import Sampling
@@ -33,6 +35,7 @@ class OpenReply(NamedTuple):
     generation: Generation
     reader: Replies
     tokens: list[int]  # The prompt, and the reply so far.
+    reply_start: int  # Within the prompt, if the reply is a recorded one.
 
 
 class Gatherer:
@@ -50,7 +53,7 @@ class Gatherer:
         self._deliveries: queue.SimpleQueue[Delivery] = queue.SimpleQueue()
         self._open: dict[Request, OpenReply] = {}
         self._skipped: dict[int, RequestError] = {}
-        self.tokens = 0  # Generated in this run.
+        self.tokens = 0  # Of replies, in this run.
 
     def pieces(self) -> Iterator[None]:
         """Yields after each piece, for as long as it is read."""
@@ -66,6 +69,7 @@ class Gatherer:
             reply.tokens.extend(piece.token_ids)
             self.tokens += len(piece.token_ids)
             if piece.finish_reason:
+                self.tokens += len(delivery.request.prompt) - reply.reply_start
                 self._keep(delivery.request)
             yield
 
@@ -84,10 +88,15 @@ class Gatherer:
             if index in self._skipped:
                 continue
             temperature = choose.uniform(*TEMPERATURES)
-            limit = choose.randint(*REPLY_TOKENS)
+            conversation = self._corpus[index]
+            is_answered = conversation[-1].get("role") == "assistant"
+            limit = 1 if is_answered else choose.randint(*REPLY_TOKENS)
             sampling = Sampling(temperature=temperature, top_p=1, top_k=0, min_p=0.02, seed=number, max_tokens=limit)
             try:
-                prompt = self._prompt(self._corpus[index])
+                prompt = self._prompt(conversation[:-1] if is_answered else conversation)
+                reply_start = len(prompt.tokens)
+                if is_answered:
+                    prompt = self._with_answer(prompt, conversation[-1])
                 (generation,) = self._service.prepare(prompt, sampling, None, wants_states=True)
             except RequestError as error:
                 self._skipped[index] = error
@@ -95,7 +104,7 @@ class Gatherer:
                     raise SettingsError(f"the model can answer no prompt of the data: {error}") from None
                 continue
             reader = self._service.submit([generation], self._deliveries.put)
-            self._open[generation.request] = OpenReply(number, generation, reader, list(prompt.tokens))
+            self._open[generation.request] = OpenReply(number, generation, reader, list(prompt.tokens), reply_start)
             self.asked = number + 1
             return
 
@@ -104,14 +113,18 @@ class Gatherer:
             return self._service.prompter.chat(Chat(conversation))
         return self._service.prompter.text("\n\n".join(str(message.get("content") or "") for message in conversation))
 
+    def _with_answer(self, prompt: Prompt, answer: dict[str, Any]) -> Prompt:
+        """The head learns what the trunk would say at each token, so it does not matter who wrote them."""
+        (message,) = plain_messages([answer])
+        text = "\n\n".join(part for part in (message.get("reasoning_content"), message["content"]) if part)
+        return dataclasses.replace(prompt, tokens=[*prompt.tokens, *self._service.tokenizer.encode(text, False)])
+
     def _keep(self, request: Request) -> None:
         reply = self._open.pop(request)
-        hidden = self._service.checkpoint.config.hidden_size
-        prompt_length = len(request.prompt)
-        states = np.frombuffer(reply.generation.states, ml_dtypes.bfloat16).reshape(-1, hidden)
+        states = np.frombuffer(reply.generation.states, ml_dtypes.bfloat16).reshape(-1, self._train.width)
         length = min(len(reply.tokens) - 1, len(states))  # The newest token has had no row, so it has no state.
-        if length <= prompt_length:
+        if length <= reply.reply_start:
             return
         rank = reply.number % len(self._order) if len(self._order) > 1 else reply.number
         store = self._held_out if rank % HELD_OUT == 1 else self._train
-        store.append(reply.tokens[:length], prompt_length, states[:length])
+        store.append(reply.tokens[:length], reply.reply_start, states[:length])

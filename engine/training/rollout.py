@@ -1,4 +1,4 @@
-"""The head run on whole stretches of text, several steps deep, as it will run when it drafts.
+"""An MTP head run on whole stretches of text, several steps deep, as it will run when it drafts.
 
 From origin j, step 0 pairs the trunk's h[j-1] with x[j]. Step k pairs the head's own state from step
 k-1 with x[j+k]; it sees step 0's keys up to j, and its own origin's keys from the later steps.
@@ -16,6 +16,7 @@ from models.checkpoint.load_config import LoadConfig
 from models.checkpoint.weights import Source, Stack, Weights
 from models.config import ModelConfig
 from models.glm.latent import LatentAttention
+from models.heads.mtp import MtpHead
 from models.kernels.interface import Hidden, KernelContext
 from models.kernels.operands import Norm
 from models.kernels.reference.attention import cos_sin, rotate
@@ -24,7 +25,6 @@ from models.kernels.reference.layouts import dense
 from models.layers.attention import Attention, GroupedAttention
 from models.layers.experts import MixtureOfExperts
 from models.layers.mlp import Mlp
-from models.mtp import MtpHead
 from models.quant.formats import F32, Format
 from models.quant.matrix import Matrix
 from models.quant.policy import Shape, Slice, is_routed
@@ -101,7 +101,7 @@ def rollout(
         q = rotated[:, :-kv_heads].reshape(batch, length, kv_heads, -1, size).transpose(0, 2, 3, 1, 4)
         keys.append(rotated[:, -kv_heads:].reshape(batch, length, kv_heads, size).swapaxes(1, 2))
         values.append(heads[:, -kv_heads:, -latent:].reshape(batch, length, kv_heads, -1).swapaxes(1, 2))
-        y = _attend(q * layer.attention.scale, [k[:batch] for k in keys], [v[:batch] for v in values], visible[:batch])
+        y = attend(q * layer.attention.scale, [k[:batch] for k in keys], [v[:batch] for v in values], visible[:batch])
         y = y.transpose(0, 3, 1, 2, 4).reshape(len(x), -1)
         if isinstance(layer.attention, LatentAttention):
             y = KERNELS.latent_values(y, layer.attention.weights, context.live)
@@ -121,9 +121,10 @@ def _heads(attention: Attention, x: Hidden, norm: Norm, context: KernelContext) 
     return KERNELS.grouped_heads(projected, attention.qk_norms, attention.kv_width, context.live)
 
 
-def _attend(
+def attend(
     q: Float[Array, "batch heads group length size"], keys: list[Array], values: list[Array], visible: Array
 ) -> Array:
+    """To the first step's keys where they are visible, and to each later step's key of the same origin."""
     shared = jnp.where(visible[:, None, None], jnp.einsum("bhgqs,bhks->bhgqk", q, keys[0]), -1e30)
     own = [(q * key[:, :, None]).sum(axis=-1, keepdims=True) for key in keys[1:]]
     top = lax.stop_gradient(

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import jax
 import numpy as np
 import orbax.checkpoint as orbax
 from pydantic import BaseModel, ValidationError
@@ -23,20 +22,21 @@ from engine.config.settings import Settings
 from engine.core.service import Service
 from engine.errors import SettingsError
 from engine.stage.host import Host
+from engine.training.eagle3 import Eagle3Recipe
 from engine.training.gather import Gatherer
+from engine.training.mtp import MtpRecipe, starting_point
+from engine.training.recipe import Recipe
 from engine.training.rollout import Tensors
-from engine.training.start import divide, likeliest_tokens, read_teacher, starting_point
 from engine.training.store import StateStore
 from engine.training.student import Student
+from engine.training.teacher import Teacher, read_teacher
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.files import replacing
-from models.checkpoint.heads import Head, identify, save_head
+from models.checkpoint.heads import NativeHead, TrainedHead, identify
 
 log = logging.getLogger(__name__)
 
 GATHERING_SHARE = 0.5
-NEW_RATE = 6e-4
-TUNING_RATE = 2e-4  # At a hidden size of 512; wider models get less.
 WARM_UP_STEPS = 20
 DECAY_SHARE = 0.7
 TAUGHT_SHARE = 1 / 12
@@ -50,13 +50,14 @@ SAVE_SECONDS = 120.0
 class Journal(BaseModel):
     """How far the run has come."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1  # 2 has boundaries, and so stores wider states.
     model: str
     identity: tuple[str, str]
     gathering_seconds: float = 0.0
     teaching_seconds: float = 0.0
     asked: int = 0
     sizes: tuple[int, int] = (0, 0)  # Of the training store, and the held-out one.
+    boundaries: tuple[int, ...] = ()  # Of an EAGLE-3 head.
 
 
 @dataclasses.dataclass
@@ -65,16 +66,17 @@ class TrainingRun:
     out: Path
     seconds: float
     interrupted: threading.Event
+    boundaries: tuple[int, ...] = ()  # With any, it trains an EAGLE-3 head; otherwise an MTP head.
 
     def __post_init__(self) -> None:
         self._folder = self.out / "training"
         self._bars = Bars()
         self._folder.mkdir(parents=True, exist_ok=True)
         self.journal = self._read_journal()
-        hidden = self.trunk.config.hidden_size
+        width = (1 + len(self.boundaries)) * self.trunk.config.hidden_size
         train_size, held_out_size = self.journal.sizes
-        self._train = StateStore(self._folder / "train", hidden, train_size)
-        self._held_out = StateStore(self._folder / "held-out", hidden, held_out_size)
+        self._train = StateStore(self._folder / "train", width, train_size)
+        self._held_out = StateStore(self._folder / "held-out", width, held_out_size)
 
     def gather(self, settings: Settings, host: Host, corpus: Sequence[Conversation]) -> None:
         """Loading the model is not counted: for a big one it would be most of a short budget."""
@@ -82,7 +84,7 @@ class TrainingRun:
         budget = GATHERING_SHARE * self.seconds
         if journal.gathering_seconds >= budget and self._train.size:
             return
-        service = Service(settings, host)
+        service = Service(settings, host, recorded=self.boundaries)
         gatherer = Gatherer(service, corpus, self._train, self._held_out, journal.asked)
         try:
             service.wait_until_ready(settings.stage_timeout, self.interrupted)
@@ -106,7 +108,8 @@ class TrainingRun:
             gatherer.finish()
             self._write_journal()
 
-    def teach(self, head: Head | None) -> None:
+    def teach(self, head: NativeHead | TrainedHead | None) -> None:
+        """`head` is an MTP head to start from."""
         if not self._train.size:
             raise SettingsError("the model wrote no replies to learn from; give more --minutes or other --data")
         journal = self.journal
@@ -114,19 +117,20 @@ class TrainingRun:
         began = time.monotonic() - journal.teaching_seconds
         budget = self.seconds - journal.gathering_seconds
         teacher = read_teacher(self.trunk, self._bars.of("trainer"))
-        start = starting_point(self.trunk, head, teacher, self._train, self._bars.of("trainer"))
-        tokens = likeliest_tokens(self._train, config.vocab_size)
+        recipe = self._recipe(head, teacher)
+        tokens = self._train.commonest_tokens(config.vocab_size)
         taught = tokens[: max(int(TAUGHT_SHARE * len(tokens)), SMALLEST_VOCABULARY)]
         drafted = tokens[: max(int(DRAFT_SHARE * len(tokens)), SMALLEST_VOCABULARY)]
-        tensors, frozen = divide(start, self.trunk)
-        student = Student(config, start.width, frozen, teacher, taught)
+        student = Student(recipe, teacher, taught)
         examiner = student.examiner(self._held_out, drafted, EXAM_TOKENS)
-        peak = (NEW_RATE if start.new else TUNING_RATE) * min(1, 512 / config.hidden_size)
+        peak = recipe.peak_rate * min(1, 512 / config.hidden_size)
         self._bars.close()
-        log.info("%s on %s tokens", "training a new head" if start.new else "tuning the head", f"{self._train.size:,}")
+        log.info(
+            "%s on %s tokens", "training a new head" if recipe.is_new else "tuning the head", f"{self._train.size:,}"
+        )
 
         with orbax.CheckpointManager((self._folder / "checkpoints").resolve(), options=_KEEP_ONE) as checkpoints:
-            state: Any = tensors, student.optimiser.init(tensors)
+            state: Any = recipe.tensors, student.optimiser.init(recipe.tensors)
             step = checkpoints.latest_step() or 0
             if step:
                 state = _restore(checkpoints, step, state)
@@ -138,9 +142,7 @@ class TrainingRun:
                 if step > (checkpoints.latest_step() or 0):
                     checkpoints.save(step, args=orbax.args.StandardSave(state))
                 agreement = examiner.agreement(tensors)
-                stored = start.tensors | jax.device_get(dict(tensors))
-                stored |= {"draft_tokens": drafted, "draft_head.weight": teacher.head[drafted]}
-                save_head(self.out, self.trunk, stored, start.width, agreement)
+                recipe.save(self.out, tensors, drafted, agreement)
                 journal.teaching_seconds = time.monotonic() - began
                 self._write_journal()
                 self._bars.close()
@@ -168,11 +170,19 @@ class TrainingRun:
             if step > first:
                 save(state[0])
 
+    def _recipe(self, head: NativeHead | TrainedHead | None, teacher: Teacher) -> Recipe:
+        if self.boundaries:
+            return Eagle3Recipe(self.trunk, self.boundaries, teacher, self._train)
+        start = starting_point(self.trunk, head, teacher, self._train, self._bars.of("trainer"))
+        return MtpRecipe(self.trunk, start, teacher)
+
     def _read_journal(self) -> Journal:
         path = self._folder / "journal.json"
         identity = identify(self.trunk)
         if not path.exists():
-            return Journal(model=self.trunk.name, identity=identity)
+            return Journal(
+                format=2 if self.boundaries else 1, model=self.trunk.name, identity=identity, boundaries=self.boundaries
+            )
         try:
             journal = Journal.model_validate_json(path.read_bytes())
         except ValidationError:
@@ -181,12 +191,16 @@ class TrainingRun:
             ) from None
         if journal.identity != identity:
             raise SettingsError(f"{self.out} holds a run for {journal.model}; choose another --out")
+        if journal.boundaries != self.boundaries:
+            listed = ",".join(map(str, journal.boundaries))
+            flags = f"--kind eagle3 --draft-boundaries {listed}" if listed else "--kind mtp"
+            raise SettingsError(f"{self.out} holds a run with {flags}; give that, or choose another --out")
         return journal
 
     def _write_journal(self) -> float:
         self.journal.sizes = self._train.size, self._held_out.size
         with replacing(self._folder / "journal.json") as write:
-            write(self.journal.model_dump_json(indent=2).encode())
+            write(self.journal.model_dump_json(indent=2, exclude=None if self.boundaries else {"boundaries"}).encode())
         return time.monotonic()
 
 
@@ -199,5 +213,5 @@ def _restore(checkpoints: orbax.CheckpointManager, step: int, like: Any) -> Any:
     try:
         return checkpoints.restore(step, args=orbax.args.StandardRestore(like))
     except (ValueError, OSError):
-        cause = "is damaged, or is of a run that started from another --mtp-head"
+        cause = "is damaged, or is of a run that started from another --draft-head"
         raise SettingsError(f"the checkpoint in {checkpoints.directory} {cause}") from None

@@ -1,22 +1,20 @@
-"""The head being taught: its starting weights, its loss, one step of Optax, and how often it agrees with the trunk."""
+"""The head being taught: its loss, one step of Optax, and how often it agrees with the trunk."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from engine.training.rollout import Tensors, build, rollout
-from engine.training.store import StateLines, StateStore
-from models.config import ModelConfig
+from engine.training.recipe import Recipe
+from engine.training.rollout import Tensors
+from engine.training.store import StateStore
+from engine.training.teacher import LENGTH, STEPS, Batch, Teacher
 
-LENGTH = 128  # Origins in a stretch.
-STEPS = 3
 BATCHES = (4, 1, 1)  # Stretches at each step: the first guess matters most, and the others only if it is right.
 STEP_WEIGHTS = (1.0, 0.4, 0.3)
 SHARPNESS = 1.5  # Multiplies the teacher's logits. A draft counts only when it is the very token.
@@ -24,49 +22,12 @@ STATE_WEIGHT = 1.0  # Of matching the trunk's state, which is a far richer signa
 LONGEST_GAP = 4096
 
 
-class Batch(NamedTuple):
-    embedded: Float[Array, "batch length+steps-1 hidden"]
-    states: Float[Array, "batch length+steps hidden"]  # From the line before the first origin.
-    positions: Int[Array, "batch length"]
-    visible: Bool[Array, "batch length length"]
-    counted: Bool[Array, "steps batch length"]  # The step stays within its origin's reply.
-
-
-@dataclasses.dataclass(frozen=True)
-class Teacher:
-    """The trunk's two ends, which are all of it that training needs."""
-
-    embedding: np.ndarray
-    head: np.ndarray
-
-    def batch(self, lines: StateLines, gaps: np.ndarray | int = 0) -> Batch:
-        positions = lines.positions[:, 1 : 1 + LENGTH]
-        offsets = positions - np.arange(LENGTH)  # Equal along one sequence.
-        same_sequence = offsets[:, :, None] == offsets[:, None]
-        has_state_before = (positions > 0)[:, None]
-        visible = (np.tril(same_sequence) & has_state_before) | np.eye(LENGTH, dtype=bool)
-        spans = [slice(1 + step, 1 + step + LENGTH) for step in range(STEPS)]
-        counted = [
-            lines.replied[:, span] & (lines.positions[:, span] == positions + step) for step, span in enumerate(spans)
-        ]
-        return Batch(
-            embedded=jax.device_put(self.embedding[lines.tokens[:, 1:]].astype(np.float32)),
-            states=jax.device_put(lines.states.astype(np.float32)),
-            positions=jax.device_put((positions + gaps).astype(np.int32)),
-            visible=jax.device_put(visible),
-            counted=jax.device_put(np.stack(counted)),
-        )
-
-
 class Student:
-    def __init__(
-        self, config: ModelConfig, width: int | None, frozen: Tensors, teacher: Teacher, tokens: np.ndarray
-    ) -> None:
+    def __init__(self, recipe: Recipe, teacher: Teacher, tokens: np.ndarray) -> None:
         """`tokens` are those that the head learns to choose among."""
-        self._config = config
-        self._width = width
+        self._recipe = recipe
         self._teacher = teacher
-        self._fixed = frozen, jnp.asarray(teacher.head[tokens].astype(np.float32))
+        self._fixed = recipe.frozen, jnp.asarray(teacher.head[tokens].astype(np.float32))
         self.optimiser = optax.chain(
             optax.clip_by_global_norm(1.0),
             optax.scale_by_adam(b2=0.95),
@@ -96,9 +57,7 @@ class Student:
         )
 
     def _rollout(self, tensors: Tensors, frozen: Tensors, batch: Batch, batches: Sequence[int]) -> list[Array]:
-        head = build({**frozen, **tensors}, self._config, self._width)
-        before = batch.states[:, :LENGTH]
-        return rollout(head, self._config, batch.embedded, before, batch.positions, batch.visible, batches)
+        return self._recipe.rollout({**frozen, **tensors}, batch, batches)
 
     def _loss(self, tensors: Tensors, fixed: tuple[Tensors, Array], batch: Batch) -> Array:
         frozen, head = fixed

@@ -27,10 +27,9 @@ class Checkpoint:
 
     def __init__(self, model: str, cache_dir: Path, revision: str | None = None) -> None:
         self.name = model
-        self.files, choice = _find(model, cache_dir, revision)
+        self.files, choice = find_files(model, cache_dir, revision)
         self._gguf = None
-        names = self.files.names()
-        if choice or ("config.json" not in names and any(name.endswith(".gguf") for name in names)):
+        if is_gguf(self.files, choice):
             from models.checkpoint.gguf.store import Gguf  # Slow to import.
 
             self.tensors = self.expected = self._gguf = Gguf(self.files, choice)
@@ -40,7 +39,7 @@ class Checkpoint:
         self.config: ModelConfig = parse_config(self.fields, origin)
         if self._gguf:
             return
-        if package.MANIFEST in names:
+        if package.MANIFEST in self.files.names():
             self.tensors = self.expected = package.Package(self.files, self.fingerprint)
         else:
             self.tensors = Safetensors(self.files, fp8_block(self.fields, origin))
@@ -74,6 +73,11 @@ class Checkpoint:
         return parse_json(self.text(name), self.origin(name))
 
 
+def is_gguf(files: Files, choice: str) -> bool:
+    names = files.names()
+    return bool(choice) or ("config.json" not in names and any(name.endswith(".gguf") for name in names))
+
+
 def digest_of(matrix: np.ndarray) -> str:
     return hashlib.sha256(matrix.ravel()[:1024].astype(np.float32).tobytes()).hexdigest()[:16]
 
@@ -82,7 +86,7 @@ def _digested(layer: int) -> str:
     return f"model.layers.{layer}.self_attn.o_proj.weight"
 
 
-def _find(model: str, cache_dir: Path, revision: str | None) -> tuple[Files, str]:
+def find_files(model: str, cache_dir: Path, revision: str | None) -> tuple[Files, str]:
     """The files, and which GGUF among them was asked for: a file's name, or a quantisation's."""
     place = model
     choice = ""

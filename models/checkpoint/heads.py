@@ -1,13 +1,13 @@
-"""Where MTP heads come from: a GLM checkpoint's own extra layer, or a folder that `train_mtp` wrote.
+"""Where heads come from: a GLM checkpoint's own MTP layer, an MTP head that `train_mtp` wrote, or a published head.
 
-A trained head's folder holds `head.json` and the Orbax checkpoint that it names. The tensors have the
+A trained MTP head's folder holds `head.json` and the Orbax checkpoint that it names. The tensors have the
 names of GLM's MTP layer, plus `draft_head.weight` and `draft_tokens`.
 """
 
 import functools
 import hashlib
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -15,13 +15,16 @@ import numpy as np
 from pydantic import BaseModel, Field, PositiveInt
 
 from models.checkpoint.assumed import Assumed
-from models.checkpoint.checkpoint import Checkpoint
+from models.checkpoint.checkpoint import Checkpoint, find_files, is_gguf
 from models.checkpoint.files import Folder, read_text, replacing
 from models.checkpoint.manifest import parse_manifest
+from models.checkpoint.published_head import PublishedHead, open_published_head
 from models.checkpoint.store import Arrays, Store
 from models.checkpoint.weights import Weights
+from models.config import ModelConfig
 from models.errors import ModelError
-from models.mtp import DraftVocabulary, MtpHead, MtpWeights
+from models.heads.mtp import MtpHead
+from models.heads.vocabulary import DRAFT_TOKENS
 from models.quant.policy import Catalogue
 
 MANIFEST = "head.json"
@@ -37,8 +40,21 @@ class Manifest(BaseModel):
     agreement: list[float] = []  # Held out, by depth.
 
 
-class NativeHead:
+class MtpSource:
+    """What the planner and a stage need to know of a head before it is built. `PublishedHead` has the same."""
+
+    def __init__(self, trunk: ModelConfig) -> None:
+        self.kind = "MTP"
+        self.config = trunk  # For the shape of its KV.
+        self.layer_count = 1
+        self.state_size = trunk.hidden_size  # Of the state that it keeps for each slot.
+        self.boundaries: tuple[int, ...] = ()  # None, if it reads only the final state.
+        self.uses_trunk_embedding = True
+
+
+class NativeHead(MtpSource):
     def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint.config)
         self.checkpoint = checkpoint
         self.identity = "native"
         self.prefix = f"model.layers.{checkpoint.config.num_hidden_layers}"
@@ -60,14 +76,14 @@ class NativeHead:
     def expected(self) -> Catalogue:
         return self.checkpoint.expected
 
-    def build(self, weights: Weights) -> MtpWeights:
-        return MtpWeights(MtpHead(weights / self.prefix, self.checkpoint.config))
+    def build(self, weights: Weights) -> MtpHead:
+        return MtpHead(weights / self.prefix, self.config)
 
 
-class TrainedHead:
+class TrainedHead(MtpSource):
     def __init__(self, folder: Path, trunk: Checkpoint) -> None:
+        super().__init__(trunk.config)
         self._folder = folder
-        self._config = trunk.config
         self.manifest = parse_manifest(Manifest, read_text(Folder(folder), MANIFEST) or "", str(folder / MANIFEST))
         self.identity = self.manifest.weights
         fingerprint, digest = identify(trunk)
@@ -85,10 +101,8 @@ class TrainedHead:
     def expected(self) -> Catalogue:
         return self.store
 
-    def build(self, weights: Weights) -> MtpWeights:
-        size = self.store.describe("draft_tokens")[1][0]
-        head = MtpHead(weights, self._config, self.manifest.width)
-        return MtpWeights(head, DraftVocabulary(weights, self._config, size))
+    def build(self, weights: Weights) -> MtpHead:
+        return MtpHead(weights, self.config, self.manifest.width, draft_size=self.store.describe(DRAFT_TOKENS)[1][0])
 
     def tensors(self) -> dict[str, np.ndarray]:
         import orbax.checkpoint as orbax  # Slow to import, and few stages need it.
@@ -104,7 +118,7 @@ class TrainedHead:
         return tensors
 
 
-Head = NativeHead | TrainedHead
+Head = NativeHead | TrainedHead | PublishedHead
 
 
 def find_head(trunk: Checkpoint, location: str | None, cache_dir: Path) -> Head | None:
@@ -115,8 +129,11 @@ def find_head(trunk: Checkpoint, location: str | None, cache_dir: Path) -> Head 
     folder = Path(location).expanduser()
     if (folder / MANIFEST).exists():
         return TrainedHead(folder, trunk)
-    if folder.is_dir() and not (folder / "config.json").exists():
-        raise ModelError(f"{location} holds neither a trained head ({MANIFEST}) nor a checkpoint (config.json)")
+    files, choice = find_files(location, cache_dir, revision=None)
+    if "config.json" not in files.names() and not is_gguf(files, choice):
+        raise ModelError(f"{location} holds neither a trained head ({MANIFEST}) nor a checkpoint (config.json or GGUF)")
+    if published := open_published_head(location, files, choice, trunk):
+        return published
     original = NativeHead(Checkpoint(location, cache_dir))
     # Its weights cannot be compared with the trunk's, which may be a lossy copy of them.
     if original.checkpoint.fingerprint != trunk.fingerprint:
@@ -124,6 +141,15 @@ def find_head(trunk: Checkpoint, location: str | None, cache_dir: Path) -> Head 
     if not original.exists():
         raise ModelError(f"{location} has no MTP layer")
     return original
+
+
+def check_boundaries(boundaries: Sequence[int], count: int, depth: int) -> None:
+    """For a head that reads `count` states of a trunk with `depth` layers. Raises ValueError, in words."""
+    listed = ",".join(map(str, boundaries))
+    if len(boundaries) != count:
+        raise ValueError(f"the head reads {count} states, and {listed} names {len(boundaries)}")
+    if list(boundaries) != sorted(set(boundaries)) or not 0 <= boundaries[0] <= boundaries[-1] <= depth:
+        raise ValueError(f"the head's boundaries must ascend from 0 to at most {depth}, and {listed} do not")
 
 
 def identify(trunk: Checkpoint) -> tuple[str, str]:

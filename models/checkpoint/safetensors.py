@@ -22,6 +22,7 @@ INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 DTYPES = {name: NUMBERS[FORMATS[name].kind] for name in ("F32", "F16", "BF16")}
 DTYPES["F8_E4M3"] = np.dtype(ml_dtypes.float8_e4m3fn)
+INTEGERS: dict[str, np.dtype] = {"I32": np.dtype("<i4"), "I64": np.dtype("<i8")}
 LARGEST_HEADER = 100_000_000  # The format's own limit.
 
 
@@ -86,6 +87,15 @@ class Safetensors(Store):
         if not form.quantised:
             return Tensor.of(data.view(dtype).astype(np.float32) * table[np.ix_(*places)])
         return Tensor(form, len(columns), pack_codes(data, 8) | {"scales": table[np.ix_(*places)]})
+
+    def integers(self, name: str) -> np.ndarray:
+        """A whole vector of them."""
+        file = self._file_of(name)
+        entry = self._header(file)[name]
+        dtype = INTEGERS.get(entry.dtype)
+        if dtype is None or not entry.size or entry.shape != (entry.size / dtype.itemsize,):
+            raise ModelError(f"{self._files.origin(file)}: {name} is not a vector of integers")
+        return entry.lines(self._files, range(entry.shape[0])).ravel().view(dtype)
 
     def fetch(self, names: Collection[str], progress: Progress) -> None:
         with ThreadPoolExecutor(DOWNLOADS) as threads:

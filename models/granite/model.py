@@ -32,6 +32,7 @@ class GraniteConfig(ModelConfig):
         return Scales(
             embedding=self.embedding_multiplier / self.residual_multiplier,
             stream_epsilon=self.rms_norm_eps / self.residual_multiplier**2,
+            boundary_state=self.residual_multiplier,
             final_state=1 / self.logits_scaling,
         )
 

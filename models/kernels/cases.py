@@ -109,9 +109,9 @@ class Row(NamedTuple):
     ancestors: tuple[int, ...] = ()  # The slots of those outside its pages, ending with its own.
 
 
-def attention_case(shape: KvShape, dtype: str, context: int = 40, group: int = 6, skip_first: bool = False) -> Case:
+def attention_case(shape: KvShape, dtype: str, context: int = 40, group: int = 6, window: int = 0) -> Case:
     """In the second layer of a pool: one lane's prompt; its next rows, beside another lane's small tree; and, once
-    that tree's branch has been moved home, one more row.
+    that tree's branch has been moved home, one more row. With a `window`, a row attends to only so many positions.
     """
     pages = context // PAGE_SIZE + 2
     block_tables = np.random.default_rng(0).permutation(2 * pages).reshape(2, pages).astype(np.int32)
@@ -124,7 +124,7 @@ def attention_case(shape: KvShape, dtype: str, context: int = 40, group: int = 6
 
     def case(kernels: Kernels) -> Array:
         drawn = Drawn(kernels)
-        attend = _attention(kernels, drawn, shape, group, skip_first)
+        attend = _attention(kernels, drawn, shape, group, window)
         pool = kernels.pool_shapes(shape, dtype, layers=2, pages=2 * pages + 1).zeros()
         first, pool = attend(rows_of(prompt, block_tables, padding=1), pool)
         second, pool = attend(rows_of(chain + tree, block_tables, padding=1), pool)
@@ -136,7 +136,7 @@ def attention_case(shape: KvShape, dtype: str, context: int = 40, group: int = 6
 
 
 def _attention(
-    kernels: Kernels, drawn: Drawn, shape: KvShape, group: int, skip_first: bool
+    kernels: Kernels, drawn: Drawn, shape: KvShape, group: int, window: int
 ) -> Callable[[Rows, Pool], tuple[Array, Pool]]:
     heads = group * shape.heads
     pairs = (shape.size - shape.latent) // 2 if shape.latent else max(shape.size // 4, 1)
@@ -154,7 +154,9 @@ def _attention(
 
     def attend(rows: Rows, pool: Pool) -> tuple[Array, Pool]:
         metadata = kernels.attention_metadata(_opaque(rows), frequencies, shape, heads)
-        metadata = dataclasses.replace(metadata, skip_first=skip_first)
+        if window:
+            first_visible = _opaque(np.maximum(rows.positions + 1 - window, 0))
+            metadata = dataclasses.replace(metadata, first_visible=first_visible)
         scale = shape.size**-0.5
         if shape.latent:
             compressed = drawn.normal(len(rows.positions), 32 + shape.size)

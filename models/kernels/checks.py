@@ -29,6 +29,7 @@ class Workload(NamedTuple):
     group: int  # Query heads for each KV head.
     top_k: int = 0  # Experts for each token, if there are any.
     input_sizes: Collection[int] = ()  # Of its matrices.
+    head_kv_shapes: Collection[KvShape] = ()  # Of a draft head, whose attention may be unlike the trunk's.
 
     @staticmethod
     def of(modules: Sequence[Any], kv_dtype: str) -> "Workload":
@@ -43,6 +44,7 @@ class Workload(NamedTuple):
             group=trunk.query_heads // trunk.kv_shape.heads,
             top_k=config.routing[0] if config.has_experts(config.num_hidden_layers - 1) else 0,
             input_sizes={matrix.inputs for matrix in matrices},
+            head_kv_shapes=[module.kv_shape for module in modules[1:] if hasattr(module, "kv_shape")],
         )
 
 

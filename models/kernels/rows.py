@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from models.limits import PAGE_SIZE
-from models.quant.matrix import STATIC
 
 Live = Int[Array, ""]  # How many of a window's rows are real.
 
@@ -62,5 +61,13 @@ class AttentionMetadata:
     rows: Rows
     cos_sin: Float[Array, "rows 2 pairs"]  # RoPE's, for each row's position.
     tiles: Int[Array, "tiles 2"] | None = None  # For a back end that shares the queries out in advance.
-    # An MTP head has nothing at position 0, which has no state before it, so later rows must not attend there.
-    skip_first: bool = dataclasses.field(default=False, metadata=STATIC)
+    # Each row's first position to attend to, if that is not 0: a draft head may have a sliding window, or no KV at 0.
+    first_visible: Int[Array, "rows"] | None = None
+
+    def storing_only(self) -> "AttentionMetadata":
+        """Each row's KV goes to its slot as before, but the row attends only to itself, which costs next to nothing."""
+        rows = self.rows
+        zeros = jnp.zeros_like(rows.positions)
+        own_slots = jnp.broadcast_to(rows.slots(rows.positions[:, None]), rows.ancestors.shape)
+        alone = rows._replace(positions=zeros, paged=zeros, ancestors=own_slots)
+        return dataclasses.replace(self, rows=alone, first_visible=None)

@@ -46,6 +46,7 @@ class GroupedAttention(Attention):
         qkv_bias: bool = False,
         out_bias: bool = False,
         qk_norm: Literal["head", "projection"] | None = None,
+        inputs: int | None = None,  # If not the hidden size.
     ) -> None:
         hidden = config.hidden_size
         size = config.head_dim
@@ -55,7 +56,7 @@ class GroupedAttention(Attention):
         self.q_width = q.length
         self.kv_width = kv.length
         self.scale = size**-0.5
-        self.project = Linear(weights, hidden, {"q_proj": q, "k_proj": kv, "v_proj": kv}, bias=qkv_bias)
+        self.project = Linear(weights, inputs or hidden, {"q_proj": q, "k_proj": kv, "v_proj": kv}, bias=qkv_bias)
         self.out = Linear(weights, q, {"o_proj": hidden}, bias=out_bias)
         by_head = qk_norm == "head"
         self.q_norm = RmsNorm(weights / "q_norm", size if by_head else q, config.rms_norm_eps) if qk_norm else None

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
+from jaxtyping import Array, Float
 
 from models.checkpoint.weights import Weights
 from models.config import ModelConfig
@@ -20,8 +21,13 @@ from models.kernels.rows import AttentionMetadata
 from models.layers.decoder import DecoderLayer
 from models.quant.matrix import LayerIndex, is_stack
 
-Carried = tuple[Hidden, Pool]
 BuildLayer = Callable[[Weights, Any, int], DecoderLayer]  # From its weights, the config and its index.
+
+
+class Carried(NamedTuple):
+    x: Hidden
+    pool: Pool
+    taps: Float[Array, "taps+1 rows hidden"] | None = None  # The layers that are not tapped write the last.
 
 
 class Run(NamedTuple):
@@ -51,9 +57,16 @@ class Layers(nnx.Module):
         self.kinds = nnx.List([build(weights, indices) for indices in members])
         self.rounds = _rounds(members, layers)
 
-    def __call__(self, x: Hidden, pool: Pool, metadata: AttentionMetadata, context: KernelContext) -> Carried:
+    def __call__(
+        self, x: Hidden, pool: Pool, metadata: AttentionMetadata, context: KernelContext, tapped: Sequence[int] = ()
+    ) -> Carried:
+        """`taps` gets the residual stream that enters each of the `tapped` layers, counted from the first here."""
+
         def one_layer(kind: DecoderLayer, run: Run, index: LayerIndex, carried: Carried) -> Carried:
-            return _one_of(kind, index)(*carried, run.first_in_pool + index - run.start, metadata, context)
+            layer = run.first_in_pool + index - run.start
+            taps = _tap(carried, tapped, layer)
+            x, pool = _one_of(kind, index)(carried.x, carried.pool, layer, metadata, context)
+            return Carried(x, pool, taps)
 
         def one_round(carried: Carried, runs: Any) -> tuple[Carried, None]:
             for kind, bounds in zip(self.kinds, runs, strict=True):
@@ -62,13 +75,22 @@ class Layers(nnx.Module):
             return carried, None
 
         loop: Any = _unrolled if context.kernels.unrolls_layers else lax.fori_loop
-        carried = x, pool
+        carried = Carried(x, pool, jnp.zeros((len(tapped) + 1, *x.shape), x.dtype) if tapped else None)
         # Only files that mix formats from layer to layer need several rounds.
         if len(self.rounds) > 1 and not context.kernels.unrolls_layers:
             return lax.scan(one_round, carried, jnp.asarray(np.array(self.rounds, np.int32)))[0]
         for runs in self.rounds:
             carried, _ = one_round(carried, runs)
         return carried
+
+
+def _tap(carried: Carried, tapped: Sequence[int], layer: LayerIndex) -> Array | None:
+    if carried.taps is None:
+        return None
+    if isinstance(layer, int):
+        return carried.taps.at[tapped.index(layer)].set(carried.x) if layer in tapped else carried.taps
+    place = jnp.argmax(jnp.append(jnp.array(tapped) == layer, True))
+    return lax.dynamic_update_index_in_dim(carried.taps, carried.x, place, axis=0)
 
 
 def _rounds(members: Sequence[list[int]], layers: range) -> tuple[tuple[Run, ...], ...]:

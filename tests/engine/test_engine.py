@@ -238,7 +238,7 @@ def test_a_copy_without_its_mtp_layer_can_borrow_the_originals(alphabet_model, c
     index["weight_map"] = {name: file for name, file in index["weight_map"].items() if file != "mtp.safetensors"}
     (copy / "model.safetensors.index.json").write_text(json.dumps(index))
     (copy / "mtp.safetensors").unlink()
-    with pytest.raises(SettingsError, match="ships no MTP weights; give --mtp-head"):
+    with pytest.raises(SettingsError, match="ships no MTP weights; give --draft-head"):
         Engine(copy, cache_dir=cache_dir, speculation=Speculation.mtp())
     with pytest.raises(ModelError, match="was made for that model"):
         Engine(copy, cache_dir=cache_dir, speculation=Speculation.mtp(checkpoint("glm")[1]))

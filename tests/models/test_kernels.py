@@ -130,16 +130,16 @@ def test_rowwise(library):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "skip_first"),
+    ("shape", "dtype", "window"),
     [
-        (KvShape(2, 20), "float32", True),
-        (KvShape(2, 128), "bfloat16", False),
-        (KvShape(1, 64), "int8", False),
-        (KvShape(1, 44, 36), "float32", True),
+        (KvShape(2, 20), "float32", 2),
+        (KvShape(2, 128), "bfloat16", 0),
+        (KvShape(1, 64), "int8", 0),
+        (KvShape(1, 44, 36), "float32", 50),
     ],
 )
-def test_attention_over_pages_and_branches(library, shape, dtype, skip_first):
-    case = cases.attention_case(shape, dtype, 290, 3, skip_first)
+def test_attention_over_pages_and_branches(library, shape, dtype, window):
+    case = cases.attention_case(shape, dtype, 290, 3, window)
     assert disagreement(case, CpuKernels(library)) < (1e-5 if dtype == "float32" else 5e-3)
 
 

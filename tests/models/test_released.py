@@ -8,7 +8,7 @@ from bench.fixtures.released import RELEASED
 from bench.fixtures.synthetic import config_of
 from models.checkpoint.assumed import Assumed
 from models.checkpoint.loader import tensors_of
-from models.mtp import MtpHead
+from models.heads.mtp import MtpHead
 from models.quant.formats import BF16
 from models.trunk import Trunk
 

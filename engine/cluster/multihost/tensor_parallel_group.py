@@ -45,7 +45,7 @@ class TensorParallelGroup:
     def submit(self, window: PackedWindow, x: np.ndarray | None) -> None:
         if x is None:
             x = np.empty((window.count, 0), np.float32)
-        self._tell(codec.work_frame(window, x, seconds=()))
+        self._tell(codec.work_frame(window, x, seconds=(), rows=codec.RowFormat(x.shape[1])))
 
     def abandon(self, error: Exception) -> None:
         self._end(f"the step failed: {type(error).__name__}: {error}".splitlines()[0])
@@ -107,7 +107,8 @@ class Follower:
     def _step(self, work: pb.Work) -> None:
         assert self._stage and self._checker
         stage = self._stage
-        window, x = codec.read_work(work, hidden=0 if stage.first else stage.config.hidden_size)
+        width = 0 if stage.first else stage.input_width  # All of it is lossless: every host must have the same rows.
+        window, x = codec.read_work(work, codec.RowFormat(width), width)
         self._checker.check(window)
         previous = self._running
         self._running = stage.submit(window, None if stage.first else x)

@@ -118,14 +118,17 @@ void tree_hear_nodes(GuessTree* tree, const int* ids, const int* tokens, const f
   for (int n = 0; n < count; ++n) tree->hear(tree->node(ids[n]), nth_distribution(tokens, confidences, count, n));
 }
 
-// The first is of the token after the root, and each other is of the token after the first choice of the one before.
-void tree_hear_chain(GuessTree* tree, const int* tokens, const float* confidences, int count) {
-  Node* node = &tree->root();
+// The first is of the token after the root. Each other is of the token after one of an earlier one's choices.
+void tree_hear_tree(GuessTree* tree, const int* origins, const int* tokens, const float* confidences, int count) {
+  std::vector<Node*> nodes{&tree->root()};
   for (int n = 0; n < count; ++n) {
+    if (n > 0) {
+      Node& parent = *nodes[origins[n] / kRanks];
+      nodes.push_back(&tree->child(parent, parent.distribution.tokens[origins[n] % kRanks]));
+    }
     DraftDistribution distribution = nth_distribution(tokens, confidences, count, n);
     distribution.chained = n > 0;
-    tree->hear(*node, distribution);
-    node = &tree->child(*node, tokens[n]);
+    tree->hear(*nodes[n], distribution);
   }
 }
 

@@ -5,14 +5,19 @@ from collections.abc import Sequence
 from engine.config.policy import Policy
 from engine.speculation.guesses import GuessTree
 from engine.speculation.memory import TenantMemory
-from engine.speculation.proposers.head import HeadProposer
+from engine.speculation.proposers.head import HeadProposer, HeadRecord
 from engine.speculation.proposers.protocol import Proposer
 from engine.speculation.proposers.recycled import RecycledProposer
 from engine.speculation.proposers.suffix import SuffixProposer
 
 
 def proposers_for(
-    policy: Policy, guesses: GuessTree, memory: TenantMemory, prompt: Sequence[int], prediction: Sequence[int]
+    policy: Policy,
+    guesses: GuessTree,
+    memory: TenantMemory,
+    head_record: HeadRecord,
+    prompt: Sequence[int],
+    prediction: Sequence[int],
 ) -> list[Proposer]:
     proposers: list[Proposer] = []
     if policy.uses_ngrams:
@@ -20,5 +25,5 @@ def proposers_for(
     if policy.recycles:
         proposers.append(RecycledProposer(guesses))
     if policy.uses_head:
-        proposers.append(HeadProposer(guesses, policy))
+        proposers.append(HeadProposer(guesses, policy, head_record))
     return proposers

@@ -3,13 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
+from engine.stage.drafters.autoregressive import AutoregressiveDrafter
+from engine.stage.drafters.block import BlockDrafter
 from engine.stage.drafters.interface import Drafter
-from engine.stage.drafters.mtp import MtpDrafter
-from models.mtp import MtpWeights
+from models.heads.dflash import DFlashHead
+from models.heads.eagle3 import Eagle3Head
+from models.heads.mtp import MtpHead
 
-KINDS: dict[type, Callable[[Any], Drafter]] = {MtpWeights: MtpDrafter}
+KINDS: dict[type, Callable[[Any], Drafter]] = {
+    MtpHead: AutoregressiveDrafter,
+    Eagle3Head: AutoregressiveDrafter,
+    DFlashHead: BlockDrafter,
+}
 
 
-def drafter_for(weights: object) -> Drafter:
-    """`weights` is what a head's `build` returns."""
-    return KINDS[type(weights)](weights)
+def drafter_for(head: object) -> Drafter:
+    """`head` is what a source of heads builds."""
+    return KINDS[type(head)](head)

@@ -2,9 +2,12 @@
 
 from typing import Any, NamedTuple, Protocol
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from engine.stage.assignment import Assignment
+from models.heads.autoregressive import AutoregressiveHead
+from models.heads.dflash import DFlashHead
 from models.kernels.interface import Hidden, Kernels
 from models.kernels.pool import Moves
 from models.kernels.rows import AttentionMetadata, Rows
@@ -13,6 +16,7 @@ from models.trunk import Trunk
 
 DrafterCache = Any  # A pytree of arrays, which only its drafter reads.
 History = Int[Array, "slots"]  # Each slot's token, for the sampler's penalties.
+DraftTable = Int[Array, "nodes columns"]  # As `replies.py` lays it out.
 
 
 class Target(NamedTuple):
@@ -26,20 +30,20 @@ class Target(NamedTuple):
 class DraftStarts(NamedTuple):
     """A row for each lane that drafts: the token that the model has just chosen, which the trunk has not run.
 
-    Each row's ancestors go on into its lane's scratch page, with one slot for each depth.
+    Each row's ancestors go on into its lane's first scratch page, with one slot for each depth.
     """
 
     rows: Rows
     tokens: Int[Array, "rows"]
-    depths: Int[Array, "rows"]  # The most drafts to return.
-    floors: Float[Array, "rows"]  # A chain ends once the product of its confidences is below this.
+    first_scratch_slots: Int[Array, "rows"]
+    # The limits of each tree, as `Segment` explains them.
+    depths: Int[Array, "rows"]
+    widths: Int[Array, "rows"]
+    node_floors: Float[Array, "rows"]
+    level_floors: Float[Array, "rows"]
 
-
-class Drafts(NamedTuple):
-    """For each depth, the first choice and then its alternatives. Past a chain's end the confidences are zero."""
-
-    tokens: Int[Array, "rows depth choices"]
-    confidences: Float[Array, "rows depth choices"]
+    def first(self, count: int, live: Int[Array, ""]) -> "DraftStarts":
+        return DraftStarts(self.rows.take(jnp.arange(count), live), *(column[:count] for column in self[1:]))
 
 
 class Drafter(Protocol):
@@ -49,23 +53,39 @@ class Drafter(Protocol):
     pre-emption need nothing more of it.
     """
 
-    def empty_cache(self, trunk: Trunk, kernels: Kernels, assignment: Assignment, pages: int) -> DrafterCache:
+    @property
+    def max_depth(self) -> int:
+        """Of its trees."""
+
+    @property
+    def least_room(self) -> int:
+        """The slots that it needs at the end of a row's list of ancestors, to draft at all."""
+
+    @property
+    def scratch_pages(self) -> int:
+        """For each lane, to hold the KV of its drafts."""
+
+    def empty_cache(self, kernels: Kernels, assignment: Assignment, pages: int) -> DrafterCache:
         """`pages` counts the lanes' scratch pages too."""
 
     def move(self, cache: DrafterCache, moves: Moves, kernels: Kernels) -> DrafterCache:
         """Copies all that it keeps for one slot to another, for each pair in order."""
 
     def observe(
-        self,
-        cache: DrafterCache,
-        target: Target,
-        metadata: AttentionMetadata,
-        tokens: Int[Array, "rows"],
-        states: Hidden,
+        self, cache: DrafterCache, target: Target, rows: Rows, tokens: Int[Array, "rows"], states: Hidden
     ) -> DrafterCache:
-        """Fills the slots of a window's rows from the trunk's final states, whether or not their lanes draft."""
+        """Fills the slots of a window's rows, whether or not their lanes draft.
+
+        `states` are the trunk's final ones; or, if the head has boundaries, its projection of the states there.
+        """
 
     def draft(
         self, cache: DrafterCache, history: History, target: Target, starts: DraftStarts
-    ) -> tuple[DrafterCache, History, Drafts]:
+    ) -> tuple[DrafterCache, History, DraftTable]:
         """It may write only scratch slots, and should cost next to nothing when no row is live."""
+
+
+def head_metadata(head: AutoregressiveHead | DFlashHead, rows: Rows, kernels: Kernels) -> AttentionMetadata:
+    """A head has its own RoPE, and its own number of attention heads."""
+    frequencies = head.config.rope_parameters.frequencies(head.config.head_dim)
+    return kernels.attention_metadata(rows, frequencies, head.kv_shape, head.query_heads)

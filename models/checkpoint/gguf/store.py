@@ -27,16 +27,18 @@ SHARD = re.compile(r"(.*?)(?:-\d{5}-of-(\d{5}))?(\.gguf)", re.IGNORECASE)
 class Gguf(Store):
     """`choice` is a file's name, or a quantisation such as Q4_K_XL, or empty if there is only one set of files."""
 
+    architectures: Collection[str] = names.ARCHITECTURES
+
     def __init__(self, files: Files, choice: str) -> None:
         self._files = files
-        shards = _choose(files, choice)
+        shards = choose_shards(files, choice)
         self.origin = files.origin(shards[0])
         with ThreadPoolExecutor(DOWNLOADS) as threads:
             headers = list(threads.map(lambda shard: read_header(files, shard), shards))
         self._metadata = metadata = headers[0].metadata
         self._architecture = architecture = str(metadata.get("general.architecture"))
-        if architecture not in names.ARCHITECTURES:
-            known = ", ".join(names.ARCHITECTURES)
+        if architecture not in self.architectures:
+            known = ", ".join(self.architectures)
             raise ModelError(f"{self.origin}: the architecture {architecture!r} is not supported; use one of {known}")
         if (count := metadata.get("split.count") or 1) != len(shards):
             raise ModelError(f"{self.origin} is one of {count} files, which must keep their -0000N-of-{count:05} names")
@@ -104,7 +106,7 @@ class Gguf(Store):
         origin = self._files.origin(entry.file)
         if entry.dtype not in TYPES:
             raise ModelError(f"{origin}: {name} is {entry.dtype}; only {', '.join(TYPES)} are supported")
-        if not (ours := names.tensor_name(name, self._architecture)):
+        if not (ours := self._name_of(name)):
             raise ModelError(f"{origin}: the tensor {name} is not part of any model that we know")
         if "{}" not in ours:
             self._entries[ours] = entry
@@ -113,6 +115,9 @@ class Gguf(Store):
         for index in range(min(entry.shape[0], 1 << 16)):
             member = dataclasses.replace(entry, shape=entry.shape[1:], start=entry.start + index * size, size=size)
             self._entries[ours.format(index)] = member
+
+    def _name_of(self, name: str) -> str | None:
+        return names.tensor_name(name, self._architecture)
 
     def _interleaved_head(self, name: str) -> int:
         """The converter interleaves the halves of each of Llama's query and key heads. 1 for any other tensor."""
@@ -124,7 +129,7 @@ class Gguf(Store):
         return self._entries[name].shape[0] // int(np.max(heads))  # It may be listed for each layer.
 
 
-def _choose(files: Files, choice: str) -> list[str]:
+def choose_shards(files: Files, choice: str) -> list[str]:
     if not (found := SHARD.fullmatch(choice)):
         sets = {shard[1]: shard for name in sorted(files.names()) if (shard := SHARD.fullmatch(name))}
         models = [stem for stem in sets if not PurePosixPath(stem).name.startswith(("mmproj", "mtp-"))]

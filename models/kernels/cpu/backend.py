@@ -100,15 +100,16 @@ class CpuKernels(UnfusedKernels):
         shape = pool.shape
         query_heads = heads.shape[1] // shape.size - shape.entries
         operands = *metadata.rows, heads, metadata.cos_sin, jnp.int32(layer * pool.pages)
+        first_visible = [] if metadata.first_visible is None else [metadata.first_visible]
         y, *arrays = self._call(
             "attention",
             (floats(len(heads), query_heads * shape.value_size), *pool.arrays),
             *operands,
             *pool.arrays,
+            *first_visible,
             aliases={len(operands) + index: 1 + index for index in range(len(pool.arrays))},
             latent=np.int64(shape.latent),
             scale=np.float32(scale),
-            skip_first=metadata.skip_first,
         )
         return y, pool.holding(arrays)
 

@@ -153,7 +153,7 @@ class LayerAttention:
             tile_count=len(tiles),
             tile_queries=_tile_queries(shape, rows),
             group=heads // shape.heads,
-            skip_first=self._metadata.skip_first,
+            first_visible=self._metadata.first_visible,
         )
         if is_split:
             call.launch("merge_shares", **describe_rows(self._metadata.rows), **common, heads=heads)

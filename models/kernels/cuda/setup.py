@@ -56,6 +56,10 @@ def unsupported(workload: Workload) -> str | None:
         return f"a latent of at most {layouts.LATENT_RANK} with at most {layouts.LATENT_ROTATED} rotated features"
     if not shape.latent and shape.size > layouts.HEAD_SIZES[-1]:
         return f"heads of at most {layouts.HEAD_SIZES[-1]}, and this model's are {shape.size}"
+    for head in workload.head_kv_shapes:
+        if not head.latent and (head.size % ALIGNMENT or head.size > layouts.HEAD_SIZES[-1]):
+            limit = f"multiples of {ALIGNMENT} up to {layouts.HEAD_SIZES[-1]}"
+            return f"attention heads whose sizes are {limit}, and the draft head's are {head.size}"
     if workload.top_k > MOST_TOP_K:
         return f"at most {MOST_TOP_K} experts for each token, and this model takes {workload.top_k}"
     return None

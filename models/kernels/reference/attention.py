@@ -71,15 +71,16 @@ def attend(
     kv_heads = pool.shape.heads
     block = block_pages * PAGE_SIZE
     tiles = cut_runs(rows.lanes, rows.live, size, len(rows.block_tables))
-    columns = q.reshape(len(q), kv_heads, -1, q.shape[-1]), rows.positions, rows.paged, rows.ancestors
+    firsts = jnp.zeros_like(rows.positions) if metadata.first_visible is None else metadata.first_visible
+    columns = q.reshape(len(q), kv_heads, -1, q.shape[-1]), rows.positions, rows.paged, rows.ancestors, firsts[:, None]
     padded = [jnp.pad(column, [(0, size)] + [(0, 0)] * (column.ndim - 1)) for column in columns]
 
     def add_tile(tile: Array, y: Array) -> Array:
         start = tiles.starts[tile]
         index = jnp.arange(size)
-        q, positions, paged, ancestors = (lax.dynamic_slice_in_dim(column, start, size) for column in padded)
+        own = [lax.dynamic_slice_in_dim(column, start, size) for column in padded]
+        q, positions, paged, ancestors, first_visible = own
         real = index < tiles.sizes[tile]
-        first_visible = jnp.minimum(positions, int(metadata.skip_first))[:, None]
 
         def add(softmax: OnlineSoftmax, visible: Array, keys: Array, values: Array) -> OnlineSoftmax:
             # What no row may see can be another sequence's NaN, which a weight of zero would not hide.

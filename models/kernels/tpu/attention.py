@@ -19,7 +19,7 @@ TABLE_BYTES = 900 << 10  # The attention kernel keeps the window's page tables i
 def takes(pool: Pool, metadata: AttentionMetadata) -> bool:
     rows = metadata.rows
     lanes, lane_pages = rows.block_tables.shape
-    fits = pool.arrays[0].ndim == 4 and pool.arrays[0].dtype == jnp.bfloat16 and not metadata.skip_first
+    fits = pool.arrays[0].ndim == 4 and pool.arrays[0].dtype == jnp.bfloat16 and metadata.first_visible is None
     if fits and 4 * min(lanes, len(rows.lanes)) * lane_pages > TABLE_BYTES:
         cure = "lower --max-context or --max-batch"
         log.warning("windows of %d rows have too many pages for the TPU's attention kernel; %s", len(rows.lanes), cure)

@@ -64,11 +64,12 @@ def with_column(reply, column, value):
     return reply._replace(rows=rows)
 
 
-def with_drafts(reply, lane=0, token=1, confidence=0.5, length=1):
-    drafts = np.zeros((1, replies.DRAFT_COLUMNS), np.int32)
-    drafts[0, replies.LANE] = lane
-    drafts[0, replies.DRAFT_TOKENS] = token
-    drafts[0, replies.DRAFT_CONFIDENCES].view(np.float32)[: length * replies.CHOICES] = confidence
+def with_drafts(reply, lane=0, token=1, confidence=0.5, length=1, origin=0):
+    drafts = np.zeros((length, replies.DRAFT_COLUMNS), np.int32)
+    drafts[:, replies.LANE] = lane
+    drafts[:, replies.DRAFT_TOKENS] = token
+    drafts[:, replies.DRAFT_CONFIDENCES].view(np.float32)[:] = confidence
+    drafts[:, replies.DRAFT_ORIGIN] = origin
     return reply._replace(drafts=drafts)
 
 
@@ -85,7 +86,8 @@ FAULTS = {
     "alternative past the vocabulary": lambda reply: with_column(reply, replies.ALTERNATIVES, tiny.VOCAB),
     "drafts for another lane": lambda reply: with_drafts(reply, lane=1),
     "draft past the vocabulary": lambda reply: with_drafts(reply, token=tiny.VOCAB),
-    "drafts too deep": lambda reply: with_drafts(reply, length=2),
+    "drafts too deep": lambda reply: with_drafts(reply, length=3),
+    "a draft before its parent": lambda reply: with_drafts(reply, length=2, origin=4),
     "draft too sure": lambda reply: with_drafts(reply, confidence=np.inf),
     "states unasked": lambda reply: reply._replace(states=b"ab"),
     "a stage untimed": lambda reply: reply._replace(seconds=[0.1]),
@@ -97,7 +99,7 @@ FAULTS = {
 def test_a_malformed_reply_is_a_lost_stage(two_fake_stages, monkeypatch, fault):
     pipeline, rejoin = two_fake_stages
     frame = codec.reply_frame
-    sent = window(1, draft_depth=1, wants_alternatives=True)
+    sent = window(1, draft_depth=2, wants_alternatives=True)
     monkeypatch.setattr(codec, "reply_frame", lambda reply: frame(with_drafts(reply)))
     assert pipeline.trip(sent)[0].answers[0].drafts == [1]
     monkeypatch.setattr(codec, "reply_frame", lambda reply: frame(FAULTS[fault](reply)))

@@ -104,13 +104,13 @@ def test_no_other_split_that_fits_is_faster(checkpoint, tmp_path, seed):
 
 def test_the_plan_counts_what_a_stage_really_holds(aligned, cache_dir):
     model = Checkpoint(str(aligned("glm")), cache_dir)
-    settings = Settings(split=(1, 3), local_stages=2, quantize="int4", kv_dtype="int8")
+    settings = Settings(split=(1, 3), local_stages=2, quantize="int4", kv_dtype="int8", max_batch=4)
     loads = Planner(model, settings, NativeHead(model)).plan([Capabilities("cpu", GIB, 1)] * 2).loads
     for load, stage in zip(
         loads, Stages(aligned("glm"), cache_dir, [1], mtp=True, quantize="int4", kv_dtype="int8").stages, strict=True
     ):
         assert load.weights == pytest.approx(bytes_of(stage._weights), rel=0.08)  # Panels pad a tiny router.
-        assert load.slot * 64 * 16 == pytest.approx(bytes_of(stage.cache), rel=0.08)
+        assert load.slot * 64 * 16 + load.scratch == pytest.approx(bytes_of(stage.cache), rel=0.08)
 
 
 def test_the_command_plans_from_a_config_alone(minimax):

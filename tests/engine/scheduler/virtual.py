@@ -3,11 +3,12 @@
 import collections
 import random
 
+from bench.simulator.scripts import Calibrated
 from bench.simulator.simulator import Hosts, Simulator
 from engine.config.policy import resolve
 from engine.config.speculation import Speculation
 from engine.scheduler.request import Request
-from engine.window import CPU_DECODE_ROWS, CPU_WINDOW_ROWS, LaneSettings
+from engine.window import CPU_DECODE_ROWS, CPU_WINDOW_ROWS, HeadCosts, LaneSettings
 from transport.emulator import Link
 
 
@@ -77,8 +78,8 @@ class Watched(Simulator):
             shared=shared,
             handling=0,
             drafter=lambda window: 0.004 + 0.0002 * window.rows,
-            mtp_step=0.001,
-            skill=skill,
+            head=HeadCosts(level=0.001),
+            stand_in=Calibrated(skill),
             scheduler=lambda window: host(window.rows),
             decode_rows=decode_rows,
         )

@@ -12,6 +12,7 @@ from engine.speculation.build import speculation_library
 from engine.speculation.cost_model import QUIET, CostModel, Load, Traffic, knots_through
 from engine.speculation.guesses import ROOT_ID, SOURCES, DraftDistributions, GuessTree
 from engine.speculation.memory import Memories, SuffixIndex
+from engine.speculation.proposers.head import HeadRecord
 from engine.speculation.proposers.strategies import proposers_for
 from engine.speculation.selection import select
 from engine.window import Answer
@@ -30,7 +31,7 @@ def tree_after(library):
         tenant = Memories(library).of("tenant")
         policy = resolve(speculation, has_mtp=True)
         tree = GuessTree(tenant, policy, list(text), end=len(text) + depth)
-        proposers_for(policy, tree, tenant, list(text), ())
+        proposers_for(policy, tree, tenant, HeadRecord(), list(text), ())
         return tree
 
     return make
@@ -82,6 +83,10 @@ def test_the_index_finds_the_longest_suffix(library, seed):
             context.append(choose.randrange(3))
 
 
+def hear_chain(tree, chain):
+    tree.hear_tree([0, *range(0, 4 * len(chain.tokens) - 4, 4)], chain)
+
+
 def test_the_commonest_and_then_the_latest_continuation_wins_and_short_matches_can_be_refused(tree_after):
     assert chain_of(tree_after(b"ab1 ab2-ab", Speculation.ngram()), 2)[0] == b"2-"
     assert chain_of(tree_after(b"ab1 ab1.ab2-ab", Speculation.ngram()), 1)[0] == b"1"
@@ -90,13 +95,13 @@ def test_the_commonest_and_then_the_latest_continuation_wins_and_short_matches_c
 
 def test_an_ngram_is_looked_up_with_the_anchor(tree_after):
     tree = tree_after(b"the quick fox; ?", Speculation.mtp_ngram())
-    tree.hear_chain(distributions(*({token: 0.9} for token in b"qu")))
+    hear_chain(tree, distributions(*({token: 0.9} for token in b"qu")))
     assert chain_of(tree, 5) == (b"quick", ["mtp"] * 2 + ["ngram"] * 3)
 
 
 def test_an_ngram_miss_does_not_silence_the_head(tree_after):
     tree = tree_after(b"abc", Speculation.mtp_ngram())
-    tree.hear_chain(distributions(*({token: 0.5} for token in b"xyz")))
+    hear_chain(tree, distributions(*({token: 0.5} for token in b"xyz")))
     assert chain_of(tree, 9)[0] == b"xyz"
 
 
@@ -148,7 +153,7 @@ def test_the_chosen_width_is_the_best_by_the_cost_models_own_rate(tree_after, se
     costs.host, costs.host_per_row, costs.link_per_row, costs.busiest, costs.scale = 1e-3, 1e-4, 2e-4, 0.6, 1.2
     traffic = choose.choice([QUIET, Traffic(busy=0.02, tokens=2, latency=0.05)])
     tree = tree_after(b"a", Speculation.mtp())
-    tree.hear_chain(distributions(*({token: 0.85} for token in range(20))))
+    hear_chain(tree, distributions(*({token: 0.85} for token in range(20))))
     by_width = [tree.chain(drafts, Load(1, 0, 1))[1] for drafts in range(21)]
     assert chosen(tree, costs, traffic)[1] == pytest.approx(max(by_width, key=lambda load: costs.rate(load, traffic)))
 
@@ -179,7 +184,7 @@ def test_a_long_prompt_is_indexed_on_another_thread_and_votes_once_it_has_caught
         executor.submit((released := threading.Event()).wait)
         tenant = Memories(library, executor).of("tenant")
         tree = GuessTree(tenant, policy, text, end=10**6)
-        suffixes, _ = proposers_for(policy, tree, tenant, tuple(text), ())
+        suffixes, _ = proposers_for(policy, tree, tenant, HeadRecord(), tuple(text), ())
         for token in 5, 6:
             text.append(token)
             tree.commit([token], collections.Counter())

@@ -17,8 +17,8 @@ from models.checkpoint.assumed import Assumed
 from models.checkpoint.load_config import LoadConfig
 from models.checkpoint.loader import abstract_init
 from models.checkpoint.weights import bytes_of
+from models.heads.mtp import MtpHead
 from models.kernels.select import layouts_for
-from models.mtp import MtpHead, MtpWeights
 from models.quant.formats import FORMATS
 from models.trunk import Trunk
 
@@ -32,7 +32,7 @@ def programs_of(devices, kernels, model, form, layers=2, last=False, experts=Non
         trunk = Trunk(weights, config, range(end - layers, end), has_head)
         if not has_head:
             return Model(trunk)
-        return Model(trunk, drafter_for(MtpWeights(MtpHead(weights / f"model.layers.{end}", config))))
+        return Model(trunk, drafter_for(MtpHead(weights / f"model.layers.{end}", config)))
 
     abstract, _ = abstract_init(build, Assumed(FORMATS[form]), LoadConfig(kernels, shard=devices.local[0][0]))
     assignment = Assignment(range(end - layers, end), "bfloat16", pages, 16, 32768, devices=devices.count, **fields)

@@ -21,7 +21,7 @@ from models.errors import ModelError
 from models.kernels.checks import Workload
 from models.kernels.select import KernelSelector
 from models.quant.formats import BF16
-from tests import tiny, writers
+from tests import judges, tiny, writers
 from tests.helpers import ROOT, Stages, chain, finish, oracle_chain, random_tokens
 
 TOKENS = random_tokens(20)
@@ -192,3 +192,13 @@ def test_a_card_that_jax_does_not_see_is_explained(tmp_path, monkeypatch, caplog
     assert message in caplog.text
     with pytest.raises(SettingsError, match=f"--device gpu: this machine has an NVIDIA card, but {message}"):
         find_devices("gpu")
+
+
+@pytest.mark.parametrize(("kind", "options"), [(judges.SpecForge, {}), (judges.ZLab, judges.SLIDING)])
+def test_a_published_heads_tree_matches_its_own_package(aligned, cache_dir, tmp_path, kind, options):
+    judge = kind.write(writers.oracle_of(aligned("llama")), tmp_path, **options | {"head_dim": 32})
+    stages = Stages(aligned("llama"), cache_dir, draft_head=tmp_path, buckets=(24,), **EMULATED)
+    prompt = random_tokens(23)
+    (answer,) = stages.run(chain(prompt, 0, [3, 1], sampled=1, draft_depth=3, draft_width=2))
+    assert stages.stages[0].kernels.name.startswith("cuda")
+    judges.assert_tree_matches(judge, [*prompt, *answer.tokens], answer, tolerance=0.08)

@@ -16,8 +16,8 @@ from engine.training.run import WARM_UP_STEPS
 from engine.training.student import Student
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.heads import TrainedHead
-from tests import tiny
-from tests.helpers import finish
+from tests import judges, tiny
+from tests.helpers import Stages, chain, finish
 from tests.in_process import buckets, run_main
 from tests.workers import worker_here
 
@@ -114,3 +114,27 @@ def test_tuning_glms_own_head_leaves_its_experts_as_they_were(checkpoint, cache_
         assert np.array_equal(tuned[name], trunk.tensors.values(f"model.layers.{tiny.LAYERS}.{name}")) == frozen
     with Engine(folder, cache_dir=cache_dir, speculation=Speculation.mtp(tmp_path, fixed_window=True)) as llm:
         assert finish(llm.complete("Hello", Sampling(max_tokens=9, ignore_eos=True)))[1].draft_n > 0
+
+
+def test_an_eagle3_head_learns_from_recorded_answers_and_drafts_as_speculators_does(cache_dir, tmp_path):
+    """Its states come from two hosts, and every one of its answers is read and not generated."""
+    model = tiny.successor_model(dict(itertools.pairwise(LETTERS)))
+    folder, out, data = tiny.save(model, tmp_path / "model"), tmp_path / "head", tmp_path / "answers.jsonl"
+    answers = [{"role": "assistant", "content": (LETTERS[1:-1] * count).decode()} for count in (3, 4, 5)]
+    data.write_text("\n".join(json.dumps({"messages": [{"role": "user", "content": "?"}, each]}) for each in answers))
+    command = train_mtp.main, "--model", folder, "--cache-dir", cache_dir, "--out", out, "--minutes", 0.01
+    with worker_here(folder, cache_dir) as worker:
+        flags = "--data", data, "--max-batch", 3, "--peers", worker, "--draft-boundaries", "0,1,3"
+        done = run_main(*command, "--kind", "eagle3", *flags)
+    assert done.returncode == 0, done.stderr
+    assert min(json.loads((out / "config.json").read_text())["farstage"]["agreement"]) > 0.9
+    assert "holds a run with --kind eagle3 --draft-boundaries 0,1,3" in run_main(*command).stderr
+
+    stages = Stages(folder, cache_dir, draft_head=out, buckets=(24,))
+    prompt = list(LETTERS[:20])
+    (answer,) = stages.run(chain(prompt, 0, [0, 1], sampled=1, draft_depth=3))
+    assert bytes(answer.drafts) == LETTERS[21:24]
+    judge = judges.SpeculatorsEagle3.load(model, out)
+    for path, draft, confidence in zip(judges.paths_of(answer), answer.drafts, answer.draft_confidences, strict=True):
+        expected = judge.logits([*prompt, *answer.tokens], path).softmax(-1)
+        assert (draft, confidence) == (expected.argmax().item(), pytest.approx(expected.max().item(), rel=1e-3))

@@ -103,14 +103,14 @@ def test_only_chosen_experts_are_read(cuda):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "skip_first"),
+    ("shape", "dtype", "window"),
     [
-        (KvShape(2, 20), "int8", True),
-        (KvShape(8, 128), "bfloat16", False),
-        (KvShape(1, 44, 36), "bfloat16", True),
-        (KvShape(1, 576, 512), "int8", False),
+        (KvShape(2, 20), "int8", 2),
+        (KvShape(8, 128), "bfloat16", 0),
+        (KvShape(1, 44, 36), "bfloat16", 50),
+        (KvShape(1, 576, 512), "int8", 0),
     ],
 )
-def test_attention_over_pages_and_branches(cuda, shape, dtype, skip_first):
-    case = cases.attention_case(shape, dtype, context=100, group=3, skip_first=skip_first)
+def test_attention_over_pages_and_branches(cuda, shape, dtype, window):
+    case = cases.attention_case(shape, dtype, context=100, group=3, window=window)
     assert disagreement(case, tuned(cuda, attention_blocks=3)) < TOLERANCE

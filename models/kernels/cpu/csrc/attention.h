@@ -212,7 +212,7 @@ void attend_run(const Heads& heads, const Pool<T>& pool, const Rows& rows, int64
   for (int64_t q = 0; q < count; ++q) {
     const int64_t length = rows.length(first + q / group);
     for (int64_t i = 0; pool.scales && i < length; ++i) scores[q][i] *= context.key_scales[i];
-    if (rows.skip_first && length > 1) scores[q][0] = -INFINITY;
+    if (rows.first_visible) std::fill_n(scores[q], rows.first_visible[first + q / group], -INFINITY);
     totals[q] = exponentiate(scores[q], length, heads.scale);
     for (int64_t i = 0; pool.scales && i < length; ++i) scores[q][i] *= context.value_scales[i];
   }

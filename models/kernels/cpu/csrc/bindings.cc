@@ -101,7 +101,8 @@ void call_attention(const Call& call) {
     const Heads heads{call.in(6), call.in(7), all_heads - entries, kv_heads, all_heads, head_size,
                       size(call.argument(7), -1), call.attribute<float>("scale")};
     Rows rows = call.rows();
-    rows.skip_first = call.attribute<bool>("skip_first");
+    const size_t after_pool = 9 + (latent ? 1 : 2) + (pool.scales ? 1 : 0);
+    if (call.arguments.size() > after_pool) rows.first_visible = call.in<int32_t>(after_pool);
     attention(heads, pool, rows, call.out(0));
   });
 }

@@ -11,7 +11,7 @@ struct Rows {
   int64_t count;
   const int32_t *positions, *lanes, *paged, *ancestors, *block_tables;
   int64_t most_ancestors, lane_pages;
-  bool skip_first = false;
+  const int32_t* first_visible = nullptr;  // Null if every row attends from position 0.
 
   int64_t length(int64_t row) const { return positions[row] + 1; }
   bool branches(int64_t row) const { return paged[row] < length(row); }

@@ -108,10 +108,10 @@ struct Attend : Kernel<256> {
   int tile_count;
   int tile_queries;
   int group;
-  int skip_first;
+  Ptr<const int> first_visible;  // For each row; or null, for position 0.
   int value_size;
   Ptr<float> y;
-  ARGUMENTS(rows, cache, partials, queries, tiles, tile_count, tile_queries, group, skip_first, value_size, y)
+  ARGUMENTS(rows, cache, partials, queries, tiles, tile_count, tile_queries, group, first_visible, value_size, y)
 
   dim3 grid() const { return dim3(tile_count, cache.kv_heads, partials.partial_sums ? partials.shares : 1); }
   int threads() const { return tile_queries / kWarpQueries * kSlices * kWarp; }
@@ -149,7 +149,7 @@ struct Attend : Kernel<256> {
       if (takes_part) score(scores, own_queries, lines);
       if constexpr (kLatent) add_slices(scores, takes_part);
       if (takes_part) {
-        soften(scores, share, pass.span, last);
+        soften(scores, share, pass.span, first_row, own_rows, last);
         weigh_values(share, scores, lines);
       }
       if (passes.ends_share(pass, next)) {
@@ -227,9 +227,10 @@ struct Attend : Kernel<256> {
 
   // Turns scores into weights, and brings the share's sums to their new top. It changes nothing for a query that sees
   // none of the span. Until the share ends, a lane's softmax has only the weight of that lane's own columns.
-  DEVICE void soften(Scores& scores, Accumulator& share, int span, const int (&last)[2]) const {
+  DEVICE void soften(Scores& scores, Accumulator& share, int span, int first_row, const int (&own_rows)[2],
+                     const int (&last)[2]) const {
     UNROLL for (int half = 0; half < 2; ++half) {
-      const int first = skip_first && last[half] > 0 ? 1 : 0;
+      const int first = first_visible ? load(first_visible + (first_row + own_rows[half])) : 0;
       Softmax& softmax = share.softmax[half];
       float top = softmax.top;
       UNROLL for (int i = 0; i < 2 * kSpanOctets; ++i) {

@@ -1,0 +1,111 @@
+"""Drafting with an MTP or EAGLE-3 head. Its slot i holds the KV for token i and the trunk's state at i - 1."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int, Shaped
+
+from engine.stage.assignment import Assignment
+from engine.stage.drafters.interface import DraftStarts, DraftTable, History, Target, head_metadata
+from engine.stage.drafters.tree import Choices, Level, grow_trees, level_size
+from engine.window import HEAD_SCRATCH_SLOTS, MAX_DRAFT_WIDTH, pages_for
+from models.heads.autoregressive import AutoregressiveHead
+from models.kernels.interface import Hidden, KernelContext, Kernels
+from models.kernels.pool import Moves, Pool
+from models.kernels.rows import Rows
+from models.kernels.storage import narrow, widen
+from models.limits import PAGE_SIZE
+
+MAX_PASSES = HEAD_SCRATCH_SLOTS // MAX_DRAFT_WIDTH  # Each node takes a slot.
+
+
+class StateCache(NamedTuple):
+    pool: Pool
+    # The trunk's, which lets a chunk, a branch or a correction find the state before it.
+    states: Shaped[Array, "slots hidden"]
+
+
+class Pass(NamedTuple):
+    """What a pass leaves for the next."""
+
+    pool: Pool
+    history: History
+    states: Hidden  # The head's own, after each node.
+    ancestors: Int[Array, "nodes branch"]
+
+
+class AutoregressiveDrafter(NamedTuple):
+    head: AutoregressiveHead
+
+    @property
+    def max_depth(self) -> int:
+        return MAX_PASSES
+
+    @property
+    def least_room(self) -> int:
+        return 1
+
+    @property
+    def scratch_pages(self) -> int:
+        return pages_for(HEAD_SCRATCH_SLOTS)
+
+    def empty_cache(self, kernels: Kernels, assignment: Assignment, pages: int) -> StateCache:
+        head = self.head
+        pool = kernels.pool_shapes(head.kv_shape, assignment.pool_dtype, layers=head.layer_count, pages=pages)
+        states = jnp.zeros((pages * PAGE_SIZE, head.config.hidden_size), kernels.storage(assignment.dtype))
+        return StateCache(pool.zeros(), states)
+
+    def move(self, cache: StateCache, moves: Moves, kernels: Kernels) -> StateCache:
+        return StateCache(kernels.move_kv(cache.pool, moves), kernels.move_lines(cache.states, moves))
+
+    def observe(
+        self, cache: StateCache, target: Target, rows: Rows, tokens: Int[Array, "rows"], states: Hidden
+    ) -> StateCache:
+        head = self.head
+        slots = rows.own_slots(len(cache.states))
+        kept = cache.states.at[slots].set(narrow(states, cache.states.dtype), mode="drop")
+        metadata = head_metadata(head, rows, target.kernels)
+        if head.layer_count == 1:  # Only its KV is wanted here, and XLA drops the rest of the layer.
+            metadata = metadata.storing_only()
+        context = KernelContext(target.kernels, rows.live)
+        _, pool = head(head.embed(tokens, target.trunk), _states_before(kept, rows), cache.pool, metadata, context)
+        return StateCache(pool, kept)
+
+    def draft(
+        self, cache: StateCache, history: History, target: Target, starts: DraftStarts
+    ) -> tuple[StateCache, History, DraftTable]:
+        padding = ((0, level_size(starts) - len(starts.tokens)), (0, 0))
+        before = Pass(
+            pool=cache.pool,
+            history=history,
+            states=jnp.pad(_states_before(cache.states, starts.rows), padding),
+            ancestors=jnp.pad(starts.rows.ancestors, padding),
+        )
+        after, table = grow_trees(
+            starts, self.max_depth, lambda last, level: self._expand(last, level, target, starts), before
+        )
+        return cache._replace(pool=after.pool), after.history, table
+
+    def _expand(self, last: Pass, level: Level, target: Target, starts: DraftStarts) -> tuple[Pass, Choices]:
+        head = self.head
+        kernels = target.kernels
+        roots = starts.rows.take(level.starts, level.live)
+        positions = roots.positions + level.depth
+        slots = starts.first_scratch_slots[level.starts] + level.numbers
+        is_own = jnp.arange(roots.ancestors.shape[1]) == (positions - roots.paged)[:, None]
+        ancestors = jnp.where(is_own, slots[:, None], last.ancestors[level.parents])
+        rows = roots._replace(positions=positions, ancestors=ancestors)
+
+        history = last.history.at[rows.own_slots(len(last.history))].set(level.tokens, mode="drop")
+        context = KernelContext(kernels, rows.live)
+        embedded = head.embed(level.tokens, target.trunk)
+        metadata = head_metadata(head, rows, kernels)
+        states, pool = head(embedded, last.states[level.parents], last.pool, metadata, context)
+        # The lane's own settings and noise make this the token that the trunk would pick from like logits.
+        sampled = kernels.sample(head.logits(states, target.trunk, context), target.lanes, history, rows)
+        return Pass(pool, history, states, ancestors), Choices.of(sampled)
+
+
+def _states_before(states: Shaped[Array, "slots hidden"], rows: Rows) -> Hidden:
+    before = jnp.maximum(rows.positions - 1, 0)
+    return widen(states[rows.slots(before[:, None])[:, 0]])

@@ -1,0 +1,34 @@
+"""What a head's drafting costs. It happens inside the step, where the host cannot time it, so whole steps are timed."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from engine.stage.replies import CHOICES, DRAFT_DEPTH
+from engine.window import MAX_DRAFT_WIDTH, HeadCosts, LaneSettings, Segment, Window
+
+TIMED_LEVELS = 3
+REPEATS = 5
+
+
+def time_head(time_step: Callable[[Window], float]) -> HeadCosts:
+    """It writes the first slot of the cache."""
+
+    def window(depth: int, width: int) -> Window:
+        asked = {"draft_depth": depth, "draft_width": width}
+        return Window(0, [Segment.chain(0, [0], 0, [0], sampled=1, pages=[0], settings=LaneSettings(), **asked)])
+
+    windows = [window(0, 1), window(1, 1), window(TIMED_LEVELS, 1), window(TIMED_LEVELS, MAX_DRAFT_WIDTH)]
+    timings = [[time_step(each) for each in windows] for _ in range(REPEATS)]
+    plain, root, chain, tree = np.min(timings, axis=0).tolist()  # Noise only ever adds.
+    tree_nodes = sum(min(CHOICES**depth, MAX_DRAFT_WIDTH) for depth in range(TIMED_LEVELS))
+    node = max(tree - chain, 0.0) / (tree_nodes - TIMED_LEVELS)
+    level = max((chain - root) / (TIMED_LEVELS - 1) - node, 0.0)
+    return HeadCosts(start=max(root - plain - level - node, 0.0), level=level, node=node)
+
+
+def seconds_for(drafts: np.ndarray, costs: HeadCosts) -> float:
+    """An estimate for a reply's table of drafts."""
+    if not len(drafts):
+        return 0.0
+    return costs.seconds(levels=int(drafts[:, DRAFT_DEPTH].max()) + 1, nodes=len(drafts))

@@ -1,0 +1,101 @@
+"""An EAGLE-3 or DFlash head as llama.cpp's converter writes it, read as if it were the original."""
+
+import json
+import re
+from typing import Any
+
+import numpy as np
+
+from models.checkpoint.files import Files
+from models.checkpoint.gguf import names
+from models.checkpoint.gguf.header import read_header
+from models.checkpoint.gguf.store import Gguf, choose_shards
+from models.checkpoint.store import Entry
+from models.errors import ModelError
+
+ARCHITECTURES = ("eagle3", "dflash")
+INTEGERS = {"I32": "<i4", "I64": "<i8"}
+SETTINGS = {
+    "block_count": "num_hidden_layers",
+    "target_hidden_size": "target_hidden_size",
+    "norm_before_residual": "norm_before_residual",
+    "norm_before_fc": "norm_before_fc",
+    "block_size": "block_size",
+    "attention.causal": "is_causal",
+    "embedding_scale": "input_embedding_scale",
+    "logit_scale": "output_multiplier",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "attention.value_scale": "attention_value_scale",
+}
+YARN = {
+    "rope.scaling.type": "rope_type",
+    "rope.scaling.factor": "factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_attn_factor": "attention_factor",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+}
+
+
+def holds_head(files: Files, choice: str) -> bool:
+    return read_header(files, choose_shards(files, choice)[0]).metadata.get("general.architecture") in ARCHITECTURES
+
+
+class GgufHead(Gguf):
+    architectures = ARCHITECTURES
+
+    def text(self, name: str) -> str | None:
+        try:
+            return json.dumps(self._fields()) if name == "config.json" else None
+        except KeyError as error:
+            raise ModelError(f"{self.origin} has no {error.args[0]}") from None
+        except TypeError as error:
+            raise ModelError(f"{self.origin} is damaged: {error}") from None
+
+    def draft_tokens(self) -> np.ndarray:
+        """The converter has turned `d2t`'s offsets into the trunk's ids."""
+        entry = self._entries["d2t"]
+        return entry.lines(self._files, range(entry.shape[0])).ravel().view(INTEGERS[entry.dtype])
+
+    def _fields(self) -> dict[str, Any]:
+        prefix = f"{self._architecture}."
+        own = {key.removeprefix(prefix): value for key, value in self._metadata.items() if key.startswith(prefix)}
+        fields = {theirs: own[key] for key, theirs in (names.SETTINGS | SETTINGS).items() if key in own}
+        fields["vocab_size"] = len(self._metadata["tokenizer.ggml.tokens"])
+        fields["attention_bias"] = self.has("layers.0.self_attn.q_proj.bias")
+        if own.get("rope.scaling.type", "none") != "none":
+            fields["rope_scaling"] = {theirs: own[key] for key, theirs in YARN.items() if key in own}
+        if self.has("rope_freqs.weight"):
+            fields["rope_scaling"] = {"divisors": self.values("rope_freqs.weight").tolist()}
+        if isinstance(pattern := own.get("attention.sliding_window_pattern"), list):
+            fields["layer_types"] = ["sliding_attention" if slides else "full_attention" for slides in pattern]
+        if self._architecture == "eagle3":
+            return fields | {"eagle_aux_hidden_state_layer_ids": own["target_layers"]}
+        fields["dflash_config"] = {
+            "target_layer_ids": [boundary - 1 for boundary in own["target_layers"]],
+            "mask_token_id": self._metadata["tokenizer.ggml.mask_token_id"],
+        }
+        return fields
+
+    def _add(self, name: str, entry: Entry) -> None:
+        if name == "d2t" and entry.dtype in INTEGERS:
+            self._entries[name] = entry
+        else:
+            super()._add(name, entry)
+
+    def _name_of(self, name: str) -> str | None:
+        if name == "fc.weight":
+            return name
+        if name == "enc.output_norm.weight":
+            return "input_norm.weight" if self._architecture == "eagle3" else "hidden_norm.weight"
+        if name == "blk.0.attn_norm_2.weight":
+            return "layers.0.hidden_norm.weight"
+        known = names.tensor_name(name, self._architecture)
+        return known and known.removeprefix("model.")
+
+    def _interleaved_head(self, name: str) -> int:
+        """EAGLE-3 goes through the converter's Llama, and DFlash through its Qwen3, which interleaves nothing."""
+        if self._architecture != "eagle3" or not re.search(r"\.[qk]_proj\.", name):
+            return 1
+        heads: int = self._metadata["eagle3.attention.head_count"]
+        return self._entries["layers.0.self_attn.q_proj.weight"].shape[0] // heads

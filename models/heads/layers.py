@@ -1,0 +1,28 @@
+"""The decoder layers of an EAGLE-3 or DFlash head, which are Llama's or Qwen3's whatever the trunk's family."""
+
+from flax import nnx
+
+from models.checkpoint.weights import Weights
+from models.heads.config import HeadConfig
+from models.layers.attention import GroupedAttention
+from models.layers.decoder import DecoderLayer
+from models.layers.mlp import Mlp
+
+
+def build_layers(weights: Weights, config: HeadConfig, first_inputs: int | None = None) -> nnx.List[DecoderLayer]:
+    """`first_inputs` is the width that the first layer's attention reads, if that is not the hidden size."""
+    layers = []
+    for index in range(config.num_hidden_layers):
+        own = weights / f"layers.{index}"
+        attention = GroupedAttention(
+            own / "self_attn",
+            config,
+            qkv_bias=config.attention_bias,
+            out_bias=own.has("self_attn.o_proj.bias"),
+            qk_norm="head" if config.qk_norm else None,
+            inputs=None if index else first_inputs,
+        )
+        attention.scale *= config.rope_parameters.score_factor
+        mlp = Mlp(own / "mlp", config.hidden_size, config.intermediate_size)
+        layers.append(DecoderLayer(own, config, attention, mlp))
+    return nnx.List(layers)
