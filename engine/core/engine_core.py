@@ -1,6 +1,6 @@
 """One turn of the decode loop. It has no JAX, sockets or clock, so the server and the simulator both run it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple, Protocol
 
 from engine.errors import StageError, log_fault
@@ -78,6 +78,9 @@ class EngineCore:
     def requests_in_flight(self) -> list[Request]:
         """Those with rows in a window that has not been answered."""
         return [share.sequence.request for flight in self._scheduler.flights for share in flight.shares]
+
+    def requests_in(self, lanes: Collection[int]) -> list[Request]:
+        return [sequence.request for sequence in self._scheduler.queues.running if sequence.kv.lane in lanes]
 
     def running_requests(self) -> list[Request]:
         return [sequence.request for sequence in self._scheduler.queues.running]

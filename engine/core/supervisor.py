@@ -349,8 +349,8 @@ class Supervisor:
 
     def _recover_from_loss(self, core: EngineCore, scheduler: Scheduler, error: StageError) -> None:
         """Requests keep their tokens and wait, except those that would only meet the same fault again."""
-        # A permanent error is most likely the doing of a window in flight, and otherwise of the draft model's.
-        suspects = core.requests_in_flight() or core.running_requests()
+        # A permanent error that names no lane is most likely due to a window in flight, or else to the draft model's.
+        suspects = core.requests_in(error.lanes) or core.requests_in_flight() or core.running_requests()
         scheduler.interrupt()
         if len(self.requests) > 0:
             self._fruitless_losses += 1

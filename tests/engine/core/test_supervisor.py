@@ -60,6 +60,28 @@ def test_a_refused_window_ends_its_request_and_not_one_that_waits(start, monkeyp
     assert llm._service.trouble is None
 
 
+def test_a_malformed_segment_ends_its_request_and_not_one_in_the_same_window(checkpoint, cache_dir, monkeypatch):
+    with fake_stages(), Engine(checkpoint("llama")[1], cache_dir=cache_dir, max_batch=2, speculation="off") as llm:
+        sampling = Sampling(temperature=0, max_tokens=12, ignore_eos=True)
+        expected, _ = finish(llm.complete("Hello", sampling))
+        sound = Scheduler.next_window
+
+        def spoiling(scheduler):
+            if len(scheduler.queues) < 2 and not scheduler._stats.recoveries:
+                return None  # Until both requests can share a window.
+            window = sound(scheduler)
+            for segment in window.segments if window else ():
+                segment.tokens = [-1 if token == POISON else token for token in segment.tokens]
+            return window
+
+        monkeypatch.setattr(Scheduler, "next_window", spoiling)
+        with ThreadPoolExecutor(1) as threads:
+            poisoned = threads.submit(tokens, llm, [POISON])
+            assert finish(llm.complete("Hello", sampling))[0] == expected
+        with pytest.raises(StageError, match="stage 0: malformed window: a token is outside the vocabulary"):
+            poisoned.result()
+
+
 def test_a_request_that_the_scheduler_cannot_take_ends_alone(start, monkeypatch):
     llm = start()
     expected = tokens(llm, "Hello")
