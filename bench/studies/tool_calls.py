@@ -3,6 +3,7 @@
 It needs the `dev` extra, and a model that writes its calls as Granite does. Exits non-zero if a call differs.
 """
 
+import importlib
 import json
 import re
 import sys
@@ -152,9 +153,8 @@ def _parsed(arguments: str) -> Any:
 
 def _compare(cases: Sequence[Case], replies: Sequence[Received], name: str, max_tokens: int) -> int:
     """Prints each difference and the score, and returns the number of prompts whose calls differ."""
-    import torch
-    import transformers
-
+    torch = importlib.import_module("torch")  # Only this judge needs them, and they are not ours to require.
+    transformers = importlib.import_module("transformers")
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     same_tokens = 0
