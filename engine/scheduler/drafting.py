@@ -4,6 +4,7 @@ A step asks it what follows the few nodes where that is worth most, sent or not.
 travel, down every likely branch at once, and skips what a long match already covers.
 """
 
+import bisect
 import dataclasses
 import itertools
 from collections import abc
@@ -18,10 +19,12 @@ from engine.scheduler.tree import Node
 from engine.speculation.cost_model import QUIET, CostModel, Load
 from engine.speculation.guesses import ROOT_ID, GuessTree, Question
 from engine.speculation.proposers.recycled import distributions_of_rows
-from engine.speculation.selection import SLACK_PRICE, select
+from engine.speculation.selection import select
 from engine.window import Reply, Window
 
-LONG_SHOT = 0.1  # Tokens. For less, a step is not worth making even in idle time.
+LONG_SHOT = 0.05  # Tokens. For less, a step is not worth making even in idle time.
+IDLE_PRICE = 0.5  # Even idle time is charged this much: a better question, or a window, could have had it.
+READING_SHARE = 0.25  # Of the wait for a first token, the most that one step may take. Others' work slips in between.
 RETRY_TRIPS = 32  # A draft model that does not pay is still asked once in this many.
 TYPICAL_REPLY = 256  # Tokens. A reply that has run longer is expected to run as long again.
 HORIZON = 96  # The most nodes of a tree that are considered.
@@ -43,8 +46,11 @@ class Drafting:
         """
         self._scheduler.queues.make_room()
         shares = []
+        wanted = self._wanted()
         free_rows = self._costs.decode_rows
-        for sequence, node_ids in self._wanted().items():
+        if not wanted:
+            wanted, free_rows = self._prompts_to_read()
+        for sequence, node_ids in wanted.items():
             if free_rows and (share := self._share_of(sequence, node_ids, free_rows)):
                 shares.append(share)
                 free_rows -= len(share.segment.tokens)
@@ -65,15 +71,27 @@ class Drafting:
 
     def _wanted(self) -> dict[Sequence, list[int]]:
         """The sequences to run, each with the ids of the nodes after which to guess."""
-        running = [each for each in self._scheduler.queues.running if each.guesses and each.policy.strategy == "draft"]
-        ready = [sequence for sequence in running if sequence.decoding and self._is_worth_reading(sequence)]
+        ready = [sequence for sequence in self._running() if sequence.decoding and self._is_worth_reading(sequence)]
         wanted: dict[Sequence, list[int]] = {}
         for sequence, question in self._forced_questions(ready) or self._priced_questions(ready):
             wanted.setdefault(sequence, []).append(question.node_id)
-        if wanted or not self._is_idle_for(self._costs.compute(1, 0)):
-            return wanted
-        # The wait for a first token is idle time, in which a prompt can be read.
-        return {sequence: [] for sequence in running if sequence.kv.draft.sent < len(sequence.tokens)}
+        return wanted
+
+    def _running(self) -> list[Sequence]:
+        return [each for each in self._scheduler.queues.running if each.guesses and each.policy.strategy == "draft"]
+
+    def _prompts_to_read(self) -> tuple[dict[Sequence, list[int]], int]:
+        """The wait for a first token is idle time. Also returns the rows that can be read without making it longer."""
+        if any(sequence.decoding or sequence.unsent for sequence in self._scheduler.queues.running):
+            return {}, 0
+        unread = [sequence for sequence in self._running() if sequence.kv.draft.sent < len(sequence.tokens)]
+        if not unread:
+            return {}, 0
+        seconds = min(self._until_next_reply(), READING_SHARE * self._scheduler.flights.slack)
+        position = max(sequence.kv.draft.sent for sequence in unread)
+        widths = range(1, self._costs.decode_rows + 1)
+        rows = bisect.bisect_right(widths, seconds, key=lambda rows: self._costs.compute(rows, rows * position))
+        return {sequence: [] for sequence in unread}, rows
 
     def _is_worth_reading(self, sequence: Sequence) -> bool:
         """Whether the rest of the reply can repay the reading of all that the model has not yet seen."""
@@ -100,7 +118,7 @@ class Drafting:
         return asked
 
     def _priced_questions(self, sequences: abc.Sequence[Sequence]) -> list[Asked]:
-        """The best few, as long as their expected tokens outweigh the delay."""
+        """The few that bring the most tokens for each second of the step, if those outweigh the delay."""
         sequences = [sequence for sequence in sequences if not sequence.policy.fixed_window]
         if not sequences:
             return []
@@ -113,17 +131,25 @@ class Drafting:
         asked.sort(key=lambda pair: -pair[1].gain)
         del asked[self._costs.decode_rows :]
 
-        # A step delays whatever could be sent, and a correction if it outlasts the wait for the next reply.
-        idle = 0.0 if leaders else max(min(self._until_next_reply(), slack), 0.0)
-        best_count = 0
-        best_gain = 0.0 if leaders else LONG_SHOT
-        for count, gain in enumerate(itertools.accumulate(question.gain for _, question in asked), 1):
-            seconds = self._costs.compute(count, count * position)
-            net_gain = gain - token_rate * max(seconds - idle, SLACK_PRICE * seconds)
-            if net_gain > best_gain:
-                best_count = count
-                best_gain = net_gain
-        return asked[:best_count]
+        if not asked:
+            return []
+
+        # Other questions can wait for the next step, where they compete with the children of these.
+        gains = list(itertools.accumulate(question.gain for _, question in asked))
+        seconds = [self._costs.compute(count, count * position) for count in range(1, len(asked) + 1)]
+        last = max(range(len(asked)), key=lambda index: gains[index] / seconds[index])
+        if leaders:  # The step holds back a window.
+            is_worth_it = gains[last] > token_rate * seconds[last]
+        else:
+            is_worth_it = self._net_gain_while_waiting(gains[last], seconds[last], token_rate, position) > LONG_SHOT
+        return asked[: last + 1] if is_worth_it else []
+
+    def _net_gain_while_waiting(self, gain: float, seconds: float, token_rate: float, position: int) -> float:
+        """An early guess helps only as far as windows overlap. It delays a correction if it outlasts the wait."""
+        costs = self._scheduler.costs
+        overlap = 1 - costs.occupancy(1, position) / costs.latency(1, position)
+        idle = max(min(self._until_next_reply(), self._scheduler.flights.slack), 0.0)
+        return gain * overlap - token_rate * max(seconds - idle, IDLE_PRICE * seconds)
 
     def _prices(self, typical: Sequence, leads: bool) -> tuple[float, float]:
         """In tokens: of a second, and of sending one more guess, if every decoding sequence were like this one."""
@@ -149,11 +175,6 @@ class Drafting:
     def _until_next_reply(self) -> float:
         flights = self._scheduler.flights
         return flights[0].sent_at + flights[0].latency - self._scheduler.clock() if flights else 0.0
-
-    def _is_idle_for(self, seconds: float) -> bool:
-        if any(sequence.decoding or sequence.unsent for sequence in self._scheduler.queues.running):
-            return False
-        return min(self._until_next_reply(), self._scheduler.flights.slack) > seconds
 
     def _share_of(self, sequence: Sequence, node_ids: abc.Sequence[int], most_rows: int) -> Share | None:
         """Brings the model's cache up to these nodes, or `most_rows` nearer."""

@@ -8,7 +8,6 @@ from engine.speculation.cost_model import KNOTS, CostModel, Load, Traffic
 from engine.speculation.guesses import GuessTree
 from engine.speculation.library import LOAD, Guess
 
-SLACK_PRICE = 0.1  # `kSlackPrice` in the C++.
 PRICES = struct.Struct(f"{KNOTS}d 7d")
 OCCASION = struct.Struct(f"{LOAD.format} 3d 2d 3i 0d")
 

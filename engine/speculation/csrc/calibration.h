@@ -34,6 +34,8 @@ struct Option {
 class Calibration {
  public:
   static constexpr double kLearningRate = 0.15;
+  // A model's confidences are nearly right as they come, so quick learning would add more noise than it removed.
+  static constexpr double kModelLearningRate = 0.04;
   static constexpr double kLimit = 6;  // Of a weight, so that no run of luck takes long to unlearn.
   // Proposers often err alike, so a further vote multiplies the odds by at most one more than this.
   static constexpr double kSecondWitness = 1.5;
@@ -56,7 +58,9 @@ class Calibration {
 
   void learn(const std::vector<Option>& options, int token) {
     for (const Option& option : options) {
-      const double step = kLearningRate * ((option.token == token ? 1 : 0) - option.probability);
+      const bool is_of_model = option.strongest.source == kHead || option.strongest.source == kDraftModel;
+      const double rate = is_of_model ? kModelLearningRate : kLearningRate;
+      const double step = rate * ((option.token == token ? 1 : 0) - option.probability);
       for_each_weight(option, [&](double& weight) { weight = std::clamp(weight + step, -kLimit, kLimit); });
     }
   }

@@ -205,6 +205,35 @@ def test_a_slow_link_fills_with_windows_by_itself():
     assert update.trips < 12
 
 
+@pytest.mark.parametrize("link", [0, 0.02, 0.2])
+def test_a_draft_model_does_not_delay_the_first_token(link):
+    def first_token_at(strategy):
+        world = Simulator(novel, link=link)
+        began = world.now
+        times = []
+        world.on_update = lambda update: times.extend(world.now - began for _ in update.tokens)
+        world.submit([1] * 200, 9, strategy)
+        while not times:
+            world.step()
+        return times[0]
+
+    assert first_token_at("draft") == pytest.approx(first_token_at("off"))
+
+
+def test_a_heads_tree_branches_on_a_slow_link_and_saves_trips_over_its_chain():
+    world, tree = alone(novel, "mtp", link=0.2, skill=0.5)
+    _, chain = alone(novel, {"strategy": "mtp", "fixed_window": True}, link=0.2, skill=0.5)
+    segments = [window.segments[0] for window in world.windows[1:]]
+    assert max(segment.draft_width for segment in segments) == 8
+    assert tree.trips < 0.7 * chain.trips
+
+
+@pytest.mark.parametrize(("skill", "warnings"), [(0.04, 1), (0.4, 0)])
+def test_a_head_that_is_hardly_ever_right_is_reported_once(caplog, skill, warnings):
+    alone(novel, {"strategy": "mtp", "fixed_window": True}, 600, skill=skill)
+    assert caplog.text.count("try --draft-boundaries") == warnings
+
+
 def test_prefill_chunks_overlap():
     world = Simulator(novel, link=0)
     world.submit([1] * 300, 1)
@@ -212,13 +241,23 @@ def test_prefill_chunks_overlap():
 
 
 def test_on_accelerators_a_prompt_fills_wide_windows_unless_others_are_decoding():
-    world = Simulator(novel, pages=400, rows=2048)
+    world = Simulator(novel, pages=400, rows=2048, per_row=1e-5)
     first = world.submit([1] * 2100, 50)
     while not world.tokens[first]:
         world.step()
     world.submit([2] * 1000, 1)
     rows = [window.rows for window in world.run().windows]
     assert (rows[0], max(rows[1:])) == (2048, 256)
+
+
+@pytest.mark.parametrize(("fixed", "widest"), [(0.005, 1 + 16), (0.4, 64)])
+def test_a_prompt_pauses_others_only_briefly_unless_narrow_windows_are_wasteful(fixed, widest):
+    world = Simulator(novel, stages=1, pages=400, stage_seconds=lambda rows: fixed + 0.004 * rows)
+    first = world.submit([1] * 5, 100)
+    while not world.tokens[first]:
+        world.step()
+    world.submit([2] * 500, 1)
+    assert max(window.rows for window in world.run().windows) == widest
 
 
 def test_requests_share_windows():
