@@ -59,3 +59,11 @@ def test_a_device_takes_its_share_of_each_half_of_the_fused_matrix(checkpoint, c
 def test_other_hybrids_are_refused_by_name(fields, changes, message):
     with pytest.raises(ModelError, match=message):
         parse_config(fields | changes, "config.json")
+
+
+def test_the_cuda_kernels_match_transformers_in_the_emulator(aligned, cache_dir):
+    folder = aligned("granite")
+    stages = Stages(folder, cache_dir, [1], buckets=(24,), device="cuda-emulator", dtype="bfloat16")
+    assert stages.stages[0].kernels.name == "cuda"
+    tokens = TOKENS[:20]
+    assert_matches(writers.oracle_of(folder), tokens, *stages.top(tokens, (19, 1)), 0.1)
