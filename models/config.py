@@ -45,15 +45,20 @@ class Scales(NamedTuple):
 class Rope(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    rope_type: Literal["default", "llama3"] = "default"
+    rope_type: Literal["default", "llama3", "yarn"] = "default"
     rope_theta: PositiveFloat
     partial_rotary_factor: PositiveFloat
-    # Llama 3's scaling.
+    # Llama 3's scaling. YaRN has `factor` and `original_max_position_embeddings` too.
     factor: PositiveFloat = 1.0
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
     original_max_position_embeddings: PositiveInt = 8192
     divisors: tuple[PositiveFloat, ...] = Field(default=(), exclude=True)  # That scaling as GGUF has it.
+    # YaRN, which slows the rotations that the training context saw too few turns of.
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    attention_factor: PositiveFloat | None = None
+    truncate: bool = True
 
     def frequencies(self, head_dim: int) -> np.ndarray:
         """Radians per position of each rotated pair, rounded as transformers rounds them."""
@@ -62,9 +67,60 @@ class Rope(BaseModel):
         plain = 1 / (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
         if self.rope_type == "default":
             return plain / np.array(self.divisors or 1, np.float32)
+        if self.rope_type == "yarn":
+            slowed = self._yarn_ramp(rotated)
+            return (plain * (1 - slowed) + plain / self.factor * slowed).astype(np.float32)
         turns = self.original_max_position_embeddings * plain / (2 * math.pi)
         kept = np.clip((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor), 0, 1)
         return (plain * kept + plain / self.factor * (1 - kept)).astype(np.float32)
+
+    @property
+    def score_factor(self) -> float:
+        """YaRN lengthens both queries and keys."""
+        if self.rope_type != "yarn":
+            return 1.0
+        length = self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
+        return length**2
+
+    def _yarn_ramp(self, rotated: int) -> np.ndarray:
+        """For each pair, from 0 if it keeps its speed to 1 if it is slowed by the whole factor."""
+        low = self._pair_with(self.beta_fast, rotated)
+        high = self._pair_with(self.beta_slow, rotated)
+        if self.truncate:
+            low = math.floor(low)
+            high = math.ceil(high)
+        low = max(low, 0)
+        high = min(high, rotated - 1)
+        return np.clip((np.arange(-(-rotated // 2)) - low) / max(high - low, 1e-3), 0, 1)
+
+    def _pair_with(self, turns: float, rotated: int) -> float:
+        """The pair that makes so many turns in the original context."""
+        radians_per_position = turns * 2 * math.pi / self.original_max_position_embeddings
+        return rotated / 2 * math.log(radians_per_position) / -math.log(self.rope_theta)
+
+    @model_validator(mode="after")
+    def _check_yarn(self) -> Self:
+        if self.rope_type != "yarn" and self.attention_factor not in (None, 1):
+            raise ValueError("attention_factor applies only to YaRN")
+        if self.rope_type == "yarn" and self.partial_rotary_factor != 1:
+            raise ValueError("YaRN is supported only over the whole head")
+        if self.rope_type == "yarn" and self.rope_theta <= 1:
+            raise ValueError("YaRN needs a rope_theta above 1")
+        return self
+
+
+def _with_yarn(fields: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
+    """Qwen's model cards add YaRN to a config and leave its length alone. As in vLLM, the context is the longer one."""
+    length = fields.get("max_position_embeddings")
+    if not isinstance(length, int):
+        return fields | {"rope_parameters": rope}
+    rope = {name: value for name, value in rope.items() if value is not None}
+    original = rope.setdefault("original_max_position_embeddings", length)
+    if isinstance(original, int) and original > 0:
+        factor = rope.setdefault("factor", length / original)
+        if isinstance(factor, int | float) and math.isfinite(original * factor):
+            length = max(length, int(original * factor))
+    return fields | {"rope_parameters": rope, "max_position_embeddings": length}
 
 
 class ModelConfig(BaseModel):
@@ -129,7 +185,16 @@ class ModelConfig(BaseModel):
         rope |= {name: fields[name] for name in rope if name in fields}
         rope |= fields.get("rope_scaling", {}) | fields.get("rope_parameters", {})
         rope.setdefault("rope_type", rope.pop("type", "default"))
+        if rope["rope_type"] == "yarn":
+            return _with_yarn(fields, rope)
         return fields | {"rope_parameters": rope}
+
+    @model_validator(mode="after")
+    def _check_picks(self) -> Self:
+        top_k, experts = self.routing
+        if top_k > experts:
+            raise ValueError(f"num_experts_per_tok exceeds the {experts} experts")
+        return self
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:

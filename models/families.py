@@ -17,6 +17,7 @@ from models.layers.attention import Attention, GroupedAttention
 from models.layers.stack import BuildLayer
 from models.llama import model as llama
 from models.minimax import model as minimax
+from models.qwen import model as qwen
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,11 @@ FAMILIES = {
     "minimax_m2": Family(minimax.MiniMaxConfig, minimax.build_layer),
     "llama": Family(llama.LlamaConfig, llama.build_layer),
     "granite": Family(granite.GraniteConfig, granite.build_layer),
+    "granitemoe": Family(granite.MixtureConfig, granite.build_mixture_layer),
     "granitemoehybrid": Family(granite.HybridConfig, granite.build_hybrid_layer),
+    "qwen2": Family(qwen.Qwen2Config, qwen.build_qwen2_layer),
+    "qwen3": Family(qwen.Qwen3Config, qwen.build_qwen3_layer),
+    "qwen3_moe": Family(qwen.Qwen3MoeConfig, qwen.build_qwen3_layer),
 }
 # Fields that would change the maths, with the values that do not. Null never does.
 SWITCHES: dict[str, tuple[Any, ...]] = {
@@ -42,6 +47,9 @@ SWITCHES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "n_routed_experts"), (0,)),
     **dict.fromkeys(("use_sliding_window", "attention_bias", "mlp_bias", "use_qk_norm", "rope_interleave"), (False,)),
     **dict.fromkeys(("topk_group", "n_group", "moe_layer_freq", "logit_scale", "routed_scaling_factor"), (1,)),
+    **dict.fromkeys(("use_mrope", "qkv_bias"), (False,)),
+    "shared_expert_intermediate_size": (0,),
+    "dual_chunk_attention_config": (),
     "scoring_func": ("sigmoid",),
     "topk_method": ("noaux_tc",),
 }
@@ -50,6 +58,7 @@ INERT = re.compile(
     r"_.*|.*_token_ids?|.*_(dropout|version|noise|coef)|(output|return|is|unsloth|transformers\.js)_.*|.*mtp.*|architectures"
     r"|auto_map|torch_dtype|use_cache|initializer_range|pretraining_tp|quantization_config|num_nextn_predict_layers"
     r"|rope_(theta|scaling)|partial_rotary_factor|rotary_dim|qk_head_dim|(mlp_)?layer_types|id2label|label2id|ep_size"
+    r"|num_experts|max_window_layers"
     r"|init_method|layers_block_type|mamba_.*|time_step_limit"  # A model with recurrent layers is refused.
 )
 

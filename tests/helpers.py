@@ -28,7 +28,7 @@ from engine.stage.replies import unpack_reply
 from engine.window import LaneSettings, Segment, Window, pages_for
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.load_config import LoadConfig
-from models.checkpoint.loader import load
+from models.checkpoint.loader import load, tensors_of
 from models.trunk import Trunk
 from tests import tiny
 from tests.forked import Forked
@@ -98,6 +98,14 @@ def assert_matches(model, tokens, ids, logprobs, tolerance):
     expected = tiny.logprobs_of(model, tokens)
     np.testing.assert_allclose(logprobs, np.take_along_axis(expected, ids, 1), atol=tolerance)
     np.testing.assert_allclose(logprobs, -np.sort(-expected)[:, :20], atol=tolerance)
+
+
+def assert_same_model(ours, original):
+    """Two checkpoints have the same maths, and the same values in every tensor that the model reads."""
+    assert ours.fingerprint == original.fingerprint
+    config = original.config
+    for name in tensors_of(lambda weights: Trunk(weights, config, range(config.num_hidden_layers)), original.tensors):
+        np.testing.assert_array_equal(ours.tensors.values(name), original.tensors.values(name), err_msg=name)
 
 
 def oracle_chain(model, tokens, drafts):

@@ -26,12 +26,14 @@ COMMON = {
     "eos_token_id": EOS,
 }
 
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
 _HALF = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}}
 _EXPERTS = {"n_routed_experts": 4, "moe_intermediate_size": 256}
 ALIGNED = {
     "all": {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "head_dim": 32},
     "glm": _HALF | _EXPERTS,
     "flash": _EXPERTS | {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 32},
+    "qwen3-moe": {"num_experts": 4, "moe_intermediate_size": 128},
     "minimax": _HALF | {"num_local_experts": 4, "attn_type_list": [1] * LAYERS},
 }
 
@@ -63,6 +65,16 @@ def config_of(family, **changes):
         own = {"layer_types": ["attention"] * LAYERS, "position_embedding_type": "rope", "mamba_n_heads": 2}
         own |= {"num_local_experts": 0, "shared_intermediate_size": 36, "tie_word_embeddings": True}
         return transformers.GraniteMoeHybridConfig(**COMMON | multipliers | own | changes)
+    if family == "granite-moe":
+        own = {"num_local_experts": 6, "num_experts_per_tok": 3, "tie_word_embeddings": True}
+        return transformers.GraniteMoeConfig(**COMMON | multipliers | own | changes)
+    if family == "qwen2":
+        return transformers.Qwen2Config(**COMMON | {"rope_parameters": dict(YARN)} | changes)
+    if family == "qwen3":
+        return transformers.Qwen3Config(**COMMON | {"tie_word_embeddings": True} | changes)
+    if family == "qwen3-moe":
+        own = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 28, "norm_topk_prob": True}
+        return transformers.Qwen3MoeConfig(**COMMON | own | changes)
     if family == "granite-3":
         return transformers.GraniteConfig(**COMMON | multipliers | changes)
     return transformers.LlamaConfig(**COMMON | {"tie_word_embeddings": True} | changes)

@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from models.checkpoint.files import DOWNLOADS, Files, Progress, is_inside, read_json, refuse_pointer
+from models.checkpoint.stacked import parts_of, pattern_of, unstack
 from models.checkpoint.store import Entry, Store, fetch_entries
 from models.errors import ModelError
 from models.quant.formats import F32, FORMATS, FP8, NUMBERS, WORD, Format, pack_codes
@@ -59,7 +60,9 @@ class Safetensors(Store):
         self._headers: dict[str, dict[str, Entry]] = {}
 
     def has(self, name: str) -> bool:
-        return name in (self._header(SINGLE) if self._index is None else self._index)
+        if self._index is None:
+            return name in self._header(SINGLE)
+        return name in self._index or pattern_of(name) in self._index
 
     def describe(self, name: str) -> tuple[Format, Shape, str]:
         entry = self._entry(name)
@@ -149,18 +152,21 @@ class Safetensors(Store):
         for file in set(files.values()):
             if not is_inside(file):
                 raise ModelError(f"{self._files.origin(INDEX)} names {file}, which is outside the checkpoint")
-        return files
+        return {part: file for stored, file in files.items() for part in parts_of(stored)}
 
     def _file_of(self, name: str) -> str:
         if self._index is None:
             return SINGLE
-        if name not in self._index:
+        if not self.has(name):
             raise ModelError(f"{self._files.origin(INDEX)} lists no tensor {name}")
-        return self._index[name]
+        return self._index.get(name) or self._index[pattern_of(name)]
 
     def _header(self, file: str) -> dict[str, Entry]:
         if file not in self._headers:
-            self._headers[file] = _read_header(self._files, file)
+            entries: dict[str, Entry] = {}
+            for stored, entry in _read_header(self._files, file).items():
+                entries |= unstack(entry, parts_of(stored), self._files.origin(file))
+            self._headers[file] = entries
         return self._headers[file]
 
 

@@ -53,6 +53,8 @@ class FlashConfig(GlmConfig):
     def _check_rotation(self) -> "FlashConfig":
         if self.rope_parameters.partial_rotary_factor != 1:
             raise ValueError("partial_rotary_factor must be 1 with latent attention")
+        if self.rope_parameters.rope_type == "yarn":
+            raise ValueError("YaRN is not supported with latent attention")
         return self
 
     def kv_shape(self, shard: Shard) -> KvShape:

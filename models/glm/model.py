@@ -1,8 +1,8 @@
 """A few dense layers, then sigmoid-routed experts beside a shared one. Half of each head is rotated."""
 
-from typing import Literal, Self
+from typing import Literal
 
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveInt
 
 from models.checkpoint.weights import Weights
 from models.config import ModelConfig
@@ -27,12 +27,6 @@ class GlmConfig(ModelConfig):
     @classmethod
     def rope_defaults(cls) -> dict[str, float]:
         return super().rope_defaults() | {"partial_rotary_factor": 0.5}
-
-    @model_validator(mode="after")
-    def _check_picks(self) -> Self:
-        if self.num_experts_per_tok > self.n_routed_experts:
-            raise ValueError("num_experts_per_tok exceeds n_routed_experts")
-        return self
 
     @property
     def routing(self) -> tuple[int, int]:
@@ -63,7 +57,7 @@ def build_mlp(weights: Weights, config: GlmConfig, index: int) -> Mlp | MixtureO
         normalise=config.norm_topk_prob,
         scale=config.routed_scaling_factor,
     )
-    experts = Experts(weights / "experts", count, hidden, width, gate="gate_proj", up="up_proj", down="down_proj")
+    experts = Experts(weights / "experts", count, hidden, width)
     shared_width = width * config.n_shared_experts
     shared = Mlp(weights / "shared_experts", hidden, shared_width) if shared_width else None
     return MixtureOfExperts(router, experts, shared)

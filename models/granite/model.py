@@ -13,6 +13,7 @@ from models.checkpoint.weights import Weights
 from models.config import ModelConfig, Scales
 from models.layers.attention import GroupedAttention
 from models.layers.decoder import DecoderLayer
+from models.layers.experts import Experts, MixtureOfExperts, load_softmax_router
 from models.layers.mlp import Mlp
 
 ATTENDING = "attention", "full_attention"
@@ -35,6 +36,21 @@ class GraniteConfig(ModelConfig):
             boundary_state=self.residual_multiplier,
             final_state=1 / self.logits_scaling,
         )
+
+
+class MixtureConfig(GraniteConfig):
+    """Version 3 with experts in every layer, each `intermediate_size` wide."""
+
+    num_local_experts: PositiveInt
+    num_experts_per_tok: PositiveInt
+    scoring_func: Literal["softmax"] = "softmax"
+
+    @property
+    def routing(self) -> tuple[int, int]:
+        return self.num_experts_per_tok, self.num_local_experts
+
+    def has_experts(self, index: int) -> bool:
+        return True
 
 
 class HybridConfig(GraniteConfig):
@@ -63,13 +79,22 @@ class HybridConfig(GraniteConfig):
 def build_attention(weights: Weights, config: GraniteConfig) -> GroupedAttention:
     bias = config.attention_bias
     attention = GroupedAttention(weights, config, qkv_bias=bias, out_bias=bias)
-    attention.scale = config.attention_multiplier
+    attention.scale = config.attention_multiplier * config.rope_parameters.score_factor
     return attention
 
 
 def build_layer(weights: Weights, config: GraniteConfig, index: int) -> DecoderLayer:
     attention = build_attention(weights / "self_attn", config)
     return DecoderLayer(weights, config, attention, Mlp(weights / "mlp", config.hidden_size, config.intermediate_size))
+
+
+def build_mixture_layer(weights: Weights, config: MixtureConfig, index: int) -> DecoderLayer:
+    block = weights / "block_sparse_moe"
+    hidden = config.hidden_size
+    top_k, count = config.routing
+    router = load_softmax_router(block / "router.layer", hidden=hidden, experts=count, top_k=top_k, normalise=True)
+    mixture = MixtureOfExperts(router, Experts(block / "experts", count, hidden, config.intermediate_size))
+    return DecoderLayer(weights, config, build_attention(weights / "self_attn", config), mixture)
 
 
 def build_hybrid_layer(weights: Weights, config: HybridConfig, index: int) -> DecoderLayer:

@@ -1,61 +1,15 @@
 """The settings of an EAGLE-3 or DFlash head, whichever format they were read from."""
 
-import math
 from typing import Any, Literal, Self
 
-import numpy as np
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from models.config import ModelConfig, Rope
-
-
-class HeadRope(Rope):
-    """A head may have YaRN, which slows the rotations that its training context saw too few turns of."""
-
-    rope_type: Literal["default", "llama3", "yarn"] = "default"  # type: ignore[assignment]
-    beta_fast: PositiveFloat = 32.0
-    beta_slow: PositiveFloat = 1.0
-    attention_factor: PositiveFloat | None = None
-    truncate: bool = True
-
-    def frequencies(self, head_dim: int) -> np.ndarray:
-        if self.rope_type != "yarn":
-            return super().frequencies(head_dim)
-        plain = Rope(rope_theta=self.rope_theta, partial_rotary_factor=1).frequencies(head_dim)
-        low = self._pair_with(self.beta_fast, head_dim)
-        high = self._pair_with(self.beta_slow, head_dim)
-        if self.truncate:
-            low = math.floor(low)
-            high = math.ceil(high)
-        low = max(low, 0)
-        high = min(high, head_dim - 1)
-        slowed = np.clip((np.arange(len(plain)) - low) / max(high - low, 1e-3), 0, 1)
-        return (plain * (1 - slowed) + plain / self.factor * slowed).astype(np.float32)
-
-    @property
-    def score_factor(self) -> float:
-        """YaRN lengthens both queries and keys."""
-        if self.rope_type != "yarn":
-            return 1.0
-        length = self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
-        return length**2
-
-    def _pair_with(self, turns: float, head_dim: int) -> float:
-        """The pair that makes so many turns in the original context."""
-        radians_per_position = turns * 2 * math.pi / self.original_max_position_embeddings
-        return head_dim / 2 * math.log(radians_per_position) / -math.log(self.rope_theta)
-
-    @model_validator(mode="after")
-    def _check_yarn(self) -> Self:
-        if self.rope_type == "yarn" and self.partial_rotary_factor != 1:
-            raise ValueError("YaRN is supported only over the whole head")
-        return self
+from models.config import ModelConfig
 
 
 class HeadConfig(ModelConfig):
     """The fields of its decoder layers, and how it meets the trunk."""
 
-    rope_parameters: HeadRope
     max_position_embeddings: PositiveInt = 2048  # Only the trunk's limits the context.
     attention_bias: bool = False
     mlp_bias: Literal[False] = False

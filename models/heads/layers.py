@@ -22,7 +22,6 @@ def build_layers(weights: Weights, config: HeadConfig, first_inputs: int | None 
             qk_norm="head" if config.qk_norm else None,
             inputs=None if index else first_inputs,
         )
-        attention.scale *= config.rope_parameters.score_factor
         mlp = Mlp(own / "mlp", config.hidden_size, config.intermediate_size)
         layers.append(DecoderLayer(own, config, attention, mlp))
     return nnx.List(layers)

@@ -36,10 +36,14 @@ class MlpWeights(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class RouterWeights:
-    """Picks `top_k` experts by sigmoid score plus bias, and weighs them by score alone."""
+    """Picks `top_k` experts, and weighs them by their scores.
+
+    With a bias, a score is a logit's sigmoid, and experts are picked by score plus bias. Without one, the scores are
+    the logits' softmax. `normalise` makes the picks' scores add up to one.
+    """
 
     matrix: Matrix  # Always float32: experts are often near a tie, and rounding would choose others.
-    bias: Vector
+    bias: Vector | None
     top_k: int = dataclasses.field(metadata=STATIC)
     normalise: bool = dataclasses.field(default=True, metadata=STATIC)
     scale: float = dataclasses.field(default=1.0, metadata=STATIC)

@@ -55,7 +55,7 @@ class GroupedAttention(Attention):
         kv = kv_heads.times(size)
         self.q_width = q.length
         self.kv_width = kv.length
-        self.scale = size**-0.5
+        self.scale = size**-0.5 * config.rope_parameters.score_factor
         self.project = Linear(weights, inputs or hidden, {"q_proj": q, "k_proj": kv, "v_proj": kv}, bias=qkv_bias)
         self.out = Linear(weights, q, {"o_proj": hidden}, bias=out_bias)
         by_head = qk_norm == "head"

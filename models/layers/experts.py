@@ -1,4 +1,4 @@
-"""The mixture of experts that GLM and MiniMax share."""
+"""The mixture of experts that the families share."""
 
 import math
 
@@ -19,10 +19,25 @@ def load_router(
     return RouterWeights(matrix, weights.vector({bias: experts}), top_k=top_k, normalise=normalise, scale=scale)
 
 
+def load_softmax_router(weights: Weights, *, hidden: int, experts: int, top_k: int, normalise: bool) -> RouterWeights:
+    (matrix,) = weights.matrices([{"weight": experts}], hidden, "exact")
+    return RouterWeights(matrix, bias=None, top_k=top_k, normalise=normalise)
+
+
 class Experts(nnx.Module):
     """A device has a slice of every expert, which shares the load evenly; or whole ones, if that cuts a block."""
 
-    def __init__(self, weights: Weights, count: int, hidden: int, width: int, *, gate: str, up: str, down: str) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        count: int,
+        hidden: int,
+        width: int,
+        *,
+        gate: str = "gate_proj",
+        up: str = "up_proj",
+        down: str = "down_proj",
+    ) -> None:
         form = weights.format(f"0.{down}.weight", hidden, width)
         unit = weights.kernels.expert_width_unit(form, width)
         if 0 < form.block < width:

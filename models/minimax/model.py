@@ -1,8 +1,8 @@
 """Sigmoid-routed experts in every layer, and one norm over all of a row's query heads or key heads."""
 
-from typing import Literal, Self
+from typing import Literal
 
-from pydantic import PositiveInt, model_validator
+from pydantic import PositiveInt
 
 from models.checkpoint.weights import Weights
 from models.config import ModelConfig
@@ -25,12 +25,6 @@ class MiniMaxConfig(ModelConfig):
     @classmethod
     def rope_defaults(cls) -> dict[str, float]:
         return super().rope_defaults() | {"rope_theta": 5e6}
-
-    @model_validator(mode="after")
-    def _check_picks(self) -> Self:
-        if self.num_experts_per_tok > self.num_local_experts:
-            raise ValueError("num_experts_per_tok exceeds num_local_experts")
-        return self
 
     @property
     def routing(self) -> tuple[int, int]:

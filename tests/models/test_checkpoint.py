@@ -49,7 +49,7 @@ def test_minimax_rotary_dim_is_honoured(copy, tmp_path):
         (lambda folder, shard: (folder / "config.json").write_text("{"), "not valid JSON"),
         (lambda folder, shard: edit_config(folder, model_type="gpt2"), "'gpt2' is not supported"),
         (lambda folder, shard: edit_config(folder, hidden_size=64), "but the config implies"),
-        (lambda folder, shard: edit_config(folder, rope_parameters={"rope_type": "yarn"}), "rope_type.*'yarn'"),
+        (lambda folder, shard: edit_config(folder, rope_parameters={"rope_type": "linear"}), "rope_type.*'linear'"),
         (
             lambda folder, shard: edit_config(folder, quantization_config={"quant_method": "awq"}),
             "quantisation awq is not supported",

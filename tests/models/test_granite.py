@@ -13,8 +13,8 @@ from models.errors import ModelError
 from models.families import parse_config
 from models.sharding import Shard
 from models.trunk import Trunk
-from tests import writers
-from tests.helpers import Stages, assert_matches, quiet, random_tokens
+from tests import family_gguf, writers
+from tests.helpers import Stages, assert_matches, assert_same_model, quiet, random_tokens
 
 TOKENS = random_tokens(70)
 CHUNKS = (60, 1, 9)
@@ -38,6 +38,29 @@ def test_a_dense_gguf_matches_transformers_on_the_reference_kernels(checkpoint, 
     model, folder = checkpoint("granite-3")
     path, _ = writers.write_gguf(folder, tmp_path, "granite-3", lambda _: "F32")
     assert_matches(model, TOKENS, *Stages(path, cache_dir, tuned=False).top(TOKENS, CHUNKS), 2e-4)
+
+
+def test_the_mixture_matches_transformers_whole_and_as_a_split_package(checkpoint, cache_dir, tmp_path, caplog):
+    model, folder = checkpoint("granite-moe")
+    assert "model.layers.0.block_sparse_moe.input_linear.weight" in writers.tensors_in(folder)
+    whole = Stages(folder, cache_dir).top(TOKENS, CHUNKS)
+    assert_matches(model, TOKENS, *whole, 2e-4)
+    assert "unknown" not in caplog.text
+    write_package(Checkpoint(str(folder), cache_dir), tmp_path, "none", quiet)
+    np.testing.assert_array_equal(Stages(tmp_path, cache_dir, [1]).top(TOKENS, CHUNKS), whole)
+
+
+@pytest.mark.parametrize("form", ["gguf", "fused gguf", "transformers 5"])
+def test_every_form_of_the_mixture_has_the_same_maths_and_tensors(checkpoint, cache_dir, tmp_path, form, caplog):
+    model, folder = checkpoint("granite-moe")
+    path = tmp_path
+    if "gguf" in form:
+        path = family_gguf.write(model, folder, tmp_path / "tiny.gguf", fused="fused" in form)
+    else:
+        model.save_pretrained(path, save_original_format=False, max_shard_size="100KB")
+    ours, original = (Checkpoint(str(place), cache_dir) for place in (path, folder))
+    assert_same_model(ours, original)
+    assert "unknown" not in caplog.text
 
 
 def test_a_device_takes_its_share_of_each_half_of_the_fused_matrix(checkpoint, cache_dir):

@@ -27,14 +27,6 @@ SETTINGS = {
     "final_logit_softcapping": "final_logit_softcapping",
     "attention.value_scale": "attention_value_scale",
 }
-YARN = {
-    "rope.scaling.type": "rope_type",
-    "rope.scaling.factor": "factor",
-    "rope.scaling.original_context_length": "original_max_position_embeddings",
-    "rope.scaling.yarn_attn_factor": "attention_factor",
-    "rope.scaling.yarn_beta_fast": "beta_fast",
-    "rope.scaling.yarn_beta_slow": "beta_slow",
-}
 
 
 def holds_head(files: Files, choice: str) -> bool:
@@ -64,7 +56,7 @@ class GgufHead(Gguf):
         fields["vocab_size"] = len(self._metadata["tokenizer.ggml.tokens"])
         fields["attention_bias"] = self.has("layers.0.self_attn.q_proj.bias")
         if own.get("rope.scaling.type", "none") != "none":
-            fields["rope_scaling"] = {theirs: own[key] for key, theirs in YARN.items() if key in own}
+            fields["rope_scaling"] = {theirs: own[key] for key, theirs in names.YARN.items() if key in own}
         if self.has("rope_freqs.weight"):
             fields["rope_scaling"] = {"divisors": self.values("rope_freqs.weight").tolist()}
         if isinstance(pattern := own.get("attention.sliding_window_pattern"), list):

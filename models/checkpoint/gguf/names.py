@@ -7,8 +7,11 @@ from typing import Any
 from models.checkpoint.store import Entry
 
 ARCHITECTURES = {"llama": "llama", "glm4moe": "glm4_moe", "deepseek2": "glm4_moe_lite", "minimax-m2": "minimax_m2"}
-ARCHITECTURES |= {"granite": "granite"}
-INTERLEAVED = "llama", "granite"  # Those whose query and key heads the converter rearranges.
+ARCHITECTURES |= {"granite": "granite", "granitemoe": "granitemoe"}
+ARCHITECTURES |= {"qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe"}
+SOFTMAX_ROUTED = "granitemoe", "qwen3moe"
+GATING = {1: "softmax", 2: "sigmoid"}
+INTERLEAVED = "llama", "granite", "granitemoe"  # Those whose query and key heads the converter rearranges.
 SETTINGS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -36,6 +39,14 @@ SETTINGS = {
     "attention.scale": "attention_multiplier",
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
+}
+YARN = {
+    "rope.scaling.type": "rope_type",
+    "rope.scaling.factor": "factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_attn_factor": "attention_factor",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
 }
 GLOBALS = {
     "token_embd": "model.embed_tokens",
@@ -68,6 +79,10 @@ IN_MINIMAX = IN_LAYER | {
     "ffn_gate_inp": "block_sparse_moe.gate",
     **{f"ffn_{name}_exps": f"block_sparse_moe.experts.{{}}.w{n}" for n, name in enumerate(("gate", "down", "up"), 1)},
 }
+IN_GRANITE_MIXTURE = {name: ours for name, ours in IN_LAYER.items() if not ours.startswith("mlp.")} | {
+    "ffn_gate_inp": "block_sparse_moe.router.layer",
+    **{f"ffn_{name}_exps": f"block_sparse_moe.experts.{{}}.{name}_proj" for name in ("gate", "up", "down")},
+}
 
 
 def tensor_name(name: str, architecture: str) -> str | None:
@@ -83,7 +98,7 @@ def tensor_name(name: str, architecture: str) -> str | None:
     if own == "exp_probs_b":
         return f"{prefix}.{'block_sparse_moe' if minimax else 'mlp.gate'}.e_score_correction_bias"
     known = suffix == "weight" or (suffix == "bias" and own in ("attn_q", "attn_k", "attn_v", "attn_output"))
-    table = IN_MINIMAX if minimax else IN_LAYER
+    table = {"minimax-m2": IN_MINIMAX, "granitemoe": IN_GRANITE_MIXTURE}.get(architecture, IN_LAYER)
     return f"{prefix}.{table[own]}.{suffix}" if known and own in table else None
 
 
@@ -96,18 +111,22 @@ def config_of(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> dict
         return any(name.endswith(suffix) for name in entries)
 
     fields = {theirs: own.pop(key) for key, theirs in SETTINGS.items() if key in own}
+    gating = own.pop("expert_gating_func", 1 if architecture in SOFTMAX_ROUTED else 2)
     fields |= {
         "model_type": ARCHITECTURES[architecture],
         "num_hidden_layers": own.pop("block_count") - fields.get("num_nextn_predict_layers", 0),
         "vocab_size": entries["model.embed_tokens.weight"].shape[0],
         "tie_word_embeddings": "lm_head.weight" not in entries,
         "attention_bias": any_layer_has("q_proj.bias"),
-        "scoring_func": {2: "sigmoid"}.get(gating := own.pop("expert_gating_func", 2), f"function {gating}"),
+        "scoring_func": GATING.get(gating, f"function {gating}"),
     }
     types = {entry.dtype for entry in entries.values()}
     fields["dtype"] = "float32" if types == {"F32"} else "float16" if types == {"F32", "F16"} else "bfloat16"
-    if (scaling := own.pop("rope.scaling.type", "none")) != "none":
-        fields["rope_scaling"] = {"rope_type": scaling}
+    if own.get("rope.scaling.type") == "none":
+        del own["rope.scaling.type"]
+    if "rope.scaling.type" in own:  # A key that we have no name for stays among these, and is refused.
+        scaling = [key for key in own if key.startswith("rope.scaling.") and key != "rope.scaling.finetuned"]
+        fields["rope_scaling"] = {YARN.get(key, key): own.pop(key) for key in scaling}
     if architecture == "glm4moe":
         fields["use_qk_norm"] = any_layer_has("q_norm.weight")
     if architecture == "deepseek2":
@@ -119,8 +138,16 @@ def config_of(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> dict
         fields["attn_type_list"] = [1] * fields["num_hidden_layers"]  # As released, and so in the fingerprint.
         fields["num_local_experts"] = fields.pop("n_routed_experts")
         fields["intermediate_size"] = fields.pop("moe_intermediate_size")
-    if architecture == "granite":
+    if architecture in ("granite", "granitemoe"):
         fields |= _granite_fields(own, fields["num_key_value_heads"])
+    if architecture == "granite":
+        fields["num_experts_per_tok"] = None
+    if architecture in SOFTMAX_ROUTED:
+        fields["num_local_experts"] = fields.pop("n_routed_experts")
+    if architecture == "qwen3moe":
+        fields.setdefault("norm_topk_prob", True)  # As llama.cpp always has it for this architecture.
+        layers = range(fields["num_hidden_layers"])
+        fields["mlp_only_layers"] = [n for n in layers if f"model.layers.{n}.mlp.up_proj.weight" in entries]
     return fields | {key: value for key, value in own.items() if key not in ("vocab_size", "attention.value_length")}
 
 
@@ -133,4 +160,4 @@ def _granite_fields(own: dict[str, Any], kv_heads: int | list[int]) -> dict[str,
         raise ValueError("it has recurrent layers, which are not supported")
     for key in [key for key in own if key.startswith(("ssm.", "expert_shared_"))]:
         del own[key]
-    return {"logits_scaling": own.pop("logit_scale"), "num_key_value_heads": counts.pop(), "num_experts_per_tok": None}
+    return {"logits_scaling": own.pop("logit_scale"), "num_key_value_heads": counts.pop()}

@@ -1,7 +1,6 @@
 """A set of GGUF files as a store of tensors."""
 
 import collections
-import dataclasses
 import json
 import math
 import re
@@ -15,6 +14,7 @@ from models.checkpoint.files import DOWNLOADS, Files, Progress
 from models.checkpoint.gguf import names, vocabulary
 from models.checkpoint.gguf.blocks import TYPES, read_blocks
 from models.checkpoint.gguf.header import read_header
+from models.checkpoint.stacked import unstack
 from models.checkpoint.store import Entry, Store, fetch_entries
 from models.errors import ModelError
 from models.quant.formats import FORMATS, Format
@@ -106,15 +106,12 @@ class Gguf(Store):
         origin = self._files.origin(entry.file)
         if entry.dtype not in TYPES:
             raise ModelError(f"{origin}: {name} is {entry.dtype}; only {', '.join(TYPES)} are supported")
-        if not (ours := self._name_of(name)):
+        # A fused tensor has each expert's gate and then its up projection.
+        halves = [name.replace("_gate_up_exps.", f"_{half}_exps.") for half in ("gate", "up")]
+        parts = [ours for part in dict.fromkeys(halves) if (ours := self._name_of(part))]
+        if not parts:
             raise ModelError(f"{origin}: the tensor {name} is not part of any model that we know")
-        if "{}" not in ours:
-            self._entries[ours] = entry
-            return
-        size = entry.size // entry.shape[0]
-        for index in range(min(entry.shape[0], 1 << 16)):
-            member = dataclasses.replace(entry, shape=entry.shape[1:], start=entry.start + index * size, size=size)
-            self._entries[ours.format(index)] = member
+        self._entries |= unstack(entry, parts, origin)
 
     def _name_of(self, name: str) -> str | None:
         return names.tensor_name(name, self._architecture)

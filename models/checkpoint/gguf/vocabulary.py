@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 CONTROL = 3
 USER_DEFINED = 4
@@ -16,6 +16,7 @@ _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _GPT_4 = rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+_QWEN_2 = _GPT_4.replace("{1,3}", "")  # Digits one by one.
 _WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+{_ENDINGS}?|{_LEAD}{_UPPER}+{_LOWER}*{_ENDINGS}?"
 _GPT_4O = rf"{_WORDS}|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 # GGUF only names how text is cut into words. For each: the patterns, and whether a whole token skips merging.
@@ -28,7 +29,10 @@ SPLITTERS = {
     "refact": ([r"\p{N}", _GPT_2], False),
     "glm4": ([_GPT_4], True),
     "minimax-m2": ([_GPT_4O], False),
+    "qwen2": ([_QWEN_2], False),
+    "deepseek-r1-qwen": ([_QWEN_2], False),
 }
+COMPOSING = "qwen2", "deepseek-r1-qwen"  # Their text is brought to Unicode's NFC first.
 
 
 def tokenizer_of(metadata: Mapping[str, Any]) -> str:
@@ -42,6 +46,8 @@ def tokenizer_of(metadata: Mapping[str, Any]) -> str:
     vocabulary = {token: number for number, token in enumerate(tokens) if kinds[number] != UNUSED}
     merges = [tuple(merge.split(" ")) for merge in metadata.get("tokenizer.ggml.merges", ())]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=whole_words))
+    if splitter in COMPOSING:
+        tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=False)])
     tokenizer.decoder = decoders.ByteLevel()

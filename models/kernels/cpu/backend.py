@@ -82,7 +82,7 @@ class CpuKernels(UnfusedKernels):
 
     def top_k_experts(self, logits: Float[Array, "rows experts"], router: RouterWeights, live: Live) -> Routing:
         results = integers(len(logits), router.top_k), floats(len(logits), router.top_k)
-        operands = live, logits, router.bias.current
+        operands = (live, logits) if router.bias is None else (live, logits, router.bias.current)
         return Routing(
             *self._call("route", results, *operands, normalise=router.normalise, scale=np.float32(router.scale))
         )

@@ -28,7 +28,7 @@ def route(products: Products, lines: Lines, router: RouterWeights, held_experts:
         live=products.live,
         rows=rows,
         matrix=products.plane(router.matrix, "codes"),
-        bias=products.vector(router.bias),
+        bias=None if router.bias is None else products.vector(router.bias),
         experts=experts,
         top_k=router.top_k,
         normalise=router.normalise,

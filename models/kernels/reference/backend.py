@@ -98,8 +98,12 @@ class ReferenceKernels(UnfusedKernels):
         return jax.nn.silu(gate) * up
 
     def top_k_experts(self, logits: Float[Array, "rows experts"], router: RouterWeights, live: Live) -> Routing:
-        scores = jax.nn.sigmoid(logits)
-        _, experts = lax.top_k(scores + router.bias.current, router.top_k)
+        if router.bias is None:
+            scores = jax.nn.softmax(logits)
+            _, experts = lax.top_k(logits, router.top_k)
+        else:
+            scores = jax.nn.sigmoid(logits)
+            _, experts = lax.top_k(scores + router.bias.current, router.top_k)
         weights = jnp.take_along_axis(scores, experts, axis=1)
         if router.normalise:
             weights /= weights.sum(axis=1, keepdims=True) + 1e-20

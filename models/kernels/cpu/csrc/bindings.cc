@@ -82,7 +82,8 @@ void call_cos_sin(const Call& call) {
 void call_route(const Call& call) {
   const Routing routing{size(call.argument(1), 1), size(call.result(0), 1), call.attribute<bool>("normalise"),
                         call.attribute<float>("scale")};
-  route(call.in(1), call.in(2), call.live(), routing, call.out<int32_t>(0), call.out(1));
+  const float* bias = call.arguments.size() > 2 ? call.in(2) : nullptr;
+  route(call.in(1), bias, call.live(), routing, call.out<int32_t>(0), call.out(1));
 }
 
 void call_mix(const Call& call) {

@@ -62,17 +62,33 @@ struct Routing {
   float scale;
 };
 
-// Picks each row's experts by sigmoid score plus bias, and weighs them by score alone.
+inline void softmax(const float* logits, int64_t size, float* y) {
+  const float top = *std::max_element(logits, logits + size);
+  float total = 0;
+  for (int64_t i = 0; i < size; ++i) total += y[i] = std::exp(logits[i] - top);
+  for (int64_t i = 0; i < size; ++i) y[i] /= total;
+}
+
+// Picks each row's experts by sigmoid score plus bias, or by softmax if `bias` is null, and weighs them by score alone.
 inline void route(const float* logits, const float* bias, int64_t rows, Routing routing, int32_t* chosen,
                   float* weights) {
-  std::vector<float> scores(routing.experts);
+  std::vector<float> scores(routing.experts), ranks(routing.experts);
   for (int64_t row = 0; row < rows; ++row, chosen += routing.picks, weights += routing.picks) {
-    for (int64_t e = 0; e < routing.experts; ++e) scores[e] = 1 / (1 + std::exp(-logits[row * routing.experts + e]));
+    const float* own = logits + row * routing.experts;
+    if (bias) {
+      for (int64_t e = 0; e < routing.experts; ++e) {
+        scores[e] = 1 / (1 + std::exp(-own[e]));
+        ranks[e] = scores[e] + bias[e];
+      }
+    } else {
+      softmax(own, routing.experts, scores.data());
+      std::copy(own, own + routing.experts, ranks.begin());
+    }
     float total = 0;
     for (int64_t pick = 0; pick < routing.picks; ++pick) {
       int32_t best = -1;
       for (int32_t e = 0; e < routing.experts; ++e) {
-        const bool better = best < 0 || scores[e] + bias[e] > scores[best] + bias[best];
+        const bool better = best < 0 || ranks[e] > ranks[best];
         if (better && std::find(chosen, chosen + pick, e) == chosen + pick) best = e;
       }
       chosen[pick] = best;

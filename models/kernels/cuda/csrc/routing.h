@@ -15,7 +15,7 @@ struct Route : Kernel<kLineThreads> {
   Ptr<const int> live;
   int rows;
   Ptr<const float> matrix;  // [experts, hidden]
-  Ptr<const float> bias;
+  Ptr<const float> bias;    // If null, the router takes a softmax, and `scores` holds logits.
   int experts;
   int top_k;  // At most a warp's lanes.
   int normalise;
@@ -81,7 +81,8 @@ struct Route : Kernel<kLineThreads> {
     }
     const int r = lane_index() / kExperts;
     const int expert = first + lane_index() % kExperts;
-    if (r < count && expert < experts) store(scores + ((first_row + r) * experts + expert), 1 / (1 + expf(-logit)));
+    const float value = bias ? 1 / (1 + expf(-logit)) : logit;
+    if (r < count && expert < experts) store(scores + ((first_row + r) * experts + expert), value);
   }
 
   // Each layer's routing needs the layer before it, so no two launches use the counters at once.
@@ -100,10 +101,11 @@ struct Route : Kernel<kLineThreads> {
     const Ptr<const float> own_scores = scores + row * experts;
     const Ptr<u64> keys = shared_memory<u64>(kReductionBytes) + warp_index() * experts;
     UNROLL_BY(4) for (int expert = lane_index(); expert < experts; expert += kWarp)
-      store(keys + expert, ranking_key(load_from_l2(own_scores + expert) + load(bias + expert), expert));
+      store(keys + expert, ranking_key(load_from_l2(own_scores + expert) + (bias ? load(bias + expert) : 0), expert));
 
     int own = 0;
     u64 last = 0;
+    float top = 0;
     UNROLL_BY(1) for (int k = 0; k < top_k; ++k) {
       u64 best = 0;
       UNROLL_BY(4) for (int expert = lane_index(); expert < experts; expert += kWarp) {
@@ -111,12 +113,16 @@ struct Route : Kernel<kLineThreads> {
         if (key > best && (k == 0 || key < last)) best = key;
       }
       last = warp_max(best);
+      if (k == 0) top = score_of(last);
       if (lane_index() == k) own = index_of(last);
     }
 
     const bool has_pick = lane_index() < top_k;
-    const float weight = has_pick ? load_from_l2(own_scores + own) : 0;
-    const float total = normalise ? warp_sum(weight) + 1e-20f : 1;
+    float weight = has_pick ? load_from_l2(own_scores + own) : 0;
+    if (!bias && has_pick) weight = expf(weight - top);
+    float total = 1;
+    if (normalise) total = warp_sum(weight) + 1e-20f;
+    else if (!bias) total = softmax_total(own_scores, top);
     if (!has_pick) return;
     if (first_expert) own -= load(first_expert);
     const bool is_held = own >= 0 && own < held_experts;
@@ -124,6 +130,14 @@ struct Route : Kernel<kLineThreads> {
     store(chosen + place, is_held ? own : -1);
     store(weights + place, weight / total * scale);
     if (tiles) store(tiles + place, is_held ? Tile{own, 1, place, 0} : Tile{});
+  }
+
+  // One warp.
+  DEVICE float softmax_total(Ptr<const float> logits, float top) const {
+    float total = 0;
+    for (int expert = lane_index(); expert < experts; expert += kWarp)
+      total += expf(load_from_l2(logits + expert) - top);
+    return warp_sum(total);
   }
 };
 
