@@ -42,7 +42,7 @@ class Workload(NamedTuple):
             kv_shape=trunk.kv_shape,
             kv_dtype=kv_dtype,
             group=trunk.query_heads // trunk.kv_shape.heads,
-            top_k=config.routing[0] if config.has_experts(config.num_hidden_layers - 1) else 0,
+            top_k=config.routing[0] if any(map(config.has_experts, range(config.num_hidden_layers))) else 0,
             input_sizes={matrix.inputs for matrix in matrices},
             head_kv_shapes=[module.kv_shape for module in modules[1:] if hasattr(module, "kv_shape")],
         )
