@@ -16,7 +16,10 @@ from tests import tiny
 Type = gguf.GGMLQuantizationType
 ARCHITECTURES = {"llama": "llama", "glm": "glm4moe", "flash": "deepseek2", "minimax": "minimax-m2"}
 ARCHITECTURES |= {"granite-3": "granite"}
-HALVES = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "IQ4_NL": (0,), "IQ4_XS": (0,)}  # Where a block has floats.
+# Where a block has float16 factors, and their sizes in proportion. IQ1_M's is spread over its last eight bytes.
+HALVES = {"Q2_K": {80: 1, 82: 1.5}, "Q3_K": {108: 1}, "Q4_K": {0: 1, 2: 8}, "Q5_K": {0: 1, 2: 16}, "Q6_K": {208: 1}}
+HALVES |= {f"IQ{name}": {0: 1} for name in ["1_S", "2_XXS", "2_XS", "2_S", "3_XXS", "3_S", "4_NL", "4_XS"]}
+HALVES["IQ1_M"] = {}
 
 
 def tensors_in(folder):
@@ -78,8 +81,11 @@ def quantised(values, name):
     draws = choose.uniform(0.5, 1, (len(blocks), 1))
     for scale in 1e-3, None:
         scale = scale or 1e-3 * values.std() / gguf.dequantize(blocks, Type[name]).std()
-        for place, share in zip(HALVES[name], (1, 8 if name == "Q4_K" else 16), strict=False):
+        for place, share in HALVES[name].items():
             blocks[:, place : place + 2] = (draws * scale * share).astype(np.float16).view(np.uint8)
+        if name == "IQ1_M":
+            nibbles = (draws * scale).astype(np.float16).view(np.uint16) >> np.arange(0, 16, 4) & 15
+            blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
     return blocks.reshape(*values.shape[:-1], -1)
 
 

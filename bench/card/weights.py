@@ -19,7 +19,7 @@ from models.kernels.reference.sampling import scramble
 from models.quant.formats import Format
 from models.quant.matrix import Matrix
 from models.quant.policy import Catalogue
-from models.quant.random import SUBSCALE_LIMIT, float_type, holds_floats, random_tensor
+from models.quant.random import float_type, holds_floats, integer_limit, random_tensor
 
 Module = TypeVar("Module")
 GAIN = 0.5  # A layer then adds little to the residual stream, and rows that differ choose different experts.
@@ -68,5 +68,5 @@ def _draw(seed: Array, form: Format, inputs: int, shapes: tuple[tuple[str, tuple
         elif dtype == np.uint32:
             planes[name] = random_bits(seed, shape)
         else:
-            planes[name] = (random_bits(seed, shape) % SUBSCALE_LIMIT).astype(dtype)
+            planes[name] = (random_bits(seed, shape) % integer_limit(name, dtype)).astype(dtype)
     return planes

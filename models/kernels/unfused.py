@@ -11,7 +11,7 @@ from models.kernels.interface import Hidden
 from models.kernels.operands import LatentWeights, MlpWeights, Norm, QkNorms, RouterWeights, Routing
 from models.kernels.pool import Pool
 from models.kernels.rows import AttentionMetadata, Live
-from models.quant.formats import WORD, Format
+from models.quant.formats import Format
 from models.quant.matrix import LayerIndex, Matrix, Vector
 
 Heads = Float[Array, "rows all_heads*size"]  # Query heads, then key heads, then any value heads.
@@ -55,7 +55,7 @@ class UnfusedKernels(ABC):
         return False
 
     def expert_width_unit(self, form: Format, width: int) -> int:
-        return WORD if form.quantised else math.gcd(width, 128)
+        return form.unit if form.quantised else math.gcd(width, 128)
 
     def linear(
         self,

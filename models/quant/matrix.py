@@ -13,7 +13,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from models.quant.formats import Format, dequantise
+from models.quant.dequantise import dequantise
+from models.quant.formats import Format
 
 LayerIndex = int | Int[Array, ""]
 STATIC = {"static": True}

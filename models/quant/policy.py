@@ -46,7 +46,7 @@ def held_format(stored: Format, part: Slice, *, dtype: str, quantize: str) -> Fo
         smaller = QUANTISED["int8" if part.precision == "high" else quantize]
         if smaller.bits < stored.bits:
             held = smaller
-    if held.quantised and len(part.columns) % WORD:
+    if len(part.columns) % held.unit:
         cut = f"cannot be cut into runs of {len(part.columns)} inputs"
         raise ModelError(f"{part.name} is {held.name}, and {cut}; lower --tensor-parallel")
     return floats if held == F32 else held.cut(len(part.columns))

@@ -8,6 +8,7 @@ from models.quant.formats import NUMBERS, Format
 from models.quant.tensor import Tensor
 
 SUBSCALE_LIMIT = 64
+ZERO_LIMIT = 16
 
 
 def holds_floats(form: Format, plane: str) -> bool:
@@ -16,9 +17,14 @@ def holds_floats(form: Format, plane: str) -> bool:
 
 def float_type(form: Format) -> np.dtype:
     """The type of a float format's values, or of a quantised format's scales."""
-    if not form.quantised:
-        return NUMBERS[form.kind]
-    return np.dtype(np.float32 if form.kind == "fp8" else np.float16)
+    return NUMBERS[form.scale_type if form.quantised else form.kind]
+
+
+def integer_limit(plane: str, dtype: np.dtype) -> int:
+    """What a plane of integers stays below. Packed ones may have any bits."""
+    if plane == "zeros":
+        return ZERO_LIMIT
+    return SUBSCALE_LIMIT if dtype == np.int8 else 256**dtype.itemsize
 
 
 def random_tensor(form: Format, outputs: int, inputs: int, generator: np.random.Generator, gain: float = 1.0) -> Tensor:
@@ -30,7 +36,7 @@ def random_tensor(form: Format, outputs: int, inputs: int, generator: np.random.
         if holds_floats(form, name):
             floats[name] = generator.standard_normal(shape, np.float32)
         else:
-            planes[name] = generator.integers(0, 2**32 if dtype == np.uint32 else SUBSCALE_LIMIT, shape, dtype)
+            planes[name] = generator.integers(0, integer_limit(name, dtype), shape, dtype)
 
     def scaled(factor: float, lines: int) -> Tensor:
         held = {name: plane[:lines] for name, plane in planes.items()}

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from models.quant.formats import BF16, F16, F32, NUMBERS, Format, dequantise, pack_codes
+from models.quant.dequantise import dequantise
+from models.quant.formats import BF16, F16, F32, NUMBERS, Format, pack_codes
 
 REFINEMENTS = 3  # Of a four-bit block's scale and minimum.
 

@@ -32,7 +32,7 @@ void check_matmul() {
     for (int i = 0; i < inputs; ++i) narrow(matrix[o * inputs + i], &packed[(o / kPanel * inputs + i) * kPanel + place]);
   }
   std::vector<float> y(rows * outputs);
-  matmul(x.data(), Matrix({sizeof(T) == 4 ? kFloat32 : kBfloat16, 8 * sizeof(T), 0, 0, 0, 0, inputs, outputs}, [&] { return packed.data(); }), 0, rows, y.data());
+  matmul(x.data(), Matrix({sizeof(T) == 4 ? kFloat32 : kBfloat16, inputs, outputs, 1 << kCodes, 0, 8 * sizeof(T)}, [&] { return packed.data(); }), 0, rows, y.data());
   for (int n = 0; n < rows * outputs; ++n)
     expect("matmul", y[n], std::inner_product(&x[n / outputs * inputs], &x[n / outputs * inputs] + inputs,
                                               &matrix[n % outputs * inputs], 0.));
@@ -48,7 +48,9 @@ void check_codes(Kind kind) {
   std::vector<int8_t> subscales(kPanel);
   std::iota(subscales.begin(), subscales.end(), -3);
   const void *planes[] = {codes.data(), scales.data(), subscales.data()}, **next = planes;
-  const Matrix matrix({kind, 4, 0, 32, 32, 0, inputs, kPanel}, [&] { return *next++; });
+  Description description{kind, inputs, kPanel, 1 << kCodes | 1 << kScales | 1 << kSubscales, 0, 4, 0, 32, 32, kFloat16};
+  for (int code = 0; code < 16; ++code) description.table[code] = code * code - 112;
+  const Matrix matrix(description, [&] { return *next++; });
   for (int count : {1, rows}) {
     std::vector<float> y(count * kPanel);
     matmul(x.data(), matrix, 0, count, y.data());
@@ -56,7 +58,7 @@ void check_codes(Kind kind) {
       double right = 0;
       for (int i = 0; i < inputs; ++i) {
         const int code = codes[i / 8 * kPanel + n % kPanel] >> (i % 4 * 8 + i % 8 / 4 * 4) & 15;
-        right += x[n / kPanel * inputs + i] * (kind == kTable ? kTableValues[code] : code) * subscales[n % kPanel] / 2;
+        right += x[n / kPanel * inputs + i] * (kind == kTable ? matrix.table[code] : code) * subscales[n % kPanel] / 2;
       }
       expect("codes", y[n], right);
     }
@@ -74,10 +76,58 @@ void check_rounded(int bits) {
   const std::vector<Half> scales(kPanel, Half(0x3800));
   for (int rounds : {0, 1}) {
     const void *planes[] = {codes.data(), codes.data(), scales.data()}, **next = planes + (bits % 4 == 0);
-    const Matrix matrix({kInteger, bits, 1 << (bits - 1), 32, 0, 0, inputs, kPanel, rounds}, [&] { return *next++; });
+    const int present = 1 << kCodes | 1 << kScales | (bits % 4 ? 1 << kHigh : 0);
+    const Matrix matrix({kInteger, inputs, kPanel, present, rounds, bits, 1 << (bits - 1), 32, 0, kFloat16}, [&] { return *next++; });
     matmul(x.data(), matrix, 0, 1, (rounds ? rounded : exact).data());
   }
   for (int n = 0; n < kPanel; ++n) expect("rounded", rounded[n], exact[n]);
+}
+
+// One panel of IQ2_XXS's shape, with a codebook of our own, by both products.
+void check_grid() {
+  const int inputs = 64;
+  std::vector<float> x = drawn(inputs), y(kPanel);
+  for (float& value : x) value = std::round(value * 127);
+  x[0] = x[32] = 127;
+  std::vector<uint32_t> indexes(2 * kPanel), signs(2 * kPanel), codebook(256);
+  for (auto* words : {&indexes, &signs, &codebook}) std::generate(words->begin(), words->end(), std::ref(generator));
+  for (uint32_t& entry : codebook) entry &= 0x77777777;
+  const std::vector<Half> scales(kPanel, Half(0x3800));
+  const std::vector<uint8_t> subscales(kPanel, 0x21);
+  for (int rounds : {0, 1}) {
+    const void *planes[] = {indexes.data(), signs.data(), scales.data(), subscales.data(), codebook.data()}, **next = planes;
+    const int present = 1 << kCodes | 1 << kSigns | 1 << kScales | 1 << kSubscales | 1 << kCodebook;
+    Description description{kGrid, inputs, kPanel, present, rounds, 2, 0, inputs, 32, kFloat16, 0, 8};
+    for (int code = 0; code < 16; ++code) description.table[code] = code < 8 ? code * 7 : (8 - code) * 7;
+    matmul(x.data(), Matrix(description, [&] { return *next++; }), 0, 1, y.data());
+    for (int n = 0; n < kPanel; ++n) {
+      double right = 0;
+      for (int i = 0; i < inputs; ++i) {
+        const int octet = i % 32 / 8, nibble = i % 4 * 8 + i % 8 / 4 * 4;
+        const int code = codebook[indexes[i / 32 * kPanel + n] >> 8 * octet & 255] >> nibble & 7;
+        const int sign = signs[i / 32 * kPanel + n] >> (nibble + octet) & 1 ? -1 : 1;
+        right += x[i] * code * 7 * sign * (i < 32 ? 3 : 5) / 16.;
+      }
+      expect("grid", y[n], right);
+    }
+  }
+}
+
+// Every finite FP8 code, one input at a time.
+void check_fp8() {
+  std::vector<uint8_t> codes(32 * kPanel);
+  for (size_t i = 0; i < codes.size(); ++i) codes[i] = i % 128 == 127 ? 0 : i;
+  const std::vector<float> scales(kPanel, 2);
+  const void *planes[] = {codes.data(), scales.data()}, **next = planes;
+  const Matrix matrix({kFp8, 32, kPanel, 1 << kCodes | 1 << kScales, 0, 8, 0, 32}, [&] { return *next++; });
+  std::vector<float> x(32 * 32), y(32 * kPanel);
+  for (int i = 0; i < 32; ++i) x[33 * i] = 1;
+  matmul(x.data(), matrix, 0, 32, y.data());
+  for (int n = 0; n < 32 * kPanel; ++n) {
+    const int input = n / kPanel, code = codes[(input / 2 * kPanel + n % kPanel) * 2 + input % 2], exponent = code >> 3 & 15;
+    const double size = std::ldexp((code & 7) + (exponent ? 8 : 0), std::max(exponent, 1) - 10);
+    expect("fp8", y[n], code < 128 ? 2 * size : -2 * size);
+  }
 }
 
 template <class T>
@@ -117,7 +167,7 @@ void check_rowwise() {
 int main() {
   Threads::shared().resize(3);
   check_matmul<float>(), check_matmul<Bfloat16>(), check_attention<float>(), check_attention<Bfloat16>(), check_rowwise();
-  check_codes(kInteger), check_codes(kTable);
+  check_codes(kInteger), check_codes(kTable), check_grid(), check_fp8();
   check_rounded(4), check_rounded(5), check_rounded(8);
   if (!faults) std::printf("width %d: all agree\n", kWidth);
   return faults > 0;

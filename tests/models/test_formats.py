@@ -22,13 +22,15 @@ from tests.helpers import SMOL, Stages, assert_matches, chain, random_tokens
 
 TOKENS = random_tokens(50)
 CHUNKS = (47, 1, 2)  # The CPU kernels decode weights in one way for a few rows, and in another for many.
+LOW_BITS = {"attn_q": "IQ2_XS", "attn_k": "IQ3_XXS", "attn_v": "Q3_K", "attn_output": "IQ2_S"}
+LOW_BITS |= {"ffn_gate_exps": "IQ1_S", "ffn_up_exps": "IQ2_XXS", "ffn_down_exps": "MXFP4"}
 MIXES = {
-    "llama": lambda name: "Q6_K" if name in ("blk.1.attn_v", "blk.3.attn_v", "token_embd") else "Q4_K",
+    "llama": lambda name: {"blk.1.attn_v": "Q6_K", "blk.3.attn_v": "Q6_K", "token_embd": "IQ3_S"}.get(name, "Q4_K"),
     "glm": lambda name: {"q": "Q5_K", "k": "Q8_0", "v": "IQ4_NL", "t": "BF16", "s": "IQ4_XS", "p": "Q5_1"}.get(
         name[-1], "F16"
     ),
     "flash": lambda name: "Q4_0" if "up_exps" in name else "Q4_1" if "attn_q" in name else "Q4_K",
-    "minimax": lambda name: "Q6_K" if "down" in name else "Q4_K",
+    "minimax": lambda name: LOW_BITS.get(name.split(".")[-1], "IQ1_M" if name == "output" else "Q2_K"),
 }
 
 
@@ -37,8 +39,9 @@ def test_blocks_hold_exactly_what_the_gguf_package_reads(name):
     blocks = writers.quantised(np.random.default_rng(0).normal(size=(5, 512)).astype(np.float32), name)
     tensor, expected = read_blocks(blocks.view(np.uint8), name, 512), gguf.dequantize(blocks, writers.Type[name])
     np.testing.assert_array_equal(tensor.values(), expected)
-    np.testing.assert_array_equal(tensor.columns(range(192, 288)).values(), expected[:, 192:288])
-    assert sum(plane.nbytes for plane in tensor.planes.values()) <= 1.03 * blocks.nbytes
+    span = range(192, 192 + 3 * max(tensor.format.unit, 32))
+    np.testing.assert_array_equal(tensor.columns(span).values(), expected[:, span])
+    assert sum(plane.nbytes for plane in tensor.planes.values()) <= 1.11 * blocks.nbytes
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -126,7 +129,7 @@ def shards(aligned, tmp_path_factory):
         (renamed(b"\5\0\0\0\0\0\0\0llama", b"\5\0\0\0\0\0\0\0gemma"), "architecture 'gemma' is not supported"),
         (renamed(b"smollm", b"tekken"), r"its tokenizer is gpt2 \(tekken\)"),
         (last(renamed(b"ffn_up.weight", b"ffn_xx.weight")), "ffn_xx.weight is not part of any model"),
-        (last(renamed(b"\1\0\0\0\0\0\0\x08\0\0\0", b"\1\0\0\0\0\0\0\x0b\0\0\0")), r"weight is Q3_K; only F32"),
+        (last(renamed(b"\1\0\0\0\0\0\0\x08\0\0\0", b"\1\0\0\0\0\0\0\x23\0\0\0")), r"weight is TQ2_0; only F32"),
     ],
 )
 def test_a_damaged_gguf_is_named(shards, tmp_path, damage, message):

@@ -65,7 +65,7 @@ def test_a_row_is_multiplied_by_the_exact_weights_in_any_window(library, name):
         np.testing.assert_array_equal(product(x[:rows]), product(x)[:rows])
 
 
-@pytest.mark.parametrize("name", ["BF16", "Q5_K"])
+@pytest.mark.parametrize("name", ["BF16", "FP8", "Q5_K", "IQ2_S"])
 def test_lines_placed_in_any_pieces_are_looked_up_unchanged(library, name):
     tensor = random_tensor(FORMATS[name], 41, 256, RANDOM)
     for kernels in CpuKernels(library), ReferenceKernels():
@@ -76,7 +76,7 @@ def test_lines_placed_in_any_pieces_are_looked_up_unchanged(library, name):
         np.testing.assert_array_equal(matrix.lookup(np.arange(41)), tensor.values())
 
 
-@pytest.mark.parametrize("name", [name for name, form in FORMATS.items() if form.kind == "integer"])
+@pytest.mark.parametrize("name", [name for name, form in FORMATS.items() if form.quantised and name != "FP8"])
 def test_rounded_inputs_are_multiplied_exactly_and_alike_in_any_window(library, name):
     form, x = FORMATS[name], RANDOM.integers(-127, 128, (23, 1, 16, 32)).astype(np.float32)
     members = [random_tensor(form, 41, 512, RANDOM) for _ in range(2)]

@@ -48,14 +48,14 @@ class CpuKernels(UnfusedKernels):
         return layouts.pool_shapes(shape, dtype, layers, pages)
 
     def matmul(self, x: Float[Array, "rows inputs"], matrix: Matrix, live: Live) -> Float[Array, "rows outputs"]:
-        operands = live, x, jnp.int32(matrix.first), *matrix.ordered_planes
+        operands = live, x, jnp.int32(matrix.first), *layouts.operands(matrix)
         result = floats(len(x), matrix.outputs)
         return self._call("matmul", result, *operands, matrix=layouts.description(matrix, self.dtype))
 
     def grouped_matmul(
         self, x: Float[Array, "rows #top_k inputs"], matrix: Matrix, chosen: Int[Array, "rows top_k"], live: Live
     ) -> Float[Array, "rows top_k outputs"]:
-        operands = live, x, jnp.int32(matrix.first), chosen, *matrix.ordered_planes
+        operands = live, x, jnp.int32(matrix.first), chosen, *layouts.operands(matrix)
         result = floats(*chosen.shape, matrix.outputs)
         return self._call("grouped_matmul", result, *operands, matrix=layouts.description(matrix, self.dtype))
 
@@ -64,7 +64,7 @@ class CpuKernels(UnfusedKernels):
         y = np.empty((*members.shape, matrix.outputs), np.float32)
         description = layouts.description(matrix, self.dtype)
         members = np.ascontiguousarray(members, np.int32)
-        self.library.grouped_matmul(description, matrix.ordered_planes, np.ascontiguousarray(x), members, y)
+        self.library.grouped_matmul(description, layouts.operands(matrix), np.ascontiguousarray(x), members, y)
         return y
 
     def matmul_by_head(

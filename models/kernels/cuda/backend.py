@@ -53,7 +53,7 @@ class CudaKernels:
         return RowMajor() if form == F32 else layouts.Fragments()  # Only routers are float32.
 
     def expert_width_unit(self, form: Format, width: int) -> int:
-        return math.gcd(width, WORD)
+        return math.gcd(width, max(WORD, form.unit))
 
     def pool_shapes(self, shape: KvShape, dtype: str, *, layers: int, pages: int) -> Pool:
         return layouts.pool_shapes(shape, dtype, layers, pages)

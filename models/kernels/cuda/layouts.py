@@ -19,7 +19,7 @@ RUN = 32  # Inputs that one lane multiplies in a row.
 CHUNK_RUNS = 4
 CHUNK = CHUNK_RUNS * RUN
 LOAD_BYTES = 16  # The most that a lane loads at once.
-CODE_PLANES = "codes", "high"
+CODE_PLANES = "codes", "high", "signs"
 
 HEAD_SIZES = 64, 128  # That attention is compiled for. Smaller heads are padded.
 LATENT_RANK = 512
@@ -38,7 +38,7 @@ def round_up(a: int, b: int) -> int:
 class Fragments:
     """A plane is [panels, parts, entries of a part], with the parts in the order in which a warp's lanes load them.
 
-    Entries keep their bits, so a matrix is as large as its planes. `csrc/decoders.h` reads this layout.
+    Entries keep their bits, so a matrix is as large as its planes. `csrc/planes.h` reads this layout.
     """
 
     def plane(self, form: Format, name: str, inputs: int, outputs: int) -> jax.ShapeDtypeStruct:

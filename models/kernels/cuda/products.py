@@ -13,6 +13,7 @@ from models.kernels.cuda.tuning import Tuning
 from models.kernels.operands import MlpWeights, Norm
 from models.kernels.rows import Live
 from models.quant.formats import Format
+from models.quant.grids import codebook
 from models.quant.matrix import Matrix, Vector
 
 Arguments = Mapping[str, Argument]
@@ -149,8 +150,7 @@ class Products:
             **{name: self.plane(matrix, name) for name in matrix.format.planes()},
             inputs=matrix.inputs,
             outputs=matrix.outputs,
-            zero=matrix.format.zero,
-            block=matrix.format.block,
+            **format_arguments(matrix.format),
             split=self._split(matrix, tiling.lines_per_row, most_parts),
             **inputs,
             **tiling.arguments,
@@ -169,4 +169,22 @@ class Products:
 
 def decoder_name(form: Format) -> str:
     """As `csrc/bindings.cu` lists it."""
+    if form.grid:
+        return f"grid{form.grid.width}"
     return f"integer{form.bits}" if form.kind == "integer" else form.kind
+
+
+def format_arguments(form: Format) -> Arguments:
+    """The fields of `Weights` in the CUDA that a format decides."""
+    arguments: dict[str, Argument] = {
+        "zero": form.zero,
+        "block": form.block,
+        "group": form.group,
+        "bfloat16_scales": form.scale_type == "bfloat16",
+    }
+    if form.table:
+        words = (np.array(form.table) + 128).astype(np.uint8).view("<u4")
+        arguments |= {f"table{index}": int(word) for index, word in enumerate(words)}
+    if grid := form.grid:
+        arguments |= {"codebook": codebook(grid), "top_bits": grid.top_bits, "subscale_unit": 1 / grid.divisor}
+    return arguments

@@ -15,7 +15,8 @@ from jaxtyping import Array, Float
 
 from models.kernels.reference.tiles import Groups, cut_runs
 from models.kernels.storage import floats
-from models.quant.formats import BF16, dequantise
+from models.quant.dequantise import dequantise
+from models.quant.formats import BF16
 from models.quant.matrix import Matrix
 
 LANES = 128  # Of a vector register.
@@ -23,6 +24,8 @@ VECTOR_MEMORY = 96 << 20
 
 
 def takes(matrix: Matrix) -> bool:
+    if matrix.format.grid:  # Pallas cannot gather from a codebook.
+        return False
     fits = matrix.format.quantised or (matrix.format == BF16 and matrix.members > 1)
     return fits and matrix.inputs % LANES == 0
 

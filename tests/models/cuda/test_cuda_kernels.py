@@ -30,7 +30,7 @@ def tuned(kernels, **choices):
 def test_every_product_kernel_multiplies_by_the_right_weights_and_gives_a_row_the_same_bits(cuda, name):
     """The last chunk of the inputs and the last panel of the outputs are both ragged."""
     generator = np.random.default_rng(0)
-    inputs = 608 if FORMATS[name].quantised else 596
+    inputs = {1: 596, 32: 608, 64: 576}[FORMATS[name].unit]
     tensor = random_tensor(FORMATS[name].cut(inputs), 41, inputs, generator)
     matrix = cases.stacked(cuda, [tensor])
     x = generator.standard_normal((130, inputs), np.float32)
@@ -49,9 +49,10 @@ def test_every_product_kernel_multiplies_by_the_right_weights_and_gives_a_row_th
 @pytest.mark.parametrize("name", WEIGHT_FORMATS)
 def test_a_matrix_keeps_its_size_and_its_exact_values_however_it_arrives(cuda, name):
     generator = np.random.default_rng(0)
-    form = FORMATS[name].cut(352)
-    tensor = random_tensor(form, 80, 352, generator)
-    matrix = cases.stacked(cuda, [random_tensor(form, 80, 352, generator)])
+    inputs = 320 if FORMATS[name].unit == 64 else 352
+    form = FORMATS[name].cut(inputs)
+    tensor = random_tensor(form, 80, inputs, generator)
+    matrix = cases.stacked(cuda, [random_tensor(form, 80, inputs, generator)])
     for plane, lines in tensor.planes.items():
         for start, end in (0, 3), (3, 5), (5, 70), (70, 80):
             matrix.place(plane, lines[start:end], matrix.planes[plane][0], start)

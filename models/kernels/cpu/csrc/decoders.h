@@ -1,117 +1,195 @@
 // A weight format's decoder walks one panel's codes, a block of 32 inputs at a time. It has:
 //
-//   quad(q, n)    for vector n of the panel, the codes of inputs 4q to 4q + 3 of the block, one in each byte
-//   value(code)   the number that the code in the lowest byte stands for, before any scale
-//   next()        moves on to the next block
-//   Scale         the type of the format's scales
-//   kIntegerBits  how many bits a code has if it is its own value, as the integer product needs; otherwise zero
+//   unpack(n, quads)  for vector n of the panel, the block's weights as unsigned bytes, four inputs to a word
+//   next()            moves on to the next block
+//   kBits             how many bits those bytes have
+//   kOffset           what the decoder has added to make them unsigned
+//   kGroups           how many subscales a block has
+//   kSubscales        how they are stored
 //
 // A new format needs one such struct, and a line in `with_decoder`.
 #pragma once
 
-#include "weights.h"
+#include "factors.h"
 
 namespace farstage {
 
-constexpr int kBlockInputs = 32;
 constexpr int kQuads = kBlockInputs / 4;
+constexpr uint32_t kEachByte = 0x01010101;
 
-// Codes as `formats.py` packs them: four or eight bits in one plane, and any more in a second.
-template <int Bits>
-class PackedCodes {
+// A plane of words, of which a block takes `Count` for each output.
+template <int Count>
+class WordPlane {
  public:
-  INLINE PackedCodes(const Matrix& m, int64_t panel)
-      : low_(m.at<uint32_t>(m.codes, panel, 32 / kLow)), high_(m.at<uint32_t>(m.high, panel, 32 / std::max(kHigh, 1))) {}
+  INLINE WordPlane(const Matrix& m, Plane plane, int64_t panel)
+      : words_(m.at<uint32_t>(plane, panel, kBlockInputs / std::max(Count, 1))) {}
 
-  INLINE Words quad(int quad, int n) const {
-    Words codes = read<Words>(low_ + quad * kLow / 8 * kPanel + n * kWidth);
-    if constexpr (kLow == 4) codes = codes >> (quad % 2 * 4) & 0x0f0f0f0fu;
-    if constexpr (kHigh > 0) {
-      const Words top = read<Words>(high_ + quad * kHigh / 8 * kPanel + n * kWidth);
-      const int place = quad * kHigh % 8;
-      codes |= (place < 4 ? top << (4 - place) : top >> (place - 4)) & (0x10101010u * ((1 << kHigh) - 1));
+  INLINE Words word(int index, int n) const { return read<Words>(words_ + index * kPanel + n * kWidth); }
+
+  INLINE void next() {
+    prefetch<Count * kPanel>(words_, std::min<int64_t>(kPrefetchBytes, kPrefetchBytes * Count / 4));
+    words_ += Count * kPanel;
+  }
+
+ private:
+  const uint32_t* words_;
+};
+
+// Moves bit `from` of each byte to bit `to`.
+INLINE Words move_bits(Words words, int from, int to) { return from < to ? words << (to - from) : words >> (from - to); }
+
+// Codes as `formats.py` packs them: two, four or eight bits in one plane, and any more in a second.
+template <int Bits>
+class IntegerDecoder {
+ public:
+  static constexpr int kBits = Bits;
+  static constexpr int kOffset = 0;
+  static constexpr int kGroups = Bits == 2 || Bits == 3 || Bits == 6 ? 2 : 1;
+  static constexpr Subscales kSubscales = Bits == 2 ? Subscales::kNibbles : Subscales::kBytes;
+
+  INLINE IntegerDecoder(const Matrix& m, int64_t panel) : low_(m, kCodes, panel), high_(m, kHigh, panel) {}
+
+  INLINE void unpack(int n, Words (&quads)[kQuads]) const {
+    UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+      quads[quad] = low_.word(quad * kLowBits / 8, n) >> (quad * kLowBits % 8) & kEachByte * ((1 << kLowBits) - 1);
+      if constexpr (kHighBits > 0) {
+        const Words top = move_bits(high_.word(quad * kHighBits / 8, n), quad * kHighBits % 8, kLowBits);
+        quads[quad] |= top & kEachByte * ((1 << Bits) - (1 << kLowBits));
+      }
     }
-    return codes;
   }
 
   INLINE void next() {
-    prefetch<kLow * kPanel>(low_);
-    low_ += kLow * kPanel;
-    if constexpr (kHigh > 0) {
-      prefetch<kHigh * kPanel>(high_, kPrefetchBytes * kHigh / kLow);
-      high_ += kHigh * kPanel;
+    low_.next();
+    high_.next();
+  }
+
+ private:
+  static constexpr int kLowBits = Bits == 8 ? 8 : Bits >= 4 ? 4 : 2;
+  static constexpr int kHighBits = Bits - kLowBits;
+  WordPlane<kLowBits> low_;
+  WordPlane<kHighBits> high_;
+};
+
+// The format's table as `look_up_bytes` takes it, with `offset` added to each entry.
+INLINE Words table_of(const Matrix& m, int offset) {
+  uint8_t bytes[sizeof(Words)];
+  for (size_t i = 0; i < sizeof bytes; ++i) bytes[i] = m.table[i % 16] + offset;
+  return read<Words>(bytes);
+}
+
+class TableDecoder : public IntegerDecoder<4> {
+ public:
+  static constexpr int kBits = 8;
+  static constexpr int kOffset = 128;
+
+  INLINE TableDecoder(const Matrix& m, int64_t panel) : IntegerDecoder(m, panel), table_(table_of(m, kOffset)) {}
+
+  INLINE void unpack(int n, Words (&quads)[kQuads]) const {
+    IntegerDecoder::unpack(n, quads);
+    UNROLL for (Words& quad : quads) quad = look_up_bytes(table_, quad);
+  }
+
+ private:
+  Words table_;
+};
+
+// `grids.py` describes the planes. An index stands for `Width` weights.
+template <int Width, int TopBits, bool Signed, int Groups>
+class GridDecoder {
+ public:
+  static constexpr int kBits = 7;
+  static constexpr int kOffset = 64;
+  static constexpr int kGroups = Groups;
+  static constexpr Subscales kSubscales = Subscales::kOddNibbles;
+
+  INLINE GridDecoder(const Matrix& m, int64_t panel)
+      : indexes_(m, kCodes, panel),
+        signs_(m, kSigns, panel),
+        tops_(m.at<Tops>(kTops, panel, kBlockInputs)),
+        codebook_(static_cast<const uint32_t*>(m.planes[kCodebook])),
+        table_(table_of(m, kOffset)) {}
+
+  INLINE void unpack(int n, Words (&quads)[kQuads]) const {
+    UNROLL for (int octet = 0; octet < kQuads / 2; ++octet) {
+      Words codes = Width == 8 ? entry(octet, n) : entry(2 * octet, n) | entry(2 * octet + 1, n) << 4;
+      if constexpr (Signed) codes |= signs_.word(0, n) << (3 - octet) & 0x88888888u;
+      quads[2 * octet] = look_up_bytes(table_, codes & 15 * kEachByte);
+      quads[2 * octet + 1] = look_up_bytes(table_, codes >> 4 & 15 * kEachByte);
+    }
+  }
+
+  INLINE void next() {
+    indexes_.next();
+    signs_.next();
+    if constexpr (TopBits > 0) {
+      __builtin_prefetch(tops_ + 16 * kPanel, 0, 2);
+      tops_ += kPanel;
     }
   }
 
  private:
-  static constexpr int kLow = Bits == 8 ? 8 : 4;  // Also the words that a block takes for each output.
-  static constexpr int kHigh = Bits - kLow;
-  const uint32_t* low_;
-  const uint32_t* high_;
-};
+  static constexpr int kIndexes = kBlockInputs / Width;
+  using Tops = std::conditional_t<kIndexes * TopBits == 16, uint16_t, uint8_t>;
 
-alignas(64) constexpr float kNibbleValues[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-alignas(64) constexpr float kTableValues[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
-
-template <int Bits>
-struct IntegerDecoder : PackedCodes<Bits> {
-  using PackedCodes<Bits>::PackedCodes;
-  using Scale = Half;
-  static constexpr int kIntegerBits = Bits;
-
-  static INLINE Vec value(Words code) {
-    if constexpr (Bits == 4 && kWidth == 16) return look_up(kNibbleValues, code);  // One instruction, not two.
-    return __builtin_convertvector((Ints)(code & 255), Vec);
+  INLINE Words entry(int place, int n) const {
+    Words index = indexes_.word(place / 4, n) >> (place % 4 * 8) & 255;
+    if constexpr (TopBits > 0)
+      index |= move_bits(load_words(tops_ + n * kWidth), place * TopBits, 8) & ((1 << TopBits) - 1) << 8;
+    return gather(codebook_, index);
   }
+
+  WordPlane<kIndexes / 4> indexes_;
+  WordPlane<Signed ? 1 : 0> signs_;
+  const Tops* tops_;
+  const uint32_t* codebook_;
+  Words table_;
 };
 
-struct TableDecoder : PackedCodes<4> {
-  using PackedCodes::PackedCodes;
-  using Scale = Half;
-  static constexpr int kIntegerBits = 0;
+template <class Body>
+void with_grid_decoder(const Matrix& m, int64_t panel, Body body) {
+  if (m.bits == 1 && m.group == 32) return body(GridDecoder<8, 4, false, 1>(m, panel));  // IQ1_S
+  if (m.bits == 1) return body(GridDecoder<8, 4, false, 2>(m, panel));                   // IQ1_M
+  if (m.bits == 2 && !m.top_bits) return body(GridDecoder<8, 0, true, 1>(m, panel));     // IQ2_XXS
+  if (m.bits == 2) return body(GridDecoder<8, 2, true, 2>(m, panel));                    // IQ2_XS and IQ2_S
+  if (!m.top_bits) return body(GridDecoder<4, 0, true, 1>(m, panel));                    // IQ3_XXS
+  body(GridDecoder<4, 1, true, 1>(m, panel));                                            // IQ3_S
+}
 
-  static INLINE Vec value(Words code) { return look_up(kTableValues, code); }
-};
-
-struct Fp8Decoder : PackedCodes<8> {
-  using PackedCodes::PackedCodes;
-  using Scale = float;
-  static constexpr int kIntegerBits = 0;
-
-  static INLINE Vec value(Words code) { return small_float<4, 3>(code); }
-};
-
-// Calls `body` with the decoder of one panel of a quantised matrix.
+// Calls `body` with the decoder of one panel of an integer, table or grid matrix.
 template <class Body>
 void with_decoder(const Matrix& m, int64_t panel, Body body) {
-  if (m.kind == kFp8) return body(Fp8Decoder(m, panel));
+  if (m.kind == kGrid) return with_grid_decoder(m, panel, body);
   if (m.kind == kTable) return body(TableDecoder(m, panel));
   if (m.bits == 8) return body(IntegerDecoder<8>(m, panel));
   if (m.bits == 6) return body(IntegerDecoder<6>(m, panel));
   if (m.bits == 5) return body(IntegerDecoder<5>(m, panel));
-  body(IntegerDecoder<4>(m, panel));
+  if (m.bits == 4) return body(IntegerDecoder<4>(m, panel));
+  if (m.bits == 3) return body(IntegerDecoder<3>(m, panel));
+  body(IntegerDecoder<2>(m, panel));
 }
+
+template <class Decoder>
+using FactorsOf = Factors<Decoder::kGroups, Decoder::kSubscales>;
 
 // Calls use(input, two vectors of weights) for each input of a quantised panel, in order.
 template <class Decoder, class Use>
 INLINE void decode(Decoder codes, const Matrix& m, int64_t panel, Use use) {
-  const int64_t inputs = m.inputs;
-  const int64_t group = m.group ? m.group : m.block;
-  Factors<typename Decoder::Scale> factors(m, panel, m.zero);
-  Vec scale[2] = {};
-  Vec shift[2] = {};
-  for (int64_t first = 0, group_end = 0; first < inputs; first += kBlockInputs, codes.next()) {
-    UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-      const int64_t input = first + 4 * quad;
-      if (quad % (kQuads / 2) == 0 && input == group_end) {  // No group is shorter than half a block.
-        factors.next(scale, shift);
-        group_end += group;
-      }
-      const Words both[2] = {codes.quad(quad, 0), codes.quad(quad, 1)};
+  constexpr int kGroups = Decoder::kGroups;
+  FactorsOf<Decoder> factors(m, panel, m.zero + Decoder::kOffset);
+  for (int64_t first = 0, inputs = m.inputs; first < inputs; first += kBlockInputs, codes.next()) {
+    Vec scale[kGroups][2];
+    Vec shift[kGroups][2];
+    factors.next(scale, shift);
+    Words quads[2][kQuads];
+    UNROLL for (int n = 0; n < 2; ++n) codes.unpack(n, quads[n]);
+    _Pragma("GCC unroll 1") for (int quad = 0; quad < kQuads; ++quad) {
+      const int group = quad * kGroups / kQuads;
       UNROLL for (int byte = 0; byte < 4; ++byte) {
         Vec weights[2];
-        UNROLL for (int n = 0; n < 2; ++n) weights[n] = fma(Decoder::value(both[n] >> 8 * byte), scale[n], shift[n]);
-        use(input + byte, weights);
+        UNROLL for (int n = 0; n < 2; ++n)
+          weights[n] = fma(to_floats(quads[n][quad] >> 8 * byte & 255), scale[group][n], shift[group][n]);
+        use(first + 4 * quad + byte, weights);
       }
     }
   }

@@ -50,7 +50,6 @@ INLINE Ints dot(const Words* codes, const int8_t* x) {
 }
 #elif defined(__AVX512BW__) || (defined(__AVX2__) && defined(__FMA__) && !defined(__AVX512F__))
 constexpr bool kRounds = true;
-typedef int16_t Shorts __attribute__((vector_size(4 * kWidth)));
 
 INLINE Shorts multiply_pairs(Words codes, Ints inputs) {
 #if defined(__AVX512BW__)
@@ -100,17 +99,18 @@ constexpr int kCentred = 0;
 
 // Adds one panel's products to sums[row][2]. `x` has a block for each row, then the next block for each, and so on.
 // A block's codes are unpacked once and serve every row, whose sums stay in the cache. So there are no tiles.
-template <int Groups, class Decoder>
+template <class Decoder>
 __attribute__((noinline)) void multiply_blocks(Decoder codes, const Matrix& m, int64_t panel, const Block* x,
                                                int64_t rows, Vec* sums) {
-  constexpr int Bits = Decoder::kIntegerBits;
-  Factors<typename Decoder::Scale> factors(m, panel, m.zero - (Bits == 8 ? kCentred : 0));
+  constexpr int Bits = Decoder::kBits;
+  constexpr int Groups = Decoder::kGroups;
+  FactorsOf<Decoder> factors(m, panel, m.zero + Decoder::kOffset - (Bits == 8 ? kCentred : 0));
   for (int64_t k = 0, inputs = m.inputs; k < inputs; k += kBlockInputs, x += rows, codes.next()) {
     Vec scale[Groups][2], shift[Groups][2];
-    UNROLL for (int group = 0; group < Groups; ++group) factors.next(scale[group], shift[group]);
+    factors.next(scale, shift);
     UNROLL for (int n = 0; n < 2; ++n) {
       Words quads[kQuads];
-      UNROLL for (int quad = 0; quad < kQuads; ++quad) quads[quad] = codes.quad(quad, n);
+      codes.unpack(n, quads);
       for (int64_t row = 0; row < rows; ++row) {
         Vec total = sums[2 * row + n];
         UNROLL for (int group = 0; group < Groups; ++group) {

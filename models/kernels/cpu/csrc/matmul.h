@@ -1,18 +1,18 @@
-// The dense product and the grouped expert product. An output is always summed in order of input,
-// from the same float32 weights, whatever the tile.
+// The dense product and the grouped expert product. An output is always summed in one order, from the same
+// weights, whatever the tile.
 #pragma once
 
 #include <numeric>
 #include <vector>
 
 #include "decoders.h"
+#include "fp8.h"
 #include "integers.h"
 #include "pairs.h"
 #include "threads.h"
 
 namespace farstage {
 
-constexpr int kTileRows = kRegisters == 32 ? 10 : 6;
 constexpr int kFusedRows = 2;  // For more rows than this, a quantised panel is first decoded into the cache.
 
 // Rows to multiply by one panel, and where its columns go in their results.
@@ -74,13 +74,24 @@ __attribute__((noinline)) void decode_panel(Decoder codes, const Matrix& m, int6
 
 inline bool takes_pairs(const Matrix& m) { return kPairs && m.rounds && m.kind == kBfloat16 && m.inputs % kPanel == 0; }
 
+// For a product that adds to sums[row][2] in the cache.
+template <class Product>
+void multiply_into_sums(const Job& job, Product product) {
+  thread_local std::vector<Vec> sums;
+  sums.assign(2 * job.rows, Vec{});
+  product(sums.data());
+  for (int64_t row = 0; row < job.rows; ++row) job.finish<1>(row, {{sums[2 * row], sums[2 * row + 1]}});
+}
+
 inline void multiply_panel(const Matrix& m, int64_t panel, const Job& job) {
-  const int64_t bytes = m.inputs * kPanel * (m.bits % 4 ? 4 : m.bits) / 8;
-  const char* next = static_cast<const char*>(m.codes) + (panel + 1) * bytes;
-  if (takes_pairs(m)) return multiply_floats<kPairs>(m.at<Bfloat16>(m.codes, panel, 1), job, next, bytes);
-  if (m.kind == kFloat32) return multiply_floats(m.at<float>(m.codes, panel, 1), job, next, bytes);
-  if (m.kind == kBfloat16) return multiply_floats(m.at<Bfloat16>(m.codes, panel, 1), job, next, bytes);
-  if (m.kind == kFloat16) return multiply_floats(m.at<Half>(m.codes, panel, 1), job, next, bytes);
+  if (m.kind == kFp8) return multiply_into_sums(job, [&](Vec* sums) { multiply_fp8(m, panel, job.in, job.rows, sums); });
+  const int64_t low_bits = int64_t(1) << std::ilogb(m.bits);
+  const int64_t bytes = m.inputs * kPanel * low_bits / 8;
+  const char* next = static_cast<const char*>(m.planes[kCodes]) + (panel + 1) * bytes;
+  if (takes_pairs(m)) return multiply_floats<kPairs>(m.at<Bfloat16>(kCodes, panel, 1), job, next, bytes);
+  if (m.kind == kFloat32) return multiply_floats(m.at<float>(kCodes, panel, 1), job, next, bytes);
+  if (m.kind == kBfloat16) return multiply_floats(m.at<Bfloat16>(kCodes, panel, 1), job, next, bytes);
+  if (m.kind == kFloat16) return multiply_floats(m.at<Half>(kCodes, panel, 1), job, next, bytes);
   with_decoder(m, panel, [&](auto codes) {
     if (job.rows <= kFusedRows)
       return with_constant<kFusedRows>(job.rows, [&](auto rows) { multiply_codes<decltype(rows)::value>(codes, m, panel, job); });
@@ -93,14 +104,9 @@ inline void multiply_panel(const Matrix& m, int64_t panel, const Job& job) {
 }
 
 inline void multiply_rounded(const Matrix& m, int64_t panel, const Block* x, const Job& job) {
-  thread_local std::vector<Vec> sums;
-  sums.assign(2 * job.rows, Vec{});
-  with_decoder(m, panel, [&](auto codes) {
-    constexpr int kBits = decltype(codes)::kIntegerBits;
-    constexpr int kGroups = kBits == 6 ? 2 : 1;  // Six-bit codes have a scale for each half of a block.
-    if constexpr (kBits > 0) multiply_blocks<kGroups>(codes, m, panel, x, job.rows, sums.data());
+  multiply_into_sums(job, [&](Vec* sums) {
+    with_decoder(m, panel, [&](auto codes) { multiply_blocks(codes, m, panel, x, job.rows, sums); });
   });
-  for (int64_t row = 0; row < job.rows; ++row) job.finish<1>(row, {{sums[2 * row], sums[2 * row + 1]}});
 }
 
 // The inputs of each run of picks, as `multiply_blocks` reads them.
@@ -144,7 +150,7 @@ inline void grouped_matmul(const float* x, const Matrix& m, int64_t first, const
   const int64_t groups = starts.size(), panels = m.panels();
   starts.push_back(picks);
   const int64_t blocks = m.inputs / kBlockInputs;
-  const Block* rounded = kRounds && m.rounds && m.kind == kInteger ? round_inputs(in, starts, blocks) : nullptr;
+  const Block* rounded = kRounds && m.rounds && m.kind >= kInteger ? round_inputs(in, starts, blocks) : nullptr;
   if (takes_pairs(m)) pair_inputs(in, m.inputs);
   parallel_products(groups * panels, picks * m.inputs * m.outputs, [&](int64_t task) {
     const int64_t start = starts[task / panels], rows = starts[task / panels + 1] - start, panel = task % panels;

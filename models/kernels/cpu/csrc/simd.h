@@ -34,6 +34,7 @@ constexpr int kWidth = 4, kRegisters = 16;
 typedef float Vec __attribute__((vector_size(4 * kWidth)));
 typedef int32_t Ints __attribute__((vector_size(4 * kWidth)));
 typedef uint32_t Words __attribute__((vector_size(4 * kWidth)));
+typedef int16_t Shorts __attribute__((vector_size(4 * kWidth)));
 using Bfloat16 = uint16_t;
 enum class Half : uint16_t {};
 
@@ -51,17 +52,31 @@ INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec load(const float* from) { return read<Vec>(from); }
 INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
 
-INLINE Vec load(const Bfloat16* from) {
+// Loads that give each narrow integer a word.
+INLINE Words load_words(const uint16_t* from) {
 #if defined(__AVX512F__)
-  return (Vec)((Words)_mm512_cvtepu16_epi32(read<__m256i>(from)) << 16);
+  return (Words)_mm512_cvtepu16_epi32(read<__m256i>(from));
 #elif defined(__AVX2__) && defined(__FMA__)
-  return (Vec)((Words)_mm256_cvtepu16_epi32(read<__m128i>(from)) << 16);
+  return (Words)_mm256_cvtepu16_epi32(read<__m128i>(from));
 #elif defined(__aarch64__)
-  return (Vec)vshll_n_u16(vld1_u16(from), 16);
+  return (Words)vmovl_u16(vld1_u16(from));
 #else
-  return (Vec)(Words{from[0], from[1], from[2], from[3]} << 16);
+  return Words{from[0], from[1], from[2], from[3]};
 #endif
 }
+
+INLINE Words load_words(const uint8_t* from) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_cvtepu8_epi32(read<__m128i>(from));
+#elif defined(__AVX2__) && defined(__FMA__)
+  return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(from)));
+#else
+  return Words{from[0], from[1], from[2], from[3]};
+#endif
+}
+
+INLINE Vec load(const Bfloat16* from) { return (Vec)(load_words(from) << 16); }
+INLINE Vec to_floats(Words small) { return __builtin_convertvector((Ints)small, Vec); }
 
 INLINE Vec where(Ints mask, Vec yes, Vec no) { return (Vec)((mask & (Ints)yes) | (~mask & (Ints)no)); }
 
@@ -82,7 +97,7 @@ INLINE Vec load(const Half* from) {
 #elif defined(__aarch64__)
   return (Vec)vcvt_f32_f16(read<float16x4_t>(from));
 #else
-  return small_float<5, 10>((Words)load(reinterpret_cast<const Bfloat16*>(from)) >> 16);
+  return small_float<5, 10>(load_words(reinterpret_cast<const uint16_t*>(from)));
 #endif
 }
 
@@ -96,15 +111,30 @@ INLINE Vec load(const int8_t* from) {
 #endif
 }
 
-// table[the lowest four bits of each word].
-INLINE Vec look_up(const float* table, Words index) {
-#if defined(__AVX512F__)
-  return _mm512_permutexvar_ps((__m512i)index, load(table));
-#elif defined(__AVX2__) && defined(__FMA__)
-  const Vec low = _mm256_permutevar8x32_ps(load(table), (__m256i)index);
-  return _mm256_blendv_ps(low, _mm256_permutevar8x32_ps(load(table + 8), (__m256i)index), (Vec)(index << 28));
+// Replaces each byte of `codes`, which is below 16, by that entry of a table. Every 16 bytes of `table` are a copy of it.
+INLINE Words look_up_bytes(Words table, Words codes) {
+#if defined(__AVX512BW__)
+  return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
+#elif defined(__AVX2__) && defined(__FMA__) && !defined(__AVX512F__)
+  return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
+#elif defined(__aarch64__)
+  return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes);
 #else
-  return Vec{table[index[0] & 15], table[index[1] & 15], table[index[2] & 15], table[index[3] & 15]};
+  typedef uint8_t Bytes __attribute__((vector_size(4 * kWidth)));
+  Bytes found = (Bytes)codes;
+  for (int i = 0; i < 4 * kWidth; ++i) found[i] = ((Bytes)table)[found[i]];
+  return (Words)found;
+#endif
+}
+
+// words[index], lane by lane.
+INLINE Words gather(const uint32_t* words, Words index) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_i32gather_epi32((__m512i)index, words, 4);
+#elif defined(__AVX2__) && defined(__FMA__)
+  return (Words)_mm256_i32gather_epi32(reinterpret_cast<const int*>(words), (__m256i)index, 4);
+#else
+  return Words{words[index[0]], words[index[1]], words[index[2]], words[index[3]]};
 #endif
 }
 

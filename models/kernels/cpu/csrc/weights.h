@@ -1,4 +1,4 @@
-// A stack of matrices, and how a panel's floats and scales are read. `formats.py` defines the formats.
+// A stack of matrices, and how a panel's floats are read. `formats.py` defines the formats.
 //
 // A panel is two vectors of outputs. Each of its planes is stored input by input, and so streams from
 // memory in one run.
@@ -9,37 +9,41 @@
 namespace farstage {
 
 constexpr int kPanel = 2 * kWidth;
+constexpr int kTileRows = kRegisters == 32 ? 10 : 6;
+constexpr int kBlockInputs = 32;  // Quantised weights are decoded so many inputs at a time.
 constexpr int64_t kPrefetchBytes = 4096;
 
-enum Kind : int64_t { kFloat32, kBfloat16, kFloat16, kFp8, kInteger, kTable };
+enum Kind : int64_t { kFloat32, kBfloat16, kFloat16, kFp8, kInteger, kTable, kGrid };
+
+// In the order in which they are passed.
+enum Plane { kCodes, kHigh, kTops, kSigns, kScales, kMinimums, kZeros, kSubscales, kSubminimums, kCodebook, kPlanes };
 
 struct Description {
-  int64_t kind, bits, zero, block, group, has_minimums, inputs, outputs;
-  int64_t rounds;  // Whether its inputs may be rounded: to eight bits for integer codes, or to bfloat16.
+  int64_t kind, inputs, outputs;
+  int64_t present;  // A bit for each plane that it has.
+  int64_t rounds;   // Whether its inputs may be rounded: to eight bits for integer codes, or to bfloat16.
+  int64_t bits, zero, block, group, scale_kind;
+  int64_t top_bits, divisor;  // Of a grid.
+  int8_t table[16];
 };
 
 // A stack of matrices. Its panels are numbered through the whole stack.
 struct Matrix : Description {
-  const void *codes, *high = nullptr, *scales = nullptr, *minimums = nullptr;
-  const void *subscales = nullptr, *subminimums = nullptr;
+  const void* planes[kPlanes] = {};
 
   // `next()` gives the planes that the format has, in order.
   template <class Next>
-  Matrix(const Description& description, Next next) : Description(description), codes(next()) {
-    if (kind < kFp8) return;
-    if (bits % 4) high = next();
-    scales = next();
-    if (has_minimums) minimums = next();
-    if (group) subscales = next();
-    if (group && has_minimums) subminimums = next();
+  Matrix(const Description& description, Next next) : Description(description) {
+    for (int plane = 0; plane < kPlanes; ++plane)
+      if (present >> plane & 1) planes[plane] = next();
   }
 
   int64_t panels() const { return ceil_div(outputs, kPanel); }
 
   // Where a panel starts in a plane that has an entry for every `covers` inputs.
   template <class T>
-  const T* at(const void* plane, int64_t panel, int64_t covers) const {
-    return plane ? static_cast<const T*>(plane) + panel * (inputs / covers) * kPanel : nullptr;
+  const T* at(Plane plane, int64_t panel, int64_t covers) const {
+    return planes[plane] ? static_cast<const T*>(planes[plane]) + panel * (inputs / covers) * kPanel : nullptr;
   }
 };
 
@@ -62,43 +66,5 @@ INLINE void prefetch(const uint32_t* words, int64_t ahead = kPrefetchBytes) {
   UNROLL for (int line = 0; line < 4 * Count; line += 64)
     __builtin_prefetch(reinterpret_cast<const char*>(words) + ahead + line, 0, 2);
 }
-
-// Reads a panel's scales and minimums, a group of inputs at a time. A weight is its code times `scale`, plus `shift`.
-template <class Scale>
-class Factors {
- public:
-  INLINE Factors(const Matrix& m, int64_t panel, float zero)
-      : scales_(m.at<Scale>(m.scales, panel, m.block)), minimums_(m.at<Half>(m.minimums, panel, m.block)),
-        subscales_(m.at<int8_t>(m.subscales, panel, m.group)), subminimums_(m.at<int8_t>(m.subminimums, panel, m.group)),
-        groups_(m.group ? m.block / m.group : 1), zero_(zero) {}
-
-  INLINE void next(Vec* scale, Vec* shift) {
-    if (left_-- == 0) {
-      left_ = groups_ - 1;
-      take(scales_, block_scale_), take(minimums_, block_minimum_);
-    }
-    Vec fine[2] = {splat(1), splat(1)}, fine_minimum[2] = {splat(1), splat(1)};
-    take(subscales_, fine), take(subminimums_, fine_minimum);
-    UNROLL for (int n = 0; n < 2; ++n) {
-      scale[n] = block_scale_[n] * fine[n];
-      shift[n] = fma(scale[n], splat(-zero_), -(block_minimum_[n] * fine_minimum[n]));
-    }
-  }
-
- private:
-  template <class T>
-  static INLINE void take(const T*& plane, Vec* to) {
-    if (!plane) return;
-    __builtin_prefetch(plane + 16 * kPanel, 0, 2);
-    load_panel(plane, to), plane += kPanel;
-  }
-
-  const Scale* scales_;
-  const Half* minimums_;
-  const int8_t *subscales_, *subminimums_;
-  int64_t groups_, left_ = 0;
-  float zero_;
-  Vec block_scale_[2] = {}, block_minimum_[2] = {};
-};
 
 }  // namespace farstage

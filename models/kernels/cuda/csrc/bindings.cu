@@ -38,10 +38,14 @@ const Catalogue& catalogue() {
     add_products<Float16Decoder>(kernels, "float16");
     add_products<Fp8Decoder>(kernels, "fp8");
     add_products<Int8Decoder>(kernels, "integer8");
-    add_products<SmallIntDecoder<6>>(kernels, "integer6");
-    add_products<SmallIntDecoder<5>>(kernels, "integer5");
-    add_products<SmallIntDecoder<4>>(kernels, "integer4");
+    add_products<SmallIntDecoder<6, Factors<2>>>(kernels, "integer6");
+    add_products<SmallIntDecoder<5, Factors<1>>>(kernels, "integer5");
+    add_products<SmallIntDecoder<4, Factors<1>>>(kernels, "integer4");
+    add_products<SmallIntDecoder<3, Factors<2>>>(kernels, "integer3");
+    add_products<SmallIntDecoder<2, NibbleFactors>>(kernels, "integer2");
     add_products<TableDecoder>(kernels, "table");
+    add_products<GridDecoder<4>>(kernels, "grid4");
+    add_products<GridDecoder<8>>(kernels, "grid8");
     return kernels;
   }();
   return all;

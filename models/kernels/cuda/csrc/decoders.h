@@ -1,110 +1,17 @@
-// Weights go from memory to registers, and are decoded there for the tensor cores. `layouts.py` packs them.
+// Weights go from memory to registers, and are decoded there for the tensor cores.
 //
-// A *panel* is 16 outputs. In each chunk of its inputs, lane 4g + t owns run t of outputs g and g + 8, which are the
-// lane's two *halves*. A format's decoder is a struct that holds those two runs as they are stored, and has:
+// A format's decoder is a struct that holds a lane's two runs as they are stored, and has:
 //
-//   read(run)                 loads them
-//   piece(half, piece, zero)  eight weights as bfloat16, paired as (0, 2), (1, 3), (4, 6), (5, 7)
-//   kInFlight                 how many chunks a warp should have asked for, to keep memory busy
+//   read(run)                    loads them
+//   piece(half, piece, weights)  eight weights as bfloat16, paired as (0, 2), (1, 3), (4, 6), (5, 7)
+//   kInFlight                    how many chunks a warp should have asked for, to keep memory busy
 //
 // A decoder of all zeros must give zeros. A new format needs one such struct, and a line in `bindings.cu`.
 #pragma once
 
-#include "activations.h"
+#include "planes.h"
 
 namespace farstage {
-
-constexpr int kPanel = 16;
-
-// One layer's matrices. A plane that the format lacks is null.
-struct Weights {
-  Ptr<const u32> codes;
-  Ptr<const u32> high;
-  Ptr<const u16> scales;
-  Ptr<const u16> minimums;
-  Ptr<const int8_t> subscales;
-  Ptr<const int8_t> subminimums;
-  int inputs;
-  int outputs;
-  int zero;
-  int block;
-  ARGUMENTS(codes, high, scales, minimums, subscales, subminimums, inputs, outputs, zero, block)
-
-  HOST_DEVICE int runs() const { return ceil_div(inputs, kRun); }
-  HOST_DEVICE int chunks() const { return ceil_div(inputs, kChunk); }
-  HOST_DEVICE int panels() const { return ceil_div(outputs, kPanel); }
-};
-
-// Where one lane's run is in each kind of plane. Panels are numbered through the layer's members.
-struct Run {
-  const Weights& weights;
-  int panel;
-  int chunk;
-
-  DEVICE int index() const { return 4 * chunk + fragment_column(); }
-
-  // A plane in which a run is kParts values. A chunk is [part][output][run], and the last may have fewer runs.
-  template <class Value, int kParts>
-  DEVICE Ptr<const Value> part(Ptr<const u32> plane, int half, int part) const {
-    const int width = min(4, weights.runs() - 4 * chunk);
-    const int first = (panel * weights.runs() + 4 * chunk) * kPanel * kParts;
-    return cast<const Value>(plane) + (first + (part * kPanel + 8 * half + fragment_row()) * width + fragment_column());
-  }
-
-  // A plane of `count` factors for each output, as [factor][g][half]. `Both` holds the lane's two halves.
-  template <class Both, class T>
-  DEVICE Both factors(Ptr<const T> plane, int count, int factor) const {
-    return load(cast<const Both>(plane) + ((panel * count + factor) * 8 + fragment_row()));
-  }
-
-  template <class Both>
-  DEVICE Both of_block(Ptr<const u16> plane) const {
-    return factors<Both>(plane, u32(weights.inputs) / weights.block, u32(kRun * index()) / weights.block);
-  }
-};
-
-// Both halves' codes, at kBits each.
-template <int kBits>
-struct Codes {
-  static constexpr int kParts = kRun * kBits / 128;
-  Words parts[2][kParts];
-
-  DEVICE void read(const Run& run) {
-    UNROLL for (int half = 0; half < 2; ++half)
-      UNROLL for (int part = 0; part < kParts; ++part)
-        parts[half][part] = load_streaming(run.part<Words, kParts>(run.weights.codes, half, part));
-  }
-
-  DEVICE u32 word(int half, int index) const { return parts[half][index / 4].w[index % 4]; }
-};
-
-// The scales of the integer and table formats, with kGroups subscales for a run.
-template <int kGroups>
-struct Factors {
-  u32 scales;
-  u32 minimums;
-  u32 subscales[kGroups];
-  u32 subminimums;
-
-  DEVICE void read(const Run& run) {
-    constexpr u32 kOnes = 0x0101;
-    const Weights& weights = run.weights;
-    scales = run.of_block<u32>(weights.scales);
-    minimums = weights.minimums ? run.of_block<u32>(weights.minimums) : 0;
-    UNROLL for (int group = 0; group < kGroups; ++group) {
-      const int index = kGroups * run.index() + group;
-      subscales[group] =
-          weights.subscales ? run.factors<u16>(weights.subscales, kGroups * weights.runs(), index) : kOnes;
-    }
-    subminimums = weights.subminimums ? run.factors<u16>(weights.subminimums, weights.runs(), run.index()) : kOnes;
-  }
-
-  DEVICE float scale(int half, int piece) const {
-    return from_float16(scales >> 16 * half) * int8_t(subscales[piece * kGroups / kPieces] >> 8 * half);
-  }
-
-  DEVICE float minimum(int half) const { return from_float16(minimums >> 16 * half) * int8_t(subminimums >> 8 * half); }
-};
 
 DEVICE u32 twice(float x) { return pack_bfloat16(x, x); }
 
@@ -117,9 +24,9 @@ struct Bfloat16Decoder {
   static constexpr int kInFlight = 2;
   Codes<16> codes;
 
-  DEVICE void read(const Run& run) { codes.read(run); }
+  DEVICE void read(const Run& run) { codes.read(run, run.weights.codes); }
 
-  DEVICE Words piece(int half, int piece, int) const {
+  DEVICE Words piece(int half, int piece, const Weights&) const {
     const Words& x = codes.parts[half][piece];
     Words paired;
     UNROLL for (int i = 0; i < 4; ++i) paired.w[i] = permute_bytes(x.w[i & 2], x.w[i | 1], i % 2 ? 0x7632 : 0x5410);
@@ -128,8 +35,8 @@ struct Bfloat16Decoder {
 };
 
 struct Float16Decoder : Bfloat16Decoder {
-  DEVICE Words piece(int half, int piece, int zero) const {
-    Words x = Bfloat16Decoder::piece(half, piece, zero);
+  DEVICE Words piece(int half, int piece, const Weights& weights) const {
+    Words x = Bfloat16Decoder::piece(half, piece, weights);
     UNROLL for (int i = 0; i < 4; ++i) x.w[i] = pack_bfloat16(from_float16(x.w[i]), from_float16(x.w[i] >> 16));
     return x;
   }
@@ -141,12 +48,12 @@ struct Fp8Decoder {
   FloatPair scales;
 
   DEVICE void read(const Run& run) {
-    codes.read(run);
+    codes.read(run, run.weights.codes);
     scales = run.of_block<FloatPair>(run.weights.scales);
   }
 
   // A code's bits, moved to a bfloat16's places, are its value over 2^120.
-  DEVICE Words piece(int half, int piece, int) const {
+  DEVICE Words piece(int half, int piece, const Weights&) const {
     const u32 scale = twice(scales.v[half] * 0x1p120f);
     Words x;
     UNROLL for (int i = 0; i < 4; ++i) {
@@ -163,11 +70,11 @@ struct Int8Decoder {
   u32 scales;
 
   DEVICE void read(const Run& run) {
-    codes.read(run);
+    codes.read(run, run.weights.codes);
     scales = run.of_block<u32>(run.weights.scales);
   }
 
-  DEVICE Words piece(int half, int piece, int) const {
+  DEVICE Words piece(int half, int piece, const Weights&) const {
     const float scale = from_float16(scales >> 16 * half);
     Words x;
     UNROLL for (int i = 0; i < 4; ++i) {
@@ -178,78 +85,120 @@ struct Int8Decoder {
   }
 };
 
-// Four bits in one plane, and any more in a second. Only six-bit formats have two subscales for a run.
-template <int kBits>
+// Two or four bits in one plane, and any more in a second.
+template <int kBits, class Scales>
 struct SmallIntDecoder {
-  static constexpr int kInFlight = kBits == 4 ? 4 : 3;
-  static constexpr int kHighBits = kBits - 4;
+  static constexpr int kLowBits = kBits < 4 ? 2 : 4;
+  static constexpr int kHighBits = kBits - kLowBits;
+  static constexpr int kInFlight = kBits <= 4 ? 4 : 3;
   static constexpr int kMiddle = 1 << (kBits - 1);
-  using High = std::conditional_t<kBits == 6, WordPair, u32>;
-  Codes<4> codes;
-  High high[2];
-  Factors<kBits == 6 ? 2 : 1> factors;
+  Codes<kLowBits> low;
+  Codes<kHighBits> high;
+  Scales factors;
 
   DEVICE void read(const Run& run) {
-    codes.read(run);
+    low.read(run, run.weights.codes);
     factors.read(run);
-    if constexpr (kHighBits > 0)
-      UNROLL for (int half = 0; half < 2; ++half) high[half] = load(run.part<High, 1>(run.weights.high, half, 0));
+    high.read(run, run.weights.high);
   }
 
   // A code in the low bits of 128's is 128 + code. It is centred before it is scaled, which keeps the rounding small.
-  DEVICE Words piece(int half, int piece, int zero) const {
+  DEVICE Words piece(int half, int piece, const Weights& weights) const {
     constexpr u32 kBoth = 0x00010001;
-    const float scale = factors.scale(half, piece);
-    const u32 shift = twice(fmaf(kMiddle - zero, scale, -factors.minimum(half)));
+    const float scale = factors.scale(weights, half, piece);
+    const u32 shift = twice(fmaf(kMiddle - weights.zero, scale, -factors.minimum(weights, half, piece)));
     Words x;
     UNROLL for (int i = 0; i < 4; ++i) {
-      u32 both = and_or(codes.word(half, piece) >> (i % 2 * 8 + i / 2 * 4), 15 * kBoth, 0x4300 * kBoth);
+      const int quad = 2 * piece + i / 2;
+      u32 both = and_or(pair_at(low, half, quad, i % 2, 0), ((1 << kLowBits) - 1) * kBoth, 0x4300 * kBoth);
       if constexpr (kHighBits > 0)
-        both = and_or(top_bits(half, 2 * piece + i / 2, i % 2), ((1 << kBits) - 16) * kBoth, both);
+        both = and_or(pair_at(high, half, quad, i % 2, kLowBits), ((1 << kBits) - (1 << kLowBits)) * kBoth, both);
       const u32 centred = fma_bfloat16(both, 0x3f80 * kBoth, (0xc300 + kMiddle) * kBoth);
       x.w[i] = fma_bfloat16(centred, twice(scale), shift);
     }
     return x;
   }
 
-  // The high bits of codes 4 * quad + odd and 4 * quad + odd + 2, moved to bit 4 of each half of a word.
-  DEVICE u32 top_bits(int half, int quad, int odd) const {
-    u32 word;
-    if constexpr (kBits == 6) word = high[half].w[quad / 4];
-    else word = high[half];
-    const int place = 8 * odd + quad * kHighBits % 8;
-    return place < 4 ? word << (4 - place) : word >> (place - 4);
+  // One plane's bits of codes 4 * quad + odd and 4 * quad + odd + 2, moved to bit `to` of each half of a word.
+  template <int kPlaneBits>
+  static DEVICE u32 pair_at(const Codes<kPlaneBits>& plane, int half, int quad, int odd, int to) {
+    const u32 word = plane.word(half, quad * kPlaneBits / 8);
+    const int from = 8 * odd + quad * kPlaneBits % 8;
+    return from < to ? word << (to - from) : word >> (from - to);
   }
 };
 
-// Four-bit codes that stand for the entries of `formats.TABLE`.
+// Four codes' entries in the format's table, plus 128. The table is four words, so that this needs no memory.
+DEVICE u32 look_up(const Weights& weights, u32 nibbles) {
+  const u32 low = permute_bytes(weights.table0, weights.table1, nibbles & 0x7777);
+  const u32 high = permute_bytes(weights.table2, weights.table3, nibbles & 0x7777);
+  return permute_bytes(low, high, and_or(nibbles >> 1, 0x4444, 0x3210));
+}
+
+// The piece that a word of four-bit codes stands for.
+DEVICE Words table_piece(const Weights& weights, u32 codes, float scale) {
+  const u32 first = look_up(weights, codes);         // Of codes 0, 4, 1, 5.
+  const u32 second = look_up(weights, codes >> 16);  // Of codes 2, 6, 3, 7.
+  Words x;
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const int byte = i % 2 * 2 + i / 2;
+    x.w[i] = pack_bfloat16(scaled_byte(first, byte, scale), scaled_byte(second, byte, scale));
+  }
+  return x;
+}
+
 struct TableDecoder {
   static constexpr int kInFlight = 4;
   Codes<4> codes;
   Factors<1> factors;
 
   DEVICE void read(const Run& run) {
-    codes.read(run);
+    codes.read(run, run.weights.codes);
     factors.read(run);
   }
 
-  // Four codes' entries, plus 128. The table is four words, so that this needs no memory.
-  static DEVICE u32 look_up(u32 nibbles) {
-    const u32 low = permute_bytes(0x3f2d1801, 0x766a5d4f, nibbles & 0x7777);
-    const u32 high = permute_bytes(0xa6998d81, 0xf1d9c5b5, nibbles & 0x7777);
-    return permute_bytes(low, high, and_or(nibbles >> 1, 0x4444, 0x3210));
+  DEVICE Words piece(int half, int piece, const Weights& weights) const {
+    return table_piece(weights, codes.word(half, piece), factors.scale(weights, half, piece));
+  }
+};
+
+// `grids.py` describes the planes. An index stands for kWidth weights.
+template <int kWidth>
+struct GridDecoder {
+  static constexpr int kInFlight = 4;
+  static constexpr int kIndexes = kRun / kWidth;
+  Codes<kIndexes / 4> indexes;
+  Codes<1> signs;
+  u32 tops;
+  u32 scales;
+  u32 subscales;
+
+  DEVICE void read(const Run& run) {
+    const Weights& weights = run.weights;
+    indexes.read(run, weights.codes);
+    if (weights.signs) signs.read(run, weights.signs);
+    if (kIndexes * weights.top_bits == 16) tops = run.factors<u32>(weights.tops, weights.runs(), run.index());
+    if (kIndexes * weights.top_bits == 8) tops = run.factors<u16>(weights.tops, weights.runs(), run.index());
+    scales = run.of_block<u32>(weights.scales);
+    const int shift = weights.group == kRun;  // Then two runs share a byte.
+    subscales = run.factors<u16>(weights.subscales, weights.runs() >> shift, run.index() >> shift);
   }
 
-  DEVICE Words piece(int half, int piece, int) const {
-    const float scale = factors.scale(half, piece);
-    const u32 first = look_up(codes.word(half, piece));         // Of codes 0, 4, 1, 5.
-    const u32 second = look_up(codes.word(half, piece) >> 16);  // Of codes 2, 6, 3, 7.
-    Words x;
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const int byte = i % 2 * 2 + i / 2;
-      x.w[i] = pack_bfloat16(scaled_byte(first, byte, scale), scaled_byte(second, byte, scale));
-    }
-    return x;
+  DEVICE Words piece(int half, int piece, const Weights& weights) const {
+    u32 codes;
+    if constexpr (kWidth == kPiece) codes = entry(weights, half, piece);
+    else codes = entry(weights, half, 2 * piece) | entry(weights, half, 2 * piece + 1) << 4;
+    codes = and_or(signs.word(half, 0) << (3 - piece), 0x88888888, codes);
+
+    const int upper = weights.group == kRun ? fragment_column() % 2 : piece / 2;
+    const u32 subscale = subscales >> (8 * half + 4 * upper) & 15;
+    return table_piece(weights, codes, from_float16(scales >> 16 * half) * weights.subscale_unit * (2 * subscale + 1));
+  }
+
+  DEVICE u32 entry(const Weights& weights, int half, int place) const {
+    const u32 low = indexes.word(half, place / 4) >> (place % 4 * 8) & 255;
+    const u32 top = tops >> ((kIndexes * half + place) * weights.top_bits) & ((1 << weights.top_bits) - 1);
+    return load(weights.codebook + (top << 8 | low));
   }
 };
 

@@ -120,9 +120,9 @@ struct Fragments {
   Words operands[2];
 
   template <class Decoder>
-  static DEVICE Fragments of(const Decoder& decoder, int piece, int zero) {
-    const Words low = decoder.piece(0, piece, zero);
-    const Words high = decoder.piece(1, piece, zero);
+  static DEVICE Fragments of(const Decoder& decoder, int piece, const Weights& weights) {
+    const Words low = decoder.piece(0, piece, weights);
+    const Words high = decoder.piece(1, piece, weights);
     return {{{{low.w[0], high.w[0], low.w[1], high.w[1]}}, {{low.w[2], high.w[2], low.w[3], high.w[3]}}}};
   }
 

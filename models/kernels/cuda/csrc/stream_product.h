@@ -74,7 +74,7 @@ struct StreamProduct : Kernel<kLineThreads, kOctets == 1 ? 2 : 1> {
       UNROLL for (int piece = 0; piece < kPieces; ++piece) x[octet][piece] = load(own + 4 * piece);
     }
     UNROLL for (int piece = 0; piece < kPieces; ++piece) {
-      const Fragments fragments = Fragments::of(decoder, piece, product.weights.zero);
+      const Fragments fragments = Fragments::of(decoder, piece, product.weights);
       UNROLL for (int octet = 0; octet < kOctets; ++octet)
         if (octet == 0 || kOctet * octet < size) fragments.multiply(sums[octet], x[octet][piece]);
     }

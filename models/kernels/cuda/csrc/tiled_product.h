@@ -86,7 +86,7 @@ struct TiledProduct : Kernel<kLineThreads> {
     UNROLL for (int piece = 0; piece < kPieces; ++piece) {
       Fragments fragments[kWarpPanels];
       UNROLL for (int i = 0; i < kWarpPanels; ++i)
-        fragments[i] = Fragments::of(decoders[i], piece, product.weights.zero);
+        fragments[i] = Fragments::of(decoders[i], piece, product.weights);
       UNROLL for (int pair = 0; pair < kOctets; pair += 2) {
         if (pair > 0 && kOctet * pair >= size) break;  // An expert's last tile is often nearly empty.
         UNROLL for (int octet = pair; octet < pair + 2; ++octet) {
