@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from models.checkpoint.quantization_config import Int4, parse_quantisation
 from models.checkpoint.weights import Weights
 from models.config import ModelConfig
 from models.errors import ModelError
@@ -71,6 +72,8 @@ def parse_config(fields: dict[str, Any], origin: str) -> ModelConfig:
     model_type = fields.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise ModelError(f"{origin}: model_type {model_type!r} is not supported; use one of {', '.join(FAMILIES)}")
+    if isinstance(parse_quantisation(fields, origin), Int4):
+        fields = fields | {"dtype": "bfloat16"}  # As for a quantised GGUF. Most say float16, which means float32 here.
     try:
         config = FAMILIES[model_type].config.model_validate(fields)
     except ValidationError as error:

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from models.checkpoint.safetensors import fp8_block
-from models.quant.formats import BF16, F16, F32, FORMATS, FP8, WORD, Format
+from models.checkpoint.quantization_config import Fp8, Int4, parse_quantisation
+from models.quant.formats import BF16, F16, F32, FORMATS, FP8, INT4, INT4_BF16, WORD, Format
 from models.quant.policy import Shape
 
 
@@ -19,8 +19,14 @@ class Assumed:
     @staticmethod
     def of(fields: Mapping[str, Any], dtype: str, origin: str) -> "Assumed":
         floats = {"bfloat16": BF16, "float16": F16}.get(dtype, F32)
-        block = fp8_block(fields, origin)
-        return Assumed(dataclasses.replace(FP8, block=block[1]) if block else floats, floats)
+        match parse_quantisation(fields, origin):
+            case Fp8(inputs=block):
+                return Assumed(dataclasses.replace(FP8, block=block), floats)
+            case Int4(group=block):
+                if fields.get("dtype", fields.get("torch_dtype")) == "float16":
+                    return Assumed(dataclasses.replace(INT4, block=block), F16)
+                return Assumed(dataclasses.replace(INT4_BF16, block=block), BF16)
+        return Assumed(floats, floats)
 
     def has(self, name: str) -> bool:
         return False
@@ -28,6 +34,6 @@ class Assumed:
     def format(self, name: str, shape: Shape) -> Format:
         if len(shape) < 2 or shape[1] % WORD or not name.startswith("model.layers.") or "eh_proj" in name:
             return self.floats
-        if self.layers.kind == "fp8":
+        if self.layers.kind == "fp8" or self.layers.zeros:
             return self.layers.cut(shape[1])
         return FORMATS["Q8_0"] if shape[1] % (self.layers.block or 1) else self.layers

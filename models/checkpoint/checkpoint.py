@@ -10,7 +10,7 @@ import numpy as np
 from models.checkpoint import package
 from models.checkpoint.assumed import Assumed
 from models.checkpoint.files import Files, Folder, parse_json, read_text
-from models.checkpoint.safetensors import Safetensors, fp8_block
+from models.checkpoint.int4 import open_safetensors
 from models.checkpoint.store import Store
 from models.config import ModelConfig
 from models.errors import ModelError
@@ -42,7 +42,7 @@ class Checkpoint:
         if package.MANIFEST in self.files.names():
             self.tensors = self.expected = package.Package(self.files, self.fingerprint)
         else:
-            self.tensors = Safetensors(self.files, fp8_block(self.fields, origin))
+            self.tensors = open_safetensors(self.files, self.fields, origin)
             self.expected = Assumed.of(self.fields, self.config.dtype, origin)
 
     @functools.cached_property

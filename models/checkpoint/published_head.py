@@ -9,7 +9,7 @@ import numpy as np
 from models.checkpoint.checkpoint import Checkpoint, digest_of, is_gguf
 from models.checkpoint.files import Files, Progress, parse_json, read_json
 from models.checkpoint.head_formats import is_published_head, parse_head_config
-from models.checkpoint.safetensors import Safetensors, fp8_block
+from models.checkpoint.int4 import open_safetensors
 from models.checkpoint.store import Arrays, Store
 from models.checkpoint.weights import Weights
 from models.errors import ModelError
@@ -120,7 +120,7 @@ def open_published_head(location: str, files: Files, choice: str, trunk: Checkpo
             return None
         origin = files.origin("config.json")
         config = _config_for(trunk, fields, location, origin)
-        tensors = safetensors = Safetensors(files, fp8_block(fields, origin))
+        tensors = safetensors = open_safetensors(files, fields, origin)
         offsets = safetensors.integers("d2t") if safetensors.has("d2t") else None
         draft_tokens = None if offsets is None else np.arange(len(offsets)) + offsets
 

@@ -4,9 +4,8 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -23,34 +22,9 @@ INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 DTYPES = {name: NUMBERS[FORMATS[name].kind] for name in ("F32", "F16", "BF16")}
 DTYPES["F8_E4M3"] = np.dtype(ml_dtypes.float8_e4m3fn)
-INTEGERS: dict[str, np.dtype] = {"I32": np.dtype("<i4"), "I64": np.dtype("<i8")}
+INTEGERS: dict[str, np.dtype] = {"I8": np.dtype("i1"), "I32": np.dtype("<i4"), "I64": np.dtype("<i8")}
+ALL_DTYPES = DTYPES | INTEGERS
 LARGEST_HEADER = 100_000_000  # The format's own limit.
-
-
-def fp8_block(fields: Mapping[str, Any], origin: str) -> tuple[int, int] | None:
-    """The outputs and inputs that share a scale, by the config: zero inputs for a whole row, and None without FP8.
-
-    Activations are never quantised, whatever the config asks.
-    """
-    if not (given := fields.get("quantization_config")):
-        return None
-    try:
-        method = given.get("quant_method")
-        block = given.get("weight_block_size")
-        if method == "compressed-tensors":
-            schemes = [group["weights"] for group in given["config_groups"].values()]
-            kinds = {f"{scheme['type']}{scheme['num_bits']}" for scheme in schemes}
-            kinds |= {name for name in ("transform_config", "sparsity_config") if given.get(name)}
-            method = f"{method} with {', '.join(sorted(kinds))}"
-            block = schemes[0].get("block_structure")
-        if method not in ("fp8", "compressed-tensors with float8"):
-            raise ModelError(f"{origin}: the quantisation {method} is not supported; use FP8, GGUF or --quantize")
-        outputs, inputs = map(int, block or (1, 0))
-        if outputs < 1 or inputs < 0 or inputs % WORD:
-            raise ModelError(f"{origin}: FP8 blocks of {outputs}x{inputs} are not supported")
-    except (AttributeError, KeyError, TypeError, ValueError, IndexError):
-        raise ModelError(f"{origin}: quantization_config is malformed") from None
-    return outputs, inputs
 
 
 class Safetensors(Store):
@@ -67,6 +41,8 @@ class Safetensors(Store):
     def describe(self, name: str) -> tuple[Format, Shape, str]:
         entry = self._entry(name)
         origin = self._files.origin(entry.file)
+        if entry.dtype in INTEGERS:
+            raise _unsupported(origin, name, entry)
         if entry.dtype != "F8_E4M3":
             return FORMATS[entry.dtype], entry.shape, origin
         inputs = entry.shape[-1]
@@ -123,7 +99,7 @@ class Safetensors(Store):
         """An FP8 matrix's scales, and the outputs and inputs that share each."""
         shape = self._entry(name).shape
         scale = self._entry(self._scale_name(name))
-        if len(shape) == 2 and scale.dtype != "F8_E4M3":
+        if len(shape) == 2 and scale.dtype in ("F32", "F16", "BF16"):
             for height, width in self._block, (1, shape[1]), shape:
                 if (*scale.shape, 1, 1)[:2] == (-(-shape[0] // height), -(-shape[1] // width)):
                     return scale, height, width
@@ -134,11 +110,9 @@ class Safetensors(Store):
         file = self._file_of(name)
         if (entry := self._header(file).get(name)) is None:
             raise ModelError(f"{self._files.origin(file)} has no tensor {name}")
-        if entry.dtype not in DTYPES:
-            raise ModelError(
-                f"{self._files.origin(file)}: {name} is {entry.dtype}; only {', '.join(DTYPES)} are supported"
-            )
-        if entry.size != math.prod(entry.shape) * DTYPES[entry.dtype].itemsize:
+        if entry.dtype not in ALL_DTYPES:
+            raise _unsupported(self._files.origin(file), name, entry)
+        if entry.size != math.prod(entry.shape) * ALL_DTYPES[entry.dtype].itemsize:
             raise ModelError(f"{self._files.origin(file)}: the header gives {name} the wrong number of bytes")
         return entry
 
@@ -168,6 +142,10 @@ class Safetensors(Store):
                 entries |= unstack(entry, parts_of(stored), self._files.origin(file))
             self._headers[file] = entries
         return self._headers[file]
+
+
+def _unsupported(origin: str, name: str, entry: Entry) -> ModelError:
+    return ModelError(f"{origin}: {name} is {entry.dtype}; only {', '.join(DTYPES)} are supported")
 
 
 def _read_header(files: Files, file: str) -> dict[str, Entry]:

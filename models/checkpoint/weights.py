@@ -20,6 +20,7 @@ from models.sharding import Cut, Shard
 Parts = Mapping[str, int | Cut]  # Tensors to join along their first axis, each with its length there.
 MatrixParts = Mapping[str, int | Cut | list[Cut]]  # A list joins several runs of one tensor.
 Stack = Sequence[Sequence[Slice]]  # For each member of a stack, the slices to join.
+INPUT_ORDER = "input_order"  # Beside an act-order matrix: the input that each of its columns multiplies.
 
 
 class Source:
@@ -85,6 +86,9 @@ class Weights:
     def has(self, name: str) -> bool:
         return self.source.catalogue.has(self.prefixes[0] + name)
 
+    def has_act_order(self, module: str) -> bool:
+        return self.has(f"{module}.{INPUT_ORDER}")
+
     def format(self, name: str, outputs: int, inputs: int) -> Format:
         return self.source.format(Slice(self.prefixes[0] + name, (outputs, inputs), range(outputs), range(inputs)))
 
@@ -110,8 +114,18 @@ class Weights:
         lookup_only: bool = False,
         transposed: bool = False,
         offloaded: bool = False,
+        reorders_inputs: bool = False,
     ) -> tuple[Matrix, ...]:
-        """A stack with these members for each layer. Parts are joined as far as they have one format."""
+        """A stack with these members for each layer. Parts are joined as far as they have one format.
+
+        A caller that `reorders_inputs` puts them in an act-order matrix's order. No other may have such a matrix.
+        """
+        for name in () if reorders_inputs else itertools.chain(*members):
+            if self.has_act_order(name.removesuffix(".weight")):
+                raise ModelError(
+                    f"{self.prefixes[0]}{name} has act-order (g_idx), which only plain attention and dense MLPs "
+                    "support; use a checkpoint made without desc_act"
+                )
         columns = Cut.of(inputs)
         offload = self.source.config.offload
         kernels = offload.kernels if offloaded and offload else self.kernels

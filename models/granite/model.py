@@ -14,7 +14,7 @@ from models.config import ModelConfig, Scales
 from models.layers.attention import GroupedAttention
 from models.layers.decoder import DecoderLayer
 from models.layers.experts import Experts, MixtureOfExperts, load_softmax_router
-from models.layers.mlp import Mlp
+from models.layers.mlp import Mlp, build_dense_mlp
 
 ATTENDING = "attention", "full_attention"
 
@@ -85,7 +85,8 @@ def build_attention(weights: Weights, config: GraniteConfig) -> GroupedAttention
 
 def build_layer(weights: Weights, config: GraniteConfig, index: int) -> DecoderLayer:
     attention = build_attention(weights / "self_attn", config)
-    return DecoderLayer(weights, config, attention, Mlp(weights / "mlp", config.hidden_size, config.intermediate_size))
+    mlp = build_dense_mlp(weights / "mlp", config.hidden_size, config.intermediate_size)
+    return DecoderLayer(weights, config, attention, mlp)
 
 
 def build_mixture_layer(weights: Weights, config: MixtureConfig, index: int) -> DecoderLayer:

@@ -73,6 +73,9 @@ class Kernels(Protocol):
         self, x: Hidden, weights: MlpWeights, live: Live, *, norm: Norm | None = None, residual: Hidden | None = None
     ) -> Hidden: ...
 
+    def swiglu(self, gate_up: Float[Array, "rows ... 2*size"], live: Live) -> Float[Array, "rows ... size"]:
+        """The middle of an MLP whose products are apart."""
+
     def route(self, x: Hidden, router: RouterWeights, live: Live) -> Routing: ...
 
     def moe(

@@ -7,7 +7,7 @@ from models.kernels.pool import Pool
 from models.kernels.rows import AttentionMetadata
 from models.layers.attention import Attention
 from models.layers.experts import MixtureOfExperts
-from models.layers.mlp import Mlp
+from models.layers.mlp import ActOrderMlp, Mlp
 from models.layers.norm import RmsNorm
 from models.quant.matrix import LayerIndex
 
@@ -16,7 +16,7 @@ class DecoderLayer(nnx.Module):
     """Each half takes its norm and adds to the residual stream itself, so that the kernels can fuse both."""
 
     def __init__(
-        self, weights: Weights, config: ModelConfig, attention: Attention, mlp: Mlp | MixtureOfExperts
+        self, weights: Weights, config: ModelConfig, attention: Attention, mlp: Mlp | ActOrderMlp | MixtureOfExperts
     ) -> None:
         epsilon = config.scales.stream_epsilon
         self.attention_norm = RmsNorm(weights / "input_layernorm", config.hidden_size, epsilon)

@@ -4,6 +4,7 @@ from jax import lax
 from models.checkpoint.weights import MatrixParts, Weights
 from models.kernels.interface import Hidden, KernelContext
 from models.kernels.operands import MlpWeights, Norm
+from models.layers.linear import Linear
 from models.quant.formats import WORD
 from models.sharding import MESH_AXIS, Cut
 
@@ -13,8 +14,7 @@ class Mlp(nnx.Module):
         self, weights: Weights, hidden: int, width: int, *, fused: str | None = None, down: str = "down_proj"
     ) -> None:
         """`fused` names one tensor that holds the gate's rows and then the up projection's."""
-        quantised = weights.format(f"{down}.weight", hidden, width).quantised
-        own = weights.shard.cut("width", width, WORD if quantised else 1)
+        own = weights.shard.cut("width", width, weights.format(f"{down}.weight", hidden, width).unit)
         parts: MatrixParts = {"gate_proj.weight": own, "up_proj.weight": own}
         if fused:
             parts = {f"{fused}.weight": [Cut(2 * width, first + own.start, first + own.stop) for first in (0, width)]}
@@ -31,3 +31,23 @@ class Mlp(nnx.Module):
 
     def device_share(self, x: Hidden, norm: Norm, context: KernelContext) -> Hidden:
         return context.kernels.mlp(x, self.weights, context.live, norm=norm)
+
+
+class ActOrderMlp(nnx.Module):
+    """Its inputs are reordered before each product, so the kernels cannot fuse them."""
+
+    def __init__(self, weights: Weights, hidden: int, width: int) -> None:
+        own = weights.shard.cut("width", width, WORD)
+        self.gate_up = Linear(weights, hidden, {"gate_proj": own, "up_proj": own})
+        self.down = Linear(weights, own, {"down_proj": hidden})
+
+    def __call__(self, x: Hidden, norm: Norm, context: KernelContext) -> Hidden:
+        """x + mlp(norm(x))."""
+        activated = context.kernels.swiglu(self.gate_up(x, context, norm=norm), context.live)
+        return self.down(activated, context, residual=x)
+
+
+def build_dense_mlp(weights: Weights, hidden: int, width: int) -> Mlp | ActOrderMlp:
+    if any(map(weights.has_act_order, ("gate_proj", "up_proj", "down_proj"))):
+        return ActOrderMlp(weights, hidden, width)
+    return Mlp(weights, hidden, width)

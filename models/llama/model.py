@@ -6,7 +6,7 @@ from models.checkpoint.weights import Weights
 from models.config import ModelConfig
 from models.layers.attention import GroupedAttention
 from models.layers.decoder import DecoderLayer
-from models.layers.mlp import Mlp
+from models.layers.mlp import build_dense_mlp
 
 
 class LlamaConfig(ModelConfig):
@@ -18,4 +18,5 @@ class LlamaConfig(ModelConfig):
 def build_layer(weights: Weights, config: LlamaConfig, index: int) -> DecoderLayer:
     bias = config.attention_bias
     attention = GroupedAttention(weights / "self_attn", config, qkv_bias=bias, out_bias=bias)
-    return DecoderLayer(weights, config, attention, Mlp(weights / "mlp", config.hidden_size, config.intermediate_size))
+    mlp = build_dense_mlp(weights / "mlp", config.hidden_size, config.intermediate_size)
+    return DecoderLayer(weights, config, attention, mlp)

@@ -9,7 +9,7 @@ from models.config import ModelConfig
 from models.layers.attention import GroupedAttention
 from models.layers.decoder import DecoderLayer
 from models.layers.experts import Experts, MixtureOfExperts, load_softmax_router
-from models.layers.mlp import Mlp
+from models.layers.mlp import build_dense_mlp
 
 
 class Qwen2Config(ModelConfig):
@@ -50,7 +50,8 @@ class Qwen3MoeConfig(ModelConfig):
 
 def build_qwen2_layer(weights: Weights, config: Qwen2Config, index: int) -> DecoderLayer:
     attention = GroupedAttention(weights / "self_attn", config, qkv_bias=True)
-    return DecoderLayer(weights, config, attention, Mlp(weights / "mlp", config.hidden_size, config.intermediate_size))
+    mlp = build_dense_mlp(weights / "mlp", config.hidden_size, config.intermediate_size)
+    return DecoderLayer(weights, config, attention, mlp)
 
 
 def build_qwen3_layer(weights: Weights, config: Qwen3Config | Qwen3MoeConfig, index: int) -> DecoderLayer:
@@ -58,7 +59,8 @@ def build_qwen3_layer(weights: Weights, config: Qwen3Config | Qwen3MoeConfig, in
     attention = GroupedAttention(weights / "self_attn", config, qkv_bias=bias, out_bias=bias, qk_norm="head")
     if isinstance(config, Qwen3MoeConfig) and config.has_experts(index):
         return DecoderLayer(weights, config, attention, _build_mixture(weights / "mlp", config))
-    return DecoderLayer(weights, config, attention, Mlp(weights / "mlp", config.hidden_size, config.intermediate_size))
+    mlp = build_dense_mlp(weights / "mlp", config.hidden_size, config.intermediate_size)
+    return DecoderLayer(weights, config, attention, mlp)
 
 
 def _build_mixture(weights: Weights, config: Qwen3MoeConfig) -> MixtureOfExperts:

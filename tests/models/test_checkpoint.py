@@ -51,8 +51,8 @@ def test_minimax_rotary_dim_is_honoured(copy, tmp_path):
         (lambda folder, shard: edit_config(folder, hidden_size=64), "but the config implies"),
         (lambda folder, shard: edit_config(folder, rope_parameters={"rope_type": "linear"}), "rope_type.*'linear'"),
         (
-            lambda folder, shard: edit_config(folder, quantization_config={"quant_method": "awq"}),
-            "quantisation awq is not supported",
+            lambda folder, shard: edit_config(folder, quantization_config={"quant_method": "hqq"}),
+            "quantisation hqq is not supported",
         ),
         (lambda folder, shard: edit_config(folder, quantization_config=[1]), "quantization_config is malformed"),
         (lambda folder, shard: edit_config(folder, sliding_window=64), "sliding_window is 64"),

@@ -15,7 +15,7 @@ from models.checkpoint.gguf.vocabulary import tokenizer_of
 from models.errors import ModelError
 from models.families import parse_config
 from tests import family_gguf, tiny, writers
-from tests.helpers import SMOL, Stages, assert_matches, assert_same_model, random_tokens
+from tests.helpers import Stages, assert_matches, assert_same_model, random_tokens
 
 TOKENS = random_tokens(100)
 CHUNKS = (64, 1, 35)
@@ -78,17 +78,19 @@ def test_what_would_change_the_maths_is_refused(family, changes, message):
         parse_config(json.loads(tiny.config_of(family).to_json_string()) | changes, "config.json")
 
 
-def test_qwens_tokenizer_is_rebuilt_from_gguf_metadata(cache_dir, tmp_path):
-    """With SmolLM2's merges, and one of digits, under transformers' rules for Qwen."""
-    words = Checkpoint(SMOL, cache_dir).json("tokenizer.json")
+def test_qwens_tokenizer_is_rebuilt_from_gguf_metadata(tmp_path):
+    """The merges are learnt from unsplit text, so that a wrong rule for splitting gives other tokens."""
+    text = "IT'S 2012:  12345 nai\u0308ve 鬱🦩\r\n\t x.y(z)\n\n  it'll end "
+    learner = tokenizers.Tokenizer(tokenizers.models.BPE())
+    learner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    trainer = tokenizers.trainers.BpeTrainer(initial_alphabet=learner.pre_tokenizer.alphabet(), show_progress=False)
+    learner.train_from_iterator([text[start : start + 3] for start in range(len(text))], trainer)
+    words = json.loads(learner.to_str())
     vocabulary = words["model"]["vocab"]
-    vocabulary["12"] = len(vocabulary)
-    merges = [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in words["model"]["merges"]]
-    words["model"]["merges"] = merges = [("1", "2"), *merges]
+    merges = [tuple(merge) for merge in words["model"]["merges"]]
     writer = gguf.GGUFWriter(tmp_path / "words.gguf", "qwen2")
     writers.add_tokenizer(writer, words, len(vocabulary), "qwen2")
     for write in writer.write_header_to_file, writer.write_kv_data_to_file, writer.close:
         write()
     rebuilt = tokenizers.Tokenizer.from_str(tokenizer_of(read_header(Folder(tmp_path), "words.gguf").metadata))
-    text = "IT'S 2012:  12345 nai\u0308ve 鬱🦩\r\n\t x.y(z)\n\n  <|endoftext|>"
     assert rebuilt.encode(text).ids == transformers.Qwen2Tokenizer(vocab=vocabulary, merges=merges).encode(text)

@@ -4,6 +4,8 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -86,6 +88,11 @@ class CudaKernels:
         products = self._products(len(x), live)
         inputs = products.inputs(Lines.of(x, norm))
         return products.call.run(products.mlp(inputs, weights, products.dense(), residual))[0]
+
+    def swiglu(self, gate_up: Float[Array, "rows ... 2*size"], live: Live) -> Float[Array, "rows ... size"]:
+        """Left to XLA. The usual MLP has it inside a product."""
+        gate, up = jnp.split(gate_up, 2, axis=-1)
+        return jax.nn.silu(gate) * up
 
     def route(self, x: Hidden, router: RouterWeights, live: Live) -> Routing:
         products = self._products(len(x), live)
