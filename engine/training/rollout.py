@@ -24,7 +24,7 @@ from models.kernels.reference.backend import ReferenceKernels
 from models.kernels.reference.layouts import dense
 from models.layers.attention import Attention, GroupedAttention
 from models.layers.experts import MixtureOfExperts
-from models.layers.mlp import Mlp
+from models.layers.mlp import ActOrderMlp, Mlp
 from models.quant.formats import F32, Format
 from models.quant.matrix import Matrix
 from models.quant.policy import Shape, Slice, is_routed
@@ -139,9 +139,9 @@ def attend(
     return y / total
 
 
-def _feed_forward(mlp: Mlp | MixtureOfExperts, x: Hidden, norm: Norm, context: KernelContext) -> Hidden:
+def _feed_forward(mlp: Mlp | ActOrderMlp | MixtureOfExperts, x: Hidden, norm: Norm, context: KernelContext) -> Hidden:
     """The serving kernels loop over the experts in use, and such a loop has no gradient."""
-    if isinstance(mlp, Mlp):
+    if isinstance(mlp, Mlp | ActOrderMlp):
         return mlp(x, norm, context)
     normed = KERNELS.rms_norm(x, norm, context.live)
     chosen, weights = KERNELS.route(normed, mlp.router, context.live)
