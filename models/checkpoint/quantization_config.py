@@ -1,6 +1,6 @@
 """What `quantization_config` in a `config.json` says. Activations are never quantised, whatever it asks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from models.errors import ModelError
@@ -105,7 +105,7 @@ def _compressed_tensors(given: Mapping[str, Any]) -> Fp8 | Int4:
     )
 
 
-PARSERS = {
+PARSERS: dict[str, Callable[[Mapping[str, Any]], Fp8 | Int4]] = {
     "fp8": lambda given: _fp8(given.get("weight_block_size")),
     "awq": _awq,
     "gptq": _gptq,

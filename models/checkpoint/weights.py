@@ -123,8 +123,8 @@ class Weights:
         for name in () if reorders_inputs else itertools.chain(*members):
             if self.has_act_order(name.removesuffix(".weight")):
                 raise ModelError(
-                    f"{self.prefixes[0]}{name} has act-order (g_idx), which only plain attention and dense MLPs "
-                    "support; use a checkpoint made without desc_act"
+                    f"{self.prefixes[0]}{name} has act-order (g_idx), which is not supported in experts, latent "
+                    "attention, fused MLPs or the output matrix; use a checkpoint made without desc_act"
                 )
         columns = Cut.of(inputs)
         offload = self.source.config.offload
