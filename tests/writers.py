@@ -89,8 +89,12 @@ def quantised(values, name):
     return blocks.reshape(*values.shape[:-1], -1)
 
 
-def write_gguf(source, folder, family, types, shards=1):
-    """Matrices take their types from `types(name)`. Returns the first file, and a checkpoint of the values."""
+def write_gguf(source, folder, family, types, shards=1, quantised_by=None):
+    """Matrices take their types from `types(name)`, or come from the file `quantised_by`.
+
+    Returns the first file, and a checkpoint of the values.
+    """
+    given = {tensor.name: tensor for tensor in gguf.GGUFReader(quantised_by).tensors} if quantised_by else {}
     config, tensors = json.loads((source / "config.json").read_text()), tensors_in(source)
     depth = 1 + max(int(name.split(".")[2]) for name in tensors if name.startswith("model.layers."))
     arch = next(arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == ARCHITECTURES[family])
@@ -107,7 +111,11 @@ def write_gguf(source, folder, family, types, shards=1):
         theirs = f"blk.{nextn[1]}.nextn.{nextn[2].replace('.', '_')}" if nextn else names.get_name(stem)
         kind = "F32" if x.ndim == 1 or "gate_inp" in theirs else types(theirs)
         kind = "Q5_0" if x.shape[-1] % gguf.GGML_QUANT_SIZES[Type[kind]][0] else kind
-        writer.add_tensor(f"{theirs}.{suffix}", data := quantised(x.numpy(), kind), raw_dtype=Type[kind])
+        if made := given.get(f"{theirs}.{suffix}"):
+            kind, data = made.tensor_type.name, np.array(made.data)
+        else:
+            data = quantised(x.numpy(), kind)
+        writer.add_tensor(f"{theirs}.{suffix}", data, raw_dtype=Type[kind])
         return torch.from_numpy(np.array(gguf.dequantize(data, Type[kind]), np.float32)).reshape(x.shape)
 
     values, experts = {}, collections.defaultdict(dict)
