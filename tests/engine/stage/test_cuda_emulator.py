@@ -67,8 +67,7 @@ def assert_close_to_transformers(values, ids, logprobs):
 @pytest.fixture(autouse=True)
 def briefly_timed_drafter(monkeypatch):
     """An emulated step takes seconds, and no test here depends on a time."""
-    monkeypatch.setattr("engine.stage.model_runner.TIMING_REPEATS", 1)
-    monkeypatch.setattr("engine.stage.model_runner.TIMED_DRAFTS", 1)
+    monkeypatch.setattr("engine.stage.head_timing.REPEATS", 1)
 
 
 @pytest.mark.parametrize("form", ["BF16", "FP8", "Q4_K_M"])
