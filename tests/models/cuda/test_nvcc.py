@@ -12,6 +12,7 @@ import jax
 import pytest
 
 from engine.planner.partition import RESERVE
+from engine.window import MAX_DRAFT_WIDTH
 from models.kernels.cuda import library
 from tests.helpers import ROOT
 
@@ -55,5 +56,7 @@ def test_xla_makes_each_step_of_a_whole_flash_one_graph_that_copies_no_cache_and
     decode, prompt = map(json.loads, done.stdout.splitlines())
     for result in decode, prompt:
         assert (result["outermost"], result["cache_in_place"]) == (["kCommandBuffer"], True)
-    assert decode["temporary"] < 8e6
+    # The head attends for a whole level of its tree at once, and each node has 20 heads x 64 splits x 512 floats.
+    attention_partials = MAX_DRAFT_WIDTH * 20 * 64 * 512 * 4
+    assert decode["temporary"] < attention_partials + 4e6, "the rest is less than a bfloat16 copy of one expert matrix"
     assert prompt["temporary"] < RESERVE["gpu"] / 2
