@@ -229,8 +229,9 @@ class Scheduler:
         """Every request that is decoding pauses for as long as these take."""
         rows = min(self._prompt_rows, SHARED_PROMPT_ROWS)
         while rows > 1:
-            whole = self.costs.compute(rows, rows * position)
             half = self.costs.compute(rows // 2, rows // 2 * position)
+            # A width that is never sent is never timed, so what has been learned of its half must count for it.
+            whole = min(self.costs.compute(rows, rows * position), 2 * half)
             if whole <= SHARED_PROMPT_SECONDS or 2 * half > NARROWING_COST * whole:
                 break
             rows //= 2
