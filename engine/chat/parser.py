@@ -224,7 +224,7 @@ class ReplyParser:
         """It is held until it is whole. Then it is calls, or else text, just as it was written."""
         self._held.append(self._pending)
         self._held_json.append(self._mend())
-        if not self._mender.done and not self._end:
+        if not self._mender.done and self._is_unfinished:
             return False
         written = self._release().removesuffix(self._pending).removesuffix(END)
         calls = calls_in("".join(self._held_json), self._tools, self._unmarked) if self._mender.done else []
@@ -251,9 +251,14 @@ class ReplyParser:
 
     # Reading the pending text.
 
+    @property
+    def _is_unfinished(self) -> bool:
+        """The pending text may be a beginning. Among calls, half a tag is markup even if the reply is cut there."""
+        return self._end is None or (self._end == "cut" and self.calls > 0)
+
     def _take(self, pattern: str) -> regex.Match[str] | None:
         """Takes the pattern if it is next. A partial match takes nothing: it is too soon to say."""
-        match = _compile(pattern).match(self._pending, partial=not self._end)
+        match = _compile(pattern).match(self._pending, partial=self._is_unfinished)
         if match and not match.partial:
             self._pending = self._pending[match.end() :]
         return match
@@ -262,7 +267,7 @@ class ReplyParser:
         """Takes the text before the pattern and the match; or else all that cannot be the start of one."""
         pending = self._pending
         compiled = _compile(pattern)
-        match = compiled.search(pending, partial=not self._end)
+        match = compiled.search(pending, partial=self._is_unfinished)
         start = match.start() if match else len(pending)
         whole = match if match and not match.partial else None
         self._pending = pending[whole.end() if whole else start :]

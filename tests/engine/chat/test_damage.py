@@ -88,6 +88,15 @@ def test_a_call_in_json_of_any_shape(text):
     )
 
 
+@pytest.mark.parametrize("family", [*TEMPLATES, "hermes"])
+def test_wherever_calls_are_cut_no_piece_of_a_tag_is_taken_for_text_or_a_value(family):
+    text = written(family, [("run", {"cmd": "ls", "wait": 5}), STATUS, LS])
+    for length in range(text.index("ls"), len(text)):
+        parts = parts_of(parser_of(family, TOOLS, "closed"), [text[:length]], "cut")
+        assert not [part for kind, part in parts if kind == "text" or "<" in part], text[:length]
+    assert read(family, "1 <", end="cut") == ("", "1 <", [])
+
+
 def test_minimax_may_write_xml_that_looks_like_its_own():
     calls = [("run", {"cmd": '<job>\n<parameter name="size">3</parameter>\n</job>'})]
     assert read("minimax", written("minimax", calls)) == ("", "", calls)
