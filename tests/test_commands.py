@@ -92,7 +92,7 @@ def once(url, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_once_sends_a_file_as_one_message_and_prints_only_the_reply(once, encoding, line_end):
     text = "  café\n\n/clear\nend\n"
@@ -107,12 +107,12 @@ def test_once_sends_a_file_as_one_message_and_prints_only_the_reply(once, encodi
     [
         (b"", "empty"),
         (b"\xef\xbb\xbf\r\n", "empty"),
-        ("one\ncafé".encode("cp1252"), "line 2 of the input is not UTF-8"),
-        ("one".encode("utf-16"), "not UTF-8"),
-        ("one".encode("utf-16-le"), "UTF-16"),
+        ("one\ncafé".encode("cp1252"), "the input, line 2: not UTF-8"),
+        (b"Read:\n" + "one".encode("utf-16"), "the input, line 2: not UTF-8"),
+        (b"PK\x03\x04\0\0", "the input is not a text file"),
         (b"long" * 99, "maximum context length"),
     ],
-    ids=["empty", "blank", "cp1252", "utf-16", "utf-16-le", "long"],
+    ids=["empty", "blank", "cp1252", "mixed", "binary", "long"],
 )
 def test_once_says_why_it_fails_and_prints_nothing(once, data, words):
     done = once(data)

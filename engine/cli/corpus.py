@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.chat.messages import plain_messages
+from engine.cli.decoding import decode_text
 from engine.errors import RequestError, SettingsError
 
 Conversation = list[dict[str, Any]]
@@ -41,7 +42,7 @@ def read_answers(path: Path) -> list[Conversation]:
 
 
 def _lines(text: str) -> list[tuple[int, str]]:
-    return [(number, line.strip()) for number, line in enumerate(re.split("\r\n|\r|\n", text), 1) if line.strip()]
+    return [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
 
 
 def _decoded(path: Path) -> str:
@@ -49,15 +50,7 @@ def _decoded(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise SettingsError(f"{path}: {error.strerror}") from None
-    encoding = json.detect_encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise SettingsError(f"{path}, line {line}: not {encoding.upper()} text; save the file as UTF-8") from None
-    if "\0" in text:
-        raise SettingsError(f"{path} is not a text file")
-    return re.sub("(?m)^\ufeff+", "", text).rstrip("\x1a")  # Joined files have a byte-order mark at each seam.
+    return decode_text(data, str(path))
 
 
 def _records(path: Path, text: str, lines: list[tuple[int, str]]) -> list[tuple[str, Any]]:

@@ -13,6 +13,7 @@ from rich.console import Console
 
 from engine.cli import flags
 from engine.cli.client import API_KEYS, Connection, Json
+from engine.cli.decoding import decode_text
 from engine.config.speculation import Strategy
 from engine.errors import SettingsError
 
@@ -62,17 +63,7 @@ def _answer_once(server: Connection, start: list[Json], fields: Json) -> None:
 def _read_message() -> str:
     if sys.stdin.isatty():
         log.info("Type the message, and end it with Ctrl-D.")
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
-    try:
-        message = sys.stdin.read()
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise SettingsError(
-            f"line {line} of the input is not UTF-8; save it as that, or convert it with iconv"
-        ) from None
-    if "\0" in message:
-        raise SettingsError("the input holds NUL bytes, as UTF-16 and binary files do; give text in UTF-8")
+    message = decode_text(sys.stdin.buffer.read(), "the input")
     if not message.strip():
         raise SettingsError("--once takes its message from standard input, which is empty")
     return message
