@@ -4,10 +4,12 @@ A trained MTP head's folder holds `head.json` and the Orbax checkpoint that it n
 names of GLM's MTP layer, plus `draft_head.weight` and `draft_tokens`.
 """
 
+import contextlib
 import functools
 import hashlib
 import shutil
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -16,7 +18,7 @@ from pydantic import BaseModel, Field, PositiveInt
 
 from models.checkpoint.assumed import Assumed
 from models.checkpoint.checkpoint import Checkpoint, find_files, is_gguf
-from models.checkpoint.files import Folder, read_text, replacing
+from models.checkpoint.files import Files, Folder, is_inside, read_text, replacing
 from models.checkpoint.manifest import parse_manifest
 from models.checkpoint.published_head import PublishedHead, open_published_head
 from models.checkpoint.store import Arrays, Store
@@ -81,21 +83,21 @@ class NativeHead(MtpSource):
 
 
 class TrainedHead(MtpSource):
-    def __init__(self, folder: Path, trunk: Checkpoint) -> None:
+    def __init__(self, files: Files, trunk: Checkpoint) -> None:
         super().__init__(trunk.config)
-        self._folder = folder
-        self.manifest = parse_manifest(Manifest, read_text(Folder(folder), MANIFEST) or "", str(folder / MANIFEST))
+        self._files = files
+        self.manifest = parse_manifest(Manifest, read_text(files, MANIFEST) or "", files.origin(MANIFEST))
         self.identity = self.manifest.weights
         fingerprint, digest = identify(trunk)
         # A quantised trunk may be a lossy copy of the right one, which no digest can tell.
         if self.manifest.fingerprint != fingerprint or (self.manifest.digest != digest and not trunk.quantised):
             raise ModelError(
-                f"the MTP head in {folder} was trained for {self.manifest.model}, which is not {trunk.name}"
+                f"the MTP head in {files.origin('')} was trained for {self.manifest.model}, which is not {trunk.name}"
             )
 
     @functools.cached_property
     def store(self) -> Store:
-        return Arrays(self.tensors(), str(self._folder / self.manifest.weights))
+        return Arrays(self.tensors(), self._files.origin(self.manifest.weights))
 
     @property
     def expected(self) -> Catalogue:
@@ -107,15 +109,31 @@ class TrainedHead(MtpSource):
     def tensors(self) -> dict[str, np.ndarray]:
         import orbax.checkpoint as orbax  # Slow to import, and few stages need it.
 
-        path = (self._folder / self.manifest.weights).resolve()
-        try:
-            with orbax.PyTreeCheckpointer() as checkpointer:
-                tensors: dict[str, np.ndarray] = checkpointer.restore(path)
-        except Exception as error:  # Orbax and TensorStore report damage in many kinds.
-            raise ModelError(f"{path} is missing or damaged ({type(error).__name__})") from None
+        origin = self._files.origin(self.manifest.weights)
+        with self._weights_folder() as folder:
+            try:
+                with orbax.PyTreeCheckpointer() as checkpointer:
+                    tensors: dict[str, np.ndarray] = checkpointer.restore(folder.resolve())
+            except Exception as error:  # Orbax and TensorStore report damage in many kinds.
+                raise ModelError(f"{origin} is missing or damaged ({type(error).__name__})") from None
         if _name(tensors) != self.manifest.weights:
-            raise ModelError(f"{path} is damaged: its tensors do not match their hash")
+            raise ModelError(f"{origin} is damaged: its tensors do not match their hash")
         return tensors
+
+    @contextlib.contextmanager
+    def _weights_folder(self) -> Iterator[Path]:
+        """Orbax reads only a folder, so files from Hugging Face are laid out as one."""
+        files = self._files
+        weights = self.manifest.weights
+        if isinstance(files, Folder):
+            yield Path(files.origin(weights))
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            for name in files.names():
+                if name.startswith(f"{weights}/") and is_inside(name):
+                    with replacing(Path(folder, name)) as write:
+                        write(files.small(name) or b"")
+            yield Path(folder, weights)
 
 
 Head = NativeHead | TrainedHead | PublishedHead
@@ -126,10 +144,9 @@ def find_head(trunk: Checkpoint, location: str | None, cache_dir: Path) -> Head 
     if location is None:
         own = NativeHead(trunk)
         return own if own.exists() else None
-    folder = Path(location).expanduser()
-    if (folder / MANIFEST).exists():
-        return TrainedHead(folder, trunk)
     files, choice = find_files(location, cache_dir, revision=None)
+    if MANIFEST in files.names() and not choice:
+        return TrainedHead(files, trunk)
     if "config.json" not in files.names() and not is_gguf(files, choice):
         raise ModelError(f"{location} holds neither a trained head ({MANIFEST}) nor a checkpoint (config.json or GGUF)")
     if published := open_published_head(location, files, choice, trunk):

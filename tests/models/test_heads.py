@@ -1,6 +1,10 @@
 """A mistake in a head only lowers acceptance, so every node of its tree is held against its format's own package."""
 
 import json
+import os
+import pickle
+import subprocess
+import sys
 
 import gguf
 import numpy as np
@@ -19,8 +23,8 @@ from models.checkpoint.head_formats import parse_head_config
 from models.checkpoint.heads import find_head
 from models.checkpoint.loader import tensors_of
 from models.errors import ModelError
-from tests import judges, tiny
-from tests.helpers import Stages, chain, finish, random_tokens
+from tests import judges, tiny, writers
+from tests.helpers import ROOT, Stages, chain, finish, random_tokens
 from tests.in_process import buckets
 from tests.judges import SLIDING, SpecForge, SpeculatorsDFlash, SpeculatorsEagle3, ZLab, assert_tree_matches
 from tests.workers import worker_here
@@ -83,6 +87,29 @@ def test_trees_match_the_formats_own_package(checkpoint, cache_dir, tmp_path, na
     answer, after_hit = stages.run(chain([third], 43, TABLE, **TREE), hit, **moves)
     assert_tree_matches(judge, [*text, *answer.tokens], answer)
     assert_tree_matches(judge, [*other, *after_hit.tokens], after_hit)
+
+
+def test_trees_match_on_stages_over_two_devices(aligned, cache_dir, tmp_path):
+    """Each device has half of the head's attention and MLP. Only a new process can have two."""
+    folder = aligned("llama")
+    heads = {}
+    for kind in SpecForge, ZLab:
+        (tmp_path / kind.__name__).mkdir()
+        heads[tmp_path / kind.__name__] = kind.write(writers.oracle_of(folder), tmp_path / kind.__name__)
+    prompt = random_tokens(7)
+    script = f"""
+import pathlib, pickle, sys
+from tests.helpers import Stages, chain
+for head in sys.argv[3:]:
+    stages = Stages(*sys.argv[1:3], cuts=[1], draft_head=head, buckets=(8,), devices=2)
+    (answer,) = stages.run(chain({prompt}, 0, [3], sampled=1, **{TREE}))
+    pathlib.Path(head, "answer").write_bytes(pickle.dumps(answer))
+"""
+    command = [sys.executable, "-c", script, folder, cache_dir, *heads]
+    subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "2"}, cwd=ROOT, check=True)
+    for head, judge in heads.items():
+        answer = pickle.loads((head / "answer").read_bytes())
+        assert_tree_matches(judge, [*prompt, *answer.tokens], answer)
 
 
 def test_a_tree_takes_the_likeliest_paths_that_clear_its_floors(llama, cache_dir, tmp_path):
