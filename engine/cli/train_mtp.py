@@ -69,14 +69,15 @@ def _train(given: dict[str, Any]) -> None:
     corpus = read_corpus(given["data"], keep_answers=is_eagle3) if "data" in given else built_in()
     claim_platform(settings)
     from engine.stage.host import Host
-    from engine.training.run import TrainingRun
+    from engine.training.run import JOURNAL, TrainingRun
     from models.checkpoint.heads import MANIFEST
     from models.checkpoint.published_head import PublishedHead
+    from models.checkpoint.safetensors import SINGLE
 
-    if (out / MANIFEST).exists() and not (out / "training").exists():
-        raise SettingsError(f"{out} holds a finished head; to tune it, give it as --draft-head with another --out")
-    if is_eagle3 and (out / "config.json").exists() and not (out / "training").exists():
-        raise SettingsError(f"{out} holds a model or a finished head, which would be overwritten; choose another --out")
+    holds_weights = any((out / name).exists() for name in (MANIFEST, "config.json", SINGLE))
+    if holds_weights and not (out / "training" / JOURNAL).exists():
+        cure = "choose another --out. To tune an MTP head, give it as --draft-head"
+        raise SettingsError(f"{out} holds a model or a finished head, which would be overwritten; {cure}")
     host = Host(settings, given.get("start"), alone=(settings.local_stages or 1) < 2)
     start = host.head
     if isinstance(start, PublishedHead):

@@ -36,6 +36,7 @@ from models.checkpoint.heads import NativeHead, TrainedHead, identify
 
 log = logging.getLogger(__name__)
 
+JOURNAL = "journal.json"
 GATHERING_SHARE = 0.5
 WARM_UP_STEPS = 20
 DECAY_SHARE = 0.7
@@ -177,7 +178,7 @@ class TrainingRun:
         return MtpRecipe(self.trunk, start, teacher)
 
     def _read_journal(self) -> Journal:
-        path = self._folder / "journal.json"
+        path = self._folder / JOURNAL
         identity = identify(self.trunk)
         if not path.exists():
             return Journal(
@@ -199,7 +200,7 @@ class TrainingRun:
 
     def _write_journal(self) -> float:
         self.journal.sizes = self._train.size, self._held_out.size
-        with replacing(self._folder / "journal.json") as write:
+        with replacing(self._folder / JOURNAL) as write:
             write(self.journal.model_dump_json(indent=2, exclude=None if self.boundaries else {"boundaries"}).encode())
         return time.monotonic()
 

@@ -15,6 +15,7 @@ from engine.cli import train_mtp
 from engine.training.run import WARM_UP_STEPS
 from engine.training.student import Student
 from models.checkpoint.checkpoint import Checkpoint
+from models.checkpoint.files import Folder
 from models.checkpoint.heads import TrainedHead
 from tests import judges, tiny
 from tests.helpers import Stages, chain, finish
@@ -99,7 +100,17 @@ def test_a_head_for_another_model_is_refused(training, checkpoint, cache_dir):
 def test_a_damaged_head_is_named(training, tmp_path, damage, message):
     damage(out := shutil.copytree(training.out, tmp_path / "head"))
     with pytest.raises(ModelError, match=message):
-        TrainedHead(out, Checkpoint(str(training.model), tmp_path)).tensors()
+        TrainedHead(Folder(out), Checkpoint(str(training.model), tmp_path)).tensors()
+
+
+@pytest.mark.parametrize("kind", ["mtp", "eagle3"])
+@pytest.mark.parametrize("held", ["head.json", "config.json", "model.safetensors"])
+def test_a_folder_with_a_model_or_a_finished_head_is_left_alone(training, tmp_path, kind, held):
+    (tmp_path / held).write_text("{}")
+    (tmp_path / "training").mkdir()  # Another program's.
+    done = run_main(train_mtp.main, "--model", training.model, "--out", tmp_path, "--kind", kind)
+    assert "holds a model or a finished head" in done.stderr
+    assert sorted(path.name for path in tmp_path.rglob("*")) == sorted([held, "training"])
 
 
 def test_tuning_glms_own_head_leaves_its_experts_as_they_were(checkpoint, cache_dir, tmp_path):
@@ -109,7 +120,7 @@ def test_tuning_glms_own_head_leaves_its_experts_as_they_were(checkpoint, cache_
     assert done.returncode == 0, done.stderr
     assert "tuning the head" in done.stderr
     trunk = Checkpoint(str(folder), tmp_path)
-    tuned = TrainedHead(tmp_path, trunk).tensors()
+    tuned = TrainedHead(Folder(tmp_path), trunk).tensors()
     for name, frozen in ("mlp.experts.2.up_proj.weight", True), ("eh_proj.weight", False), ("mlp.gate.weight", False):
         assert np.array_equal(tuned[name], trunk.tensors.values(f"model.layers.{tiny.LAYERS}.{name}")) == frozen
     with Engine(folder, cache_dir=cache_dir, speculation=Speculation.mtp(tmp_path, fixed_window=True)) as llm:
