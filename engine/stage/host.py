@@ -95,6 +95,8 @@ class Host:
         self, assignment: Assignment, progress: Progress, draft_model: Checkpoint | None, followers: Followers | None
     ) -> ModelRunner:
         devices = self._devices(assignment, draft_model)
+        if self.machine.platform != "cpu":  # A CPU's were built when its `Machine` was made.
+            progress("building and checking kernels", 0, 1)
         with caching_on_every_host(), jax.default_device(devices.local[0][1]):
             kernels = self.machine.selector.select(
                 assignment.dtype, lambda: self._workload(assignment, devices, draft_model)

@@ -145,6 +145,17 @@ def test_the_emulator_refuses_what_the_kernels_cannot_run(checkpoint, cache_dir,
         Stages(checkpoint("llama")[1], cache_dir, **EMULATED | changes)
 
 
+def test_a_stage_says_that_it_is_building_kernels_before_it_does(aligned, cache_dir, monkeypatch):
+    def select(*_):
+        raise ModelError(f"after {said}")
+
+    said = []
+    monkeypatch.setattr("tests.helpers.quiet", lambda activity, done, total: said.append(activity))
+    monkeypatch.setattr(KernelSelector, "select", select)
+    with pytest.raises(ModelError, match="building and checking kernels"):
+        Stages(aligned("llama"), cache_dir, **EMULATED)
+
+
 @pytest.mark.parametrize(
     ("capability", "lacks", "message"),
     [
