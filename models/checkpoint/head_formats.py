@@ -3,10 +3,11 @@
 The formats count the trunk's layers differently. A *boundary* k here is the residual stream that enters layer k.
 """
 
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from models.errors import ModelError
 from models.heads.config import DFlashConfig, Eagle3Config
@@ -17,6 +18,8 @@ EAGLE3_ARCHITECTURES = ("LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM")
 DFLASH_ARCHITECTURE = "DFlashDraftModel"
 # Settings of later designs that build on DFlash. Without them their drafts would only be wrong.
 UNSUPPORTED = ("conv_kernel_size", "selector_rank", "markov_rank", "attention_value_scale", "use_swa")
+ROPE_FIELDS = ("rope_scaling", "rope_parameters")
+LAYER_COUNT: TypeAdapter[int] = TypeAdapter(Annotated[int, Field(gt=0, le=1024)])
 
 
 def is_published_head(fields: Fields) -> bool:
@@ -78,7 +81,7 @@ def _from_z_lab(fields: Fields, depth: int) -> DFlashConfig:
     for name in UNSUPPORTED:
         if own.get(name):
             raise ValueError(f"a DFlash head with {name} is not supported")
-    ids = own.get("target_layer_ids") or _evenly_spaced(own["num_hidden_layers"], depth)
+    ids = own.get("target_layer_ids") or _evenly_spaced(_layer_count(own), depth)
     is_causal = own.get("is_causal")
     own["boundaries"] = [layer + 1 for layer in ids]
     own["causal_layers"] = [window is not None if is_causal is None else is_causal for window in own["sliding_windows"]]
@@ -96,7 +99,26 @@ def _layer_fields(fields: Fields) -> dict[str, Any]:
     model_type = fields.get("model_type", "llama")
     if model_type not in ("llama", "qwen3"):
         raise ValueError(f"a head's layers must be llama's or qwen3's, and these are {model_type}'s")
-    layer_types = fields.get("layer_types") or ["full_attention"] * min(fields["num_hidden_layers"], 1024)
+    layer_types = fields.get("layer_types") or ["full_attention"] * _layer_count(fields)
     windows = [fields.get("sliding_window") if kind == "sliding_attention" else None for kind in layer_types]
     derived = {"model_type": model_type, "qk_norm": model_type == "qwen3", "sliding_windows": windows}
-    return {"rms_norm_eps": 1e-6, **fields, **derived}
+    ropes = {name: _with_attention_factor(fields[name]) for name in ROPE_FIELDS if fields.get(name)}
+    return {"rms_norm_eps": 1e-6, **fields, **derived, **ropes}
+
+
+def _layer_count(fields: Fields) -> int:
+    try:
+        return LAYER_COUNT.validate_python(fields["num_hidden_layers"])
+    except ValidationError as error:
+        raise ValueError(f"num_hidden_layers: {error.errors()[0]['msg']}") from None
+
+
+def _with_attention_factor(rope: Fields) -> dict[str, Any]:
+    """YaRN's may be given as DeepSeek gives it, by two numbers. As in transformers, one alone means nothing."""
+    rest = dict(rope)
+    mscale = rest.pop("mscale", None)
+    mscale_all_dim = rest.pop("mscale_all_dim", None)
+    if mscale and mscale_all_dim and not rest.get("attention_factor"):
+        growth = 0.1 * math.log(max(rest["factor"], 1))
+        rest["attention_factor"] = (1 + mscale * growth) / (1 + mscale_all_dim * growth)
+    return rest

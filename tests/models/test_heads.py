@@ -31,6 +31,7 @@ from tests.workers import worker_here
 
 TABLE = [9, 3, 7, 1, 5, 2, 8]
 TREE = {"draft_depth": 3, "draft_width": 2}
+MSCALED_YARN = judges.YARN | {"mscale": 0.7, "mscale_all_dim": 2.0}
 # Each head's judge, its options, and how its trunk is cut.
 HEADS = {
     "specforge": (SpecForge, {"fc_norm": True}, {"cuts": [1]}),
@@ -41,7 +42,7 @@ HEADS = {
     ),
     "speculators eagle3 of two qwen3 layers": (SpeculatorsEagle3, {"layers": {"num_hidden_layers": 2}}, {}),
     "z-lab": (ZLab, SLIDING | {"rope_parameters": judges.YARN}, {"cuts": [2, 3]}),
-    "z-lab, not causal": (ZLab, SLIDING | {"is_causal": False}, {"tuned": False}),
+    "z-lab, not causal": (ZLab, SLIDING | {"is_causal": False, "rope_parameters": MSCALED_YARN}, {"tuned": False}),
     "speculators dflash": (SpeculatorsDFlash, {"layers": SLIDING, "sample_from_anchor": True}, {"cuts": [2]}),
 }
 
@@ -255,6 +256,7 @@ def test_each_format_counts_layers_in_its_own_way(fields, boundaries):
         ({"speculators_model_type": "peagle"}, "'peagle' is not supported"),
         ({"dflash_config": {"mask_token_id": 1, "selector_rank": 4}}, "with selector_rank is not supported"),
         ({"dflash_config": {}}, "mask_token_id: Field required"),
+        ({"num_hidden_layers": "one"}, "num_hidden_layers: Input should be a valid integer"),
         ({"eagle_config": [1]}, "config.json: "),
     ],
 )
