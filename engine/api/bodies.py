@@ -157,10 +157,19 @@ class Body(Parsed):
         for name in "max_tokens", "thinking_token_budget", "seed":
             if given.get(name) == UNSET:
                 del given[name]
+        if isinstance(given.get("logit_bias"), list):
+            given["logit_bias"] = _biases_of(given["logit_bias"])
         try:
             return Sampling(**given | own)
         except ValidationError as error:
             raise RequestError(*first_fault(error)) from None
+
+
+def _biases_of(pairs: list[Any]) -> dict[int, Any]:
+    """llama-server's clients list them, and give false to ban a token."""
+    if not all(isinstance(pair, list) and len(pair) == 2 and type(pair[0]) is int for pair in pairs):
+        raise RequestError("logit_bias", "as a list, it must hold pairs of a token id and a bias")
+    return {token: -100 if bias is False else bias for token, bias in pairs}
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:

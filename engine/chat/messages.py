@@ -14,6 +14,7 @@ from engine.errors import RequestError
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 # One agent starts its system prompt with this line, and changes it on every request. No prefix would ever match.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 MAX_MESSAGES = 16_384
 TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # By a part's type.
 MEDIA = dict.fromkeys(["image", "image_url", "input_image", "image_embeds"], "image")
@@ -104,13 +105,17 @@ def _plain(message: Mapping[str, Any], field: str) -> dict[str, Any]:
         raise RequestError(f"{field}.content", "is required")
     if not isinstance(content, str | list | None):
         raise RequestError(f"{field}.content", "must be a string, or a list of text parts")
-    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content or []
+    parts = [content] if isinstance(content, str) else content or []
     texts = [_text_of(part, f"{field}.content.{index}") for index, part in enumerate(parts)]
+    if role == "tool":  # A JavaScript agent that shortens a result may cut an emoji in two.
+        texts = [HALF_A_PAIR.sub("\ufffd", text) for text in texts]
     if texts and ROLES[role] == "system":
         texts[0] = BILLING_LINE.sub("", texts[0])
     plain = {name: value for name, value in message.items() if value is not None}
     if isinstance(reasoning := plain.get("reasoning"), str):  # As some clients call it.
         plain.setdefault("reasoning_content", reasoning)
+    if thoughts := [part["thinking"] for part in parts if _is_thought(part)]:
+        plain.setdefault("reasoning_content", "".join(thoughts))
     if plain.get("tool_calls"):
         try:
             plain["tool_calls"] = [call | {"function": _parsed(call["function"])} for call in plain["tool_calls"]]
@@ -126,7 +131,15 @@ def _parsed(function: dict[str, Any]) -> dict[str, Any]:
     return function | {"arguments": read_arguments(arguments) if isinstance(arguments, str) else arguments}
 
 
+def _is_thought(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") == "thinking" and isinstance(part.get("thinking"), str)
+
+
 def _text_of(part: object, field: str) -> str:
+    if isinstance(part, str):
+        return part
+    if _is_thought(part):
+        return ""
     kind = str(part.get("type")) if isinstance(part, dict) else "None"
     if kind in MEDIA:
         return placeholder(kind)

@@ -40,6 +40,18 @@ def test_a_text_block_joins_the_result_before_it(asker_of):
     assert re.search(r"<think>plan</think>.*<\|tool\|>a\n\n!</s><\|tool\|>b\n\n!</s><\|assi", asker.text_of_prompt())
 
 
+def test_a_result_that_was_cut_within_an_emoji_does_not_end_the_conversation(asker):
+    asker([*HELLO, *asker.calls("a"), asker.result("a", "🦩 and \ud83e")])
+    assert "<|tool|>🦩 and \ufffd</s>" in asker.text_of_prompt()
+
+
+def test_parts_may_be_bare_strings_or_reasoning(asker_of):
+    asker = asker_of("chat")
+    reply = {"role": "assistant", "content": [{"type": "thinking", "thinking": "plan"}, "So", " be it."]}
+    asker([*HELLO, reply, asker.result("a", "done")])
+    assert "<think>plan</think>So be it.</s>" in asker.text_of_prompt()
+
+
 def test_images_and_documents_become_placeholders(asker):
     source = {"type": "base64", "data": "AAAA"}
     media = {
@@ -194,6 +206,14 @@ def test_a_constraint_that_cannot_be_honoured_is_refused_by_name(asker):
 
 
 # Values that other servers give a meaning to.
+
+
+def test_biases_may_be_listed_in_pairs(asker):
+    letters = {"allowed_token_ids": [ord("a"), ord("b")], "max_tokens": 2}
+    assert asker(logit_bias=[[ord("a"), False]], **letters).text == "bb"
+    assert asker(logit_bias=[[ord("a"), 100]], **letters).text == "aa"
+    with pytest.raises(RefusedError, match="pairs of a token id and a bias"):
+        asker(logit_bias=[["a", 1]])
 
 
 def test_values_that_ask_for_nothing(asker):
