@@ -82,7 +82,7 @@ def _from_z_lab(fields: Fields, depth: int) -> DFlashConfig:
         if own.get(name):
             raise ValueError(f"a DFlash head with {name} is not supported")
     ids = own.get("target_layer_ids") or _evenly_spaced(_layer_count(own), depth)
-    is_causal = own.get("is_causal")
+    is_causal = own.get("causal") if own.get("is_causal") is None else own["is_causal"]
     own["boundaries"] = [layer + 1 for layer in ids]
     own["causal_layers"] = [window is not None if is_causal is None else is_causal for window in own["sliding_windows"]]
     return DFlashConfig.model_validate({**own, "qk_norm": True})

@@ -22,6 +22,8 @@ from models.quant.formats import Format
 from models.quant.policy import Shape
 from models.quant.tensor import Tensor
 
+MASK_EMBEDDING = "mask_embedding.pt"  # Of some DFlash heads. With the trunk's in its place they would draft badly.
+
 
 class HeadStore(Store):
     """One set of names for every format: the layers are `layers.N`, and `d2t` has become `draft_tokens`."""
@@ -120,6 +122,9 @@ def open_published_head(location: str, files: Files, choice: str, trunk: Checkpo
             return None
         origin = files.origin("config.json")
         config = _config_for(trunk, fields, location, origin)
+        if MASK_EMBEDDING in files.names():
+            cure = "convert the head to GGUF with llama.cpp, which takes it in"
+            raise ModelError(f"{files.origin(MASK_EMBEDDING)} is a pickle, which we do not read; {cure}")
         tensors = safetensors = Safetensors(files, fp8_block(fields, origin))
         offsets = safetensors.integers("d2t") if safetensors.has("d2t") else None
         draft_tokens = None if offsets is None else np.arange(len(offsets)) + offsets

@@ -248,6 +248,19 @@ def test_each_format_counts_layers_in_its_own_way(fields, boundaries):
     assert parse_head_config(LAYER | fields, depth=47, origin="config.json").boundaries == boundaries
 
 
+@pytest.mark.parametrize("name", ["causal", "is_causal"])
+def test_a_causal_dflash_head_says_so_by_either_name(name):
+    fields = LAYER | {"dflash_config": {"mask_token_id": 1, name: True}}
+    assert parse_head_config(fields, depth=47, origin="config.json").causal_layers == (True,)
+
+
+def test_a_mask_embedding_that_we_cannot_read_is_not_ignored(llama, tmp_path):
+    ZLab.write(llama[0], tmp_path)
+    (tmp_path / "mask_embedding.pt").touch()
+    with pytest.raises(ModelError, match=r"mask_embedding\.pt is a pickle"):
+        find_head(Checkpoint(str(llama[1]), tmp_path), str(tmp_path), tmp_path)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
