@@ -105,7 +105,7 @@ def _plain(message: Mapping[str, Any], field: str) -> dict[str, Any]:
         raise RequestError(f"{field}.content", "is required")
     if not isinstance(content, str | list | None):
         raise RequestError(f"{field}.content", "must be a string, or a list of text parts")
-    parts = [content] if isinstance(content, str) else content or []
+    parts: list[Any] = [content] if isinstance(content, str) else content or []
     texts = [_text_of(part, f"{field}.content.{index}") for index, part in enumerate(parts)]
     if role == "tool":  # A JavaScript agent that shortens a result may cut an emoji in two.
         texts = [HALF_A_PAIR.sub("\ufffd", text) for text in texts]
