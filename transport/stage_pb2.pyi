@@ -261,6 +261,9 @@ class Welcome(_message.Message):
     RAM_FIELD_NUMBER: _builtins.int
     RAM_BANDWIDTH_FIELD_NUMBER: _builtins.int
     CORES_FIELD_NUMBER: _builtins.int
+    MATRIX_RATE_FIELD_NUMBER: _builtins.int
+    RAM_MATRIX_RATE_FIELD_NUMBER: _builtins.int
+    AUTO_EXPERTS_FIELD_NUMBER: _builtins.int
     platform: _builtins.str
     memory: _builtins.int
     bandwidth: _builtins.float
@@ -270,6 +273,9 @@ class Welcome(_message.Message):
     ram: _builtins.int
     ram_bandwidth: _builtins.float
     cores: _builtins.str
+    matrix_rate: _builtins.float
+    ram_matrix_rate: _builtins.float
+    auto_experts: _builtins.bool
     def __init__(
         self,
         *,
@@ -282,10 +288,13 @@ class Welcome(_message.Message):
         ram: _builtins.int = ...,
         ram_bandwidth: _builtins.float = ...,
         cores: _builtins.str = ...,
+        matrix_rate: _builtins.float = ...,
+        ram_matrix_rate: _builtins.float = ...,
+        auto_experts: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bandwidth", b"bandwidth", "cores", b"cores", "cpu_experts", b"cpu_experts", "devices", b"devices", "hosts", b"hosts", "memory", b"memory", "platform", b"platform", "ram", b"ram", "ram_bandwidth", b"ram_bandwidth"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto_experts", b"auto_experts", "bandwidth", b"bandwidth", "cores", b"cores", "cpu_experts", b"cpu_experts", "devices", b"devices", "hosts", b"hosts", "matrix_rate", b"matrix_rate", "memory", b"memory", "platform", b"platform", "ram", b"ram", "ram_bandwidth", b"ram_bandwidth", "ram_matrix_rate", b"ram_matrix_rate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -309,7 +318,7 @@ class Member(_message.Message):
     """From 1."""
     memory: _builtins.int
     """Of each device."""
-    cpu_experts: _builtins.int
+    cpu_experts: _builtins.str
     def __init__(
         self,
         *,
@@ -317,7 +326,7 @@ class Member(_message.Message):
         process: _builtins.int = ...,
         tpu_slice: _builtins.int = ...,
         memory: _builtins.int = ...,
-        cpu_experts: _builtins.int = ...,
+        cpu_experts: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -367,6 +376,7 @@ class Assign(_message.Message):
     DOWNLOAD_ONLY_FIELD_NUMBER: _builtins.int
     DECODE_ROWS_FIELD_NUMBER: _builtins.int
     BOUNDARIES_FIELD_NUMBER: _builtins.int
+    CPU_EXPERTS_FIELD_NUMBER: _builtins.int
     first_layer: _builtins.int
     end_layer: _builtins.int
     dtype: _builtins.str
@@ -384,6 +394,7 @@ class Assign(_message.Message):
     rows: _builtins.int
     download_only: _builtins.bool
     decode_rows: _builtins.int
+    cpu_experts: _builtins.int
     @_builtins.property
     def boundaries(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -405,10 +416,11 @@ class Assign(_message.Message):
         download_only: _builtins.bool = ...,
         decode_rows: _builtins.int = ...,
         boundaries: _abc.Iterable[_builtins.int] | None = ...,
+        cpu_experts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundaries", b"boundaries", "decode_rows", b"decode_rows", "devices", b"devices", "download_only", b"download_only", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "head", b"head", "kv_dtype", b"kv_dtype", "lanes", b"lanes", "max_context", b"max_context", "next_address", b"next_address", "pages", b"pages", "quantize", b"quantize", "rows", b"rows", "timeout", b"timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundaries", b"boundaries", "cpu_experts", b"cpu_experts", "decode_rows", b"decode_rows", "devices", b"devices", "download_only", b"download_only", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "head", b"head", "kv_dtype", b"kv_dtype", "lanes", b"lanes", "max_context", b"max_context", "next_address", b"next_address", "pages", b"pages", "quantize", b"quantize", "rows", b"rows", "timeout", b"timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -47,6 +47,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def layers_or_auto(text: str) -> int | str:
+    if text != "auto" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number of layers nor auto")
+    return text if text == "auto" else int(text)
+
+
 def add_model_flags(parser: Parser) -> None:
     add = parser.add_argument_group("model").add_argument
     add(
@@ -71,7 +77,12 @@ def add_host_flags(parser: Parser) -> None:
         help="default: auto, an accelerator if JAX finds one; cuda-emulator runs a card's kernels on the CPU, slowly",
     )
     add("--memory-gib", type=float, metavar="GIB", help="the most to use, over all its devices (default: all)")
-    add("--cpu-experts", type=int, metavar="N", help="keep the experts of N layers in RAM, on the CPU kernels")
+    add(
+        "--cpu-experts",
+        type=layers_or_auto,
+        metavar="N|auto",
+        help="keep the experts of N layers in RAM, on the CPU kernels; auto: as few as will fit",
+    )
     add("--threads", type=int, metavar="N", help="for the CPU kernels (default: one for each core)")
 
 
@@ -84,6 +95,9 @@ def add_pipeline_flags(parser: Parser) -> None:
     add("--link-jitter-ms", type=float, metavar="MS", help="vary each crossing of that link by up to this much")
     add("--link-mbps", type=float, metavar="MBPS", help="limit that link's bandwidth")
     add("--split", type=list_of(int), metavar="N,…", help="layers per stage (default: the fastest that fits)")
+    add("--typical-context", type=int, metavar="TOKENS", help="the prompt that the split is for (default: 8192)")
+    add("--typical-reply", type=int, metavar="TOKENS", help="the reply that it is for (default: 512)")
+    add("--typical-concurrency", type=int, metavar="N", help="the requests at once that it is for (default: 1)")
     add("--tensor-parallel", type=int, metavar="N", help="devices for each stage (default: all that it has)")
     add(
         "--stage-timeout",

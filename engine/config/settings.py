@@ -53,9 +53,16 @@ class HostSettings(Flags):
     threads: int | None = Field(default=None, ge=1, le=512)
     device: DeviceKind = "auto"
     memory_gib: float | None = Field(default=None, ge=0.01, le=1e6)
-    cpu_experts: int = Field(default=0, ge=0, le=1 << 16)
+    cpu_experts: int | Literal["auto"] = 0
     cluster_key: Path | None = None
     drain_timeout: float = Field(default=60.0, ge=0, le=1e6)
+
+    @field_validator("cpu_experts", mode="before")
+    @classmethod
+    def _check_cpu_experts(cls, layers: object) -> object:
+        if layers != "auto" and not (str(layers).isdecimal() and int(str(layers)) <= 1 << 16):
+            raise ValueError("give a number of layers, or auto")
+        return layers
 
 
 class JobSettings(Flags):
@@ -137,6 +144,9 @@ class Settings(HostSettings):
     max_context: int | None = Field(default=None, ge=2)
     max_batch: int = Field(default=16, ge=1, le=MAX_LANES)
     kv_cache_gib: PositiveFloat | None = None
+    typical_context: PositiveInt = 8192
+    typical_reply: PositiveInt = 512
+    typical_concurrency: int = Field(default=1, ge=1, le=MAX_LANES)
     stage_timeout: float = Field(default=120.0, gt=0, le=1e6)
     speculation: Speculation = Speculation()
 

@@ -4,7 +4,7 @@ import dataclasses
 
 from engine.config.settings import Settings
 from engine.errors import DeviceError, StageError
-from engine.planner.partition import storage_dtype
+from engine.planner.load import storage_dtype
 from engine.speculation.cost_model import CostModel
 from engine.speculation.probes import measure
 from engine.stage.assignment import Assignment

@@ -28,7 +28,7 @@ from engine.core.snapshot import Snapshot
 from engine.core.supervisor import Supervisor
 from engine.errors import ContextError, RequestError, SettingsError, first_fault
 from engine.planner.boundaries import boundaries_for
-from engine.planner.partition import Planner, check_split
+from engine.planner.partition import Planner, check_split, check_workload
 from engine.scheduler.guide import Guide
 from engine.scheduler.request import Request
 from engine.stage.host import Host
@@ -52,6 +52,7 @@ class Service:
             undo.callback(self.host.close)
             self.checkpoint = checkpoint = self.host.checkpoint
             check_split(checkpoint.config, settings)
+            check_workload(settings)
             self.tokenizer = Tokenizer(checkpoint)
             self.template = ChatTemplate(checkpoint, settings.chat_template)
             self._defaults, self._stop_tokens = self._read_generation_config()

@@ -74,7 +74,8 @@ class Job:
         leads = own == group[0]
         host = Host(self._settings, mtp_head, self._checkpoint, hosts=[members[n].process for n in group])
 
-        members = self._rendezvous.gather(pb.Member(memory=host.machine.memory, cpu_experts=self._settings.cpu_experts))
+        member = pb.Member(memory=host.machine.memory, cpu_experts=str(self._settings.cpu_experts))
+        members = self._rendezvous.gather(member)
         if len({members[n].cpu_experts for n in group}) > 1:
             raise SettingsError(f"hosts {group[0]} to {group[-1]} are one stage, and must have the same --cpu-experts")
         host.machine.memory = min(members[n].memory for n in group)
