@@ -24,7 +24,7 @@ class Timing(NamedTuple):
 
 def measure(trip: Trip, machines: Sequence[str], vocabulary: int, max_context: int, decode_rows: int) -> CostModel:
     """It overwrites the pipeline's first pages. `machines` names each stage's cores."""
-    tokens = random.Random(0)  # Distinct tokens choose distinct experts, as real ones do.
+    tokens = random.Random(0)  # Random ones share experts as a text's neighbouring rows do: see `bench.experts`.
 
     def probe(rows: int, start: int) -> Timing:
         table = range(pages_for(start + rows))
