@@ -15,7 +15,7 @@ from bench.card.scale import Scale, Shape
 from bench.card.weights import build_random, random_floats
 from bench.fixtures.released import with_experts
 from bench.fixtures.synthetic import RandomStore
-from engine.planner.estimate import touched
+from engine.planner.sharing import touched_evenly
 from engine.planner.sizes import Size, Sizes
 from engine.stage.hardware.devices import Devices
 from engine.window import pages_for
@@ -81,7 +81,7 @@ class CardLayers:
     def bytes_read(self, shape: Shape) -> float:
         """By one layer, at the least, if its rows choose experts evenly."""
         kv = (shape.context + shape.rows) * self._kv_shape.slot_bytes("bfloat16")
-        return self._size.dense + touched(self.config, shape.rows) * self._size.experts + kv
+        return self._size.dense + touched_evenly(self.config.routing, shape.rows) * self._size.experts + kv
 
     def operations(self, shape: Shape) -> float:
         features = self.config.num_attention_heads * (self._kv_shape.size + self._kv_shape.value_size)

@@ -23,7 +23,7 @@ from engine.cli.client import Connection, Json
 from engine.config.settings import EndpointSettings, HostSettings, Settings
 from engine.core.service import Service
 from engine.errors import SettingsError
-from engine.planner.partition import RESERVE
+from engine.planner.load import RESERVE
 from engine.planner.sizes import Sizes
 from engine.stage.host import Host
 from models.checkpoint.checkpoint import Checkpoint

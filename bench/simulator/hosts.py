@@ -10,7 +10,7 @@ from bench.simulator.scripts import Calibrated
 from bench.simulator.simulator import Hosts, Seconds
 from engine.cluster.activations import encoded_size
 from engine.errors import SettingsError
-from engine.planner.estimate import touched
+from engine.planner.sharing import touched
 from engine.planner.sizes import Sizes
 from engine.window import ACCELERATOR_DECODE_ROWS, CPU_WINDOW_ROWS, HeadCosts, Window
 from models.checkpoint.assumed import Assumed
@@ -71,7 +71,7 @@ def measured(metrics: Mapping[str, float], stages: int, link: Link, hidden: int,
 
 
 class Released:
-    """A window takes the longer of reading its bytes and doing its arithmetic. Rows choose experts evenly."""
+    """A window takes the longer of reading its bytes and doing its arithmetic. Rows share experts as Granite's do."""
 
     def __init__(self, model: str, form: str) -> None:
         self._config = config = config_of(model)
@@ -81,9 +81,15 @@ class Released:
         self._head = sizes.ends(False, True)
         self._shape = config.kv_shape(Shard())
 
-    def bytes_read(self, rows: int, slots: float) -> float:
+    def bytes_read(self, window: Window) -> float:
+        segments = [segment for segment in window.segments if segment.positions]
+        if not segments:
+            return self._whole.dense
+        slots = sum(segment.positions[0] for segment in segments)
         kv = slots * self._config.num_hidden_layers * self._shape.slot_bytes("bfloat16")
-        return self._whole.dense + touched(self._config, rows) * self._whole.experts + kv
+        positions = sum(len(set(segment.positions)) for segment in segments)
+        share = touched(self._config.routing, window.rows, requests=len(segments), positions=positions)
+        return self._whole.dense + share * self._whole.experts + kv
 
     def hosts(self, stages: int, link: Link, bandwidth: float, rate: float, head: str = "mtp") -> Hosts:
         config = self._config
@@ -91,9 +97,8 @@ class Released:
         scoring = config.num_hidden_layers * config.num_attention_heads * (shape.size + shape.value_size)
 
         def seconds(window: Window) -> float:
-            slots = sum(segment.positions[0] for segment in window.segments if segment.positions)
             operations = 2 * (window.rows * self._whole.weights + window.context * scoring)
-            return max(self.bytes_read(window.rows, slots) / bandwidth, operations / rate) / stages
+            return max(self.bytes_read(window) / bandwidth, operations / rate) / stages
 
         running_sum = 0 if head == "mtp" else encoded_size(1, config.hidden_size, "int8")
         return Hosts(
@@ -114,5 +119,5 @@ class Released:
             return HeadCosts(level=2 * weights / bandwidth, node=2 * weights / rate)
         if kind == "dflash":
             return HeadCosts(start=(2 * 5 * 27 * hidden**2 + self._head.dense) / bandwidth)
-        chosen_experts = touched(self._config, 1) * self._layer.experts
+        chosen_experts = touched(self._config.routing, 1) * self._layer.experts
         return HeadCosts(level=(self._layer.dense + self._head.dense) / bandwidth, node=chosen_experts / bandwidth)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from bench.simulator.replay import Turn
 from bench.simulator.scripts import Distribution
 from engine.config.settings import Settings
-from engine.planner.partition import storage_dtype
+from engine.planner.load import storage_dtype
 from engine.speculation.cost_model import CostModel
 from engine.speculation.probes import measure
 from engine.stage.assignment import Assignment

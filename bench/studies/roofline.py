@@ -61,7 +61,7 @@ def main() -> None:
 
 def run(given: dict[str, Any], settings: HostSettings) -> None:
     from bench.fixtures import synthetic
-    from engine.planner.estimate import touched
+    from engine.planner.sharing import touched_evenly
     from engine.planner.sizes import Sizes
     from engine.stage.assignment import Assignment
     from engine.stage.hardware import speed
@@ -148,7 +148,9 @@ def run(given: dict[str, Any], settings: HostSettings) -> None:
     for case, seconds in ours.items():
         rows = case.sequences * case.rows
         seen = case.context + case.rows / 2
-        read = depth * (layer.dense + touched(config, rows) * layer.experts + case.sequences * seen * slot)
+        read = depth * (
+            layer.dense + touched_evenly(config.routing, rows) * layer.experts + case.sequences * seen * slot
+        )
         scoring = seen * config.num_attention_heads * (shape.size + shape.value_size) / count
         operations = 2 * depth * rows * (layer.weights + scoring)
         cells = [

@@ -1,90 +1,74 @@
 """Work out a model's split, memory and speed on given hosts, from its config alone. Nothing is downloaded or run."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
-from engine.cli import flags
+from engine.cli import flags, plan_hosts
+from engine.cli.plan_hosts import Hosts
+from engine.config.settings import Settings
 from engine.errors import SettingsError
-from engine.stage.hardware.capabilities import GPU_SHARE, Capabilities
-from transport.emulator import Link
+from engine.window import MAX_LANES
+from models.limits import PAGE_SIZE
 
+if TYPE_CHECKING:
+    from engine.planner.partition import Plan, Planner
+    from models.checkpoint.heads import Head
 
-class DeviceSpeed(NamedTuple):
-    gbs: float
-    tflops: float
-
-
-# Of one device: about an H100, a TPU v6e, and a server's CPU.
-TYPICAL = {"gpu": DeviceSpeed(3000.0, 800.0), "tpu": DeviceSpeed(1600.0, 900.0), "cpu": DeviceSpeed(200.0, 3.0)}
+PCIE_GBS = 25.0  # What 16 lanes of PCIe 4 reach.
+WORTH_SAYING = 1.05  # The least gain for which another way is suggested.
 
 
 def main() -> None:
+    with flags.command():
+        print("\n".join(report(vars(parser().parse_args()))))
+
+
+def parser() -> flags.Parser:
     parser = flags.Parser("engine.plan", __doc__)
     flags.add_model_flags(parser)
-    add = parser.add_argument_group("hosts: one value for all, or one for each").add_argument
-    numbers = flags.list_of(float)
-    add(
-        "--memory-gib",
-        dest="memories",
-        type=numbers,
-        required=True,
-        metavar="GIB,…",
-        help="of each host, over all its devices",
-    )
-    add(
-        "--device",
-        dest="kinds",
-        type=flags.list_of(str),
-        default=("gpu",),
-        metavar="KIND,…",
-        help="gpu (default), tpu or cpu",
-    )
-    add("--devices", type=flags.list_of(int), default=(1,), metavar="N,…", help="on each host (default: 1)")
-    add(
-        "--bandwidth-gbs",
-        type=numbers,
-        metavar="GBS,…",
-        help="of one device's memory (default: 3000, 1600 or 200, by kind)",
-    )
-    add("--tflops", type=numbers, metavar="N,…", help="of one device (default: 800, 900 or 3, by kind)")
-    add(
-        "--cpu-experts",
-        dest="offloaded",
-        type=flags.list_of(int),
-        default=(0,),
-        metavar="N,…",
-        help="layers whose experts stay in RAM",
-    )
-    add = parser.add_argument_group("links and load").add_argument
-    add("--rtt-ms", type=float, default=0.0, metavar="MS", help="between neighbouring hosts (default: 0)")
-    add("--link-mbps", dest="mbps", type=float, metavar="MBPS", help="default: unlimited")
-    add("--context", type=int, default=8192, metavar="TOKENS", help="of a typical request (default: 8192)")
-    add("--concurrency", type=int, default=1, metavar="N", help="requests decoding at once (default: 1)")
+    plan_hosts.add_flags(parser)
+    add = parser.add_argument_group("a typical request").add_argument
+    add("--context", dest="typical_context", type=flags.positive, metavar="TOKENS", help="its prompt (default: 8192)")
+    add("--reply", dest="typical_reply", type=flags.positive, metavar="TOKENS", help="default: 512")
+    add("--concurrency", dest="typical_concurrency", type=flags.positive, metavar="N", help="at once (default: 1)")
     add("--split", type=flags.list_of(int), metavar="N,…", help="layers per stage (default: the fastest that fits)")
     flags.add_number_flags(parser)
     flags.add_head_flags(parser.add_argument_group("speculation").add_argument)
-    with flags.command():
-        print("\n".join(report(vars(parser.parse_args()))))
+    return parser
 
 
 def report(given: dict[str, Any]) -> list[str]:
-    capabilities, rates = _hosts(given)
-    context = given["context"]
-    requests = given["concurrency"]
-    link = Link(given["rtt_ms"], 0, given.get("mbps"))
-    for name, value in ("--context", context), ("--concurrency", requests), ("--link-mbps", given.get("mbps", 1)):
-        _require(name, 0 < value < math.inf)
-    _require("--rtt-ms", 0 <= link.rtt_ms < math.inf)
-    settings = flags.read_settings(given | {"local_stages": len(capabilities)})
+    hosts = Hosts(given)
+    pcie_gbs = given.get("pcie_gbs", PCIE_GBS)
+    if not 0 < pcie_gbs < math.inf:
+        raise SettingsError("--pcie-gbs is out of range")
+    if given.get("typical_concurrency", 1) > MAX_LANES:
+        raise SettingsError(f"--concurrency is at most {MAX_LANES}")
+    # These are lists here, and one host's own in `Settings`.
+    shared = {name: value for name, value in given.items() if name not in (*plan_hosts.OF_HOSTS, "link_mbps")}
+    settings = flags.read_settings(shared | {"local_stages": hosts.count})
+    planner, head = _open(settings)
+    plan = planner.plan(hosts.capabilities, links=hosts.links(range(hosts.count)))
+    lines = [*plan.lines(), *_memory(plan, head), *_speeds(plan, head, pcie_gbs)]
+    if not settings.split:
+        lines += _fewer_stages(plan, planner, hosts)
+    if hosts.count == 1:
+        return [*lines, "", *hosts.commands(settings)]
+    lines += ["", "# Once, and copy the file to every host:", "farstage keygen cluster.key"]
+    for host, command in enumerate(hosts.commands(settings)):
+        lines += [f"# On HOST{host}:", command]
+    return lines
+
+
+def _open(settings: Settings) -> tuple["Planner", "Head | None"]:
     from engine.planner.boundaries import boundaries_for
-    from engine.planner.estimate import Estimate
     from engine.planner.partition import Planner, check_split
     from models.checkpoint.checkpoint import Checkpoint
     from models.checkpoint.heads import NativeHead, find_head
-    from models.limits import PAGE_SIZE
 
     model = Checkpoint(settings.model, settings.cache_dir.expanduser(), settings.revision)
     check_split(model.config, settings)
@@ -94,81 +78,65 @@ def report(given: dict[str, Any]) -> list[str]:
         head = find_head(model, location, settings.cache_dir.expanduser())
     elif native.is_expected():
         head = native
-    planner = Planner(model, settings, head, boundaries=boundaries_for(head, settings.speculation, model.config))
+    return Planner(model, settings, head, boundaries=boundaries_for(head, settings.speculation, model.config)), head
 
-    def estimate(hosts: Sequence[int]) -> Estimate:
-        plan = planner.plan([capabilities[host] for host in hosts])
-        return Estimate(model.config, plan, [rates[host] for host in hosts], link, settings.wire_dtype)
 
-    whole = estimate(range(len(capabilities)))
-    own = whole.plan.assignments[0]
-    context = min(context, own.max_context)
+def _memory(plan: "Plan", head: "Head | None") -> Iterator[str]:
+    from engine.planner.load import gib
+
+    own = plan.assignments[-1]
+    prompt, _, requests = plan.estimate.workload
+    context = min(prompt, own.max_context)
     capacity = own.pages * PAGE_SIZE
-    speed = whole.decode(requests, context)
-    lines = [
-        *whole.plan.lines(),
-        f"split: {','.join(map(str, whole.plan.split))}",
+    yield f"split: {','.join(map(str, plan.split))}"
+    if head:
+        yield f"draft head: {head.kind}, {gib(own.devices * plan.loads[-1].head.held)} of the last stage's weights"
+    yield (
         f"KV: {capacity:,} tokens, which is {capacity // context} requests of {context:,}; "
-        f"longest context {own.max_context:,}",
-        f"first token: about {whole.first_token(context):.2f} s after a prompt of {context:,} tokens",
-        f"decoding: about {speed:.1f} tok/s for each of {requests} at once, before speculation",
-    ]
+        f"longest context {own.max_context:,}"
+    )
     if requests * context > capacity:
-        lines.append(f"the pool cannot hold {requests} such requests, so some would wait")
-    # The largest hosts and the fastest are the sets worth trying.
+        yield f"the pool cannot hold {requests} such requests, so some would wait"
+    if requests > own.lanes:
+        yield f"--max-batch is {own.lanes}, so some of {requests} requests would wait"
+
+
+def _speeds(plan: "Plan", head: "Head | None", pcie_gbs: float) -> Iterator[str]:
+    from engine.planner.outlook import NGRAMS, first_token_if_streamed, speculative_speed
+
+    workload = plan.estimate.workload
+    workload = workload._replace(prompt=min(workload.prompt, plan.assignments[0].max_context))
+    plan = dataclasses.replace(plan, estimate=dataclasses.replace(plan.estimate, workload=workload))
+    speed = plan.speed
+    yield f"first token: about {speed.first_token:.2f} s after a prompt of {workload.prompt:,} tokens"
+    streamed = first_token_if_streamed(plan, 1e9 * pcie_gbs)
+    if speed.first_token > WORTH_SAYING * streamed:
+        yield f"  streaming the experts in RAM to the card would give {streamed:.2f} s, but the engine does not do that"
+    yield (
+        f"decoding: about {1 / speed.each_token:.1f} tok/s for each of {workload.concurrency} at once, "
+        "before speculation"
+    )
+    speeds = [f"{speculative_speed(plan, ngrams, head):.1f} tok/s {text}" for text, ngrams in NGRAMS.items()]
+    yield f"with {'mtp-ngram' if head else 'ngram'}: about {', and '.join(speeds)}"
+    yield f"a typical request: about {speed.request:.1f} s for a reply of {workload.reply:,} tokens, before speculation"
+
+
+def _fewer_stages(whole: "Plan", planner: "Planner", hosts: Hosts) -> Iterator[str]:
+    """The largest hosts and the fastest are the sets worth trying."""
+    capabilities = hosts.capabilities
     orders = [
-        sorted(range(len(capabilities)), key=lambda n: -getattr(capabilities[n], by) * capabilities[n].devices)
-        for by in ("memory", "bandwidth")
+        sorted(range(hosts.count), key=lambda host: -getattr(capabilities[host], by) * capabilities[host].devices)
+        for by in ("memory", "bandwidth", "matrix_rate")
     ]
-    better = []
-    for order, count in itertools.product([] if settings.split else orders, range(1, len(capabilities))):
+    subsets = {tuple(sorted(order[:count])) for order, count in itertools.product(orders, range(1, hosts.count))}
+    prompt, _, requests = whole.estimate.workload
+    needed = min(requests * prompt, whole.assignments[0].pages * PAGE_SIZE)
+    others: list[tuple[float, Sequence[int]]] = []
+    for subset in subsets:
         with contextlib.suppress(SettingsError):
-            hosts = sorted(order[:count])
-            fewer = estimate(hosts)
-            if fewer.plan.assignments[0].pages * PAGE_SIZE >= requests * context:
-                better.append((fewer.decode(requests, context), hosts))
-    if better and max(better)[0] > 1.01 * speed:
-        faster, hosts = max(better)
-        lines.append(
-            f"fewer stages would be faster: about {faster:.1f} tok/s on only hosts {', '.join(map(str, hosts))}"
-        )
-    return lines
-
-
-def _hosts(given: dict[str, Any]) -> tuple[list[Capabilities], list[float]]:
-    count = len(given["memories"])
-
-    def each(name: str, values: Sequence[Any], least: float | None = 1e-9) -> Sequence[Any]:
-        if len(values) not in (1, count):
-            raise SettingsError(f"{name} has {len(values)} values, and --memory-gib has {count}")
-        _require(name, least is None or all(least <= value < math.inf for value in values))
-        return list(values) * (count // len(values))
-
-    kinds = each("--device", given["kinds"], None)
-    if not set(kinds) <= TYPICAL.keys():
-        raise SettingsError(f"--device takes {', '.join(TYPICAL)}")
-    memories = each("--memory-gib", given["memories"])
-    devices = each("--devices", given["devices"])
-    bandwidths = each("--bandwidth-gbs", given.get("bandwidth_gbs") or [TYPICAL[kind].gbs for kind in kinds])
-    offloaded = each("--cpu-experts", given["offloaded"], least=0)
-    tflops = each("--tflops", given.get("tflops") or [TYPICAL[kind].tflops for kind in kinds])
-    hosts = []
-    for host, kind in enumerate(kinds):
-        usable_share = GPU_SHARE if kind == "gpu" else 1
-        capabilities = Capabilities(
-            platform=kind,
-            memory=int(memories[host] * 2**30 / devices[host] * usable_share),
-            bandwidth=bandwidths[host] * 1e9,
-            devices=devices[host],
-            hosts=1,
-            cpu_experts=offloaded[host],
-            ram=2**60,
-            ram_bandwidth=TYPICAL["cpu"].gbs * 1e9 / devices[host],
-        )
-        hosts.append(capabilities)
-    return hosts, [1e12 * rate for rate in tflops]
-
-
-def _require(name: str, holds: bool) -> None:
-    if not holds:
-        raise SettingsError(f"{name} is out of range")
+            plan = planner.plan([capabilities[host] for host in subset], links=hosts.links(subset))
+            if plan.assignments[0].pages * PAGE_SIZE >= needed:
+                others.append((plan.seconds, subset))
+    if others and whole.seconds > WORTH_SAYING * min(others)[0]:
+        seconds, fewer = min(others)
+        yield f"fewer stages would be faster: about {seconds:.1f} s on only hosts {', '.join(map(str, fewer))}"

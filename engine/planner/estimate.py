@@ -1,63 +1,184 @@
-"""How fast a plan should be, from the bytes and operations that its windows need."""
+"""How long a typical request should take, from the bytes and operations that its windows need."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from engine.cluster.activations import encoded_size
-from engine.planner.partition import Plan
-from models.config import ModelConfig
-from models.sharding import Shard
+import numpy as np
+from jaxtyping import Float
+
+from engine.planner.load import Load
+from engine.planner.sharing import Routing, touched
+from engine.window import PREFILL_BUCKETS
 from transport.emulator import Link
 
-BANDWIDTH_SHARE = 0.6
-RATE_SHARE = 0.35  # Of a device's limits, assumed.
+Seconds = Float[np.ndarray, "*splits windows"]  # For each of `Estimate.windows`.
+
+
+class Limits(NamedTuple):
+    bandwidth: float
+    matrix_rate: float
+
+    def seconds(self, size: float, products: float) -> float:
+        """To read so many bytes and multiply so many pairs. The two overlap, but not fully."""
+        return math.hypot(size / self.bandwidth, 2 * products / self.matrix_rate)
+
+    def reached(self, shares: "Limits") -> "Limits":
+        return Limits(self.bandwidth * shares.bandwidth, self.matrix_rate * shares.matrix_rate)
+
+
+# The shares of its limits that a step reaches. A CPU's are as `bench.windows` measures; an accelerator's are assumed.
+CPU_SHARES = Limits(bandwidth=0.75, matrix_rate=0.75)
+ACCELERATOR_SHARES = Limits(bandwidth=0.6, matrix_rate=0.35)
+# As `bench.overhead` measures: stage 0's own work for a window, and passing it over each link.
+WINDOW_SECONDS = 1e-3
+HOP_SECONDS = 1.5e-3
+OFFLOAD_SECONDS = 2e-4  # For a layer to go to the host and back. Assumed.
+MOST_GROUPS = 16  # That requests are tried in, unless there are more stages.
+
+
+class Workload(NamedTuple):
+    """A typical request's tokens, and how many run at once."""
+
+    prompt: int
+    reply: int
+    concurrency: int
+
+
+class Work(NamedTuple):
+    """A window, as far as its time goes."""
+
+    rows: float
+    requests: float
+    sampled: float
+    context: int  # Of each row.
+
+
+class Speed(NamedTuple):
+    """In seconds."""
+
+    first_token: float  # On an idle pipeline.
+    each_token: float  # Of each request, with no speculation.
+    request: float  # With its wait for the others' prompts.
+
+
+def device_limits(load: Load) -> Limits:
+    own = load.capabilities
+    shares = CPU_SHARES if own.platform == "cpu" else ACCELERATOR_SHARES
+    return Limits(own.bandwidth, own.matrix_rate).reached(shares)
+
+
+def step_seconds(load: Load, work: Work, routing: Routing) -> float:
+    """A stage's kernels run one after another, and each has its own limit."""
+    device = device_limits(load)
+    size = load.size
+    dense_weights = size.weights - size.routed - load.output.weights
+    seconds = device.seconds(size.dense - load.output.dense, work.rows * dense_weights)
+    seconds += device.seconds(work.requests * work.context * load.slot, work.rows * work.context * load.scoring)
+    if work.sampled:
+        seconds += device.seconds(load.output.dense, work.sampled * load.output.weights)
+    if not size.experts:
+        return seconds
+
+    read = touched(routing, work.rows, work.requests) * size.experts
+    products = work.rows * size.routed
+    in_ram = load.in_ram / size.experts
+    seconds += (1 - in_ram) * device.seconds(read, products)
+    if in_ram:
+        cpu = Limits(load.capabilities.ram_bandwidth, load.capabilities.ram_matrix_rate).reached(CPU_SHARES)
+        seconds += in_ram * cpu.seconds(read, products) + load.cpu_experts * OFFLOAD_SECONDS
+    return seconds
 
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    config: ModelConfig
-    plan: Plan
-    rates: Sequence[float]  # Operations per second of one device of each stage.
-    link: Link
-    wire_dtype: str
+    """For one pipeline, however its layers are split.
 
-    def decode(self, requests: int, context: int) -> float:
-        """Tokens per second of each request, with no speculation."""
-        return 1 / (sum(self._steps(requests, requests * context, requests * context)) + self._latency)
+    A trip takes the stages' total. Windows that follow each other go at the pace of the slowest machine or link.
+    """
 
-    def first_token(self, prompt: int) -> float:
-        """Seconds. A prompt's chunks follow each other through the stages, at the pace of the slowest step."""
-        chunks = -(-prompt // self.plan.assignments[0].rows)
-        rows = -(-prompt // chunks)
-        steps = self._steps(rows, prompt // 2, rows * prompt // 2)
-        return sum(steps) + (chunks - 1) * max(steps) + self._latency
+    routing: Routing
+    workload: Workload
+    links: Sequence[Link]  # From each stage to the next, and from the last back to stage 0.
+    crowding: Sequence[int]  # For each stage, how many take turns at its cores.
+    row_bytes: int  # On a link.
+    rows: int  # The most in a window,
+    decode_rows: int  # and the most that one may sample.
+
+    @functools.cached_property
+    def windows(self) -> list[Work]:
+        """A chunk of the prompt, and then a window of plain decoding for each of `groups`."""
+        prompt = self.workload.prompt
+        chunk = Work(rows=prompt / self._chunks, requests=1, sampled=0, context=prompt // 2)
+        return [chunk, *(self.decoding(groups) for groups in self.groups)]
+
+    @functools.cached_property
+    def groups(self) -> list[int]:
+        """The numbers of windows among which the scheduler may divide the requests."""
+        requests = self.workload.concurrency
+        counts = {1 << power for power in range(MOST_GROUPS.bit_length())} | {len(self.crowding)}
+        fewest = math.ceil(requests / self.decode_rows)
+        return sorted({min(max(count, fewest), requests) for count in counts})
+
+    def decoding(self, groups: int, drafts: int = 0) -> Work:
+        requests = self.workload.concurrency / groups
+        rows = requests * (1 + drafts)
+        return Work(rows, requests, sampled=rows, context=self.workload.prompt + self.workload.reply // 2)
+
+    def steps(self, load: Load) -> list[float]:
+        return [step_seconds(load, work, self.routing) for work in self.windows]
+
+    def speed(self, loads: Sequence[Load]) -> Speed:
+        return self.speed_of([self.steps(load) for load in loads])
+
+    def speed_of(self, steps: Sequence[Sequence[float]]) -> Speed:
+        """From each stage's seconds for each of `windows`."""
+        total = np.sum(steps, axis=0)
+        slowest = np.max(np.transpose(steps) * self.crowding, axis=1)
+        return Speed(
+            first_token=float(self._prompts(total, slowest, count=1)),
+            each_token=float(self._each_token(total, slowest)),
+            request=float(self.request_seconds(total, slowest)),
+        )
+
+    def request_seconds(self, total: Seconds, slowest: Seconds) -> Float[np.ndarray, "*splits"]:
+        """`slowest` is the greatest of the stages' seconds, each times its `crowding`."""
+        prompts = self._prompts(total, slowest, count=self.workload.concurrency)
+        return prompts + self.workload.reply * self._each_token(total, slowest)
+
+    def cycle(self, work: Work, groups: int, total: np.ndarray, slowest: np.ndarray) -> np.ndarray:
+        """From one of a request's windows to its next."""
+        cycle: np.ndarray = np.maximum(self._trip(work, total), groups * self._pace(work, total, slowest))
+        return cycle
 
     @property
-    def _latency(self) -> float:
-        """Each stage sends one way, the last back to stage 0."""
-        stages = len(self.plan.loads)
-        return stages * self.link.rtt_ms / 2000 if stages > 1 else 0
+    def _chunks(self) -> int:
+        rows = self.rows if self.workload.concurrency == 1 else min(self.rows, PREFILL_BUCKETS[0])
+        return math.ceil(self.workload.prompt / rows)
 
-    def _steps(self, rows: int, read: int, attended: int) -> list[float]:
-        """Seconds in each stage and on each wire, for a window that reads so many slots and scores so many pairs."""
-        config = self.config
-        steps = []
-        shape = self.config.kv_shape(Shard())
-        for load, own, rate in zip(self.plan.loads, self.plan.assignments, self.rates, strict=True):
-            scoring = (
-                attended * len(own.layers) * config.num_attention_heads * (shape.size + shape.value_size) / own.devices
-            )
-            operations = 2 * (rows * load.size.weights + scoring)
-            steps.append(
-                max(load.seconds(touched(config, rows), read) / BANDWIDTH_SHARE, operations / rate / RATE_SHARE)
-            )
-        sending = 0.0
-        if self.link.mbps:
-            sending = 8 * encoded_size(rows, config.hidden_size, self.wire_dtype) / (self.link.mbps * 1e6)
-        return steps + [sending] * (len(steps) - 1)
+    def _prompts(self, total: Seconds, slowest: Seconds, count: int) -> np.ndarray:
+        chunk = self.windows[0]
+        pace = self._pace(chunk, total[..., 0], slowest[..., 0])
+        return self._trip(chunk, total[..., 0]) + (count * self._chunks - 1) * pace
 
+    def _each_token(self, total: Seconds, slowest: Seconds) -> np.ndarray:
+        cycles = [
+            self.cycle(self.windows[window], groups, total[..., window], slowest[..., window])
+            for window, groups in enumerate(self.groups, 1)
+        ]
+        shortest: np.ndarray = np.min(cycles, axis=0)
+        return shortest
 
-def touched(config: ModelConfig, rows: int) -> float:
-    """The share of a layer's experts that so many rows choose, if they choose evenly."""
-    top_k, experts = config.routing
-    return 1 - (1 - top_k / experts) ** rows
+    def _trip(self, work: Work, total: np.ndarray) -> np.ndarray:
+        delay = sum(link.rtt_ms / 2000 + HOP_SECONDS for link in self.links)
+        return total + WINDOW_SECONDS + delay + sum(self._sending(work))
+
+    def _pace(self, work: Work, total: np.ndarray, slowest: np.ndarray) -> np.ndarray:
+        pace: np.ndarray = np.maximum(np.minimum(slowest, total), max(self._sending(work), default=0.0))
+        return pace
+
+    def _sending(self, work: Work) -> list[float]:
+        """The last link carries only tokens."""
+        return [8 * work.rows * self.row_bytes / (1e6 * link.mbps) for link in self.links[:-1] if link.mbps]

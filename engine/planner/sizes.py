@@ -27,7 +27,8 @@ class Size:
     experts: int = 0  # Held, and read if chosen.
     idle: int = 0  # Held, and hardly read by plain decoding.
     download: int = 0
-    weights: float = 0.0  # That one row is multiplied by.
+    weights: int = 0  # That one row is multiplied by,
+    routed: int = 0  # and those of them that are in experts.
 
     def __add__(self, other: "Size") -> "Size":
         return self._combined(other, operator.add)
@@ -42,6 +43,7 @@ class Size:
             idle=combine(self.idle, other.idle),
             download=combine(self.download, other.download),
             weights=combine(self.weights, other.weights),
+            routed=combine(self.routed, other.routed),
         )
 
     @property
@@ -74,6 +76,16 @@ class Sizes:
     def layers(self) -> list[Size]:
         return [self.layer(index) + self._projection(index) for index in range(self.config.num_hidden_layers)]
 
+    @functools.cached_property
+    def output(self) -> Size:
+        """The last norm and the output matrix."""
+        depth = self.config.num_hidden_layers
+        return self._measure(lambda weights: Trunk(weights, self.config, range(depth, depth)))
+
+    @functools.cached_property
+    def draft_head(self) -> Size:
+        return self._measure(self.head.build, self.head.expected) if self.head else Size()
+
     def layer(self, index: int) -> Size:
         build_layer = family_of(self.config).build_layer
         return self._measure(lambda weights: build_layer(weights / f"model.layers.{index}", self.config, index))
@@ -91,12 +103,7 @@ class Sizes:
     def _ends(self, first: bool, last: bool) -> Size:
         """What a stage has besides its layers."""
         config = self.config
-        depth = self.config.num_hidden_layers
-        size = Size()
-        if last:
-            size += self._measure(lambda weights: Trunk(weights, config, range(depth, depth)))
-        if last and self.head:
-            size += self._measure(self.head.build, self.head.expected).resting()
+        size = self.output + self.draft_head.resting() if last else Size()
         embeds = first or (last and self.head and self.head.uses_trunk_embedding)
         embedding_is_head = last and config.tie_word_embeddings
         if embeds and not embedding_is_head:
@@ -109,12 +116,17 @@ class Sizes:
         module, source = abstract_init(build, catalogue, self.load_config)
         modules = jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, Experts))
         experts = bytes_of([node for node in modules if isinstance(node, Experts)])
-        weights = 0.0
-        for part in source.asked:
-            share = top_k / count if is_routed(part.name) else 1
-            weights += len(part.rows) * len(part.columns) * share
+        unrouted = sum(len(part.rows) * len(part.columns) for part in source.asked if not is_routed(part.name))
+        in_experts = sum(len(part.rows) * len(part.columns) for part in source.asked if is_routed(part.name))
+        routed = in_experts * top_k // count
         if self.load_config.shard.count > 1:
             source = abstract_init(build, catalogue, dataclasses.replace(self.load_config, shard=Shard()))[1]
         shapes = {part.name: part.shape for part in source.asked}
         stored = (catalogue.format(name, shape).bytes_of(shape) for name, shape in shapes.items())
-        return Size(dense=bytes_of(module) - experts, experts=experts, download=sum(stored), weights=weights)
+        return Size(
+            dense=bytes_of(module) - experts,
+            experts=experts,
+            download=sum(stored),
+            weights=unrouted + routed,
+            routed=routed,
+        )

@@ -134,7 +134,8 @@ class Host:
     ) -> list[LoadConfig]:
         """One for each local device."""
         config = LoadConfig(kernels, assignment.quantize)
-        layers = self.machine.settings.cpu_experts
+        own = self.machine.settings.cpu_experts
+        layers = assignment.cpu_experts if own == "auto" else own
         if layers and self.machine.library and not draft_model:
             offload = RamExperts(CpuKernels(self.machine.library, assignment.dtype))
             config = dataclasses.replace(config, offloaded_layers=layers, offload=offload)

@@ -1,11 +1,12 @@
 import dataclasses
+import math
 
 GPU_SHARE = 0.94  # Of a card's memory. The rest is for the driver, captured graphs and NCCL.
 
 
 @dataclasses.dataclass(frozen=True)
 class Capabilities:
-    """What a stage tells the planner about itself. Bytes, and bytes per second, are for each device."""
+    """What a stage tells the planner about itself. Bytes, and all rates, are for each device."""
 
     platform: str
     memory: int
@@ -16,3 +17,6 @@ class Capabilities:
     ram: int = 0
     ram_bandwidth: float = 0.0
     cores: str = ""  # Equal on stages that take turns at the same cores.
+    matrix_rate: float = math.inf  # Floating-point operations per second.
+    ram_matrix_rate: float = math.inf  # That of the CPU kernels, for experts in RAM.
+    auto_experts: bool = False  # The planner chooses how many layers' experts stay in RAM.

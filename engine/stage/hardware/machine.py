@@ -97,18 +97,24 @@ class Machine:
     @functools.cached_property
     def capabilities(self) -> Capabilities:
         with self.turn():
-            ram_bandwidth = speed.ram_bandwidth(self.library)
+            ram_bandwidth = speed.ram_bandwidth(self.library) / len(self.local)
+            ram_matrix_rate = speed.ram_matrix_rate(self.library) / len(self.local)
             in_ram = self.local[0].platform == "cpu"
-            on_device = ram_bandwidth / len(self.local) if in_ram else speed.bandwidth(self.local[0])
+            bandwidth = ram_bandwidth if in_ram else speed.bandwidth(self.local[0])
+            matrix_rate = ram_matrix_rate if in_ram else speed.matrix_rate(self.local[0])
+        cpu_experts = self.settings.cpu_experts
         return Capabilities(
             platform=self.platform,
             hosts=len(self._hosts),
             devices=min(map(len, self._hosts)) * len(self._hosts),
             memory=self.memory,
-            bandwidth=on_device,
-            cpu_experts=self.settings.cpu_experts,
+            bandwidth=bandwidth,
+            matrix_rate=matrix_rate,
+            cpu_experts=0 if cpu_experts == "auto" else cpu_experts,
+            auto_experts=cpu_experts == "auto",
             ram=usable_memory() // len(self.local),
-            ram_bandwidth=ram_bandwidth / len(self.local),
+            ram_bandwidth=ram_bandwidth,
+            ram_matrix_rate=ram_matrix_rate,
             cores=self._turns.name if self._turns else secrets.token_hex(8),
         )
 

@@ -56,8 +56,17 @@ def matrix_rate(device: Device, library: Library | None = None) -> float:
     multiply = jax.jit(lambda a: a @ a)
     rate = 2 * side**3 / fastest(lambda: multiply(square))
     if library and device.platform == "cpu":
-        kernels = CpuKernels(library, "bfloat16")
-        matrix = stacked(kernels, [Tensor.of(values.astype(jnp.bfloat16))])
-        seconds = fastest(lambda: kernels.multiply_in_ram(values[:60, None], matrix, np.zeros((60, 1), np.int32)), 10)
-        rate = max(rate, 2 * 60 * side**2 / seconds)
+        rate = max(rate, ram_matrix_rate(library, side))
     return rate
+
+
+def ram_matrix_rate(library: Library | None, side: int = 1024, rows: int = 60) -> float:
+    """The same of the CPU kernels on a window's rows, or without them of NumPy. It takes milliseconds."""
+    values = np.ones((side, side), np.float32)
+    operations = 2 * rows * side**2
+    if not library:
+        return operations / fastest(lambda: values[:rows] @ values)
+    kernels = CpuKernels(library, "bfloat16")
+    matrix = stacked(kernels, [Tensor.of(values.astype(jnp.bfloat16))])
+    members = np.zeros((rows, 1), np.int32)
+    return operations / fastest(lambda: kernels.multiply_in_ram(values[:rows, None], matrix, members), repeats=10)

@@ -9,7 +9,8 @@ from bench.fixtures.released import fields_of
 from engine import SettingsError
 from engine.cluster.activations import DTYPES, decode, encode, encoded_size
 from engine.config.settings import Settings
-from engine.planner.partition import RESERVE, Planner
+from engine.planner.load import RESERVE
+from engine.planner.partition import Planner
 from engine.planner.splits import LastSplit
 from engine.stage.hardware.capabilities import Capabilities
 from models.checkpoint.checkpoint import Checkpoint

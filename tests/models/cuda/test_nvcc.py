@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from engine.planner.partition import RESERVE
+from engine.planner.load import RESERVE
 from models.kernels.cuda import library
 from tests.helpers import ROOT
 

@@ -1,0 +1,6 @@
+"""`python -m bench.experts`."""
+
+from bench.studies.experts import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,173 @@
+"""What a run of layers asks of a stage's memory. Only the config is read, and the headers of a GGUF."""
+
+import bisect
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+
+from engine.config.settings import Settings
+from engine.planner.sizes import Size, Sizes
+from engine.stage.hardware.capabilities import Capabilities
+from engine.window import HEAD_SCRATCH_SLOTS
+from models.checkpoint.checkpoint import Checkpoint
+from models.checkpoint.heads import Head
+from models.checkpoint.load_config import LoadConfig
+from models.config import KvShape, ModelConfig
+from models.kernels.interface import slot_bytes
+from models.kernels.select import EMULATOR, layouts_for
+from models.sharding import Shard
+
+# Of each device: the runtime, and a step's temporaries.
+RESERVE = {"cpu": 400 << 20, EMULATOR: 400 << 20, "gpu": 2 << 30, "tpu": 2 << 30}
+NOTHING = Size()
+
+
+def storage_dtype(config: ModelConfig, settings: Settings) -> str:
+    """`auto` never rounds: float16 weights do not fit in bfloat16."""
+    if settings.dtype != "auto":
+        return settings.dtype
+    return "bfloat16" if config.dtype == "bfloat16" else "float32"
+
+
+@dataclasses.dataclass(frozen=True)
+class Load:
+    """What a run of layers asks of each of a stage's devices."""
+
+    size: Size
+    slot: int  # Bytes kept for each token of context.
+    scoring: int  # Attention's products, for one row and one token of its context.
+    capabilities: Capabilities
+    output: Size = NOTHING  # The part of `size` that only sampled rows need.
+    head: Size = NOTHING  # The draft head, which `size` counts as idle.
+    scratch: int = 0  # Bytes for the KV of a head's own drafts.
+    cpu_experts: int = 0  # The layers whose experts are in RAM,
+    in_ram: int = 0  # and those experts' bytes.
+
+    @property
+    def weights(self) -> int:
+        return self.size.held - self.in_ram
+
+    @property
+    def spare(self) -> int:
+        """Bytes left for the pool."""
+        return self.capabilities.memory - RESERVE[self.capabilities.platform] - self.weights - self.scratch
+
+    def shortfall(self, tokens: int) -> int:
+        """Bytes that it lacks for a context of so many tokens, on the device and in RAM."""
+        return max(tokens * self.slot - self.spare, 0) + self.ram_shortfall
+
+    @property
+    def ram_shortfall(self) -> int:
+        usable_ram = max(self.capabilities.ram - RESERVE["cpu"], 0)
+        return max(self.in_ram - usable_ram, 0)
+
+
+class Parts:
+    """A model's parts, as one kind of stage holds them."""
+
+    def __init__(self, sizes: Sizes, slot: int, head_slot: int, draft_model_slot: int) -> None:
+        self.sizes = sizes
+        self.slot = slot  # Of one layer.
+        self.head_slot = head_slot
+        self.draft_model_slot = draft_model_slot
+        self.before = list(itertools.accumulate(sizes.layers, initial=Size()))  # The sum of the layers before each.
+        self.experts_before = [size.experts for size in self.before]
+        config = sizes.config
+        shard = sizes.load_config.shard
+        shape = config.kv_shape(shard)
+        self.scoring = config.query_heads(shard) * (shape.size + shape.value_size)
+
+
+class Loads:
+    def __init__(
+        self,
+        model: Checkpoint,
+        settings: Settings,
+        head: Head | None,
+        draft_model: Checkpoint | None,
+        boundaries: Sequence[int],
+    ) -> None:
+        self._model = model
+        self._config = model.config
+        self._settings = settings
+        self._head = head
+        self._draft_model = draft_model
+        self._boundaries = boundaries
+        self._dtype = storage_dtype(model.config, settings)
+        self._routed = [index for index in range(self._config.num_hidden_layers) if self._config.has_experts(index)]
+        self._parts = functools.cache(self._measure)
+
+    def of(self, capabilities: Capabilities, layers: range, tokens: int) -> Load:
+        """A stage with `--cpu-experts auto` leaves room for a context of so many tokens, if it can."""
+        parts = self._parts(capabilities.platform, capabilities.devices)
+        load = self._on_device(parts, capabilities, layers)
+        routed = self._routed[bisect.bisect_left(self._routed, layers.start) :]
+        routed = routed[: bisect.bisect_left(routed, layers.stop)]
+
+        def in_ram(count: int) -> int:
+            return parts.experts_before[routed[count - 1] + 1] - parts.experts_before[layers.start] if count else 0
+
+        count = min(capabilities.cpu_experts, len(routed))
+        if capabilities.auto_experts:
+            asked = (self._settings.kv_cache_gib or 0) * 2**30 / capabilities.devices
+            lacking = max(tokens * load.slot, asked) - load.spare
+            count = bisect.bisect_left(range(len(routed)), lacking, key=in_ram)
+        return dataclasses.replace(load, cpu_experts=count, in_ram=in_ram(count)) if count else load
+
+    def _on_device(self, parts: Parts, capabilities: Capabilities, layers: range) -> Load:
+        first = layers.start == 0
+        last = layers.stop == self._config.num_hidden_layers
+        size = parts.before[layers.stop] - parts.before[layers.start]
+        if first or last:
+            size += parts.sizes.ends(first, last)
+        slot = len(layers) * parts.slot
+        if first and self._draft_model:
+            size += self._draft_model_size
+            slot += parts.draft_model_slot
+        load = Load(size, slot, len(layers) * parts.scoring, capabilities)
+        if not last:
+            return load
+        return dataclasses.replace(
+            load,
+            slot=slot + parts.head_slot,
+            output=parts.sizes.output,
+            head=parts.sizes.draft_head,
+            scratch=self._settings.max_batch * HEAD_SCRATCH_SLOTS * parts.head_slot,
+        )
+
+    def _measure(self, platform: str, devices: int) -> Parts:
+        shard = Shard(0, devices)
+        load_config = LoadConfig(layouts_for(platform, self._dtype), self._settings.quantize, shard)
+        head_slot = 0
+        if head := self._head:
+            state = head.state_size * (2 if self._dtype == "bfloat16" else 4)
+            head_slot = head.layer_count * self._slot(platform, self._dtype, head.config.kv_shape(shard)) + state
+        draft_model_slot = 0
+        if self._draft_model:
+            config = self._draft_model.config
+            dtype = storage_dtype(config, self._settings)
+            draft_model_slot = config.num_hidden_layers * self._slot(platform, dtype, config.kv_shape(Shard()))
+        return Parts(
+            Sizes(self._config, self._model.expected, load_config, self._head, self._boundaries),
+            slot=self._slot(platform, self._dtype, self._config.kv_shape(shard)),
+            head_slot=head_slot,
+            draft_model_slot=draft_model_slot,
+        )
+
+    def _slot(self, platform: str, dtype: str, shape: KvShape) -> int:
+        kv_dtype = dtype if self._settings.kv_dtype == "auto" else self._settings.kv_dtype
+        return slot_bytes(layouts_for(platform, dtype), shape, kv_dtype)
+
+    @functools.cached_property
+    def _draft_model_size(self) -> Size:
+        assert self._draft_model
+        config = self._draft_model.config
+        load_config = LoadConfig(layouts_for("cpu", storage_dtype(config, self._settings)), self._settings.quantize)
+        sizes = Sizes(config, self._draft_model.expected, load_config)
+        return sum(sizes.layers, sizes.ends(first=True, last=True)).resting()
+
+
+def gib(size: float) -> str:
+    decimals = 1 if size >= 10 << 30 else 2
+    return f"{size / 2**30:.{decimals}f} GiB"

@@ -1,0 +1,64 @@
+"""How big the KV pool is once the layers are placed, and how many rows a window may sample."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from engine.config.settings import Settings
+from engine.errors import SettingsError
+from engine.planner.load import Load, gib, storage_dtype
+from engine.window import ACCELERATOR_DECODE_ROWS, CPU_DECODE_ROWS, pages_for
+from models.config import ModelConfig
+from models.kernels.select import EMULATOR
+from models.limits import PAGE_SIZE
+
+FULL_CONTEXTS = 4  # On a CPU the pool holds by default this many sequences of the longest length,
+MEMORY_SHARE = 1 / 8  # within this share of the memory. On an accelerator it takes all that is left.
+USEFUL_CONTEXT = 32768  # The pool takes more than its share to hold this.
+# The floats that sampling takes for each row and token of the vocabulary. RESERVE covers them for CPU_DECODE_ROWS.
+CUDA_SAMPLER_FLOATS = 3
+REFERENCE_SAMPLER_FLOATS = 8
+
+
+class Pool(NamedTuple):
+    pages: int
+    max_context: int
+    decode_rows: int
+
+
+def size_pool(config: ModelConfig, settings: Settings, loads: Sequence[Load], context: int, rows: int) -> Pool:
+    """`context` is the longest that is wanted, and `rows` the widest window."""
+    on_cuda = loads[-1].capabilities.platform in ("gpu", EMULATOR) and storage_dtype(config, settings) == "bfloat16"
+    sampler_row = 4 * config.vocab_size * (CUDA_SAMPLER_FLOATS if on_cuda else REFERENCE_SAMPLER_FLOATS)
+    page = max(load.slot * load.capabilities.devices for load in loads) * PAGE_SIZE  # Where it is largest.
+    asked = int(settings.kv_cache_gib * 2**30 / page) if settings.kv_cache_gib else None
+
+    decode_rows = CPU_DECODE_ROWS
+    pages = _most_pages(loads, sampler=0)
+    # The sampler's scratch for more rows may shrink the pool, but not below the context or a size asked for.
+    fewer = _most_pages(loads, sampler=(ACCELERATOR_DECODE_ROWS - CPU_DECODE_ROWS) * sampler_row)
+    needed = pages_for(context) if asked is None else asked
+    if rows >= ACCELERATOR_DECODE_ROWS and fewer >= min(needed, pages):
+        decode_rows = ACCELERATOR_DECODE_ROWS
+        pages = fewer
+
+    on_cpu = [load for load in loads if load.capabilities.platform in ("cpu", EMULATOR)]
+    if asked is not None:
+        if asked > pages:
+            raise SettingsError(f"--kv-cache-gib is more than the {gib(pages * page)} that the weights leave")
+        pages = asked
+    elif on_cpu:
+        share = min(int(load.capabilities.memory * MEMORY_SHARE / (load.slot * PAGE_SIZE)) for load in on_cpu)
+        share = max(share, pages_for(settings.max_context or min(USEFUL_CONTEXT, context)))
+        pages = min(pages, share, FULL_CONTEXTS * pages_for(context))
+    if pages < pages_for(settings.max_context or 1):
+        held = f"the KV pool holds {pages * PAGE_SIZE} tokens"
+        raise SettingsError(f"{held}, too few for a context of {context}; raise --kv-cache-gib or lower --max-context")
+    context = min(context, pages * PAGE_SIZE)
+    pages = min(pages, settings.max_batch * pages_for(context))  # More could never be used.
+    return Pool(pages, context, decode_rows)
+
+
+def _most_pages(loads: Sequence[Load], sampler: int) -> int:
+    spares = [load.spare for load in loads]
+    spares[-1] -= sampler
+    return min(spare // (load.slot * PAGE_SIZE) for spare, load in zip(spares, loads, strict=True))
