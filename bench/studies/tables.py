@@ -8,7 +8,7 @@ from bench.serving import results
 from engine.cli import flags
 from engine.cli.client import Json
 
-PAGES = "README.md", "docs/benchmarks.md"
+PAGES = "README.md", "docs/benchmarks.md", "docs/planning.md"
 BLOCK = re.compile(r"(<!-- (\w+) of (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 HEADINGS = {"copying": "Copying", "editing": "Editing code", "prose": "New prose"}
 

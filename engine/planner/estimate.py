@@ -29,8 +29,8 @@ class Limits(NamedTuple):
         return Limits(self.bandwidth * shares.bandwidth, self.matrix_rate * shares.matrix_rate)
 
 
-# The shares of its limits that a step reaches. A CPU's are as `bench.windows` measures; an accelerator's are assumed.
-CPU_SHARES = Limits(bandwidth=0.75, matrix_rate=0.75)
+# The shares of its limits that a step reaches. A CPU's are from SmolLM2's steps; an accelerator's are assumed.
+CPU_SHARES = Limits(bandwidth=0.75, matrix_rate=0.9)
 ACCELERATOR_SHARES = Limits(bandwidth=0.6, matrix_rate=0.35)
 # As `bench.overhead` measures: stage 0's own work for a window, and passing it over each link.
 WINDOW_SECONDS = 1e-3

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import math
 import os
 import secrets
 from collections.abc import Iterator, Sequence
@@ -96,9 +97,10 @@ class Machine:
 
     @functools.cached_property
     def capabilities(self) -> Capabilities:
+        side = 512 * math.ceil(math.sqrt(self.settings.threads or usable_cores()))  # Enough work for every thread.
         with self.turn():
             ram_bandwidth = speed.ram_bandwidth(self.library) / len(self.local)
-            ram_matrix_rate = speed.ram_matrix_rate(self.library) / len(self.local)
+            ram_matrix_rate = speed.ram_matrix_rate(self.library, side) / len(self.local)
             in_ram = self.local[0].platform == "cpu"
             bandwidth = ram_bandwidth if in_ram else speed.bandwidth(self.local[0])
             matrix_rate = ram_matrix_rate if in_ram else speed.matrix_rate(self.local[0])

@@ -60,7 +60,7 @@ def matrix_rate(device: Device, library: Library | None = None) -> float:
     return rate
 
 
-def ram_matrix_rate(library: Library | None, side: int = 1024, rows: int = 60) -> float:
+def ram_matrix_rate(library: Library | None, side: int, rows: int = 60) -> float:
     """The same of the CPU kernels on a window's rows, or without them of NumPy. It takes milliseconds."""
     values = np.ones((side, side), np.float32)
     operations = 2 * rows * side**2

@@ -1,6 +1,7 @@
 import functools
 import itertools
 import json
+import logging
 import random
 import re
 import shlex
@@ -74,7 +75,8 @@ def test_the_sampler_of_wide_windows_takes_its_scratch_from_the_pool_but_not_fro
     assert unused < 4 << 20
 
 
-def test_the_last_split_stays_while_it_fits(planner, tmp_path, caplog):
+def test_the_last_split_stays_while_it_fits(planner, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("engine"), "propagate", True)
     LastSplit(tmp_path, "m", ["far:1"]).write([30, 32])
     last = LastSplit(tmp_path, "m", ["far:2"]).read()
     assert planner.plan([gpu(140), gpu(140, 300)], last).split == [30, 32]
