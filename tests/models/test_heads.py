@@ -1,6 +1,10 @@
 """A mistake in a head only lowers acceptance, so every node of its tree is held against its format's own package."""
 
 import json
+import os
+import pickle
+import subprocess
+import sys
 
 import gguf
 import numpy as np
@@ -19,14 +23,15 @@ from models.checkpoint.head_formats import parse_head_config
 from models.checkpoint.heads import find_head
 from models.checkpoint.loader import tensors_of
 from models.errors import ModelError
-from tests import judges, tiny
-from tests.helpers import Stages, chain, finish, random_tokens
+from tests import judges, tiny, writers
+from tests.helpers import ROOT, Stages, chain, finish, random_tokens
 from tests.in_process import buckets
 from tests.judges import SLIDING, SpecForge, SpeculatorsDFlash, SpeculatorsEagle3, ZLab, assert_tree_matches
 from tests.workers import worker_here
 
 TABLE = [9, 3, 7, 1, 5, 2, 8]
 TREE = {"draft_depth": 3, "draft_width": 2}
+MSCALED_YARN = judges.YARN | {"mscale": 0.7, "mscale_all_dim": 2.0}
 # Each head's judge, its options, and how its trunk is cut.
 HEADS = {
     "specforge": (SpecForge, {"fc_norm": True}, {"cuts": [1]}),
@@ -37,7 +42,7 @@ HEADS = {
     ),
     "speculators eagle3 of two qwen3 layers": (SpeculatorsEagle3, {"layers": {"num_hidden_layers": 2}}, {}),
     "z-lab": (ZLab, SLIDING | {"rope_parameters": judges.YARN}, {"cuts": [2, 3]}),
-    "z-lab, not causal": (ZLab, SLIDING | {"is_causal": False}, {"tuned": False}),
+    "z-lab, not causal": (ZLab, SLIDING | {"is_causal": False, "rope_parameters": MSCALED_YARN}, {"tuned": False}),
     "speculators dflash": (SpeculatorsDFlash, {"layers": SLIDING, "sample_from_anchor": True}, {"cuts": [2]}),
 }
 
@@ -83,6 +88,29 @@ def test_trees_match_the_formats_own_package(checkpoint, cache_dir, tmp_path, na
     answer, after_hit = stages.run(chain([third], 43, TABLE, **TREE), hit, **moves)
     assert_tree_matches(judge, [*text, *answer.tokens], answer)
     assert_tree_matches(judge, [*other, *after_hit.tokens], after_hit)
+
+
+def test_trees_match_on_stages_over_two_devices(aligned, cache_dir, tmp_path):
+    """Each device has half of the head's attention and MLP. Only a new process can have two."""
+    folder = aligned("llama")
+    heads = {}
+    for kind in SpecForge, ZLab:
+        (tmp_path / kind.__name__).mkdir()
+        heads[tmp_path / kind.__name__] = kind.write(writers.oracle_of(folder), tmp_path / kind.__name__)
+    prompt = random_tokens(7)
+    script = f"""
+import pathlib, pickle, sys
+from tests.helpers import Stages, chain
+for head in sys.argv[3:]:
+    stages = Stages(*sys.argv[1:3], cuts=[1], draft_head=head, buckets=(8,), devices=2)
+    (answer,) = stages.run(chain({prompt}, 0, [3], sampled=1, **{TREE}))
+    pathlib.Path(head, "answer").write_bytes(pickle.dumps(answer))
+"""
+    command = [sys.executable, "-c", script, folder, cache_dir, *heads]
+    subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "2"}, cwd=ROOT, check=True)
+    for head, judge in heads.items():
+        answer = pickle.loads((head / "answer").read_bytes())
+        assert_tree_matches(judge, [*prompt, *answer.tokens], answer)
 
 
 def test_a_tree_takes_the_likeliest_paths_that_clear_its_floors(llama, cache_dir, tmp_path):
@@ -220,6 +248,19 @@ def test_each_format_counts_layers_in_its_own_way(fields, boundaries):
     assert parse_head_config(LAYER | fields, depth=47, origin="config.json").boundaries == boundaries
 
 
+@pytest.mark.parametrize("name", ["causal", "is_causal"])
+def test_a_causal_dflash_head_says_so_by_either_name(name):
+    fields = LAYER | {"dflash_config": {"mask_token_id": 1, name: True}}
+    assert parse_head_config(fields, depth=47, origin="config.json").causal_layers == (True,)
+
+
+def test_a_mask_embedding_that_we_cannot_read_is_not_ignored(llama, tmp_path):
+    ZLab.write(llama[0], tmp_path)
+    (tmp_path / "mask_embedding.pt").touch()
+    with pytest.raises(ModelError, match=r"mask_embedding\.pt is a pickle"):
+        find_head(Checkpoint(str(llama[1]), tmp_path), str(tmp_path), tmp_path)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -228,6 +269,7 @@ def test_each_format_counts_layers_in_its_own_way(fields, boundaries):
         ({"speculators_model_type": "peagle"}, "'peagle' is not supported"),
         ({"dflash_config": {"mask_token_id": 1, "selector_rank": 4}}, "with selector_rank is not supported"),
         ({"dflash_config": {}}, "mask_token_id: Field required"),
+        ({"num_hidden_layers": "one"}, "num_hidden_layers: Input should be a valid integer"),
         ({"eagle_config": [1]}, "config.json: "),
     ],
 )

@@ -67,8 +67,7 @@ def assert_close_to_transformers(values, ids, logprobs):
 @pytest.fixture(autouse=True)
 def briefly_timed_drafter(monkeypatch):
     """An emulated step takes seconds, and no test here depends on a time."""
-    monkeypatch.setattr("engine.stage.model_runner.TIMING_REPEATS", 1)
-    monkeypatch.setattr("engine.stage.model_runner.TIMED_DRAFTS", 1)
+    monkeypatch.setattr("engine.stage.head_timing.REPEATS", 1)
 
 
 @pytest.mark.parametrize("form", ["BF16", "FP8", "Q4_K_M"])
@@ -144,6 +143,17 @@ def test_speculative_equals_plain(tmp_path, cache_dir, family, stages):
 def test_the_emulator_refuses_what_the_kernels_cannot_run(checkpoint, cache_dir, changes, message):
     with pytest.raises(ModelError, match=f"--device cuda-emulator: the CUDA kernels {message}"):
         Stages(checkpoint("llama")[1], cache_dir, **EMULATED | changes)
+
+
+def test_a_stage_says_that_it_is_building_kernels_before_it_does(aligned, cache_dir, monkeypatch):
+    def select(*_):
+        raise ModelError(f"after {said}")
+
+    said = []
+    monkeypatch.setattr("tests.helpers.quiet", lambda activity, done, total: said.append(activity))
+    monkeypatch.setattr(KernelSelector, "select", select)
+    with pytest.raises(ModelError, match="building and checking kernels"):
+        Stages(aligned("llama"), cache_dir, **EMULATED)
 
 
 @pytest.mark.parametrize(
