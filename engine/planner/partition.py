@@ -147,7 +147,7 @@ class Planner:
                 has += f" devices on {capabilities.hosts} hosts"
             raise SettingsError(f"--tensor-parallel {devices} cannot be made from stage {stage}, which has {has}")
         offloads = capabilities.cpu_experts or capabilities.auto_experts
-        if offloads and not self._config.has_experts(self._depth - 1):
+        if offloads and not any(map(self._config.has_experts, range(self._depth))):
             raise SettingsError(f"stage {stage} has --cpu-experts, and {self._settings.model} has no experts")
         return dataclasses.replace(capabilities, devices=devices)
 
