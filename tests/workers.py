@@ -19,12 +19,12 @@ FAKE_SECONDS = 0.001
 
 
 @contextlib.contextmanager
-def worker_here(model, cache_dir, address="127.0.0.1:0", head=None):
+def worker_here(model, cache_dir, address="127.0.0.1:0", head=None, join_as=None, **settings):
     """Yields its address. It spares a test the imports of a new process, and sees the test's patches."""
-    settings = HostSettings(model=model, cache_dir=cache_dir)
+    settings = HostSettings(model=model, cache_dir=cache_dir, **settings)
     with (
         contextlib.closing(Host(settings, head and str(head))) as host,
-        contextlib.closing(Worker(host, address)) as worker,
+        contextlib.closing(Worker(host, address, join_as=join_as)) as worker,
     ):
         yield worker.address
 

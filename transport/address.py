@@ -1,8 +1,12 @@
-"""`HOST:PORT`, with an IPv6 host in brackets."""
+"""`HOST:PORT`, with an IPv6 host in brackets; and the id of a worker that has no address."""
 
 import ipaddress
 import os
+import re
 import socket
+
+WORKER_ID = re.compile(r"[A-Za-z0-9._-]{1,64}")  # With no colon, it cannot be taken for an address.
+MOST_WORKERS = 64  # That may be joined to one stage 0.
 
 
 def parse_address(address: str) -> tuple[str, int]:

@@ -62,6 +62,16 @@ class ClusterKey:
             raise ValueError("it is damaged; copy it again") from None
         return key
 
+    @staticmethod
+    def is_certificate_of_one(certificate: bytes) -> bool:
+        """Whether this certificate, in DER, looks like some cluster key's. It proves nothing."""
+        from cryptography import x509
+
+        try:
+            return x509.load_der_x509_certificate(certificate).subject.rfc4514_string() == f"CN={NAME}"
+        except ValueError:
+            return False
+
     @property
     def text(self) -> str:
         return f"{HEADING} {FORMAT}\n{self.certificate.decode()}{self.private.decode()}"

@@ -41,6 +41,11 @@ class Frame(_message.Message):
     FAREWELL_FIELD_NUMBER: _builtins.int
     CANCELLED_FIELD_NUMBER: _builtins.int
     HEARTBEAT_FIELD_NUMBER: _builtins.int
+    CALL_FIELD_NUMBER: _builtins.int
+    REACH_FIELD_NUMBER: _builtins.int
+    REACHED_FIELD_NUMBER: _builtins.int
+    call: _builtins.int
+    """On a JOIN stream: the ticket with which the worker is to open a CALLBACK stream."""
     @_builtins.property
     def open(self) -> Global___Open: ...
     @_builtins.property
@@ -71,6 +76,10 @@ class Frame(_message.Message):
     def cancelled(self) -> Global___CancelledRows: ...
     @_builtins.property
     def heartbeat(self) -> Global___Heartbeat: ...
+    @_builtins.property
+    def reach(self) -> Global___Reach: ...
+    @_builtins.property
+    def reached(self) -> Global___Reached: ...
     def __init__(
         self,
         *,
@@ -88,12 +97,15 @@ class Frame(_message.Message):
         farewell: Global___Nothing | None = ...,
         cancelled: Global___CancelledRows | None = ...,
         heartbeat: Global___Heartbeat | None = ...,
+        call: _builtins.int = ...,
+        reach: Global___Reach | None = ...,
+        reached: Global___Reached | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "cancelled", b"cancelled", "failure", b"failure", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "open", b"open", "ping", b"ping", "progress", b"progress", "reply", b"reply", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "call", b"call", "cancelled", b"cancelled", "failure", b"failure", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "open", b"open", "ping", b"ping", "progress", b"progress", "reach", b"reach", "reached", b"reached", "reply", b"reply", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "cancelled", b"cancelled", "failure", b"failure", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "open", b"open", "ping", b"ping", "progress", b"progress", "reply", b"reply", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "call", b"call", "cancelled", b"cancelled", "failure", b"failure", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "open", b"open", "ping", b"ping", "progress", b"progress", "reach", b"reach", "reached", b"reached", "reply", b"reply", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "failure", "welcome", "assign", "progress", "loaded", "work", "reply", "ping", "member", "members", "farewell", "cancelled", "heartbeat"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "failure", "welcome", "assign", "progress", "loaded", "work", "reply", "ping", "member", "members", "farewell", "cancelled", "heartbeat", "call", "reach", "reached"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -175,6 +187,16 @@ class Open(_message.Message):
         """From each host of a job to host 0."""
         FOLLOW: Open._Purpose.ValueType  # 4
         """From a stage's leader to each of its other hosts."""
+        JOIN: Open._Purpose.ValueType  # 5
+        """From a worker that only dials out, to stage 0. It stays open, and carries calls."""
+        CALLBACK: Open._Purpose.ValueType  # 6
+        """From that worker, for each call."""
+        RELAY: Open._Purpose.ValueType  # 7
+        """From stage 0 to a worker that cannot reach the next stage. Its activations return on it."""
+        STANDBY: Open._Purpose.ValueType  # 8
+        """To a worker, beside any epoch that it serves: to time a link, or to prepare other layers."""
+        KEY_CHECK: Open._Purpose.ValueType  # 9
+        """In the clear, from a host whose TLS has failed, to learn whether the listener has no key."""
 
     class Purpose(_Purpose, metaclass=_PurposeEnumTypeWrapper): ...
     UNSPECIFIED: Open.Purpose.ValueType  # 0
@@ -186,6 +208,16 @@ class Open(_message.Message):
     """From each host of a job to host 0."""
     FOLLOW: Open.Purpose.ValueType  # 4
     """From a stage's leader to each of its other hosts."""
+    JOIN: Open.Purpose.ValueType  # 5
+    """From a worker that only dials out, to stage 0. It stays open, and carries calls."""
+    CALLBACK: Open.Purpose.ValueType  # 6
+    """From that worker, for each call."""
+    RELAY: Open.Purpose.ValueType  # 7
+    """From stage 0 to a worker that cannot reach the next stage. Its activations return on it."""
+    STANDBY: Open.Purpose.ValueType  # 8
+    """To a worker, beside any epoch that it serves: to time a link, or to prepare other layers."""
+    KEY_CHECK: Open.Purpose.ValueType  # 9
+    """In the clear, from a host whose TLS has failed, to learn whether the listener has no key."""
 
     PROTOCOL_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
@@ -194,6 +226,9 @@ class Open(_message.Message):
     EPOCH_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
     HOSTS_FIELD_NUMBER: _builtins.int
+    WORKER_FIELD_NUMBER: _builtins.int
+    INSTANCE_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     fingerprint: _builtins.str
     purpose: Global___Open.Purpose.ValueType
@@ -204,6 +239,12 @@ class Open(_message.Message):
     host: _builtins.int
     """In a rendezvous."""
     hosts: _builtins.int
+    worker: _builtins.str
+    """With JOIN: its id,"""
+    instance: _builtins.int
+    """and a number that it chose at random when it started."""
+    ticket: _builtins.int
+    """With CALLBACK."""
     def __init__(
         self,
         *,
@@ -214,10 +255,13 @@ class Open(_message.Message):
         epoch: _builtins.int = ...,
         host: _builtins.int = ...,
         hosts: _builtins.int = ...,
+        worker: _builtins.str = ...,
+        instance: _builtins.int = ...,
+        ticket: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "fingerprint", b"fingerprint", "host", b"host", "hosts", b"hosts", "owner", b"owner", "protocol", b"protocol", "purpose", b"purpose"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "fingerprint", b"fingerprint", "host", b"host", "hosts", b"hosts", "instance", b"instance", "owner", b"owner", "protocol", b"protocol", "purpose", b"purpose", "ticket", b"ticket", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -261,6 +305,7 @@ class Welcome(_message.Message):
     RAM_FIELD_NUMBER: _builtins.int
     RAM_BANDWIDTH_FIELD_NUMBER: _builtins.int
     CORES_FIELD_NUMBER: _builtins.int
+    INSTANCE_FIELD_NUMBER: _builtins.int
     platform: _builtins.str
     memory: _builtins.int
     bandwidth: _builtins.float
@@ -270,6 +315,8 @@ class Welcome(_message.Message):
     ram: _builtins.int
     ram_bandwidth: _builtins.float
     cores: _builtins.str
+    instance: _builtins.int
+    """Chosen at random when the worker started."""
     def __init__(
         self,
         *,
@@ -282,14 +329,63 @@ class Welcome(_message.Message):
         ram: _builtins.int = ...,
         ram_bandwidth: _builtins.float = ...,
         cores: _builtins.str = ...,
+        instance: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bandwidth", b"bandwidth", "cores", b"cores", "cpu_experts", b"cpu_experts", "devices", b"devices", "hosts", b"hosts", "memory", b"memory", "platform", b"platform", "ram", b"ram", "ram_bandwidth", b"ram_bandwidth"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bandwidth", b"bandwidth", "cores", b"cores", "cpu_experts", b"cpu_experts", "devices", b"devices", "hosts", b"hosts", "instance", b"instance", "memory", b"memory", "platform", b"platform", "ram", b"ram", "ram_bandwidth", b"ram_bandwidth"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Welcome: _TypeAlias = Welcome  # noqa: Y015
+
+@_typing.final
+class Reach(_message.Message):
+    """Before Assign, stage 0 has a worker try the link to the one that would come after it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    INSTANCE_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    instance: _builtins.int
+    """Of the worker that should answer there."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        instance: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "instance", b"instance"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Reach: _TypeAlias = Reach  # noqa: Y015
+
+@_typing.final
+class Reached(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROUND_TRIP_FIELD_NUMBER: _builtins.int
+    OBSTACLE_FIELD_NUMBER: _builtins.int
+    round_trip: _builtins.float
+    obstacle: _builtins.str
+    """Why it could not, or else empty."""
+    def __init__(
+        self,
+        *,
+        round_trip: _builtins.float = ...,
+        obstacle: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["obstacle", b"obstacle", "round_trip", b"round_trip"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Reached: _TypeAlias = Reached  # noqa: Y015
 
 @_typing.final
 class Member(_message.Message):
@@ -367,6 +463,7 @@ class Assign(_message.Message):
     DOWNLOAD_ONLY_FIELD_NUMBER: _builtins.int
     DECODE_ROWS_FIELD_NUMBER: _builtins.int
     BOUNDARIES_FIELD_NUMBER: _builtins.int
+    RELAYED_FIELD_NUMBER: _builtins.int
     first_layer: _builtins.int
     end_layer: _builtins.int
     dtype: _builtins.str
@@ -376,7 +473,7 @@ class Assign(_message.Message):
     head: _builtins.str
     """The identity of the draft head, if the stage loads any of it."""
     next_address: _builtins.str
-    """Empty on the last stage."""
+    """Empty on the last stage, and on one that is relayed."""
     timeout: _builtins.float
     quantize: _builtins.str
     kv_dtype: _builtins.str
@@ -384,6 +481,8 @@ class Assign(_message.Message):
     rows: _builtins.int
     download_only: _builtins.bool
     decode_rows: _builtins.int
+    relayed: _builtins.bool
+    """Stage 0 will open a RELAY stream for its activations."""
     @_builtins.property
     def boundaries(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -405,10 +504,11 @@ class Assign(_message.Message):
         download_only: _builtins.bool = ...,
         decode_rows: _builtins.int = ...,
         boundaries: _abc.Iterable[_builtins.int] | None = ...,
+        relayed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundaries", b"boundaries", "decode_rows", b"decode_rows", "devices", b"devices", "download_only", b"download_only", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "head", b"head", "kv_dtype", b"kv_dtype", "lanes", b"lanes", "max_context", b"max_context", "next_address", b"next_address", "pages", b"pages", "quantize", b"quantize", "rows", b"rows", "timeout", b"timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundaries", b"boundaries", "decode_rows", b"decode_rows", "devices", b"devices", "download_only", b"download_only", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "head", b"head", "kv_dtype", b"kv_dtype", "lanes", b"lanes", "max_context", b"max_context", "next_address", b"next_address", "pages", b"pages", "quantize", b"quantize", "relayed", b"relayed", "rows", b"rows", "timeout", b"timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

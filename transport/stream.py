@@ -24,6 +24,10 @@ class LinkError(Exception):
         self.silent = silent
 
 
+class HandshakeError(LinkError):
+    """Something took the connection, and no stream came of it. gRPC's account does not show why."""
+
+
 class Stream:
     """Any thread may send or close; one thread receives."""
 
@@ -40,6 +44,7 @@ class Stream:
         self.silence_timeout: float | None = None  # Once it beats, it gives up on the other end after this.
         self.silent = 0.0
         self.sent_bytes = 0
+        self.caller = ""  # The other end's host, if it dialled.
 
     @property
     def closed(self) -> bool:
@@ -76,7 +81,7 @@ class Stream:
                 raise LinkError(f"nothing heard for {self.silent:g} s", silent=self.silent) from None
             if timer and timer.finished.is_set():
                 raise LinkError("no answer") from None
-            raise LinkError(_explain(error)) from None
+            raise _explain(error) from None
         finally:
             self.silent = 0.0
             self._listening = False
@@ -95,6 +100,13 @@ class Stream:
         """Tells the other side why the stream ends."""
         self.send(Frame(failure=Failure(reason=str(error), permanent=error.permanent)))
         self.close()
+
+    def wait_until_closed(self) -> None:
+        self._closed.wait()
+
+    def mark_ended(self) -> None:
+        """The other end has gone. Frames that it sent first can still be received."""
+        self._closed.set()
 
     def close(self) -> None:
         self._closed.set()
@@ -124,19 +136,19 @@ class Stream:
             self.on_heartbeat(heartbeat)
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: Exception) -> LinkError:
     """gRPC's account of a failure is a paragraph, with the cause somewhere in it."""
     if not isinstance(error, grpc.Call):
-        return "the connection closed"
+        return LinkError("the connection closed")
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-        return "that port is not a Farstage worker"
+        return LinkError("another program has that port: a gRPC server that is not Farstage")
     details = error.details() or ""
+    if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and "limit exceeded" in details:
+        return LinkError("it has too many streams open")
     if re.search(r"resolv|DNS|lookup", details):
-        return "its name does not resolve"
+        return LinkError("its name does not resolve")
     if cause := re.search(r"connection refused|no route to host|network is unreachable|timed out", details, re.I):
-        return cause[0].lower()
-    if re.search(r"tls|ssl|handshake|certificate", details, re.I):
-        return "it does not have our cluster key; give every host the same --cluster-key"
+        return LinkError(cause[0].lower())
     if "failed to connect" in details:
-        return "no worker answers on that port, or it wants a --cluster-key"
-    return "the connection closed"
+        return HandshakeError("the connection closed during the handshake")
+    return LinkError("the connection closed")

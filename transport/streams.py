@@ -1,6 +1,8 @@
 """Dials and accepts streams over gRPC. Each starts with `Open`, and with a cluster key runs over mutual TLS."""
 
 import threading
+import time
+import urllib.parse
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,12 +10,16 @@ import grpc
 
 from transport.address import listen_on, parse_address
 from transport.credentials import NAME, ClusterKey
-from transport.stage_pb2 import Frame, Open, Welcome
-from transport.stream import LinkError, Stream
+from transport.diagnosis import diagnose
+from transport.gate import Gate
+from transport.refusals import RefusalLog
+from transport.stage_pb2 import Frame, Nothing, Open, Welcome
+from transport.stream import HandshakeError, LinkError, Stream
 
 PROTOCOL = 5
 SERVICE = "farstage.Stage"
 OPEN_SECONDS = 10.0  # For the other side's first frame.
+DIAGNOSIS_SECONDS = 3.0  # For each look at a port on which a handshake has failed.
 SILENCE_SECONDS = 6.0  # After which a stream between serving stages is given up and dialled again.
 GRACE_SECONDS = 1.0  # For which a host that sees another's death lets stage 0 see it first, and so name the right one.
 OPTIONS = (
@@ -39,6 +45,39 @@ def dial(
     wait: float = OPEN_SECONDS,
 ) -> tuple[Stream, Welcome]:
     """Opens a stream, which ends by itself once gRPC's keep-alives go unanswered for `keepalive_timeout` seconds."""
+    try:
+        stream = _connect(address, keepalive_timeout, key)
+        return stream, greet(stream, opening, wait)
+    except HandshakeError:
+        seconds = min(wait, DIAGNOSIS_SECONDS)
+        raise LinkError(diagnose(address, key, seconds, lambda: _answers_without_key(address, seconds))) from None
+
+
+def greet(stream: Stream, opening: Open, wait: float) -> Welcome:
+    """The opening side of a stream's start. The stream is closed if that fails."""
+    stream.send(Frame(open=opening))
+    try:
+        answer = stream.receive(min(OPEN_SECONDS, wait))
+        if not answer.HasField("welcome"):
+            raise LinkError("it did not answer Open with Welcome", permanent=True)
+    except LinkError:
+        stream.close()
+        raise
+    return answer.welcome
+
+
+def ping(stream: Stream, timeout: float) -> float:
+    """The link's round trip, on a stream whose other end sends pings back."""
+    trips = []
+    for _ in range(2):
+        start = time.monotonic()
+        stream.send(Frame(ping=Nothing()))
+        stream.receive(timeout)
+        trips.append(time.monotonic() - start)
+    return min(trips)
+
+
+def _connect(address: str, keepalive_timeout: float | None, key: ClusterKey | None) -> Stream:
     target = f"dns:///{address}"
     options = (*OPTIONS, *_keepalive_options(keepalive_timeout))
     if key:
@@ -50,21 +89,81 @@ def dial(
         f"/{SERVICE}/Connect", None, Frame.FromString
     )
     stream = Stream()
-    stream.send(Frame(open=opening))
-    stream.incoming = connect(stream.outgoing())
+    call = connect(stream.outgoing())
+    stream.incoming = call
     stream.hang_up = channel.close
+    call.add_done_callback(lambda _: stream.mark_ended())
+    return stream
+
+
+def _answers_without_key(address: str, seconds: float) -> bool:
+    """Whether a Farstage host refuses, in the clear, an `Open` that says nothing about us."""
     try:
-        answer = stream.receive(min(OPEN_SECONDS, wait))
-        if not answer.HasField("welcome"):
-            raise LinkError("it did not answer Open with Welcome", permanent=True)
-    except LinkError:
-        stream.close()
-        raise
-    return stream, answer.welcome
+        greet(_connect(address, None, None), Open(protocol=PROTOCOL, purpose=Open.KEY_CHECK), seconds)
+    except LinkError as error:
+        return error.permanent
+    return False
+
+
+class Responder:
+    """The answering side of a stream's start: gives each stream whose `Open` matches to `handle`."""
+
+    def __init__(
+        self, fingerprint: str, handle: Callable[[Open, Stream], None], refused: Callable[[Open], None] = lambda _: None
+    ) -> None:
+        self._fingerprint = fingerprint
+        self._handle = handle
+        self._refused = refused
+        self.refusals = RefusalLog()
+
+    def serve(self, stream: Stream) -> None:
+        """Returns when the stream has ended. `handle` turns a caller away by raising before it has sent anything."""
+        sent_before = stream.sent_bytes
+        mismatched = None
+        try:
+            opening = self._receive_open(stream)
+            mismatch = self._mismatch(opening)
+            if mismatch:
+                mismatched = opening
+                raise LinkError(mismatch, permanent=True)
+            self._handle(opening, stream)
+        except LinkError as error:
+            if stream.sent_bytes == sent_before and not stream.closed:
+                self.refusals.note(stream.caller, f'it was told "{error}"')
+            if mismatched:
+                self._refused(mismatched)
+            stream.fail(error)
+        finally:
+            stream.close()
+
+    def _receive_open(self, stream: Stream) -> Open:
+        try:
+            first = stream.receive(OPEN_SECONDS)
+        except LinkError as error:
+            self.refusals.note(stream.caller, f"it sent no Open ({error})")
+            stream.close()
+            raise
+        if not first.HasField("open"):
+            raise LinkError("a stream must start with Open", permanent=True)
+        if first.open.purpose == Open.KEY_CHECK:
+            self.refusals.note(stream.caller, "it has a cluster key, and this host was started without --cluster-key")
+            refusal = LinkError("it has no cluster key", permanent=True)
+            stream.fail(refusal)
+            raise refusal
+        return first.open
+
+    def _mismatch(self, opening: Open) -> str | None:
+        if opening.protocol != PROTOCOL:
+            versions = f"it speaks stage protocol {PROTOCOL}, not {opening.protocol}"
+            return f"{versions}; run the same Farstage release on every host"
+        if opening.fingerprint != self._fingerprint:
+            models = f"it has another model ({self._fingerprint}, not {opening.fingerprint})"
+            return f"{models}; give every host the same --model"
+        return None
 
 
 class Listener:
-    """Accepts streams, and gives each one whose `Open` matches to `handle`, on a thread of its own."""
+    """Accepts streams, and answers each on a thread of its own. With a key, a `Gate` holds the port."""
 
     def __init__(
         self,
@@ -76,9 +175,8 @@ class Listener:
         keepalive_timeout: float | None = None,
         key: ClusterKey | None = None,
     ) -> None:
-        self._fingerprint = fingerprint
-        self._handle = handle
-        self._refused = refused
+        self._responder = Responder(fingerprint, handle, refused)
+        self._gate: Gate | None = None
         method: grpc.RpcMethodHandler[Frame, bytes] = grpc.stream_stream_rpc_method_handler(
             self._connect, Frame.FromString
         )
@@ -90,42 +188,30 @@ class Listener:
         try:
             if key:
                 credentials = grpc.ssl_server_credentials([(key.private, key.certificate)], key.certificate, True)
-                self.port: int = self._server.add_secure_port(address, credentials)
+                inner_port = self._server.add_secure_port("127.0.0.1:0", credentials)
+                self._gate = Gate(address, inner_port, self._responder.refusals)
+                self.port: int = self._gate.port
             else:
                 self.port = self._server.add_insecure_port(address)
-        except RuntimeError:
+        except (RuntimeError, OSError):
             raise LinkError(f"cannot listen on {address}: {_why_not_bound(address)}", permanent=True) from None
+        self.address = f"{address.rpartition(':')[0]}:{self.port}"
         self._server.start()
 
     def close(self) -> None:
         self._server.stop(grace=None).wait()
+        if self._gate:
+            self._gate.close()
 
     def _connect(self, frames: Iterator[Frame], context: grpc.ServicerContext) -> Iterator[bytes]:
         stream = Stream()
         stream.incoming = frames
         stream.abort = context.cancel
+        host, port = parse_address(urllib.parse.unquote(context.peer()).partition(":")[2])
+        stream.caller = self._gate.admit(port) if self._gate else host
         if context.add_callback(stream.close):
-            threading.Thread(target=self._serve, args=(stream,), daemon=True).start()
+            threading.Thread(target=self._responder.serve, args=(stream,), daemon=True).start()
             yield from stream.outgoing()
-
-    def _serve(self, stream: Stream) -> None:
-        try:
-            first = stream.receive(OPEN_SECONDS)
-            if not first.HasField("open"):
-                raise LinkError("a stream must start with Open", permanent=True)
-            if (first.open.protocol, first.open.fingerprint) != (PROTOCOL, self._fingerprint):
-                self._refused(first.open)
-            if first.open.protocol != PROTOCOL:
-                versions = f"it speaks stage protocol {PROTOCOL}, not {first.open.protocol}"
-                raise LinkError(f"{versions}; run the same Farstage release on every host", permanent=True)
-            if first.open.fingerprint != self._fingerprint:
-                models = f"it has another model ({self._fingerprint}, not {first.open.fingerprint})"
-                raise LinkError(f"{models}; give every host the same --model", permanent=True)
-            self._handle(first.open, stream)
-        except LinkError as error:
-            stream.fail(error)
-        finally:
-            stream.close()
 
 
 def _keepalive_options(seconds: float | None) -> tuple[tuple[str, int], ...]:

@@ -173,7 +173,7 @@ def command() -> Iterator[None]:
     """Sets up the log, and turns what a user can cause into one line and an exit status."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(message)s"))
-    for package in "engine", "models", "bench", "__main__":
+    for package in "engine", "models", "transport", "bench", "__main__":
         logger = logging.getLogger(package)
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)

@@ -1,4 +1,4 @@
-"""Serve a model behind an OpenAI endpoint, whole or split into stages; or, with --listen, be one of the stages."""
+"""Serve a model behind an OpenAI endpoint, whole or split into stages; or, with --listen or --join, be a stage."""
 
 import contextlib
 import logging
@@ -13,7 +13,7 @@ from engine.cli import flags
 from engine.cli.client import API_KEYS
 from engine.config.settings import EndpointSettings, HostSettings, JobSettings, Settings, claim_platform, flag, read_key
 from engine.errors import SettingsError
-from transport.address import is_loopback, listen_on, parse_address
+from transport.address import WORKER_ID, is_loopback, listen_on, parse_address
 
 if TYPE_CHECKING:
     from engine.api.http_server import HttpServer
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-WORKER_FLAGS = {*HostSettings.model_fields, "listen", "insecure", "mtp_head"}
+WORKER_FLAGS = {*HostSettings.model_fields, "listen", "join", "worker_id", "insecure", "mtp_head"}
+LOOK_SECONDS = 0.2  # Between a worker's looks at whether it can go on.
 
 
 def main() -> None:
@@ -40,11 +41,11 @@ def main() -> None:
     add("--cluster-key", metavar="FILE", help="from engine.keygen, on every host: links then use mutual TLS")
     add("--drain-timeout", type=float, metavar="SECONDS", help="let replies end after SIGTERM (default: 60)")
     add("--listen", metavar="HOST:PORT", help="be a worker; stage 0 says which layers to load")
-    add(
-        "--insecure",
-        action="store_true",
-        help="listen beyond loopback, though there is no --cluster-key",
-    )
+    add("--join", metavar="HOST:PORT", help="be a worker that only dials out, to stage 0's --accept")
+    add("--worker-id", metavar="NAME", help="of a worker that joins (default: one that is kept in --cache-dir)")
+    add("--accept", metavar="HOST:PORT", help="as stage 0, let workers join there")
+    add("--workers", type=int, metavar="N", help="how many of those to wait for (default: 1)")
+    add("--insecure", action="store_true", help="listen or join beyond loopback, though there is no --cluster-key")
     flags.add_job_flags(parser)
     flags.add_pipeline_flags(parser)
     parser.add_argument("--download-only", action="store_true", help="have every stage download its layers, then exit")
@@ -56,15 +57,15 @@ def main() -> None:
         claim_platform(own)
         if read_key(own) and own.cluster_key and own.cluster_key.expanduser().stat().st_mode & 0o077:
             log.warning("warning: other users can read %s; `chmod 600` it", own.cluster_key)
+        if "worker_id" in given and "join" not in given:
+            raise SettingsError("--worker-id names a worker that only dials out; give it with --join")
         if given.keys() & JobSettings.model_fields.keys():
             _be_in_job(given, own)
-        elif "listen" in given:
+        elif _is_worker(given):
             _check_worker(given, WORKER_FLAGS)
             from engine.stage.host import Host
 
-            _be_worker(given["listen"], Host(own, given.get("mtp_head")))
-        elif "insecure" in given:
-            raise SettingsError("--insecure lets a worker or a job listen beyond loopback; give it with --listen")
+            _be_worker(given, Host(own, given.get("mtp_head")))
         else:
             settings = flags.read_settings(given)
             if settings.cluster_key and settings.stages < 2:
@@ -110,34 +111,55 @@ def _be_stage_0(given: dict[str, Any], settings: Settings, http: "HttpServer | N
     log.info("every stage has its layers; the same command without --download-only needs no network")
 
 
+def _is_worker(given: dict[str, Any]) -> bool:
+    return "listen" in given or "join" in given
+
+
 def _check_worker(given: dict[str, Any], allowed: set[str]) -> None:
+    if "listen" in given and "join" in given:
+        raise SettingsError("--listen and --join are two ways to be a worker; give one")
+    role = "listen" if "listen" in given else "join"
     if foreign := sorted(given.keys() - allowed):
-        raise SettingsError(f"{flag(foreign[0])} is stage 0's to set, and a worker (--listen) does not take it")
+        raise SettingsError(f"{flag(foreign[0])} is stage 0's to set, and a worker (--{role}) does not take it")
     try:
-        name, _ = parse_address(given["listen"])
+        name, port = parse_address(given[role])
     except ValueError as error:
-        raise SettingsError(f"--listen: {error}") from None
+        raise SettingsError(f"--{role}: {error}") from None
+    if role == "join" and not port:
+        raise SettingsError("--join needs the port of stage 0's --accept, which cannot be 0")
+    if "worker_id" in given and not WORKER_ID.fullmatch(given["worker_id"]):
+        raise SettingsError("--worker-id is 1 to 64 ASCII letters, digits, dots, hyphens and underscores")
     if not is_loopback(name) and not given.keys() & {"insecure", "cluster_key"}:
-        risk = "anyone who reaches that port could use this stage, and its traffic is not encrypted"
+        who = "anyone who reaches that port" if role == "listen" else "whoever answers there"
+        risk = f"{who} could use this stage, and its traffic is not encrypted"
         raise SettingsError(
-            f"--listen {given['listen']}: {risk}; give --cluster-key, or on a private network add --insecure"
+            f"--{role} {given[role]}: {risk}; give --cluster-key, or on a private network add --insecure"
         )
 
 
-def _be_worker(address: str, host: "Host") -> None:
+def _be_worker(given: dict[str, Any], host: "Host") -> None:
     from engine.cli.progress import Bars
     from engine.cluster.worker import Worker
+    from engine.cluster.worker_id import kept_worker_id
     from transport.stream import LinkError
 
-    try:
-        worker = Worker(host, address, Bars())
-    except LinkError as error:
-        raise SettingsError(str(error)) from None
     terminated = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
-    with contextlib.closing(worker):
-        log.info("worker listening on %s, waiting for stage 0", worker.address)
-        terminated.wait()
+    with contextlib.ExitStack() as stack:
+        try:
+            if "join" in given:
+                worker_id = given.get("worker_id") or stack.enter_context(kept_worker_id(host.cache_dir))
+                worker = Worker(host, given["join"], Bars(), join_as=worker_id)
+            else:
+                worker = Worker(host, given["listen"], Bars())
+        except LinkError as error:
+            raise SettingsError(str(error)) from None
+        stack.callback(worker.close)
+        signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+        if "listen" in given:
+            log.info("worker listening on %s, waiting for stage 0", worker.address)
+        while not terminated.wait(LOOK_SECONDS):
+            if worker.fatal:
+                raise SettingsError(str(worker.fatal))
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         log.info("shutting down once stage 0 has finished its replies")
         worker.drain(host.machine.settings.drain_timeout)
@@ -145,22 +167,25 @@ def _be_worker(address: str, host: "Host") -> None:
 
 def _be_in_job(given: dict[str, Any], own: HostSettings) -> None:
     job_settings = flags.read(JobSettings, given)
-    is_worker = "listen" in given
+    is_worker = _is_worker(given)
     if is_worker:
         _check_worker(given, {*WORKER_FLAGS, *JobSettings.model_fields, "stage_timeout"})
     if "local_stages" in given:
         raise SettingsError("--local-stages and a job are two ways to get stages; give one")
     # All that does not depend on the number of stages is checked before any host waits for another.
+    insecure = "insecure" in given
+    if "accept" not in given:
+        given = {name: value for name, value in given.items() if name != "insecure"}  # It is for the job's own ports.
     early = flags.read_settings({name: value for name, value in given.items() if name not in ("split", "wire_dtype")})
     from engine.cluster.multihost.job import Job
 
-    job = Job(job_settings, own, early.stage_timeout, "insecure" in given)
+    job = Job(job_settings, own, early.stage_timeout, insecure)
     serves_http = job.first and not is_worker
     with job.membership(), _http_server(given, own) if serves_http else contextlib.nullcontext() as http:
         host, stages = job.form(given.get("mtp_head"), one_stage=is_worker)
         if not job.first:
             threading.Event().wait()
         elif is_worker:
-            _be_worker(given["listen"], host)
+            _be_worker(given, host)
         else:
             _be_stage_0(given, flags.read_settings(given | {"peers": (*stages, *early.peers)}), http, host)

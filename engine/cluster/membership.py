@@ -2,10 +2,12 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from engine.cluster import codec
 from engine.cluster.peers import Peers
-from engine.cluster.remote import Remote, connect
+from engine.cluster.remote import Dialer, Remote, connect
+from engine.cluster.routes import Route, find_routes
 from engine.config.settings import Settings
 from engine.errors import SettingsError, StageError
 from engine.planner.partition import Plan, Planner
@@ -20,30 +22,67 @@ from transport.streams import OPEN_SECONDS
 log = logging.getLogger(__name__)
 
 
+@dataclasses.dataclass(frozen=True)
+class Proposal:
+    """A pipeline of particular workers, and its plan."""
+
+    addresses: list[str]
+    instances: list[int]  # A worker that has restarted may have other settings.
+    round_trips: list[float]  # From stage 0.
+    routes: list[Route]
+    machines: list[str]  # Each stage's cores.
+    plan: Plan
+    request_seconds: float  # As the planner predicts it.
+
+    @property
+    def relays(self) -> dict[int, str]:
+        """Each stage whose activations stage 0 relays, and the worker that they go to."""
+        return {stage: self.addresses[stage] for stage, route in enumerate(self.routes) if route.relayed}
+
+    def stage_lines(self) -> Iterator[str]:
+        distances = ["", *(f", {1000 * seconds:.1f} ms away" for seconds in self.round_trips)]
+        for line, load, distance in zip(self.plan.lines(), self.plan.loads, distances, strict=True):
+            yield f"{line}, {load.capabilities.bandwidth * load.capabilities.devices / 1e9:.0f} GB/s{distance}"
+
+    def relay_lines(self) -> Iterator[str]:
+        for stage, target in self.relays.items():
+            route = self.routes[stage]
+            yield (
+                f"stage {stage} ({self.addresses[stage - 1]}) cannot reach stage {stage + 1} ({target}): "
+                f"{route.obstacle}; stage 0 relays between them, so that hop takes {500 * route.round_trip:.1f} ms"
+            )
+
+
 class Membership:
-    def __init__(self, host: Host, settings: Settings, planner: Planner) -> None:
+    def __init__(self, host: Host, settings: Settings, planner: Planner, dialer: Dialer) -> None:
         self._host = host
         self._settings = settings
         self._planner = planner
-        self.assignments: list[Assignment] = []
-        self.machines: list[str] = []  # Each stage's cores.
+        self.dialer = dialer
+        self.current: Proposal | None = None
+
+    @property
+    def assignments(self) -> list[Assignment]:
+        return self.current.plan.assignments if self.current else []
 
     def gather(self, peers: Peers, opening: pb.Open, waited: float) -> list[Remote]:
         """The workers of the best pipeline that fits, in order. A stage was lost `waited` seconds ago."""
-        present, absent = self._dial(peers, opening, waited)
+        peers.await_joiners()
+        present, absent = self._dial(peers, codec.with_purpose(opening, pb.Open.CONTROL), waited)
         chosen: list[Remote] = []
         misfit: SettingsError | None = None
         try:
             for topology in peers.topologies(present, waited):
                 remotes = [present[address] for address in topology]
                 try:
-                    self._plan(remotes)
+                    self._adopt(self.propose(remotes))
                 except SettingsError as error:
                     misfit = misfit or error
                     continue
                 gone = [address for address in peers.addresses if address not in topology]
                 if gone:
-                    log.warning("going on without %s; the workers are now: %s", ", ".join(gone), ", ".join(topology))
+                    workers = ", ".join(topology) or "none"
+                    log.warning("going on without %s; the workers are now: %s", ", ".join(gone), workers)
                 chosen = remotes
                 return chosen
         finally:
@@ -63,32 +102,71 @@ class Membership:
         # A dial that hangs must not keep requests long past their deadline. After it, there is no hurry.
         seconds_left = self._settings.stage_timeout - waited
         timeout = max(seconds_left, 2.0) if seconds_left > 0 else OPEN_SECONDS
-        present, absent = connect(peers.addresses, opening, timeout, self._host.key)
-        spares, _ = connect(peers.spares(present, waited), opening, timeout, self._host.key)
+        present, absent = connect(peers.addresses, opening, timeout, self.dialer)
+        spares, _ = connect(peers.spares(present, waited), opening, timeout, self.dialer)
         return present | spares, absent
 
-    def _plan(self, remotes: Sequence[Remote]) -> None:
-        settings = self._settings
+    def gather_proposed(self, proposal: Proposal, opening: pb.Open) -> list[Remote]:
+        """The workers for which this was planned, if they are all still there."""
+        control = codec.with_purpose(opening, pb.Open.CONTROL)
+        present, absent = connect(proposal.addresses, control, OPEN_SECONDS, self.dialer)
+        try:
+            for stage, (address, instance) in enumerate(zip(proposal.addresses, proposal.instances, strict=True), 1):
+                if address in absent or present[address].instance != instance:
+                    raise StageError(f"stage {stage} ({address}): {absent.get(address, 'it has restarted')}")
+        except StageError:
+            for remote in present.values():
+                remote.control.close()
+            raise
+        self._adopt(proposal)
+        return list(present.values())
+
+    def propose(self, remotes: Sequence[Remote]) -> Proposal:
+        """Tries the links between these workers, and plans for them. Nothing changes until it is adopted."""
+        addresses = [remote.address for remote in remotes]
+        routes = find_routes(remotes)
         capabilities = [self._host.machine.capabilities, *(remote.capabilities for remote in remotes)]
-        shared = _shared(capabilities, local=bool(settings.local_stages))
-        last_split = None
-        if remotes and settings.peers:
-            last_split = LastSplit(self._host.cache_dir, settings.model, [remote.address for remote in remotes])
+        shared = _shared(capabilities, local=bool(self._settings.local_stages))
 
         # A layer that moves is a download, so the planner is told where the layers are now.
         current_split = [len(assignment.layers) for assignment in self.assignments]
         if len(current_split) != len(capabilities):
+            last_split = self._last_split(addresses)
             current_split = last_split.read() if last_split else []
         plan = self._planner.plan(shared, current_split)
-        self.machines = [stage.cores for stage in capabilities]
+        return Proposal(
+            addresses=addresses,
+            instances=[remote.instance for remote in remotes],
+            round_trips=[remote.round_trip for remote in remotes],
+            routes=routes,
+            machines=[stage.cores for stage in capabilities],
+            plan=plan,
+            request_seconds=1.0,
+        )
+
+    def check_weights(self, loaded: pb.Loaded, assignment: Assignment) -> None:
+        if loaded.digest != self._host.checkpoint.layer_digest(assignment.layers[0]):
+            raise LinkError("its weights are not ours; give every host the same --model", permanent=True)
+
+    def _last_split(self, addresses: Sequence[str]) -> LastSplit | None:
+        if not addresses or self._settings.local_stages:
+            return None
+        return LastSplit(self._host.cache_dir, self._settings.model, addresses)
+
+    def _adopt(self, proposal: Proposal) -> None:
+        last_split = self._last_split(proposal.addresses)
         if last_split:
-            last_split.write(plan.split)
-        if _covers(plan, self.assignments):
-            return
-        for line, stage, remote in zip(plan.lines(), shared, [None, *remotes], strict=True):
-            distance = f", {1000 * remote.round_trip:.1f} ms away" if remote else ""
-            log.info("%s, %.0f GB/s%s", line, stage.bandwidth * stage.devices / 1e9, distance)
-        self.assignments = plan.assignments
+            last_split.write(proposal.plan.split)
+        before = self.current
+        if before and _covers(proposal.plan, before.plan.assignments):
+            proposal = dataclasses.replace(proposal, plan=before.plan)
+        else:
+            for line in proposal.stage_lines():
+                log.info("%s", line)
+        if not before or proposal.relays != before.relays:
+            for line in proposal.relay_lines():
+                log.warning("%s", line)
+        self.current = proposal
 
 
 def _shared(capabilities: Sequence[Capabilities], local: bool) -> list[Capabilities]:

@@ -1,30 +1,60 @@
-"""Which workers make up the pipeline, and who may take the place of one that is lost."""
+"""Which workers make up the pipeline, who may take the place of one that is lost, and who may be added."""
 
 import collections
 import itertools
+import time
 from collections.abc import Collection, Iterator, Sequence
 
+from engine.cluster.remote import has_joined
 from engine.config.settings import Settings
+from engine.errors import StageError
+from transport.joining import Lobby
 
 # Moving layers means loading them, so a worker first gets a while to return. Longer, where every survivor would reload.
 SPARE_SECONDS = 5.0
 SURVIVOR_SECONDS = 30.0
 MOST_FAILURES = 3  # Of a worker that answers and cannot serve, before a shorter pipeline is the better hope.
+# Between attempts to add a worker. It doubles, so that one that comes and goes cannot keep the hosts loading.
+FIRST_DELAY_SECONDS = 2.0
+LONGEST_DELAY_SECONDS = 120.0
 
 
 class Peers:
-    def __init__(self, addresses: Sequence[str], settings: Settings) -> None:
-        self.addresses = list(addresses)
+    def __init__(self, addresses: Sequence[str], settings: Settings, lobby: Lobby | None = None) -> None:
+        self.addresses = list(addresses)  # For a worker that has joined, its id.
+        self._listed = list(addresses)
+        self._lobby = lobby
+        self._awaited = settings.joining_workers
+        self._settled = False
+        self._delays: dict[str, float] = {}
+        self._not_before: dict[str, float] = {}
         self._spares = list(settings.spares)
         self._pinned = bool(settings.split)
         self._spare_seconds = min(SPARE_SECONDS, settings.stage_timeout / 4)
         self._survivor_seconds = min(SURVIVOR_SECONDS, settings.stage_timeout / 2)
         self.failures = collections.Counter[str]()  # Each worker's failed loads, since the pipeline last served.
 
+    @property
+    def vacancies(self) -> int:
+        """How many fewer workers there are than at the start."""
+        return max(len(self._listed) + self._awaited - len(self.addresses), 0)
+
+    def await_joiners(self) -> None:
+        """Before the first pipeline has loaded: takes in as many as were asked for, or else raises.
+
+        They go first, since stage 0 reaches them and they can dial a worker that listens, which cannot dial them.
+        """
+        if self._settled or not self._lobby:
+            return
+        joined = self._lobby.workers()
+        if len(joined) < self._awaited:
+            raise StageError(f"{len(joined)} of {self._awaited} workers have joined at {self._lobby.address}")
+        self.addresses = [*joined[: self._awaited], *self._listed]
+
     def spares(self, present: Collection[str], waited: float) -> list[str]:
         """Those worth dialling, so long after a loss."""
         wanted = any(address not in present or self.failures[address] for address in self.addresses)
-        return self._spares if wanted and waited >= self._spare_seconds else []
+        return self._standing_by() if wanted and waited >= self._spare_seconds else []
 
     def topologies(self, present: Collection[str], waited: float) -> list[tuple[str, ...]]:
         """Pipelines that could be made of the workers that answer, best first."""
@@ -36,9 +66,46 @@ class Peers:
 
     def settle(self, topology: Sequence[str]) -> None:
         """Once it has loaded. A worker that has been replaced becomes a spare, should it return."""
-        self._spares = [address for address in (*self._spares, *self.addresses) if address not in topology]
+        left_out = [address for address in (*self._spares, *self.addresses) if address not in topology]
+        self._spares = [address for address in left_out if not has_joined(address)]  # The lobby knows the others.
+        self._settled = True
         self.addresses = list(topology)
         self.failures.clear()
+
+    def outsiders(self) -> list[str]:
+        """Those that might now be added. A spare with an address only fills a vacancy."""
+        if self._pinned:
+            return []
+        candidates = [address for address in self._standing_by() if self.vacancies or has_joined(address)]
+        due = [address for address in candidates if self._not_before.get(address, 0.0) <= time.monotonic()]
+        return sorted(due, key=lambda address: address not in self._listed)
+
+    def additions(self, outsiders: Sequence[str]) -> list[Sequence[str]]:
+        """Groups of these to try adding, best first: enough to fill every vacancy at once, and then each alone."""
+        alone: list[Sequence[str]] = [[address] for address in outsiders]
+        together = outsiders[: self.vacancies]
+        return [together, *alone] if len(together) > 1 else alone
+
+    def with_added(self, newcomers: Sequence[str]) -> list[str]:
+        """A worker that returns gets its old place, and so the layers that it has downloaded."""
+        order = [*sorted(filter(has_joined, [*self.addresses, *newcomers])), *self._listed]
+        topology = list(self.addresses)
+        for newcomer in newcomers:
+            later = order[order.index(newcomer) :] if newcomer in order else []
+            place = next((place for place, address in enumerate(topology) if address in later), len(topology))
+            topology.insert(place, newcomer)
+        return topology
+
+    def put_off(self, addresses: Sequence[str]) -> None:
+        """An attempt to add these is starting."""
+        for address in addresses:
+            delay = self._delays.get(address, FIRST_DELAY_SECONDS)
+            self._not_before[address] = time.monotonic() + delay
+            self._delays[address] = min(2 * delay, LONGEST_DELAY_SECONDS)
+
+    def _standing_by(self) -> list[str]:
+        joined = self._lobby.workers() if self._lobby else []
+        return [*self._spares, *(worker for worker in joined if worker not in self.addresses)]
 
     def _doubt(self, topology: Sequence[str]) -> float:
         """The failures of its worst worker. Being shorter counts as just under MOST_FAILURES."""
@@ -50,7 +117,7 @@ class Peers:
     def _filled(self, present: Collection[str], waited: float) -> Iterator[tuple[str, ...]]:
         """Each way to put spares in the places of absent workers. If there are too few, the pipeline may shrink."""
         gaps = sum(address not in present for address in self.addresses)
-        spares = [spare for spare in self._spares if spare in present]
+        spares = [spare for spare in self._standing_by() if spare in present]
         choices: list[Sequence[str]] = [*itertools.combinations(spares, gaps)]
         if len(spares) < gaps and waited >= self._survivor_seconds and not self._pinned:
             choices.append(spares)

@@ -11,15 +11,17 @@ from typing import NamedTuple
 
 from engine.cli.progress import Bars
 from engine.cluster import codec
-from engine.cluster.membership import Membership
+from engine.cluster.growth import STUCK_SECONDS, Growth
+from engine.cluster.membership import Membership, Proposal
 from engine.cluster.peers import Peers
-from engine.cluster.remote import Remote
+from engine.cluster.remote import Dialer, Remote
+from engine.cluster.stage_loader import StageLoader
 from engine.config.settings import Settings
 from engine.errors import DeviceError, StageError
 from engine.planner.partition import Planner
 from engine.stage.assignment import Assignment
 from engine.stage.host import Host
-from engine.stage.model_runner import Activations, ModelRunner, Output
+from engine.stage.model_runner import Activations, Output
 from engine.stage.packed_window import MalformedWindowError
 from engine.stage.packer import Packer, SentWindow
 from engine.stage.replies import MalformedReplyError, PackedReply, check_values, unpack_reply
@@ -27,12 +29,9 @@ from engine.stage.step_queue import StepQueue
 from engine.window import CancelledRows, Reply, Window
 from models.checkpoint.files import Progress
 from transport import stage_pb2 as pb
+from transport.joining import Lobby
 from transport.stream import LinkError, Stream
-from transport.streams import GRACE_SECONDS, PROTOCOL, SILENCE_SECONDS, dial
-
-# The least for which a loading worker may show no progress: one step can take minutes to compile.
-STUCK_SECONDS = 300.0
-
+from transport.streams import GRACE_SECONDS, PROTOCOL, SILENCE_SECONDS
 
 # A worker's reply or its word that it has loaded, the end of its link, or what stage 0's own device has done.
 News = pb.Reply | pb.Loaded | LinkError | PackedReply | Exception
@@ -57,24 +56,33 @@ class Hop(NamedTuple):
 class Pipeline:
     """One thread drives it. `wake` is called whenever there is news to receive."""
 
-    def __init__(self, host: Host, settings: Settings, planner: Planner, bars: Bars, wake: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        host: Host,
+        settings: Settings,
+        planner: Planner,
+        bars: Bars,
+        wake: Callable[[], None],
+        lobby: Lobby | None = None,
+    ) -> None:
         self._host = host
         self._settings = settings
         self._bars = bars
         self._wake = wake
         self._opening = pb.Open(protocol=PROTOCOL, fingerprint=host.checkpoint.fingerprint, owner=secrets.randbits(64))
         self._arrivals: queue.SimpleQueue[Arrival] = queue.SimpleQueue()
-        self._stage: ModelRunner | None = None
+        self._loader = StageLoader(host)
         self._steps: StepQueue | None = None
         self._packer: Packer | None = None
         self._in_flight: collections.deque[SentWindow] = collections.deque()
         self._cancelled: dict[int, set[int]] = {}  # The slots of the rows that a reply may leave out, by window.
         self._onward: Stream | None = None
+        self._streams: list[Stream] = []  # That carry activations: that one, and both legs of each relay.
         self._caches: list[int] = []
         self._blamed = ""  # The worker that the last error named.
         self._progressed = 0.0
         self.remotes: list[Remote] = []
-        self._membership = Membership(host, settings, planner)
+        self._membership = Membership(host, settings, planner, Dialer(host.key, lobby))
 
     @property
     def assignments(self) -> list[Assignment]:
@@ -82,7 +90,12 @@ class Pipeline:
 
     @property
     def machines(self) -> list[str]:
-        return self._membership.machines
+        return self._membership.current.machines if self._membership.current else []
+
+    @property
+    def relays(self) -> dict[int, str]:
+        """Each stage whose activations stage 0 relays, and the worker that they go to."""
+        return self._membership.current.relays if self._membership.current else {}
 
     @property
     def state_width(self) -> int:
@@ -91,22 +104,33 @@ class Pipeline:
         recorded = 0 if last.head else len(last.boundaries)
         return (1 + recorded) * self._host.checkpoint.config.hidden_size
 
-    def join(self, peers: Peers, progress: Progress, waited: float = 0.0, download_only: bool = False) -> bool:
+    def join(
+        self,
+        peers: Peers,
+        progress: Progress,
+        waited: float = 0.0,
+        download_only: bool = False,
+        proposal: Proposal | None = None,
+    ) -> bool:
         """Starts a new epoch, and returns when every stage has loaded its layers, or only downloaded them.
 
         It says whether they all still hold the KV of the last epoch. A stage was lost `waited` seconds ago.
+        With a `proposal`, the pipeline is that one or none.
         """
         self.leave()
         self._finish_steps()
         self._in_flight.clear()
         self._cancelled.clear()
         self._opening.epoch += 1
-        self.remotes = self._membership.gather(peers, self._opening, waited)
+        if proposal:
+            self.remotes = self._membership.gather_proposed(proposal, self._opening)
+        else:
+            self.remotes = self._membership.gather(peers, self._opening, waited)
         load_timeout = max(self._settings.stage_timeout, STUCK_SECONDS) if waited else None
         try:
             caches = self._load(progress, download_only, load_timeout)
         except StageError:
-            if waited and self._blamed:
+            if waited and self._blamed and not proposal:
                 peers.failures[self._blamed] += 1
             raise
         peers.settle([remote.address for remote in self.remotes])
@@ -114,18 +138,21 @@ class Pipeline:
         self._caches = caches
         return kept
 
+    def growth(self, peers: Peers) -> Growth:
+        """Starts looking for workers to add to this epoch's."""
+        return Growth(self._host, self._loader, self._membership, peers, self._opening, self._wake)
+
     def leave(self) -> None:
         """Closes every stream. Any thread may call it, and a wait for news then ends in an error."""
-        for stream in [remote.control for remote in self.remotes] + [self._onward]:
-            if stream:
-                stream.close()
+        for stream in [remote.control for remote in self.remotes] + self._streams:
+            stream.close()
         steps = self._steps
         if steps:
             steps.close()
 
     def unload(self) -> None:
         """After `leave`: frees stage 0's weights and KV, even if something still refers to this."""
-        self._stage = None
+        self._loader.drop()
         self._steps = None
 
     def send(self, window: Window) -> None:
@@ -201,8 +228,12 @@ class Pipeline:
         if not remotes or not onward:
             return []
         hops = [Hop(remotes[0].control.round_trip, onward.sent_bytes)]
-        for remote in remotes:
-            hops.append(Hop(remote.heartbeat.onward_seconds, remote.heartbeat.onward_bytes))
+        relays = self.relays
+        for stage, remote in enumerate(remotes, 1):
+            round_trip = remote.heartbeat.onward_seconds
+            if stage in relays and stage < len(remotes):
+                round_trip += remotes[stage].control.round_trip
+            hops.append(Hop(round_trip, remote.heartbeat.onward_bytes))
         return hops
 
     def _pass_on(self, output: Output) -> None:
@@ -235,10 +266,12 @@ class Pipeline:
         """Returns each stage's cache."""
         self._blamed = ""
         for stage, remote in enumerate(self.remotes, 1):
-            next_address = self.remotes[stage].address if stage < len(self.remotes) else ""
+            relayed = stage in self.relays
+            next_address = self.remotes[stage].address if stage < len(self.remotes) and not relayed else ""
             frame = codec.assign_frame(
                 self.assignments[stage], next_address, self._settings.stage_timeout, download_only
             )
+            frame.assign.relayed = relayed
             remote.assign(frame, self._wake)
             self._listen(stage, remote.control)
         own_cache = 0
@@ -254,15 +287,13 @@ class Pipeline:
     def _load_own(self, progress: Progress) -> int:
         """Returns stage 0's cache."""
         assignment = self.assignments[0]
-        if not self._stage or self._stage.assignment != assignment:
-            self._stage = None  # Frees the old weights first.
-            self._stage = self._host.load(assignment, progress)
-        self._packer = Packer(assignment, self._stage.config.vocab_size)
-        self._steps = StepQueue(self._stage, failed=functools.partial(self._step_failed, self._opening.epoch))
-        return self._stage.identity
+        stage = self._loader.load(assignment, progress)
+        self._packer = Packer(assignment, stage.config.vocab_size)
+        self._steps = StepQueue(stage, failed=functools.partial(self._step_failed, self._opening.epoch))
+        return stage.identity
 
     def _step_failed(self, epoch: int, error: Exception) -> None:
-        self._stage = None  # Even if the epoch ends before anyone receives this.
+        self._loader.drop()  # Even if the epoch ends before anyone receives this.
         self._announce(epoch, 0, error)
 
     def _await_loading(self, timeout: float | None) -> list[int]:
@@ -283,32 +314,50 @@ class Pipeline:
             stage = arrival.stage
             if not isinstance(arrival.news, pb.Loaded):
                 raise self._error(stage, LinkError("it replied before it had loaded"))
-            if arrival.news.digest != self._host.checkpoint.layer_digest(self.assignments[stage].layers[0]):
-                foreign = LinkError("its weights are not ours; give every host the same --model", permanent=True)
-                raise self._error(stage, foreign)
+            try:
+                self._membership.check_weights(arrival.news, self.assignments[stage])
+            except LinkError as error:
+                raise self._error(stage, error) from None
             caches[stage - 1] = arrival.news.cache or 1
         return caches
 
     def _open_activations(self) -> None:
-        timeout = self._settings.stage_timeout
-        opening = codec.with_purpose(self._opening, pb.Open.ACTIVATIONS)
-        try:
-            self._onward, _ = dial(self.remotes[0].address, opening, None, self._host.key, timeout)
-        except LinkError as error:
-            raise self._error(1, error) from None
-        self._onward.beat(min(timeout, SILENCE_SECONDS))
-        self._listen(1, self._onward, GRACE_SECONDS)
+        silence = min(self._settings.stage_timeout, SILENCE_SECONDS)
+        self._streams = []
+        into = {stage: self._open(stage, pb.Open.ACTIVATIONS) for stage in [1, *(source + 1 for source in self.relays)]}
+        self._onward = into[1]
+        for stage, stream in into.items():
+            stream.beat(silence)
+            self._listen(stage, stream, GRACE_SECONDS)
+        for stage in self.relays:
+            source = self._open(stage, pb.Open.RELAY)
+            source.beat(None)  # One wide window may take longer to arrive than any silence that we allow.
+            self._listen(stage, source, GRACE_SECONDS, relay_to=into[stage + 1])
         for remote in self.remotes:
-            remote.control.silence_timeout = self._onward.silence_timeout
+            remote.control.silence_timeout = silence
 
-    def _listen(self, stage: int, stream: Stream, grace: float = 0.0) -> None:
+    def _open(self, stage: int, purpose: "pb.Open.Purpose.ValueType") -> Stream:
+        opening = codec.with_purpose(self._opening, purpose)
+        try:
+            stream, _ = self._membership.dialer.dial(
+                self.remotes[stage - 1].address, opening, self._settings.stage_timeout
+            )
+        except LinkError as error:
+            raise self._error(stage, error) from None
+        self._streams.append(stream)
+        return stream
+
+    def _listen(self, stage: int, stream: Stream, grace: float = 0.0, relay_to: Stream | None = None) -> None:
         """With `grace`, the stream's end is told late, so that a worker's own account of it comes first."""
         epoch = self._opening.epoch
 
         def listen() -> None:
             try:
                 while True:
-                    self._hear(epoch, stage, stream.receive())
+                    if relay_to:
+                        relay_to.send(stream.receive())  # The next stage checks it.
+                    else:
+                        self._hear(epoch, stage, stream.receive())
             except LinkError as error:
                 time.sleep(grace)
                 self._announce(epoch, stage, error)
@@ -341,7 +390,7 @@ class Pipeline:
         return arrival
 
     def _own_error(self, error: DeviceError) -> StageError:
-        self._stage = None  # A failed step may have consumed the donated cache.
+        self._loader.drop()  # A failed step may have consumed the donated cache.
         return StageError(f"stage 0: {error}", permanent=True)
 
     def _error(self, stage: int, error: LinkError) -> StageError:

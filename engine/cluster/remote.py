@@ -1,25 +1,45 @@
 """A worker as stage 0 sees it: its control stream, what it offers, and what its last heartbeat said."""
 
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from engine.cluster import codec
 from transport import stage_pb2 as pb
+from transport.address import WORKER_ID
 from transport.credentials import ClusterKey
-from transport.stream import LinkError
-from transport.streams import OPEN_SECONDS, dial
+from transport.joining import Lobby
+from transport.stream import LinkError, Stream
+from transport.streams import OPEN_SECONDS, dial, ping
+
+
+def has_joined(address: str) -> bool:
+    """A worker that only dials out has an id in place of an address."""
+    return bool(WORKER_ID.fullmatch(address))
+
+
+class Dialer:
+    """Opens a stream to a worker of either kind."""
+
+    def __init__(self, key: ClusterKey | None, lobby: Lobby | None) -> None:
+        self._key = key
+        self._lobby = lobby
+
+    def dial(self, address: str, opening: pb.Open, timeout: float) -> tuple[Stream, pb.Welcome]:
+        if self._lobby and has_joined(address):
+            return self._lobby.dial(address, opening, timeout)
+        # Heartbeats, and not gRPC's keep-alives, will say when this stream is dead.
+        return dial(address, opening, None, self._key, timeout)
 
 
 class Remote:
-    def __init__(self, address: str, opening: pb.Open, timeout: float, key: ClusterKey | None) -> None:
+    def __init__(self, address: str, opening: pb.Open, timeout: float, dialer: Dialer) -> None:
         self.address = address
         self.heartbeat = pb.Heartbeat()
-        # Heartbeats, and not gRPC's keep-alives, will say when this stream is dead.
-        self.control, welcome = dial(address, codec.with_purpose(opening, pb.Open.CONTROL), None, key, timeout)
+        self.control, welcome = dialer.dial(address, opening, timeout)
         self.capabilities = codec.read_welcome(welcome)
+        self.instance = welcome.instance
         try:
-            self.round_trip = min(self._ping(min(timeout, OPEN_SECONDS)) for _ in range(2))
+            self.round_trip = ping(self.control, min(timeout, OPEN_SECONDS))
         except LinkError:
             self.control.close()
             raise
@@ -34,19 +54,13 @@ class Remote:
         self.control.on_heartbeat = hear
         self.control.beat(frame.assign.timeout)
 
-    def _ping(self, timeout: float) -> float:
-        start = time.monotonic()
-        self.control.send(pb.Frame(ping=pb.Nothing()))
-        self.control.receive(timeout)
-        return time.monotonic() - start
-
 
 def connect(
-    addresses: Sequence[str], opening: pb.Open, timeout: float, key: ClusterKey | None
+    addresses: Sequence[str], opening: pb.Open, timeout: float, dialer: Dialer
 ) -> tuple[dict[str, Remote], dict[str, LinkError]]:
     """Dials them all at once. Returns those that answer, and why each of the others does not."""
     with ThreadPoolExecutor(len(addresses) or 1) as threads:
-        attempts = {address: threads.submit(Remote, address, opening, timeout, key) for address in addresses}
+        attempts = {address: threads.submit(Remote, address, opening, timeout, dialer) for address in addresses}
     present = {}
     absent = {}
     for address, attempt in attempts.items():

@@ -12,6 +12,9 @@ from typing import NamedTuple
 
 from engine.cli.progress import Bars
 from engine.cluster import codec
+from engine.cluster.assignment_check import check_address, checked_assignment
+from engine.cluster.routes import try_route
+from engine.cluster.stage_loader import StageLoader
 from engine.errors import DeviceError
 from engine.stage.assignment import Assignment
 from engine.stage.host import Host
@@ -20,22 +23,11 @@ from engine.stage.packed_window import MalformedWindowError
 from engine.stage.stale import StaleRows
 from engine.stage.step_queue import StepQueue
 from engine.stage.window_checker import WindowChecker
-from engine.window import (
-    ACCELERATOR_DECODE_ROWS,
-    CPU_DECODE_ROWS,
-    CPU_WINDOW_ROWS,
-    MAX_LANES,
-    PREFILL_BUCKETS,
-    CancelledRows,
-    pages_for,
-)
+from engine.window import CancelledRows
 from models.checkpoint.files import Progress
 from models.errors import ModelError
-from models.limits import PAGE_SIZE
-from models.quant.policy import QUANTISED
-from models.sharding import Shard
 from transport import stage_pb2 as pb
-from transport.address import parse_address
+from transport.joining import Joiner
 from transport.stream import LinkError, Stream
 from transport.streams import GRACE_SECONDS, SILENCE_SECONDS, Listener, dial
 
@@ -43,6 +35,7 @@ log = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 0.2
 ABANDONED_SECONDS = 30.0  # Of silence from its stage 0, after which it is free for another, or for the same again.
+STANDBY_SECONDS = 300.0  # The same, on a stream that holds up nothing. Stage 0 may be planning, or loading.
 
 
 class Serving(NamedTuple):
@@ -61,7 +54,7 @@ class Epoch:
     opening: pb.Open
     control: Stream
     streams: list[Stream] = dataclasses.field(default_factory=list)
-    onward: Stream | None = None  # To the next stage.
+    onward: Stream | None = None  # To the next stage, or to stage 0's relay.
     serving: Serving | None = None
     stale: StaleRows = dataclasses.field(default_factory=StaleRows)
     window: int = 0  # The last that it has run.
@@ -73,19 +66,31 @@ class Epoch:
 
 
 class Worker:
-    def __init__(self, host: Host, address: str, bars: Bars | None = None) -> None:
+    def __init__(self, host: Host, address: str, bars: Bars | None = None, join_as: str | None = None) -> None:
+        """It listens on `address`; or, given an id to `join_as`, it only dials out, to the stage 0 that is there."""
         self._host = host
         self._bars = bars
         self._capabilities = host.machine.capabilities
         self._epoch: Epoch | None = None
-        self._stage: ModelRunner | None = None
+        self._instance = secrets.randbits(64)
+        self._loader = StageLoader(host)
         self._steps: StepQueue | None = None
         self._owner = 0  # Whose KV the stage holds.
         self._leaving = False
         self._joining = threading.Lock()
         self._device = threading.Lock()
-        self._listener = Listener(address, host.checkpoint.fingerprint, self._serve, key=host.key)
-        self.address = f"{address.rpartition(':')[0]}:{self._listener.port}"
+        self._streams: Listener | Joiner
+        if join_as:
+            self._streams = Joiner(address, join_as, host.checkpoint.fingerprint, self._serve, host.key)
+            self.address = join_as
+        else:
+            self._streams = Listener(address, host.checkpoint.fingerprint, self._serve, key=host.key)
+            self.address = self._streams.address
+
+    @property
+    def fatal(self) -> LinkError | None:
+        """Why it can never join its stage 0."""
+        return self._streams.fatal if isinstance(self._streams, Joiner) else None
 
     def drain(self, seconds: float) -> None:
         """Asks stage 0 to start no more requests, and waits until it has finished the others and left."""
@@ -95,21 +100,32 @@ class Worker:
             time.sleep(0.05)
 
     def close(self) -> None:
-        self._listener.close()
+        self._streams.close()
         if self._steps:
             self._steps.close()
 
     def _serve(self, opening: pb.Open, stream: Stream) -> None:
+        if opening.purpose == pb.Open.STANDBY:
+            return self._stand_by(opening, stream)
         epoch = self._join(opening, stream)
-        stream.send(codec.welcome_frame(self._capabilities))
+        self._welcome(stream)
         with self._reporting(epoch):
             if stream is epoch.control:
                 stream.beat(ABANDONED_SECONDS, lambda: self._heartbeat(epoch))
                 self._take_assignment(epoch)
                 _hear_cancelled_rows(epoch)
+            if stream is epoch.onward:
+                stream.beat(ABANDONED_SECONDS)
+                _receive(stream, "to stage 0's relay")
+                raise LinkError("it got an unexpected frame from stage 0's relay")
             stream.beat(None)
             while True:
                 self._run(epoch, _receive(stream, "from the stage before"))
+
+    def _welcome(self, stream: Stream) -> None:
+        frame = codec.welcome_frame(self._capabilities)
+        frame.welcome.instance = self._instance
+        stream.send(frame)
 
     def _heartbeat(self, epoch: Epoch) -> pb.Heartbeat:
         onward = epoch.onward or epoch.control
@@ -121,24 +137,64 @@ class Worker:
         with self._joining:
             current = self._epoch
             if opening.purpose == pb.Open.CONTROL:
-                # A thread that is loading layers has not yet noticed that its stage 0 left.
-                live = current.opening if current and not current.control.closed else None
-                if self._leaving:
-                    raise LinkError("it is shutting down")
-                if live and live.owner != opening.owner:
-                    raise LinkError("it is busy serving another stage 0")
-                if live and live.epoch >= opening.epoch:
+                if self._fence(opening):
                     raise LinkError("it is already a stage of this pipeline; name each worker once", permanent=True)
-                if current:
-                    current.end()
                 self._epoch = Epoch(opening, stream)
                 return self._epoch
-            if opening.purpose != pb.Open.ACTIVATIONS:
+            if opening.purpose == pb.Open.JOIN:
+                raise LinkError("that port is a worker's --listen; give --join the port of --accept", permanent=True)
+            if opening.purpose not in (pb.Open.ACTIVATIONS, pb.Open.RELAY):
                 raise LinkError("Open names no purpose", permanent=True)
             if not current or (current.opening.owner, current.opening.epoch) != (opening.owner, opening.epoch):
                 raise LinkError("the stream belongs to no current epoch")
+            if opening.purpose == pb.Open.RELAY:
+                current.onward = stream
             current.streams.append(stream)
             return current
+
+    def _fence(self, opening: pb.Open) -> Epoch | None:
+        """Ends an epoch that is over, or older than this one. Returns the epoch that goes on."""
+        current = self._epoch
+        # A thread that is loading layers has not yet noticed that its stage 0 left.
+        live = current.opening if current and not current.control.closed else None
+        if self._leaving:
+            raise LinkError("it is shutting down")
+        if live and live.owner != opening.owner:
+            raise LinkError("it is busy serving another stage 0")
+        if live and live.epoch >= opening.epoch:
+            return current
+        if current:
+            current.end()
+        self._epoch = None
+        return None
+
+    def _stand_by(self, opening: pb.Open, stream: Stream) -> None:
+        """Lets a link be timed, or gets ready for a pipeline that may follow. Nothing here disturbs an epoch."""
+        with self._joining:
+            self._fence(opening)
+        self._welcome(stream)
+        stream.beat(STANDBY_SECONDS)
+        message = self._await_assignment(opening, stream)
+        try:
+            assignment = checked_assignment(message, self._host.checkpoint.config, self._capabilities)
+            with self._reporting_progress(stream, while_open=True) as progress:
+                self._prepare(assignment, progress, message.download_only)
+            stream.send(self._loaded_frame(assignment, cache=0))
+            stream.receive()  # Stage 0 closes the stream once it has switched, or has given that up.
+        except Exception as error:
+            raise _as_link_error(error) from None
+        finally:
+            self._loader.drop_prepared()
+
+    def _prepare(self, assignment: Assignment, progress: Progress, download_only: bool) -> None:
+        if not self._epoch:
+            with self._device:
+                if not self._epoch:  # One may have begun while we waited.
+                    self._finish_steps()
+                    self._loader.load(assignment, progress)
+                    return
+        if not self._host.followers:  # They can do nothing else while they serve.
+            self._loader.prepare(assignment, progress, download_only)
 
     @contextlib.contextmanager
     def _reporting(self, epoch: Epoch) -> Iterator[None]:
@@ -151,18 +207,9 @@ class Worker:
             self._end(epoch)
 
     def _fail(self, epoch: Epoch, error: Exception) -> None:
-        if isinstance(error, LinkError):
-            failure = error
-        elif isinstance(error, ModelError | MalformedWindowError):
-            log.error("%s", error)
-            failure = LinkError(str(error), permanent=True)
-        else:
-            known = isinstance(error, DeviceError)
-            reason = str(error) if known else f"{type(error).__name__}: {error}".splitlines()[0]
-            log.error("%s", reason, exc_info=not known)
-            self._stage = None  # A failed step may have consumed the donated cache.
-            failure = LinkError(reason, permanent=True)
-        epoch.control.fail(failure)
+        if not isinstance(error, LinkError | ModelError | MalformedWindowError):
+            self._loader.drop()  # A failed step may have consumed the donated cache.
+        epoch.control.fail(_as_link_error(error))
         self._end(epoch)
 
     def _end(self, epoch: Epoch) -> None:
@@ -171,20 +218,25 @@ class Worker:
             if self._epoch is epoch:
                 self._epoch = None
 
+    def _await_assignment(self, opening: pb.Open, stream: Stream) -> pb.Assign:
+        """Meanwhile it helps stage 0 to time the links."""
+        while True:
+            frame = stream.receive()
+            if frame.HasField("ping"):
+                stream.send(frame)
+            elif frame.HasField("reach"):
+                check_address(frame.reach.address)
+                stream.send(try_route(frame.reach, codec.with_purpose(opening, pb.Open.STANDBY), self._host.key))
+            else:
+                return frame.assign
+
     def _take_assignment(self, epoch: Epoch) -> None:
-        frame = epoch.control.receive()
-        while frame.HasField("ping"):
-            epoch.control.send(frame)
-            frame = epoch.control.receive()
-        message = frame.assign
-        assignment = codec.read_assign(message)
-        self._check(assignment, message)
+        message = self._await_assignment(epoch.opening, epoch.control)
+        assignment = checked_assignment(message, self._host.checkpoint.config, self._capabilities)
         serving = None
         cache = 0
         with self._device, self._reporting_progress(epoch.control) as progress:
-            if self._steps:
-                self._steps.join()  # The last epoch's windows may still be on the device.
-                self._steps = None
+            self._finish_steps()
             if message.download_only:
                 self._host.download(assignment, progress)
             else:
@@ -197,19 +249,25 @@ class Worker:
         if message.next_address:
             self._dial_onward(epoch, message)
         epoch.serving = serving
-        digest = self._host.checkpoint.layer_digest(assignment.layers[0])
-        epoch.control.send(pb.Frame(loaded=pb.Loaded(digest=digest, cache=cache)))
+        epoch.control.send(self._loaded_frame(assignment, cache))
         done = "serving" if serving else "downloaded"
         log.info("%s layers %d to %d", done, assignment.layers[0], assignment.layers[-1])
 
+    def _loaded_frame(self, assignment: Assignment, cache: int) -> pb.Frame:
+        digest = self._host.checkpoint.layer_digest(assignment.layers[0])
+        return pb.Frame(loaded=pb.Loaded(digest=digest, cache=cache))
+
+    def _finish_steps(self) -> None:
+        if self._steps:
+            self._steps.join()  # The last epoch's windows may still be on the device.
+            self._steps = None
+
     def _load(self, assignment: Assignment, owner: int, progress: Progress) -> ModelRunner:
-        if not self._stage or self._stage.assignment != assignment:
-            self._stage = None  # Frees the old weights first.
-            self._stage = self._host.load(assignment, progress)
+        stage = self._loader.load(assignment, progress)
         if self._owner != owner:
             self._owner = owner
-            self._stage.identity = secrets.randbits(64)
-        return self._stage
+            stage.identity = secrets.randbits(64)
+        return stage
 
     def _dial_onward(self, epoch: Epoch, message: pb.Assign) -> None:
         def watch(onward: Stream) -> None:
@@ -226,45 +284,15 @@ class Worker:
         epoch.onward.beat(message.timeout)  # The next stage may still be loading.
         threading.Thread(target=watch, args=(epoch.onward,), daemon=True).start()
 
-    def _check(self, assignment: Assignment, message: pb.Assign) -> None:
-        is_last = assignment.layers.stop == self._host.checkpoint.config.num_hidden_layers
-        routed = is_last != bool(message.next_address)
-        if not (routed and 0 < message.timeout <= 1e6 and self._can_serve(assignment)):
-            raise LinkError("it got no valid assignment", permanent=True)
-        try:
-            if message.next_address:
-                parse_address(message.next_address)
-        except ValueError as error:
-            raise LinkError(str(error), permanent=True) from None
-
-    def _can_serve(self, assignment: Assignment) -> bool:
-        config = self._host.checkpoint.config
-        capabilities = self._capabilities
-        layers = assignment.layers
-        conditions = [
-            0 < layers.start < layers.stop <= config.num_hidden_layers,
-            assignment.dtype in ("float32", "bfloat16"),
-            assignment.kv_dtype in ("auto", "int8"),
-            assignment.quantize in ("none", *QUANTISED),
-            assignment.rows in (CPU_WINDOW_ROWS, *PREFILL_BUCKETS),
-            assignment.decode_rows in (CPU_DECODE_ROWS, ACCELERATOR_DECODE_ROWS),
-            assignment.decode_rows <= assignment.rows,
-            0 < assignment.devices <= capabilities.devices,
-            assignment.devices % capabilities.hosts == 0,
-            0 < pages_for(assignment.max_context) <= assignment.pages,
-            0 < assignment.lanes <= MAX_LANES,
-        ]
-        if not all(conditions):
-            return False
-        slot_bytes = config.kv_shape(Shard(0, assignment.devices)).slot_bytes(assignment.pool_dtype)
-        return assignment.pages * PAGE_SIZE * len(layers) * slot_bytes <= capabilities.memory
-
     @contextlib.contextmanager
-    def _reporting_progress(self, control: Stream) -> Iterator[Progress]:
+    def _reporting_progress(self, control: Stream, while_open: bool = False) -> Iterator[Progress]:
+        """With `while_open`, the work is given up once the stream has ended."""
         told_at = 0.0
 
         def progress(activity: str, done: int, total: int) -> None:
             nonlocal told_at
+            if while_open and control.closed:
+                raise LinkError("the connection closed")
             if self._bars:
                 self._bars.of("this stage")(activity, done, total)
             if time.monotonic() - told_at > PROGRESS_SECONDS or done == total:
@@ -292,6 +320,16 @@ class Worker:
                 x = x[kept]
             deliver = functools.partial(_pass_on, epoch, serving.rows, work.dtype)
             serving.steps.submit(window, x, work.seconds[:], deliver)
+
+
+def _as_link_error(error: Exception) -> LinkError:
+    """Logs a fault of this host's, and puts it in words for stage 0."""
+    if isinstance(error, LinkError):
+        return error
+    known = isinstance(error, ModelError | MalformedWindowError | DeviceError)
+    reason = str(error) if known else f"{type(error).__name__}: {error}".splitlines()[0]
+    log.error("%s", reason, exc_info=not known)
+    return LinkError(reason, permanent=True)
 
 
 def _pass_on(epoch: Epoch, rows: codec.RowFormat, wire_dtype: str, output: Output) -> None:

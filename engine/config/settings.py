@@ -22,7 +22,7 @@ from pydantic import (
 from engine.config.speculation import Location, Speculation
 from engine.errors import SettingsError, first_fault
 from engine.window import MAX_LANES
-from transport.address import parse_address
+from transport.address import MOST_WORKERS, is_loopback, parse_address
 from transport.credentials import ClusterKey
 from transport.emulator import Link
 
@@ -122,6 +122,9 @@ class Settings(HostSettings):
 
     peers: tuple[str, ...] = ()
     spares: tuple[str, ...] = ()
+    accept: str | None = None
+    workers: int | None = Field(default=None, ge=1, le=MOST_WORKERS)
+    insecure: bool = False
     local_stages: int | None = Field(default=None, ge=1, le=64)
     link_rtt_ms: NonNegativeFloat | None = None
     link_jitter_ms: NonNegativeFloat | None = None
@@ -142,7 +145,12 @@ class Settings(HostSettings):
 
     @property
     def stages(self) -> int:
-        return self.local_stages or 1 + len(self.peers)
+        return self.local_stages or 1 + len(self.peers) + self.joining_workers
+
+    @property
+    def joining_workers(self) -> int:
+        """How many to wait for at the start."""
+        return (self.workers or 1) if self.accept else 0
 
     @property
     def link(self) -> Link | None:
@@ -157,11 +165,36 @@ class Settings(HostSettings):
             raise ValueError("a worker is named twice, and can be only one stage")
         return peers
 
+    @field_validator("accept")
+    @classmethod
+    def _check_accept(cls, address: str | None) -> str | None:
+        if address is not None:
+            parse_address(address)
+        return address
+
+    @model_validator(mode="after")
+    def _check_joining(self) -> Self:
+        if self.accept is None:
+            if self.workers:
+                raise ValueError("--workers is how many to wait for at --accept; give that too")
+            if self.insecure:
+                raise ValueError(
+                    "--insecure lets a link go beyond loopback with no key; give it with --listen, --join or --accept"
+                )
+        elif self.local_stages:
+            raise ValueError("--accept and --local-stages are two ways to get stages; give one")
+        elif not (is_loopback(parse_address(self.accept)[0]) or self.cluster_key or self.insecure):
+            risk = "anyone who reaches that port could join, and read every prompt"
+            raise ValueError(
+                f"--accept {self.accept}: {risk}; give --cluster-key, or on a private network add --insecure"
+            )
+        return self
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.peers and self.local_stages:
             raise ValueError("--peers and --local-stages are two ways to get stages; give one")
-        if self.spares and not self.peers:
+        if self.spares and not self.peers and not self.accept:
             raise ValueError("--spares stand in for --peers, and there are none")
         if both := set(self.spares) & set(self.peers):
             raise ValueError(f"{min(both)} is among both --peers and --spares")

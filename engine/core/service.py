@@ -38,6 +38,8 @@ from engine.text.turns import ends_of_turn
 from models.checkpoint.checkpoint import Checkpoint
 from models.errors import ModelError
 from models.limits import MAX_BIASES, PAGE_SIZE
+from transport.joining import Lobby
+from transport.stream import LinkError
 
 
 class Service:
@@ -67,9 +69,12 @@ class Service:
             head = self.host.head if self._mtp else None
             boundaries = recorded or boundaries_for(head, speculation, checkpoint.config)
             planner = Planner(checkpoint, settings, head, draft_model, boundaries)
+            self.lobby = self._open_lobby(settings.accept) if settings.accept else None
+            if self.lobby:
+                undo.callback(self.lobby.close)
             self.local = LocalStages(settings)
             drafter = DraftModel(self.host, settings, draft_model) if draft_model else None
-            self._supervisor = Supervisor(self.host, settings, self.local, planner, drafter)
+            self._supervisor = Supervisor(self.host, settings, self.local, self.lobby, planner, drafter)
             self._requests = self._supervisor.requests
             self._grammars = GrammarPool(
                 self.prompter.spelling(), self.prompter.spell, self._requests.wake, lambda: self.open_requests <= 1
@@ -254,6 +259,12 @@ class Service:
             cure = "give --draft-head, or train one with `python -m engine.train_mtp`"
             raise SettingsError(f"--speculation {strategy}: {self.settings.model} {lacks}; {cure}")
         return head.identity if head and strategy in ("auto", "mtp", "mtp-ngram") else ""
+
+    def _open_lobby(self, address: str) -> Lobby:
+        try:
+            return Lobby(address, self.checkpoint.fingerprint, self.host.key)
+        except LinkError as error:
+            raise SettingsError(f"--accept: {error}") from None
 
     def _open_draft_model(self, location: str) -> Checkpoint:
         drafter = Checkpoint(location, self.host.cache_dir)

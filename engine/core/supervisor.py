@@ -9,8 +9,10 @@
 
 Every change of membership takes one path: requests go back to the scheduler's queue with their tokens, and the stages
 are joined again. A lost stage takes it at once. A change that can wait passes through DRAINING first.
+A pipeline grows only when no reply is running, since other hosts' arithmetic could change its text.
 """
 
+import contextlib
 import enum
 import logging
 import threading
@@ -18,7 +20,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from engine.cli.progress import Bars
+from engine.cluster.growth import Growth
 from engine.cluster.local import LocalStages
+from engine.cluster.membership import Proposal
 from engine.cluster.peers import Peers
 from engine.cluster.pipeline import Pipeline
 from engine.config.settings import Settings
@@ -39,6 +43,7 @@ from engine.speculation.probes import measure
 from engine.stage.host import Host
 from models.checkpoint.files import Progress
 from models.errors import ModelError
+from transport.joining import Lobby
 
 log = logging.getLogger(__name__)
 
@@ -67,11 +72,18 @@ class Supervisor:
     """Any thread may use its public members. The private methods run on the engine's thread."""
 
     def __init__(
-        self, host: Host, settings: Settings, local: LocalStages, planner: Planner, draft_model: DraftModel | None
+        self,
+        host: Host,
+        settings: Settings,
+        local: LocalStages,
+        lobby: Lobby | None,
+        planner: Planner,
+        draft_model: DraftModel | None,
     ) -> None:
         self._host = host
         self._settings = settings
         self._local = local
+        self._lobby = lobby
         self._draft_model = draft_model
         self._bars = Bars()
         self._stats = Stats()
@@ -79,7 +91,7 @@ class Supervisor:
         self._woken = threading.Event()  # Set whenever a reply, a request or a heartbeat needs the engine's thread.
         self._state_changed = threading.Condition()
 
-        self.pipeline = Pipeline(host, settings, planner, self._bars, self._woken.set)
+        self.pipeline = Pipeline(host, settings, planner, self._bars, self._woken.set, lobby)
         self.requests = RequestQueue(settings.max_batch, self._woken.set)
         self.scheduler: Scheduler | None = None  # Made when the stages first join.
         self.state = SupervisorState.STARTING
@@ -89,7 +101,7 @@ class Supervisor:
         self._unreachable_since: float | None = None
         self._fruitless_losses = 0
         self._caches_kept = False  # Whether every KV cache is as the scheduler left it.
-        self._measured_on: object = None  # The workers and assignments on which the costs were measured.
+        self._measured_on: object = None  # The workers, assignments and relays on which the costs were measured.
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -98,6 +110,8 @@ class Supervisor:
         self.pipeline.leave()
         self._woken.set()
         self._local.close()
+        if self._lobby:
+            self._lobby.close()
         self._thread.join(timeout=30)
 
     def wait_until_ready(self, timeout: float, interrupted: threading.Event | None) -> None:
@@ -131,12 +145,13 @@ class Supervisor:
 
     def _run(self) -> None:
         try:
-            peers = Peers(self._settings.peers or self._local.addresses(), self._settings)
+            peers = Peers(self._settings.peers or self._local.addresses(), self._settings, self._lobby)
             while self.state not in FINAL_STATES:
                 if self.state in JOINING_STATES:
                     self._try_to_join(peers)
                 else:
-                    self._serve_until_lost()
+                    with contextlib.closing(self.pipeline.growth(peers)) as growth:
+                        self._serve_until_change(peers, growth)
         except Exception as error:
             if self.state is not SupervisorState.CLOSED:
                 if not isinstance(error, EXPLAINED_ERRORS):
@@ -166,12 +181,12 @@ class Supervisor:
 
     # STARTING and RECOVERING.
 
-    def _try_to_join(self, peers: Peers) -> None:
+    def _try_to_join(self, peers: Peers, proposal: Proposal | None = None) -> None:
         try:
             if self._settings.download_only:
                 self._download(peers)
             else:
-                self._join(peers)
+                self._join(peers, proposal)
         except Exception as error:
             # At the start, a refusal means a wrong setting. Later, the right worker may yet return.
             passing = isinstance(error, StageError) and not error.permanent
@@ -195,9 +210,11 @@ class Supervisor:
             self._draft_model.download(self.pipeline.assignments[0], self._progress("draft model"))
         self._stop(SupervisorState.DOWNLOADED, "the engine was started only to download")
 
-    def _join(self, peers: Peers) -> None:
+    def _join(self, peers: Peers, proposal: Proposal | None) -> None:
         """Ends in SERVING only once a token has crossed every stage."""
-        stages_kept_caches = self.pipeline.join(peers, self._progress("stage 0"), self._seconds_since_loss())
+        stages_kept_caches = self.pipeline.join(
+            peers, self._progress("stage 0"), self._seconds_since_loss(), proposal=proposal
+        )
         if not stages_kept_caches:
             self._caches_kept = False
         first_stage = self.pipeline.assignments[0]
@@ -208,6 +225,7 @@ class Supervisor:
 
         if self.scheduler:
             self._resume(self.scheduler, peers)
+            self._report_return(grown=proposal is not None)
         else:
             self.scheduler = self._new_scheduler(self._measure_costs(peers))
         self._unreachable_since = None
@@ -219,12 +237,16 @@ class Supervisor:
         first_stage = self.pipeline.assignments[0]
         if not self._caches_kept:
             scheduler.start_over(lanes=first_stage.lanes, pages=first_stage.pages, prompt_rows=first_stage.rows)
-        if self._caches_kept or self._measured_on == (peers.addresses, self.pipeline.assignments):
+        if self._caches_kept or self._measured_on == (peers.addresses, self.pipeline.assignments, self.pipeline.relays):
             self.pipeline.trip(scheduler.probe())
         else:
             scheduler.costs = self._measure_costs(peers)
 
-        if self._caches_kept:
+    def _report_return(self, grown: bool) -> None:
+        if grown:
+            workers = ", ".join(remote.address for remote in self.pipeline.remotes)
+            log.info("the pipeline has grown; the workers are now: %s", workers)
+        elif self._caches_kept:
             self._stats.recoveries["reconnect"] += 1
             log.info("every stage is back, with its KV")
         else:
@@ -237,7 +259,7 @@ class Supervisor:
         vocab_size = self._host.checkpoint.config.vocab_size
         first_stage = pipeline.assignments[0]
         costs = measure(pipeline.trip, pipeline.machines, vocab_size, first_stage.max_context, first_stage.decode_rows)
-        self._measured_on = (peers.addresses, pipeline.assignments)
+        self._measured_on = (peers.addresses, pipeline.assignments, pipeline.relays)
         return costs
 
     def _new_scheduler(self, costs: CostModel) -> Scheduler:
@@ -285,16 +307,22 @@ class Supervisor:
 
     # SERVING and DRAINING.
 
-    def _serve_until_lost(self) -> None:
+    def _serve_until_change(self, peers: Peers, growth: Growth) -> None:
         scheduler = self.scheduler
         assert scheduler
         core = EngineCore(scheduler, self.pipeline, self._deliver, self._drafting(scheduler))
         try:
-            self._serve(core, scheduler)
+            proposal = self._serve(core, scheduler, growth)
         except StageError as error:
             self._recover_from_loss(core, scheduler, error)
         except Exception as error:
             self._recover_from_fault(scheduler, error)
+        else:
+            if proposal:
+                scheduler.interrupt()
+                self._unreachable_since = time.monotonic()
+                self._enter(SupervisorState.RECOVERING, "the pipeline is growing")
+                self._try_to_join(peers, proposal)  # If that fails, the next attempt is with the old workers.
 
     def _drafting(self, scheduler: Scheduler) -> Drafting | None:
         if not self._draft_model:
@@ -302,8 +330,8 @@ class Supervisor:
         assert self._draft_model.costs
         return Drafting(scheduler, self._draft_model.costs, self._draft_model.run)
 
-    def _serve(self, core: EngineCore, scheduler: Scheduler) -> None:
-        core.set_admitting(True)
+    def _serve(self, core: EngineCore, scheduler: Scheduler, growth: Growth) -> Proposal | None:
+        """Returns a better pipeline, at a moment when it can be switched to."""
         self._fail_overlong_requests(scheduler)
         planned_change: StageError | None = None
         while self.state in SERVING_STATES:
@@ -313,13 +341,19 @@ class Supervisor:
             if self.state is SupervisorState.SERVING:
                 planned_change = self._planned_change()
                 if planned_change:
-                    core.set_admitting(False)
                     self._enter(SupervisorState.DRAINING)
+            proposal = None if planned_change else growth.proposal
+            # A reply that was pre-empted has begun, and must end on the same hosts.
+            may_switch = proposal and not any(sequence.started for sequence in scheduler.queues.waiting)
+            if may_switch and not core.running_requests():
+                return proposal
+            core.set_admitting(not planned_change and not (may_switch and growth.holds_requests()))
             worked = core.step()
             if planned_change and not core.running_requests():
                 raise planned_change
-            if not worked:
+            if not worked and not (may_switch and not core.running_requests()):
                 self._wait_for_news(core)
+        return None
 
     def _planned_change(self) -> StageError | None:
         """A reason to join the stages again that can wait for the running requests: a worker has been told to stop."""

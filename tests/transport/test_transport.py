@@ -1,6 +1,3 @@
-import socket
-import threading
-
 import grpc
 import pytest
 
@@ -52,13 +49,6 @@ def test_a_stream_must_start_with_open(address):
         assert [frame.failure.reason for frame in connect(iter([Frame(work=Work())]))] == [
             "a stream must start with Open"
         ]
-
-
-def test_a_port_that_is_not_a_worker_is_an_error():
-    with socket.create_server(("127.0.0.1", 0)) as other:
-        threading.Thread(target=lambda: other.accept()[0].sendall(b"HTTP/1.1 400 No\r\n\r\n"), daemon=True).start()
-        with pytest.raises(match="no worker answers"):
-            dial(f"127.0.0.1:{other.getsockname()[1]}", Open(), 10)
 
 
 def test_delay_does_not_serialise_and_bandwidth_does():

@@ -72,7 +72,7 @@ def test_no_process_is_left_behind(checkpoint, cache_dir, ending):
 
 
 def assert_refused(run, arguments, message):
-    port = [] if "--listen" in arguments else ["--port", 0]
+    port = [] if "--listen" in arguments or "--join" in arguments else ["--port", 0]
     with socket.create_server(("127.0.0.1", 0)) as taken:
         done = run(*port, *arguments.format(taken=taken.getsockname()[1]).split())
     assert done.returncode != 0
@@ -93,6 +93,19 @@ def assert_refused(run, arguments, message):
         ("--port {taken}", "address already in use"),
         ("--listen 0.0.0.0:0", "add --insecure"),
         ("--listen 127.0.0.1:0 --speculation off", "--speculation is stage 0's to set"),
+        ("--join 0.0.0.0:{taken}", "add --insecure"),
+        ("--join 127.0.0.1:0", "cannot be 0"),
+        ("--join 127.0.0.1:{taken} --listen 127.0.0.1:0", "two ways to be a worker"),
+        ("--join 127.0.0.1:{taken} --split 2,2", "a worker (--join) does not take it"),
+        ("--join 127.0.0.1:{taken} --worker-id a:b", "--worker-id is 1 to 64"),
+        ("--worker-id a", "give it with --join"),
+        ("--accept nowhere", "--accept: 'nowhere' is not HOST:PORT"),
+        ("--accept 0.0.0.0:0", "give --cluster-key"),
+        ("--accept 127.0.0.1:0 --local-stages 2", "two ways to get stages"),
+        ("--accept 127.0.0.1:0 --workers 0", "--workers: input should be greater"),
+        ("--accept 127.0.0.1:0 --workers 2 --split 2,2", "the pipeline has 3 stages"),
+        ("--workers 2", "to wait for at --accept"),
+        ("--insecure", "give it with --listen, --join or --accept"),
         ("--cpu-experts 2", "this host computes on its CPU"),
         ("--spares 127.0.0.1:9", "stand in for --peers"),
         ("--cluster-key nowhere", "--cluster-key nowhere: no such file"),
@@ -112,6 +125,7 @@ def test_a_wrong_setting_is_one_line(common, arguments, message):
     ("arguments", "message"),
     [
         ("--listen 127.0.0.1:{taken}", "address already in use"),
+        ("--accept 127.0.0.1:{taken}", "address already in use"),
         ("--device tpu", "install farstage[tpu]"),
         ("--memory-gib 0.3", "does not fit"),
         ("--tensor-parallel 2", "cannot be made from stage 0, which has 1"),

@@ -61,7 +61,7 @@ def test_a_key_reads_however_it_was_pasted_and_a_damaged_one_is_named(key_file, 
 
 def test_strangers_are_refused_while_service_goes_on(alphabet_model, cache_dir, key_file):
     def strangers():
-        for wrong, words in (ClusterKey.generate(), "same --cluster-key"), (None, "--cluster-key"):
+        for wrong, words in (ClusterKey.generate(), "it has another cluster key"), (None, "it wants a cluster key"):
             with pytest.raises(LinkError, match=words):
                 dial(address, pb.Open(), None, wrong)
         with pytest.raises(LinkError, match="same Farstage release"):
