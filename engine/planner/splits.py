@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from models.checkpoint.files import replacing
-from transport.address import parse_address
+from transport.address import WORKER_ID, parse_address
 
 
 class LastSplit:
     def __init__(self, cache_dir: Path, model: str, peers: Sequence[str]) -> None:
         # A job's ports change from run to run.
-        pipeline = repr((model, [parse_address(peer)[0] for peer in peers]))
+        pipeline = repr((model, [_host(peer) for peer in peers]))
         self._path = cache_dir / "splits-v1" / f"{hashlib.sha256(pipeline.encode()).hexdigest()[:16]}.json"
 
     def read(self) -> list[int]:
@@ -26,3 +26,8 @@ class LastSplit:
     def write(self, split: Sequence[int]) -> None:
         with replacing(self._path) as write:
             write(json.dumps(list(split)).encode())
+
+
+def _host(peer: str) -> str:
+    """A worker that has joined is known by its id."""
+    return peer if WORKER_ID.fullmatch(peer) else parse_address(peer)[0]
