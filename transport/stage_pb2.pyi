@@ -305,6 +305,9 @@ class Welcome(_message.Message):
     RAM_FIELD_NUMBER: _builtins.int
     RAM_BANDWIDTH_FIELD_NUMBER: _builtins.int
     CORES_FIELD_NUMBER: _builtins.int
+    MATRIX_RATE_FIELD_NUMBER: _builtins.int
+    RAM_MATRIX_RATE_FIELD_NUMBER: _builtins.int
+    AUTO_EXPERTS_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
     platform: _builtins.str
     memory: _builtins.int
@@ -315,6 +318,9 @@ class Welcome(_message.Message):
     ram: _builtins.int
     ram_bandwidth: _builtins.float
     cores: _builtins.str
+    matrix_rate: _builtins.float
+    ram_matrix_rate: _builtins.float
+    auto_experts: _builtins.bool
     instance: _builtins.int
     """Chosen at random when the worker started."""
     def __init__(
@@ -329,11 +335,14 @@ class Welcome(_message.Message):
         ram: _builtins.int = ...,
         ram_bandwidth: _builtins.float = ...,
         cores: _builtins.str = ...,
+        matrix_rate: _builtins.float = ...,
+        ram_matrix_rate: _builtins.float = ...,
+        auto_experts: _builtins.bool = ...,
         instance: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bandwidth", b"bandwidth", "cores", b"cores", "cpu_experts", b"cpu_experts", "devices", b"devices", "hosts", b"hosts", "instance", b"instance", "memory", b"memory", "platform", b"platform", "ram", b"ram", "ram_bandwidth", b"ram_bandwidth"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto_experts", b"auto_experts", "bandwidth", b"bandwidth", "cores", b"cores", "cpu_experts", b"cpu_experts", "devices", b"devices", "hosts", b"hosts", "instance", b"instance", "matrix_rate", b"matrix_rate", "memory", b"memory", "platform", b"platform", "ram", b"ram", "ram_bandwidth", b"ram_bandwidth", "ram_matrix_rate", b"ram_matrix_rate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -405,7 +414,7 @@ class Member(_message.Message):
     """From 1."""
     memory: _builtins.int
     """Of each device."""
-    cpu_experts: _builtins.int
+    cpu_experts: _builtins.str
     def __init__(
         self,
         *,
@@ -413,7 +422,7 @@ class Member(_message.Message):
         process: _builtins.int = ...,
         tpu_slice: _builtins.int = ...,
         memory: _builtins.int = ...,
-        cpu_experts: _builtins.int = ...,
+        cpu_experts: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -464,6 +473,7 @@ class Assign(_message.Message):
     DECODE_ROWS_FIELD_NUMBER: _builtins.int
     BOUNDARIES_FIELD_NUMBER: _builtins.int
     RELAYED_FIELD_NUMBER: _builtins.int
+    CPU_EXPERTS_FIELD_NUMBER: _builtins.int
     first_layer: _builtins.int
     end_layer: _builtins.int
     dtype: _builtins.str
@@ -483,6 +493,7 @@ class Assign(_message.Message):
     decode_rows: _builtins.int
     relayed: _builtins.bool
     """Stage 0 will open a RELAY stream for its activations."""
+    cpu_experts: _builtins.int
     @_builtins.property
     def boundaries(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -505,10 +516,11 @@ class Assign(_message.Message):
         decode_rows: _builtins.int = ...,
         boundaries: _abc.Iterable[_builtins.int] | None = ...,
         relayed: _builtins.bool = ...,
+        cpu_experts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundaries", b"boundaries", "decode_rows", b"decode_rows", "devices", b"devices", "download_only", b"download_only", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "head", b"head", "kv_dtype", b"kv_dtype", "lanes", b"lanes", "max_context", b"max_context", "next_address", b"next_address", "pages", b"pages", "quantize", b"quantize", "relayed", b"relayed", "rows", b"rows", "timeout", b"timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundaries", b"boundaries", "cpu_experts", b"cpu_experts", "decode_rows", b"decode_rows", "devices", b"devices", "download_only", b"download_only", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "head", b"head", "kv_dtype", b"kv_dtype", "lanes", b"lanes", "max_context", b"max_context", "next_address", b"next_address", "pages", b"pages", "quantize", b"quantize", "relayed", b"relayed", "rows", b"rows", "timeout", b"timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

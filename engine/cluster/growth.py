@@ -12,7 +12,9 @@ from engine.cluster.peers import Peers
 from engine.cluster.remote import Remote, connect
 from engine.cluster.stage_loader import StageLoader
 from engine.errors import SettingsError, StageError, log_fault
-from engine.planner.partition import RESERVE, USEFUL_CONTEXT, Plan
+from engine.planner.load import RESERVE
+from engine.planner.partition import Plan
+from engine.planner.pool import USEFUL_CONTEXT
 from engine.stage.host import Host
 from models.errors import ModelError
 from models.limits import PAGE_SIZE

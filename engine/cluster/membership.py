@@ -16,6 +16,7 @@ from engine.stage.assignment import Assignment
 from engine.stage.hardware.capabilities import Capabilities
 from engine.stage.host import Host
 from transport import stage_pb2 as pb
+from transport.emulator import Link
 from transport.stream import LinkError
 from transport.streams import OPEN_SECONDS
 
@@ -133,7 +134,8 @@ class Membership:
         if len(current_split) != len(capabilities):
             last_split = self._last_split(addresses)
             current_split = last_split.read() if last_split else []
-        plan = self._planner.plan(shared, current_split)
+        links = [Link(rtt_ms=1000 * route.round_trip, mbps=self._settings.link_mbps) for route in routes]
+        plan = self._planner.plan(shared, current_split, links)
         return Proposal(
             addresses=addresses,
             instances=[remote.instance for remote in remotes],
@@ -141,7 +143,7 @@ class Membership:
             routes=routes,
             machines=[stage.cores for stage in capabilities],
             plan=plan,
-            request_seconds=1.0,
+            request_seconds=plan.seconds,
         )
 
     def check_weights(self, loaded: pb.Loaded, assignment: Assignment) -> None:
@@ -179,6 +181,9 @@ def _shared(capabilities: Sequence[Capabilities], local: bool) -> list[Capabilit
             memory=stage.memory // len(together),
             ram=stage.ram // len(together),
             bandwidth=max(other.bandwidth for other in together),
+            matrix_rate=max(other.matrix_rate for other in together),
+            ram_bandwidth=max(other.ram_bandwidth for other in together),
+            ram_matrix_rate=max(other.ram_matrix_rate for other in together),
         )
         shared.append(share)
     return shared
