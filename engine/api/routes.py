@@ -84,7 +84,7 @@ def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
     async def health() -> Response:
         if trouble := service.trouble:
             raise StageError(trouble)
-        return json_response({"status": "ok"})
+        return json_response({"status": "ok", "stages": len(service.snapshot().stages)})
 
     @app.get("/metrics")
     async def scrape() -> Response:
