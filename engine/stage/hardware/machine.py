@@ -71,11 +71,8 @@ class Machine:
         self.platform: str = EMULATOR if settings.device == EMULATOR else self.local[0].platform
         on_cpu = self.platform == "cpu"
         threads = settings.threads or usable_cores()
-        if on_cpu and len(hosts) > 1 and jax.__version_info__ >= (0, 12):
-            cure = "use JAX 0.10, or one host for each stage"
-            raise SettingsError(
-                f"a stage over several CPU hosts hangs in a collective on JAX {jax.__version__}; {cure}"
-            )
+        if len(hosts) > 1:
+            compile_alike_on_every_host()
         if settings.cpu_experts and on_cpu:
             raise SettingsError("--cpu-experts keeps experts off an accelerator, and this host computes on its CPU")
         self.selector = KernelSelector(self.platform, self.local[0], self.cache_dir)
@@ -130,6 +127,16 @@ class Machine:
         found = (self.local[0].memory_stats() or {}).get("bytes_limit") or usable_memory() // len(self.local)
         bound = int((self.settings.memory_gib or 0) * 2**30) // len(self.local)
         return int(min(found, bound or found))
+
+
+def compile_alike_on_every_host() -> None:
+    """Hosts match up their collectives by a launch id, which JAX derives from the program's fingerprint.
+
+    That covers the Python call stack of each operation, and a leader compiles from another stack than its followers.
+    With stacks left in, on JAX 0.12, each host waits for ever in the first collective.
+    """
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    jax.config.update("jax_compilation_cache_include_metadata_in_key", True)  # No kept program with stacks will do.
 
 
 @contextlib.contextmanager

@@ -5,17 +5,16 @@ import functools
 import signal
 
 import httpx
-import jax
 import pytest
 import torch
 
 from engine.cluster.multihost.placement import Placement, place
 from engine.config.settings import JobSettings
+from engine.stage.hardware.machine import compile_alike_on_every_host
 from tests import tiny, writers
 from tests.helpers import Process, free_port, random_tokens
 
 PROMPT = random_tokens(35) * 2
-spans_hosts = pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="refused on this JAX")
 SPECULATION = {"glm": "mtp-ngram", "minimax": "ngram"}
 
 
@@ -98,7 +97,6 @@ def test_two_hosts_as_two_stages_of_minimax_each_keep_their_compiled_steps(model
     assert list((tmp_path / "compiled").iterdir())
 
 
-@spans_hosts
 def test_two_hosts_as_one_stage_of_glm_end_when_one_dies(model, serving):
     with job(*serving("glm"), *STAGE_0, "--hosts-per-stage", 2) as (first, other):
         first.says("layers 0-3 on 2 CPU")
@@ -108,7 +106,6 @@ def test_two_hosts_as_one_stage_of_glm_end_when_one_dies(model, serving):
         assert "error: host 1: the connection closed" in "".join(first.log)
 
 
-@spans_hosts
 def test_two_hosts_as_one_worker_of_minimax(model, serving):
     with job(*serving("minimax"), "--listen", "127.0.0.1:0") as (first, _):
         peer = first.says(r"listening on (\S+),")[1]
@@ -138,3 +135,23 @@ def test_a_slurm_task_with_a_node_to_itself_gets_all_its_gpus(monkeypatch, nodes
     for name, value in (slurm(1, 9000, nodes) | {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}).items():
         monkeypatch.setenv(name, value)
     assert place(JobSettings(distributed=True), 1) == Placement("127.0.0.1:9000", 2, 1, gpus)
+
+
+def test_hosts_of_a_stage_make_one_program_from_different_call_stacks():
+    """On JAX 0.12 two programs get two launch ids, and their collectives never meet."""
+
+    def program():
+        return jax.jit(lambda x: x + 1).lower(1.0).as_text(debug_info=True)
+
+    def followers_program():
+        return program()
+
+    assert program() != followers_program()
+    names = "jax_traceback_in_locations_limit", "jax_compilation_cache_include_metadata_in_key"
+    before = {name: jax.config.values[name] for name in names}
+    try:
+        compile_alike_on_every_host()
+        assert program() == followers_program()
+    finally:
+        for name, value in before.items():
+            jax.config.update(name, value)
