@@ -90,8 +90,7 @@ class Growth:
         dialer = self._membership.dialer
         self._remotes, absent = connect(self._peers.outsiders(), self._opening, OPEN_SECONDS, dialer)
         for address, error in absent.items():
-            if error.permanent:
-                self._say(f"not taking {address} into the pipeline: {error}")
+            self._say(f"cannot take {address} into the pipeline yet: {error}")
         outsiders = list(self._remotes)
         if not outsiders or self._closed.is_set():
             return

@@ -125,6 +125,8 @@ class Membership:
     def propose(self, remotes: Sequence[Remote]) -> Proposal:
         """Tries the links between these workers, and plans for them. Nothing changes until it is adopted."""
         addresses = [remote.address for remote in remotes]
+        if len(remotes) >= self._host.checkpoint.config.num_hidden_layers:
+            raise SettingsError(f"{self._settings.model} has too few layers for {1 + len(remotes)} stages")
         routes = find_routes(remotes)
         capabilities = [self._host.machine.capabilities, *(remote.capabilities for remote in remotes)]
         shared = _shared(capabilities, local=bool(self._settings.local_stages))

@@ -5,6 +5,7 @@ import functools
 import signal
 
 import httpx
+import jax
 import pytest
 import torch
 

@@ -7,14 +7,21 @@ import contextlib
 import socket
 import threading
 import time
+from unittest import mock
 
+import openai
 import psutil
 import pytest
 
 from engine.cluster import routes
+from engine.cluster.membership import Membership
 from engine.cluster.worker_id import kept_worker_id
+from engine.errors import StageError
+from engine.planner.partition import Planner
 from engine.stage.host import Host
+from models.checkpoint.checkpoint import Checkpoint
 from models.errors import ModelError
+from models.sharding import Shard
 from tests import tiny
 from tests.clusters import GUESSING, Cluster, Worker, tokens_of
 from tests.helpers import PATIENCE, Process, free_port, health, metric, served, wait_for
@@ -106,7 +113,10 @@ def shrunk(rig):
 
 def test_joiners_go_first_and_only_the_hop_between_two_of_them_is_relayed(rig, says, caplog, expected):
     last, first, listener = rig.joiner("b"), rig.joiner("a"), rig.listener()
-    cluster = rig.serve(accept=rig.accept, workers=2, peers=[listener.address])
+    with mock.patch.object(Planner, "plan", autospec=True, side_effect=Planner.plan) as plan:
+        cluster = rig.serve(accept=rig.accept, workers=2, peers=[listener.address])
+    to_first, detour, *_ = plan.call_args.args[-1]
+    assert detour.rtt_ms >= to_first.rtt_ms + 2  # It adds the link to the second, which takes at least that.
     says(r"stage 1 \(a\) cannot reach stage 2 \(b\): it only dials out; stage 0 relays")
     assert caplog.text.count("relays") == 1
     assert cluster.reply(speculation=GUESSING)[0] == expected
@@ -184,7 +194,7 @@ def held_on_workers():
 
 
 def test_a_pipeline_grows_after_its_hosts_have_loaded_and_its_reply_has_ended(rig, says, loads, expected, monkeypatch):
-    monkeypatch.setattr("engine.cluster.growth.HOLD_SECONDS", 0.2)
+    monkeypatch.setattr("engine.cluster.growth.Growth.holds_requests", lambda _: True)
     cluster, first, second = shrunk(rig)
     with held_on_workers():
         stream = cluster.stream()
@@ -193,13 +203,12 @@ def test_a_pipeline_grows_after_its_hosts_have_loaded_and_its_reply_has_ended(ri
         second.start()
         says("every host is ready")
         prepared = len(loads)
-        time.sleep(0.5)
+        later = cluster.stream()
         assert stages(cluster) == 2
-    later = cluster.stream()  # It is served before the switch or after it.
     assert tokens_of(stream) == tokens_of(later) == expected
+    assert stages(cluster) == 3
     says(f"the pipeline has grown; the workers are now: {first.address}, {second.address}$")
     assert before < prepared == len(loads)
-    assert cluster.reply()[0] == expected
     assert metric(cluster.url, "farstage_recoveries_total") == 1  # The loss alone.
 
 
@@ -212,6 +221,36 @@ def test_a_host_with_no_room_for_two_stages_only_downloads_ahead(rig, says, load
     says("the pipeline has grown")
     assert sorted(layers.start for layers in downloads) == sorted(layers.start for layers in loads[:3])[:2]
     assert cluster.reply()[0] == expected
+
+
+def test_a_switch_that_fails_goes_back_to_the_old_workers_and_is_tried_again(rig, says, expected):
+    faults = [StageError("stage 2: it has restarted")]
+    gather = Membership.gather_proposed
+
+    def fail_once(*arguments):
+        if faults:
+            raise faults.pop()
+        return gather(*arguments)
+
+    cluster, _, second = shrunk(rig)
+    with mock.patch.object(Membership, "gather_proposed", fail_once):
+        second.start()
+        says("(?s)it has restarted; trying again.*every stage is back, with its KV.*the pipeline has grown")
+    assert cluster.reply()[0] == expected
+
+
+def test_a_new_worker_is_taken_in_for_a_longer_context_until_layers_run_out(rig, says, model, cache_dir, expected):
+    layer_bytes = Checkpoint(str(model), cache_dir).config.kv_shape(Shard()).slot_bytes("float32")
+    for name in "ac":
+        rig.joiner(name)
+    cluster = rig.serve(accept=rig.accept, workers=2, dtype="float32", kv_cache_gib=700 * layer_bytes / 2**30)
+    with pytest.raises(openai.BadRequestError, match="maximum context length"):
+        cluster.reply()
+    rig.joiner("b")
+    says("(?s)take in b, for a context of .*the workers are now: a, b, c$")
+    assert cluster.reply()[0] == expected
+    rig.joiner("d")
+    says("not taking d into the pipeline: .* has too few layers for 5 stages")
 
 
 def test_a_returning_worker_with_other_weights_does_not_disturb_the_pipeline(rig, says, expected, tmp_path):
