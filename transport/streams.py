@@ -92,6 +92,7 @@ def _connect(address: str, keepalive_timeout: float | None, key: ClusterKey | No
     call = connect(stream.outgoing())
     stream.incoming = call
     stream.hang_up = channel.close
+    assert isinstance(call, grpc.Future)
     call.add_done_callback(lambda _: stream.mark_ended())
     return stream
 

@@ -109,6 +109,18 @@ def test_another_program_is_not_blamed_on_the_key(tmp_path, key, kind, words):
     assert "--cluster-key" not in reason
 
 
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="no IPv6")
+@pytest.mark.parametrize("key", [None, KEY], ids=["no key", "key"])
+def test_a_caller_over_ipv6_is_named(logged, key):
+    try:
+        listener = Listener("[::1]:0", "theirs", lambda *_: None, key=key)
+    except LinkError:
+        pytest.skip("no IPv6 on loopback")
+    with contextlib.closing(listener):
+        assert "another model" in refusal(listener.address, key)
+        logged("turned away ::1: ")
+
+
 def test_a_listener_notes_what_it_told_a_caller_once_and_on_one_line(caplog):
     with listening(KEY) as listener:
         for number in range(2 * refusals.MOST_LINES + 10):
