@@ -18,6 +18,8 @@ from models.families import parse_config
 from models.fingerprint import fingerprint_of
 from models.quant.policy import Catalogue
 
+DIGESTED_VALUES = 1024
+
 
 class Checkpoint:
     """`tensors` reads the weights. `expected` says what they will be without reading any more headers."""
@@ -28,6 +30,7 @@ class Checkpoint:
     def __init__(self, model: str, cache_dir: Path, revision: str | None = None) -> None:
         self.name = model
         self.files, choice = find_files(model, cache_dir, revision)
+        self.reports: dict[range, str] = {}  # Of its layers, for other hosts. `samples.py` makes them.
         self._gguf = None
         if is_gguf(self.files, choice):
             from models.checkpoint.gguf.store import Gguf  # Slow to import.
@@ -55,7 +58,7 @@ class Checkpoint:
         if isinstance(self.tensors, package.Package):
             return self.tensors.manifest.digests[layer]
         outputs, inputs = self.tensors.describe(name := _digested(layer))[1]
-        values = self.tensors.read(name, range(min(outputs, -(-1024 // inputs))), range(inputs)).values()
+        values = self.tensors.read(name, range(min(outputs, -(-DIGESTED_VALUES // inputs))), range(inputs)).values()
         return digest_of(values)
 
     @property
@@ -79,7 +82,7 @@ def is_gguf(files: Files, choice: str) -> bool:
 
 
 def digest_of(matrix: np.ndarray) -> str:
-    return hashlib.sha256(matrix.ravel()[:1024].astype(np.float32).tobytes()).hexdigest()[:16]
+    return hashlib.sha256(matrix.ravel()[:DIGESTED_VALUES].astype(np.float32).tobytes()).hexdigest()[:16]
 
 
 def _digested(layer: int) -> str:
@@ -103,6 +106,7 @@ def find_files(model: str, cache_dir: Path, revision: str | None) -> tuple[Files
         raise ModelError(f"--revision applies to Hugging Face models, and {place} is on this machine")
     if path.is_dir():
         return Folder(path), choice
-    if path.suffix.lower() != ".gguf":
+    folder = Folder(path.parent)
+    if path.suffix.lower() != ".gguf" and folder.head(path.name, 4) != b"GGUF":  # Ollama's files have no suffix.
         raise ModelError(f"{place} is not a GGUF file; give the folder that holds config.json and the safetensors")
-    return Folder(path.parent), path.name
+    return folder, path.name

@@ -2,21 +2,31 @@
 
 import contextlib
 import json
+import logging
 import os
 import secrets
+import sys
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import AbstractContextManager
 from pathlib import Path, PurePosixPath
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from models.errors import ModelError
 
+log = logging.getLogger(__name__)
+
 Progress = Callable[[str, int, int], None]  # The activity, how much of it is done, and its total.
 Span = tuple[int, int]  # A first byte, and a number of bytes.
-DOWNLOADS = 8  # Files fetched at once.
+Advance = Callable[[int], None]  # So many more bytes are done. It raises if the work has been abandoned.
+Task = TypeVar("Task")
+DOWNLOADS = 8  # Connections at once.
+CHUNK = 1 << 20
+CHECK_BATCH = 256 << 20  # Bytes that one thread checks before it takes more.
+LEAST_SUSPECT = 1 << 20  # A smaller tensor, such as a bias, may well be all zeros.
 
 
 class Files(Protocol):
@@ -34,25 +44,32 @@ class Files(Protocol):
     def locate(self, name: str, tensor: Span, part: Span) -> tuple[Path, int]:
         """Where on this machine a part of a tensor starts. If the tensor is not here, only the part is fetched."""
 
-    def missing(self, name: str, spans: Sequence[Span]) -> list[Span]:
-        """The spans that are not on this machine."""
+    def missing(self, name: str, spans: Sequence[Span], advance: Advance) -> list[Span]:
+        """The spans of which this machine has no sound copy."""
+
+    def without_waiting(self) -> AbstractContextManager[None]:
+        """Within it, a download that meets an outage fails at once."""
 
     def check_room(self, in_whole_files: int, in_spans: int) -> None:
         """Raises ModelError if a download of so many bytes would fill the disk."""
 
-    def fetch(self, name: str, spans: Sequence[Span], whole: bool, advance: Callable[[int], None]) -> None:
+    def fetch(self, name: str, spans: Sequence[Span], whole: bool, advance: Advance) -> None:
         """Brings spans to this machine. `whole` says that they are all of the file's tensors."""
 
 
 class Folder:
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._suspects: set[str] = set()
 
     def origin(self, name: str) -> str:
         return str(self._path / name)
 
     def names(self) -> Collection[str]:
         return {str(path.relative_to(self._path)) for pattern in ("*", "*/*") for path in self._path.glob(pattern)}
+
+    def has_file(self, name: str) -> bool:
+        return (self._path / name).is_file()
 
     def small(self, name: str) -> bytes | None:
         return self.head(name, -1) if (self._path / name).exists() else None
@@ -67,15 +84,43 @@ class Folder:
     def locate(self, name: str, tensor: Span, part: Span) -> tuple[Path, int]:
         return self._path / name, part[0]
 
-    def missing(self, name: str, spans: Sequence[Span]) -> list[Span]:
-        check_length(self._path / name, max(map(sum, spans)))
+    def missing(self, name: str, spans: Sequence[Span], advance: Advance) -> list[Span]:
+        path = self._path / name
+        check_length(path, max(map(sum, spans)))
+        # The user's files have no checksums. But a copy that was broken off often has its length, and ends in zeros.
+        large = [span for span in spans if span[1] >= LEAST_SUSPECT]
+        if large and name not in self._suspects and _is_zeroed(path, max(large)):
+            self._suspects.add(name)
+            log.warning("%s may be damaged: the whole tensor at byte %d is zeros", path, max(large)[0])
         return []
+
+    def without_waiting(self) -> AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def check_room(self, in_whole_files: int, in_spans: int) -> None:
         """A folder downloads nothing."""
 
-    def fetch(self, name: str, spans: Sequence[Span], whole: bool, advance: Callable[[int], None]) -> None:
+    def fetch(self, name: str, spans: Sequence[Span], whole: bool, advance: Advance) -> None:
         raise AssertionError("a folder misses nothing")
+
+
+def unreported(size: int) -> None:
+    """The `Advance` of work too small to show."""
+
+
+def read_chunks(path: Path, start: int = 0, most: int = sys.maxsize) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        file.seek(start)
+        while chunk := file.read(min(most, CHUNK)):
+            most -= len(chunk)
+            yield chunk
+
+
+def _is_zeroed(path: Path, span: Span) -> bool:
+    try:
+        return not any(np.frombuffer(chunk, np.uint8).any() for chunk in read_chunks(path, *span))
+    except OSError as error:
+        raise ModelError(f"{path}: {error.strerror}") from None
 
 
 def check_length(path: Path, needed: int) -> None:
@@ -119,6 +164,8 @@ def read_text(files: Files, name: str) -> str | None:
         return None
     if data.startswith(b"version https://git-lfs"):
         refuse_pointer(data, files.origin(name))
+    if bytes(8) in data:  # No encoding has so many in a row.
+        raise ModelError(f"{files.origin(name)} is damaged: it has zeros in place of text")
     try:
         return decode_text(data)
     except UnicodeDecodeError as error:
@@ -140,28 +187,82 @@ def parse_json(text: str | None, origin: str) -> dict[str, Any]:
     return fields
 
 
+def find_missing(files: Files, wanted: Mapping[str, Collection[Span]], progress: Progress) -> dict[str, list[Span]]:
+    """For each file, the spans of which this machine has no sound copy, if there are any."""
+    batches = [(file, batch) for file, spans in wanted.items() for batch in _batches_of(spans)]
+    missing: dict[str, list[Span]] = {file: [] for file in wanted}
+
+    def check(task: tuple[str, list[Span]], advance: Advance) -> None:
+        file, batch = task
+        missing[file].extend(files.missing(file, batch, advance))
+
+    total = sum(size for spans in wanted.values() for _, size in spans)
+    in_parallel(check, batches, _reporter(progress, "checking", total))
+    return {file: sorted(spans) for file, spans in missing.items() if spans}
+
+
 def download(files: Files, missing: Mapping[str, Sequence[Span]], whole: Collection[str], progress: Progress) -> None:
+    """Whole files come several at a time. Any other has all the connections to itself."""
     sizes = {file: sum(size for _, size in spans) for file, spans in missing.items()}
     total = sum(sizes.values())
-    done = 0
     in_whole = sum(sizes[file] for file in whole)
-    lock = threading.Lock()
-    abandoned = threading.Event()
     files.check_room(in_whole, total - in_whole)
 
-    def advance(size: int) -> None:
-        nonlocal done
+    def fetch(file: str, advance: Advance) -> None:
+        files.fetch(file, missing[file], whole=file in whole, advance=advance)
+
+    advance = _reporter(progress, "downloading", total)
+    in_parallel(fetch, whole, advance)
+    for file in missing:
+        if file not in whole:
+            fetch(file, advance)
+
+
+def in_parallel(work: Callable[[Task, Advance], None], tasks: Iterable[Task], advance: Advance) -> None:
+    """The first failure, or an interrupt, stops the other tasks when they next advance."""
+    abandoned = threading.Event()
+
+    def advance_unless_abandoned(size: int) -> None:
         if abandoned.is_set():
             raise ModelError("the download was abandoned")
+        advance(size)
+
+    threads = ThreadPoolExecutor(DOWNLOADS)
+    try:
+        for future in as_completed([threads.submit(work, task, advance_unless_abandoned) for task in tasks]):
+            future.result()
+    finally:
+        abandoned.set()
+        threads.shutdown(cancel_futures=True)
+
+
+def _reporter(progress: Progress, activity: str, total: int) -> Advance:
+    """Reports about each megabyte: bytes arrive a few kilobytes at a time. Waiting is not progress."""
+    done = 0
+    reported = 0
+    lock = threading.Lock()
+
+    def advance(size: int) -> None:
+        nonlocal done, reported
         with lock:
             done += size
-            progress("downloading", min(done, total), total)
+            if size and (done - reported >= min(total // 1000, CHUNK) or done >= total):
+                reported = done
+                progress(activity, min(done, total), total)
 
-    with ThreadPoolExecutor(DOWNLOADS) as threads:
-        try:
-            list(threads.map(lambda file: files.fetch(file, missing[file], file in whole, advance), missing))
-        finally:
-            abandoned.set()
+    return advance
+
+
+def _batches_of(spans: Collection[Span]) -> list[list[Span]]:
+    batches: list[list[Span]] = []
+    held = CHECK_BATCH
+    for span in sorted(spans):
+        if held >= CHECK_BATCH:
+            batches.append([])
+            held = 0
+        batches[-1].append(span)
+        held += span[1]
+    return batches
 
 
 @contextlib.contextmanager

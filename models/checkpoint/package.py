@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import numpy as np
 from pydantic import AfterValidator, BaseModel, NonNegativeInt, PositiveInt
 
-from models.checkpoint.files import Files, Progress, download, is_inside, read_text
+from models.checkpoint.files import Files, Progress, download, find_missing, is_inside, read_text, unreported
 from models.checkpoint.manifest import parse_manifest
 from models.checkpoint.store import Store
 from models.errors import ModelError
@@ -59,6 +59,7 @@ class Manifest(BaseModel):
     quantize: str
     complete: bool = False
     digests: dict[int, str] = {}  # Of each layer, so that stage 0 can compare weights that it does not have.
+    samples: dict[str, str] = {}  # Likewise of every kind of tensor in each part. Older packages have none.
     parts: dict[Name, Part] = {}
 
 
@@ -123,12 +124,17 @@ class Package(Store):
     def fetch(self, names: Collection[str], progress: Progress) -> None:
         parts = sorted({part_of(name) for name in names})
         wanted = {f"{part}/{name}": file for part in parts for name, file in self.manifest.parts[part].files.items()}
-        missing = {
-            name: spans for name, file in wanted.items() if (spans := self._files.missing(name, [(0, file.size)]))
-        }
+        missing = find_missing(self._files, {name: [(0, file.size)] for name, file in wanted.items()}, progress)
         download(self._files, missing, missing.keys(), progress)
         for part in parts:
             self._verify(part, [name for name in self.manifest.parts[part].files if f"{part}/{name}" in missing])
+
+    def check_present(self, name: str) -> None:
+        """Raises ModelError unless the tensor can be read with no download."""
+        part = part_of(name)
+        for file, listed in self.manifest.parts[part].files.items():
+            if self._files.missing(f"{part}/{file}", [(0, listed.size)], unreported):
+                raise ModelError(f"{self._files.origin(part)} has not been downloaded")
 
     def _path(self, part: str, name: str) -> Path:
         span = 0, self.manifest.parts[part].files[name].size

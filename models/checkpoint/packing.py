@@ -18,6 +18,7 @@ from models.checkpoint.load_config import LoadConfig
 from models.checkpoint.loader import THREADS, abstract_init, chunk_rows
 from models.checkpoint.manifest import parse_manifest
 from models.checkpoint.package import MANIFEST, File, Listed, Manifest, Part, open_database, part_of, sha256_of
+from models.checkpoint.samples import choose_samples, sample_of
 from models.errors import ModelError
 from models.quant.formats import Format
 from models.quant.policy import Slice
@@ -48,6 +49,7 @@ def write_package(source: Checkpoint, out: Path, quantize: str, progress: Progre
     }
 
     manifest = _resume(source, out, quantize)
+    _check_same_weights(source, out, manifest, formats)
     left = sum(size for name, size in sizes.items() if name not in manifest.parts)
     if left > (free := shutil.disk_usage(out).free):
         raise ModelError(
@@ -61,6 +63,8 @@ def write_package(source: Checkpoint, out: Path, quantize: str, progress: Progre
         progress("packing", sum(sizes[done] for done in manifest.parts), sum(sizes.values()))
         if name not in manifest.parts:
             source.tensors.fetch(tensors, progress)
+            for tensor in choose_samples(tensors):
+                manifest.samples[tensor] = sample_of(source.tensors, tensor, converted_to=formats[tensor])
             manifest.parts[name] = Part(
                 tensors=tensors, files=_write_part(source, out / name, tensors, formats, manifest)
             )
@@ -92,6 +96,13 @@ def _resume(source: Checkpoint, out: Path, quantize: str) -> Manifest:
             del manifest.parts[name]
             manifest.complete = False
     return manifest
+
+
+def _check_same_weights(source: Checkpoint, out: Path, manifest: Manifest, formats: dict[str, Format]) -> None:
+    """A fine-tune may share the manifest's `source` with its base, and must not finish the base's package."""
+    for name in choose_samples(manifest.samples.keys() & formats.keys()):
+        if sample_of(source.tensors, name, converted_to=formats[name]) != manifest.samples[name]:
+            raise ModelError(f"{out} holds a package of {manifest.model}, whose {name} differs; choose another --out")
 
 
 def _save(manifest: Manifest, out: Path) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
-from models.checkpoint.files import Files, Progress, Span, download, read_lines
+from models.checkpoint.files import Files, Progress, Span, download, find_missing, read_lines
 from models.errors import ModelError
 from models.quant.formats import Format
 from models.quant.policy import Shape
@@ -32,7 +32,7 @@ class Store(ABC):
 
     @abstractmethod
     def fetch(self, names: Collection[str], progress: Progress) -> None:
-        """Downloads those of these tensors that are not on this machine."""
+        """Downloads those of these tensors that are not on this machine, or are damaged there."""
 
     def format(self, name: str, shape: Shape) -> Format:
         form, found, origin = self.describe(name)
@@ -95,6 +95,6 @@ def fetch_entries(files: Files, entries: Iterable[Entry], counts: Mapping[str, i
     wanted: dict[str, set[Span]] = defaultdict(set)
     for entry in entries:
         wanted[entry.file].add((entry.start, entry.size))
-    missing = {file: spans for file, every in wanted.items() if (spans := files.missing(file, sorted(every)))}
+    missing = find_missing(files, wanted, progress)
     small = {file for file, spans in missing.items() if sum(size for _, size in spans) <= LARGEST_WHOLE}
     download(files, missing, {file for file in small if len(missing[file]) == counts[file]}, progress)

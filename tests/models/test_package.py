@@ -84,6 +84,16 @@ def test_packing_resumes_and_mends(aligned, tmp_path):
     assert (packed.fingerprint, packed.layer_digest(2)) == (source.fingerprint, source.layer_digest(2))
 
 
+def test_a_fine_tune_does_not_finish_the_package_of_its_base(aligned, tmp_path):
+    write_package(Checkpoint(str(aligned("llama")), tmp_path), tmp_path / "out", "int8", quiet)
+    tensors = {
+        name: -value if "q_proj" in name else value for name, value in writers.tensors_in(aligned("llama")).items()
+    }
+    tuned = Checkpoint(str(writers.rewritten(aligned("llama"), tmp_path / "tuned", tensors)), tmp_path)
+    with pytest.raises(ModelError, match=r"q_proj\.weight differs; choose another"):
+        write_package(tuned, tmp_path / "out", "int8", quiet)
+
+
 def test_chunks_waste_no_room(aligned, tmp_path, monkeypatch):
     monkeypatch.setattr("models.checkpoint.loader.CHUNK", 50_000)
     source = Checkpoint(str(aligned("llama")), tmp_path)
