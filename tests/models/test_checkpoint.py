@@ -1,11 +1,17 @@
 import json
+import re
 import shutil
 
 import pytest
 
 from models.checkpoint.checkpoint import Checkpoint
+from models.checkpoint.packing import write_package
+from models.checkpoint.samples import find_difference, report_weights
+from models.checkpoint.store import Arrays
 from models.errors import ModelError
-from tests.helpers import SMOL, load_layers
+from tests import writers
+from tests.damage import zero
+from tests.helpers import SMOL, load_layers, quiet
 
 
 def edit_config(folder, **changes):
@@ -47,6 +53,8 @@ def test_minimax_rotary_dim_is_honoured(copy, tmp_path):
         (lambda folder, shard: shard.write_text("version https://git-lfs"), "Git LFS pointer"),
         (lambda folder, shard: shard.write_bytes(b"\xff" * 99), "not a safetensors file"),
         (lambda folder, shard: (folder / "config.json").write_text("{"), "not valid JSON"),
+        (lambda folder, shard: zero(folder / "config.json"), "config.json is damaged"),
+        (lambda folder, shard: zero(shard), "not a safetensors file"),
         (lambda folder, shard: edit_config(folder, model_type="gpt2"), "'gpt2' is not supported"),
         (lambda folder, shard: edit_config(folder, hidden_size=64), "but the config implies"),
         (lambda folder, shard: edit_config(folder, rope_parameters={"rope_type": "yarn"}), "rope_type.*'yarn'"),
@@ -65,6 +73,58 @@ def test_damage_is_named(copy, tmp_path, damage, message):
     damage(copy, min(copy.glob("*.safetensors")))
     with pytest.raises(ModelError, match=message):
         load_layers(copy, range(4), tmp_path)
+
+
+def test_weights_that_end_in_zeros_are_named_once(copy, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("models.checkpoint.files.LEAST_SUSPECT", 1000)
+    load_layers(copy, range(4), tmp_path)
+    assert not caplog.text
+    shard = min(copy.glob("*.safetensors"))
+    data = shard.read_bytes()
+    header = 8 + int.from_bytes(data[:8], "little")
+    shard.write_bytes(data[:header].ljust(len(data), b"\0"))
+    load_layers(copy, range(4), tmp_path)
+    assert caplog.text.count(f"{shard} may be damaged") == 1
+
+
+def test_a_gguf_is_known_by_its_first_bytes(aligned, tmp_path):
+    path, _ = writers.write_gguf(aligned("llama"), tmp_path, "llama", lambda _: "Q8_0", 0)
+    expected = report_weights(Checkpoint(str(path), tmp_path), range(4))
+    blob = shutil.copy(path, tmp_path / f"sha256-{'0' * 64}")  # As Ollama names it.
+    assert report_weights(Checkpoint(str(blob), tmp_path), range(4)) == expected
+    blob.write_text("{}")
+    with pytest.raises(ModelError, match=f"{blob} is not a GGUF file"):
+        Checkpoint(str(blob), tmp_path)
+
+
+@pytest.mark.parametrize("family", ["llama", "flash"])
+def test_a_change_to_any_kind_of_tensor_is_told_from_the_base(checkpoint, tmp_path, family):
+    folder = checkpoint(family)[1]
+    base = Checkpoint(str(folder), tmp_path)
+    tensors = writers.tensors_in(folder)
+    kinds = {name: re.sub(r"\.\d+\.", ".N.", name) for name in tensors if ".layers.4." not in name}
+    for kind in sorted(set(kinds.values())):
+        changed = {name: tensor + 0.5 for name, tensor in tensors.items() if kinds.get(name) == kind}
+        tuned = Checkpoint(str(folder), tmp_path)
+        tuned.tensors = Arrays({name: tensor.numpy() for name, tensor in (tensors | changed).items()}, "tuned")
+        place = find_difference(base, range(4), report_weights(tuned, range(4)))
+        assert place in (["layer 0"] if "o_proj" in kind else changed), kind
+
+
+def test_a_package_is_compared_without_its_parts_and_an_older_one_by_those_here(checkpoint, tmp_path, caplog):
+    folder, out, layers = checkpoint("llama")[1], tmp_path / "package", range(1, 3)
+    name = "model.layers.2.self_attn.v_proj.weight"
+    tensors = writers.tensors_in(folder)
+    base = Checkpoint(str(folder), tmp_path)
+    tuned = Checkpoint(str(writers.rewritten(folder, tmp_path / "tuned", tensors | {name: -tensors[name]})), tmp_path)
+    manifest = write_package(base, out, "none", quiet)
+    shutil.rmtree(out / "layer-1")
+    for samples in manifest.samples, {}:
+        (out / "farstage.json").write_text(manifest.model_copy(update={"samples": samples}).model_dump_json())
+        package = Checkpoint(str(out), tmp_path)
+        assert find_difference(package, layers, report_weights(base, layers)) is None
+        assert find_difference(package, layers, report_weights(tuned, layers)) == name
+        assert ("are not compared" in caplog.text) == (not samples)
 
 
 def test_only_an_unknown_field_is_warned_of(checkpoint, copy, tmp_path, caplog):

@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 
 import numpy as np
 
-from models.checkpoint.files import DOWNLOADS, Files, Progress
+from models.checkpoint.files import DOWNLOADS, Files, Folder, Progress
 from models.checkpoint.gguf import names, vocabulary
 from models.checkpoint.gguf.blocks import TYPES, read_blocks
 from models.checkpoint.gguf.header import read_header
@@ -131,6 +131,8 @@ class Gguf(Store):
 
 def choose_shards(files: Files, choice: str) -> list[str]:
     if not (found := SHARD.fullmatch(choice)):
+        if isinstance(files, Folder) and files.has_file(choice):
+            return [choice]
         sets = {shard[1]: shard for name in sorted(files.names()) if (shard := SHARD.fullmatch(name))}
         models = [stem for stem in sets if not PurePosixPath(stem).name.startswith(("mmproj", "mtp-"))]
         fitting = [stem for stem in models if not choice or re.search(rf"(^|[-_./]){re.escape(choice)}$", stem, re.I)]
