@@ -1,12 +1,11 @@
 """The last split of each pipeline. Speeds measure differently at each start, and a moved layer is a download."""
 
-import contextlib
 import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from models.checkpoint.files import replacing
+from models.checkpoint.checksums import read_checked, write_checked
 from transport.address import parse_address
 
 
@@ -17,12 +16,14 @@ class LastSplit:
         self._path = cache_dir / "splits-v1" / f"{hashlib.sha256(pipeline.encode()).hexdigest()[:16]}.json"
 
     def read(self) -> list[int]:
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            split = [int(count) for count in json.loads(self._path.read_bytes())]
-            if min(split) > 0:
-                return split
-        return []
+        return read_checked(self._path, _parse_split, cure="planning the split again") or []
 
     def write(self, split: Sequence[int]) -> None:
-        with replacing(self._path) as write:
-            write(json.dumps(list(split)).encode())
+        write_checked(self._path, [json.dumps(list(split)).encode()])
+
+
+def _parse_split(data: bytes) -> list[int]:
+    split = [int(count) for count in json.loads(data)]
+    if min(split) < 1:
+        raise ValueError("a stage has no layers")
+    return split

@@ -13,6 +13,7 @@ from pathlib import Path
 import jax
 import jaxlib
 
+from models.checkpoint import checksums
 from models.kernels.build_lock import FOLDER, build_lock
 
 log = logging.getLogger(__name__)
@@ -51,12 +52,21 @@ def build(command: Sequence[str], source: Path, cache_dir: Path, *, what: str, t
             digest.update(file.read_bytes())
     library = cache_dir / FOLDER / f"{digest.hexdigest()[:16]}.so"
     library.parent.mkdir(parents=True, exist_ok=True)
+    if os.statvfs(library.parent).f_flag & getattr(os, "ST_NOEXEC", 0):
+        raise BuildError(f"{cache_dir} is mounted noexec, so {what} cannot load from it; give another --cache-dir")
     with build_lock(library):
-        if not library.exists():
+        if checksums.is_intact(library):
+            return library
+        if library.exists():  # Loading a damaged library can end the process, so one with no checksum goes too.
+            log.warning("%s fails its checksum; building %s again", library, what)
+        else:
             log.info("building %s, once for this machine", what)
-            partial = library.with_suffix(".partial")
-            run([*command, f"-I{jax.ffi.include_dir()}", str(source), "-o", str(partial)])
-            partial.rename(library)
+        for stale in library, *library.parent.glob(f"{library.stem}.*.checked"):
+            stale.unlink(missing_ok=True)
+        partial = library.with_suffix(".partial")
+        run([*command, f"-I{jax.ffi.include_dir()}", str(source), "-o", str(partial)])
+        checksums.record(library, checksums.checksum_of(partial))
+        partial.rename(library)
     return library
 
 

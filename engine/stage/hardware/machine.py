@@ -14,6 +14,7 @@ from jax._src import distributed
 
 from engine.config.settings import HostSettings
 from engine.errors import SettingsError
+from engine.stage.compile_cache import use_compile_cache
 from engine.stage.hardware import cards, speed
 from engine.stage.hardware.capabilities import GPU_SHARE, Capabilities
 from engine.stage.hardware.cores import Turns, usable_cores, usable_memory
@@ -37,9 +38,7 @@ def prepare_jax(settings: HostSettings, alone: bool = True) -> Path:
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(GPU_SHARE)
     if settings.memory_gib or not alone:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    if not jax.config.values["jax_compilation_cache_dir"]:  # A program that uses `Engine` may have its own.
-        jax.config.update("jax_compilation_cache_dir", str(cache_dir / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    use_compile_cache(cache_dir / "compiled")
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # Every step's result is needed at once.
     return cache_dir
 
