@@ -26,6 +26,7 @@ from engine.stage.replies import MalformedReplyError, PackedReply, check_values,
 from engine.stage.step_queue import StepQueue
 from engine.window import CancelledRows, Reply, Window
 from models.checkpoint.files import Progress
+from models.checkpoint.samples import find_difference
 from transport import stage_pb2 as pb
 from transport.stream import LinkError, Stream
 from transport.streams import GRACE_SECONDS, PROTOCOL, SILENCE_SECONDS, dial
@@ -283,8 +284,9 @@ class Pipeline:
             stage = arrival.stage
             if not isinstance(arrival.news, pb.Loaded):
                 raise self._error(stage, LinkError("it replied before it had loaded"))
-            if arrival.news.digest != self._host.checkpoint.layer_digest(self.assignments[stage].layers[0]):
-                foreign = LinkError("its weights are not ours; give every host the same --model", permanent=True)
+            if place := find_difference(self._host.checkpoint, self.assignments[stage].layers, arrival.news.digest):
+                reason = f"its weights are not ours, in {place}; give every host the same --model"
+                foreign = LinkError(reason, permanent=True)
                 raise self._error(stage, foreign)
             caches[stage - 1] = arrival.news.cache or 1
         return caches

@@ -30,6 +30,7 @@ from engine.window import (
     pages_for,
 )
 from models.checkpoint.files import Progress
+from models.checkpoint.samples import report_weights
 from models.errors import ModelError
 from models.limits import PAGE_SIZE
 from models.quant.policy import QUANTISED
@@ -197,7 +198,7 @@ class Worker:
         if message.next_address:
             self._dial_onward(epoch, message)
         epoch.serving = serving
-        digest = self._host.checkpoint.layer_digest(assignment.layers[0])
+        digest = report_weights(self._host.checkpoint, assignment.layers)
         epoch.control.send(pb.Frame(loaded=pb.Loaded(digest=digest, cache=cache)))
         done = "serving" if serving else "downloaded"
         log.info("%s layers %d to %d", done, assignment.layers[0], assignment.layers[-1])

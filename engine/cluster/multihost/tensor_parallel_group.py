@@ -12,6 +12,7 @@ from engine.stage.host import Host
 from engine.stage.model_runner import ModelRunner, Submitted
 from engine.stage.packed_window import PackedWindow
 from engine.stage.window_checker import WindowChecker
+from models.checkpoint.samples import find_difference, report_weights
 from models.errors import ModelError
 from transport import stage_pb2 as pb
 from transport.stream import LinkError, Stream
@@ -39,8 +40,10 @@ class TensorParallelGroup:
         for number, answer in answers.items():
             if isinstance(answer, LinkError):
                 raise ModelError(f"host {number}: {answer}")
-            if answer.digest != self._host.checkpoint.layer_digest(assignment.layers[0]):
-                raise ModelError(f"host {number}: its weights are not ours; give every host the same --model")
+            if place := find_difference(self._host.checkpoint, assignment.layers, answer.digest):
+                raise ModelError(
+                    f"host {number}: its weights are not ours, in {place}; give every host the same --model"
+                )
 
     def submit(self, window: PackedWindow, x: np.ndarray | None) -> None:
         if x is None:
@@ -100,7 +103,7 @@ class Follower:
                 self._stage = None  # Frees the old weights first.
                 self._stage = self._host.load(assignment, lambda *_: None)
                 self._checker = WindowChecker(assignment, self._stage.config.vocab_size)
-            return pb.Frame(loaded=pb.Loaded(digest=self._host.checkpoint.layer_digest(assignment.layers[0])))
+            return pb.Frame(loaded=pb.Loaded(digest=report_weights(self._host.checkpoint, assignment.layers)))
         except ModelError as error:
             return pb.Frame(failure=pb.Failure(reason=str(error)))
 
