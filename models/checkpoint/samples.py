@@ -22,7 +22,7 @@ from models.trunk import Trunk
 
 log = logging.getLogger(__name__)
 
-MOST_SAMPLES = 256  # That one report can make a host read. The largest family has about 50.
+MOST_SAMPLES = 256  # That one report can make a host read. A stage of GLM has about 45.
 NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")  # Of a layer or an expert.
 
 

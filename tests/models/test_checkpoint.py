@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+from engine import Engine
+from engine.errors import StageError
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.packing import write_package
 from models.checkpoint.samples import find_difference, report_weights
@@ -12,6 +14,7 @@ from models.errors import ModelError
 from tests import writers
 from tests.damage import zero
 from tests.helpers import SMOL, load_layers, quiet
+from tests.workers import fake_stages, worker_here
 
 
 def edit_config(folder, **changes):
@@ -109,6 +112,15 @@ def test_a_change_to_any_kind_of_tensor_is_told_from_the_base(checkpoint, tmp_pa
         tuned.tensors = Arrays({name: tensor.numpy() for name, tensor in (tensors | changed).items()}, "tuned")
         place = find_difference(base, range(4), report_weights(tuned, range(4)))
         assert place in (["layer 0"] if "o_proj" in kind else changed), kind
+
+
+def test_a_worker_with_a_merged_lora_is_refused(checkpoint, cache_dir, tmp_path):
+    folder = checkpoint("llama")[1]
+    tensors = {name: value + 0.01 if "v_proj" in name else value for name, value in writers.tensors_in(folder).items()}
+    merged = writers.rewritten(folder, tmp_path / "merged", tensors)
+    refusal = pytest.raises(StageError, match=r"its weights are not ours, in \S+v_proj\.weight")
+    with fake_stages(), worker_here(merged, cache_dir) as worker, refusal:
+        Engine(folder, cache_dir=cache_dir, peers=[worker])
 
 
 def test_a_package_is_compared_without_its_parts_and_an_older_one_by_those_here(checkpoint, tmp_path, caplog):
