@@ -16,7 +16,7 @@ from transport.refusals import RefusalLog
 from transport.stage_pb2 import Frame, Nothing, Open, Welcome
 from transport.stream import HandshakeError, LinkError, Stream
 
-PROTOCOL = 5
+PROTOCOL = 6
 SERVICE = "farstage.Stage"
 OPEN_SECONDS = 10.0  # For the other side's first frame.
 DIAGNOSIS_SECONDS = 3.0  # For each look at a port on which a handshake has failed.

@@ -15,6 +15,7 @@ from engine.planner.splits import LastSplit
 from engine.stage.assignment import Assignment
 from engine.stage.hardware.capabilities import Capabilities
 from engine.stage.host import Host
+from models.checkpoint.samples import find_difference
 from transport import stage_pb2 as pb
 from transport.emulator import Link
 from transport.stream import LinkError
@@ -149,8 +150,8 @@ class Membership:
         )
 
     def check_weights(self, loaded: pb.Loaded, assignment: Assignment) -> None:
-        if loaded.digest != self._host.checkpoint.layer_digest(assignment.layers[0]):
-            raise LinkError("its weights are not ours; give every host the same --model", permanent=True)
+        if place := find_difference(self._host.checkpoint, assignment.layers, loaded.digest):
+            raise LinkError(f"its weights are not ours, in {place}; give every host the same --model", permanent=True)
 
     def _last_split(self, addresses: Sequence[str]) -> LastSplit | None:
         if not addresses or self._settings.local_stages:

@@ -25,6 +25,7 @@ from engine.stage.step_queue import StepQueue
 from engine.stage.window_checker import WindowChecker
 from engine.window import CancelledRows
 from models.checkpoint.files import Progress
+from models.checkpoint.samples import report_weights
 from models.errors import ModelError
 from transport import stage_pb2 as pb
 from transport.joining import Joiner
@@ -254,7 +255,7 @@ class Worker:
         log.info("%s layers %d to %d", done, assignment.layers[0], assignment.layers[-1])
 
     def _loaded_frame(self, assignment: Assignment, cache: int) -> pb.Frame:
-        digest = self._host.checkpoint.layer_digest(assignment.layers[0])
+        digest = report_weights(self._host.checkpoint, assignment.layers)
         return pb.Frame(loaded=pb.Loaded(digest=digest, cache=cache))
 
     def _finish_steps(self) -> None:
