@@ -29,6 +29,7 @@ MAX_DRAFT_DEPTH = 15  # Of a head's tree.
 MAX_DRAFT_WIDTH = 8  # The nodes of one level of that tree after which the head is asked.
 HEAD_SCRATCH_SLOTS = 64  # For each lane, at most: those of the nodes of its tree.
 MAX_LANES = 1024
+MAX_LINK_ROW_WIDTH = 7168  # That rows may be padded to. The widest window of them still fits in a frame.
 MAX_MASKS = 1024  # That the last stage keeps for grammars.
 
 Source = Literal["ngram", "history", "prediction", "recycled", "mtp", "draft", "grammar"]  # Of a guess.

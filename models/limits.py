@@ -10,3 +10,7 @@ NUM_ALTERNATIVES = 3  # The tokens that a drafter offers besides its first choic
 def mask_words(vocabulary: int) -> int:
     """The 32-bit words of a mask that has a bit for each token."""
     return -(-vocabulary // 32)
+
+
+# Residual features that share an int8 scale. A few are hundreds of times the rest, and spoil only their own.
+RESIDUAL_GROUP = 32

@@ -36,6 +36,8 @@ VARIANTS: dict[str, dict[str, str]] = {
     "`--kv-dtype int8`": {"kv_dtype": "int8"},
     "`--wire-dtype bfloat16`": {"wire_dtype": "bfloat16"},
     "`--wire-dtype int8`": {"wire_dtype": "int8"},
+    "`--residual-dtype bfloat16`": {"residual_dtype": "bfloat16", "wire_dtype": "bfloat16"},
+    "`--residual-dtype int8`": {"residual_dtype": "int8", "wire_dtype": "int8"},
 }
 
 
@@ -93,6 +95,7 @@ def score(
     quantize: str = "none",
     kv_dtype: str = "bfloat16",
     wire_dtype: str = "lossless",
+    residual_dtype: str = "float32",
 ) -> tuple[float, np.ndarray]:
     config = model.config
     depth = config.num_hidden_layers
@@ -121,7 +124,7 @@ def score(
             ancestors=jnp.zeros((LENGTH, MAX_BRANCH), jnp.int32),
             block_tables=jnp.arange(pages)[None],
         )
-        context = KernelContext(kernels, rows.live)
+        context = KernelContext(kernels, rows.live, residual_dtype)
         pool = kernels.pool_shapes(trunk.kv_shape, kv_dtype, layers=len(halves[trunk.last]), pages=pages).zeros()
         y, _ = trunk(trunk.embed(x) if trunk.first else x, pool, trunk.attention_metadata(rows, kernels), context)
         return jax.nn.log_softmax(trunk.logits(y, context)) if trunk.last else y

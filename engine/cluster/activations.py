@@ -1,11 +1,14 @@
-"""The residual stream as it crosses a link. Only `lossless` keeps the text independent of the split."""
+"""The residual stream as it crosses a link: its types, their compression, and padding that stands for a wider model."""
+
+import functools
+import zlib
 
 import ml_dtypes
 import numpy as np
 
+from models.limits import RESIDUAL_GROUP as GROUP
+
 DTYPES = "lossless", "bfloat16", "int8"
-# Features that share an int8 scale. A few features are hundreds of times the rest, and spoil only their own.
-GROUP = 32
 FLOATS = {"lossless": np.dtype("<f4"), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
 
 
@@ -34,3 +37,61 @@ def decode(data: bytes, rows: int, hidden: int, dtype: str) -> np.ndarray:
     scales = np.frombuffer(data, ml_dtypes.bfloat16, count).astype(np.float32)
     groups = np.frombuffer(data, np.int8, offset=2 * count).reshape(count, GROUP) * scales[:, None]
     return np.ascontiguousarray(groups.reshape(rows, hidden + -hidden % GROUP)[:, :hidden])
+
+
+def compress(data: bytes, dtype: str) -> bytes:
+    """Huffman codes for the byte of each value that holds its sign and magnitude. Its other bytes are as good as random.
+
+    Those go first, as they are. No sequence of values repeats, so none is looked for.
+    """
+    planes = np.frombuffer(data, np.uint8).reshape(-1, _value_bytes(dtype)).T
+    coder = zlib.compressobj(wbits=-zlib.MAX_WBITS, memLevel=9, strategy=zlib.Z_HUFFMAN_ONLY)
+    return b"".join([planes[:-1].tobytes(), coder.compress(planes[-1].tobytes()), coder.flush()])
+
+
+def decompress(data: bytes, size: int, dtype: str) -> bytes:
+    """Raises ValueError unless they come to `size` bytes."""
+    value_bytes = _value_bytes(dtype)
+    count = size // value_bytes
+    uncoded = size - count
+    decoder = zlib.decompressobj(wbits=-zlib.MAX_WBITS)
+    try:
+        highest = decoder.decompress(memoryview(data)[uncoded:], count + 1)
+    except zlib.error as error:
+        raise ValueError(str(error)) from None
+    if len(highest) != count or not decoder.eof or decoder.unused_data:
+        raise ValueError("the wrong number of values")
+    values = np.empty((count, value_bytes), np.uint8)
+    values[:, -1] = np.frombuffer(highest, np.uint8)
+    for place in range(value_bytes - 1):
+        values[:, place] = np.frombuffer(data, np.uint8, count, offset=place * count)
+    return values.tobytes()
+
+
+def widened(x: np.ndarray, padding: int) -> np.ndarray:
+    """With more columns, which are a row's own values again, each scaled a little so that none repeats.
+
+    They have the magnitudes of the real ones, and so compress no better.
+    """
+    if not padding:
+        return x
+    sources, factors = _padding_recipe(x.shape[1], padding)
+    wide = np.take(x, sources, axis=1)
+    with np.errstate(over="ignore"):
+        wide *= factors
+    return wide
+
+
+@functools.lru_cache(maxsize=4)
+def _padding_recipe(hidden: int, padding: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each column of a widened row, the real one that it comes from, and its factor."""
+    generator = np.random.default_rng(0)
+    real = np.arange(hidden)
+    shuffles = [generator.permutation(real) for _ in range(0, padding, hidden)]
+    factors = generator.choice([-1, 1], padding) * 2 ** generator.uniform(-0.25, 0.25, padding)
+    sources = np.concatenate([real, *shuffles])[: hidden + padding]
+    return sources, np.concatenate([np.ones(hidden), factors]).astype(np.float32)
+
+
+def _value_bytes(dtype: str) -> int:
+    return FLOATS[dtype].itemsize if dtype in FLOATS else 1

@@ -6,13 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.cluster.activations import DTYPES, decode, encode, encoded_size
+from engine.cluster.activations import DTYPES, compress, decode, decompress, encode, encoded_size, widened
+from engine.config.settings import Settings
+from engine.errors import SettingsError
 from engine.stage.assignment import Assignment
 from engine.stage.hardware.capabilities import Capabilities
-from engine.stage.packed_window import PackedWindow, require
+from engine.stage.packed_window import MalformedWindowError, PackedWindow, require
 from engine.stage.replies import DRAFT_COLUMNS, MalformedReplyError, PackedReply, answer_columns
-from engine.window import NO_HEAD, HeadCosts
+from engine.window import MAX_LINK_ROW_WIDTH, NO_HEAD, PREFILL_BUCKETS, HeadCosts
 from transport import stage_pb2 as pb
+
+DISTANT_SECONDS = 0.005  # A worker with a shorter round trip is on a LAN, which carries bytes faster than we compress.
+MISMATCH = "its activations do not match its rows"
 
 
 class RowFormat(NamedTuple):
@@ -29,17 +34,43 @@ class RowFormat(NamedTuple):
         return RowFormat(hidden, "int8" if assignment.head else "bfloat16")
 
 
+class Encoding(NamedTuple):
+    """How activations are written. Stage 0 chooses, and each stage sends on as it has received."""
+
+    dtype: str = "lossless"
+    compressed: bool = False
+    padding: int = 0
+
+    @staticmethod
+    def of(work: pb.Work) -> "Encoding":
+        return Encoding(work.dtype, work.compressed, work.padding)
+
+
+EXACT = Encoding()
+
+
+def choose_encoding(settings: Settings, hidden: int, round_trips: Sequence[float]) -> Encoding:
+    """`round_trips` are those to the workers, in seconds."""
+    width = settings.link_row_width or hidden
+    if width < hidden:
+        raise SettingsError(f"--link-row-width can only widen rows, and this model's have {hidden} values")
+    is_distant = any(seconds > DISTANT_SECONDS for seconds in round_trips)
+    return Encoding(settings.link_dtype, compressed=is_distant or bool(settings.link_mbps), padding=width - hidden)
+
+
 def work_frame(
-    window: PackedWindow, x: np.ndarray, seconds: Sequence[float], rows: RowFormat, dtype: str = "lossless"
+    window: PackedWindow, x: np.ndarray, seconds: Sequence[float], rows: RowFormat, encoding: Encoding = EXACT
 ) -> pb.Frame:
     frame = pb.Frame()
     work = frame.work  # Filled in place, since a message that is passed to another is copied.
     work.window = window.data
-    work.activations = encode(x[:, : rows.hidden], dtype)
+    work.activations = _encoded(widened(x[:, : rows.hidden], encoding.padding), encoding)
     if x.shape[1] > rows.hidden:
-        work.running_sum = encode(x[:, rows.hidden :], rows.sum_dtype)
+        work.running_sum = _encoded(x[:, rows.hidden :], encoding._replace(dtype=rows.sum_dtype))
     work.seconds.extend(seconds)
-    work.dtype = dtype
+    work.dtype = encoding.dtype
+    work.compressed = encoding.compressed
+    work.padding = encoding.padding
     if window.masks:
         work.masks.extend(window.masks)
     return frame
@@ -48,12 +79,16 @@ def work_frame(
 def read_work(work: pb.Work, rows: RowFormat, width: int) -> tuple[PackedWindow, np.ndarray]:
     """`width` is that of a whole row. The window's numbers are still to be checked."""
     window = PackedWindow(work.window, work.masks[:])
-    dtype = work.dtype
-    require(dtype in DTYPES, "its activations are of no known type")
-    x = _decoded(work.activations, window.count, rows.hidden, dtype)
+    encoding = Encoding.of(work)
+    require(encoding.dtype in DTYPES, "its activations are of no known type")
+    require(encoding.padding < MAX_LINK_ROW_WIDTH and window.count <= PREFILL_BUCKETS[-1], MISMATCH)
+    x = _decoded(work.activations, window.count, rows.hidden + encoding.padding, encoding)
+    if encoding.padding:
+        x = np.ascontiguousarray(x[:, : rows.hidden])
     if width == rows.hidden:
         return window, x
-    return window, np.hstack([x, _decoded(work.running_sum, window.count, width - rows.hidden, rows.sum_dtype)])
+    running_sum = _decoded(work.running_sum, window.count, width - rows.hidden, encoding._replace(dtype=rows.sum_dtype))
+    return window, np.hstack([x, running_sum])
 
 
 def reply_frame(reply: PackedReply) -> pb.Frame:
@@ -121,9 +156,20 @@ def read_welcome(message: pb.Welcome) -> Capabilities:
     return Capabilities(**{field.name: getattr(message, field.name) for field in dataclasses.fields(Capabilities)})
 
 
-def _decoded(data: bytes, rows: int, width: int, dtype: str) -> np.ndarray:
-    require(len(data) == encoded_size(rows, width, dtype), "its activations do not match its rows")
-    return decode(data, rows, width, dtype)
+def _encoded(x: np.ndarray, encoding: Encoding) -> bytes:
+    data = encode(x, encoding.dtype)
+    return compress(data, encoding.dtype) if encoding.compressed else data
+
+
+def _decoded(data: bytes, rows: int, width: int, encoding: Encoding) -> np.ndarray:
+    size = encoded_size(rows, width, encoding.dtype)
+    if encoding.compressed:
+        try:
+            data = decompress(data, size, encoding.dtype)
+        except ValueError:
+            raise MalformedWindowError(MISMATCH) from None
+    require(len(data) == size, MISMATCH)
+    return decode(data, rows, width, encoding.dtype)
 
 
 def _table(data: bytes, columns: int) -> np.ndarray:

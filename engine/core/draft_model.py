@@ -59,6 +59,7 @@ class DraftModel:
             first_stage,
             layers=range(config.num_hidden_layers),
             dtype=storage_dtype(config, self._settings),
+            residual_dtype="float32",
             head="",
             boundaries=(),
             devices=1,

@@ -306,6 +306,7 @@ class Planner:
                 boundaries=self._boundaries,
                 quantize=settings.quantize,
                 kv_dtype=settings.kv_dtype,
+                residual_dtype=settings.residual_dtype,
                 devices=load.capabilities.devices,
                 rows=rows,
                 decode_rows=decode_rows,

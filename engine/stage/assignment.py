@@ -19,6 +19,7 @@ class Assignment:
     devices: int = 1
     rows: int = CPU_WINDOW_ROWS  # Of the widest window.
     decode_rows: int = CPU_DECODE_ROWS  # The most rows that one window may sample.
+    residual_dtype: str = "float32"
 
     @property
     def pool_dtype(self) -> str:

@@ -113,7 +113,7 @@ def step(
     tokens = batch.rows[:, columns.TOKEN]
     if x is None:
         x = trunk.embed(tokens)
-    x, running_sum, pool = _run_layers(model, x, cache.pool, rows, kernels)
+    x, running_sum, pool = _run_layers(model, x, cache.pool, rows, setup)
     cache = cache._replace(pool=pool)
     # A head takes the sum. Otherwise it goes on: to the next stage, or to stage 0 for training.
     states = x if running_sum is None or model.drafter else jnp.concatenate([x, running_sum], axis=1)
@@ -154,12 +154,12 @@ def update(
 
 
 def _run_layers(
-    model: Model, inputs: Float[Array, "rows width"], pool: Pool, rows: Rows, kernels: Kernels
+    model: Model, inputs: Float[Array, "rows width"], pool: Pool, rows: Rows, setup: Setup
 ) -> tuple[Hidden, RunningSum | None, Pool]:
     trunk = model.trunk
     tap = model.tap
-    metadata = trunk.attention_metadata(rows, kernels)
-    context = KernelContext(kernels, rows.live)
+    metadata = trunk.attention_metadata(rows, setup.kernels)
+    context = KernelContext(setup.kernels, rows.live, setup.assignment.residual_dtype)
     if tap is None or not tap.width_out:
         x, pool = trunk(inputs, pool, metadata, context)
         return x, None, pool
