@@ -367,6 +367,7 @@ class Assign(_message.Message):
     DOWNLOAD_ONLY_FIELD_NUMBER: _builtins.int
     DECODE_ROWS_FIELD_NUMBER: _builtins.int
     BOUNDARIES_FIELD_NUMBER: _builtins.int
+    RESIDUAL_DTYPE_FIELD_NUMBER: _builtins.int
     first_layer: _builtins.int
     end_layer: _builtins.int
     dtype: _builtins.str
@@ -384,6 +385,7 @@ class Assign(_message.Message):
     rows: _builtins.int
     download_only: _builtins.bool
     decode_rows: _builtins.int
+    residual_dtype: _builtins.str
     @_builtins.property
     def boundaries(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -405,10 +407,11 @@ class Assign(_message.Message):
         download_only: _builtins.bool = ...,
         decode_rows: _builtins.int = ...,
         boundaries: _abc.Iterable[_builtins.int] | None = ...,
+        residual_dtype: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundaries", b"boundaries", "decode_rows", b"decode_rows", "devices", b"devices", "download_only", b"download_only", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "head", b"head", "kv_dtype", b"kv_dtype", "lanes", b"lanes", "max_context", b"max_context", "next_address", b"next_address", "pages", b"pages", "quantize", b"quantize", "rows", b"rows", "timeout", b"timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundaries", b"boundaries", "decode_rows", b"decode_rows", "devices", b"devices", "download_only", b"download_only", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "head", b"head", "kv_dtype", b"kv_dtype", "lanes", b"lanes", "max_context", b"max_context", "next_address", b"next_address", "pages", b"pages", "quantize", b"quantize", "residual_dtype", b"residual_dtype", "rows", b"rows", "timeout", b"timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -473,6 +476,8 @@ class Work(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     MASKS_FIELD_NUMBER: _builtins.int
     RUNNING_SUM_FIELD_NUMBER: _builtins.int
+    COMPRESSED_FIELD_NUMBER: _builtins.int
+    PADDING_FIELD_NUMBER: _builtins.int
     window: _builtins.bytes
     """As `engine/stage/packed_window.py` lays it out. A stage sends on the bytes that it got."""
     activations: _builtins.bytes
@@ -481,6 +486,10 @@ class Work(_message.Message):
     """Of the activations. A stage sends on in the type that it got."""
     running_sum: _builtins.bytes
     """For a draft head that reads states from several depths. Written as the activations are."""
+    compressed: _builtins.bool
+    """Both of those."""
+    padding: _builtins.int
+    """Columns after the activations' own, which stand for a wider model and are not read."""
     @_builtins.property
     def seconds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """Each earlier stage's compute."""
@@ -498,10 +507,12 @@ class Work(_message.Message):
         dtype: _builtins.str = ...,
         masks: _abc.Iterable[_builtins.bytes] | None = ...,
         running_sum: _builtins.bytes = ...,
+        compressed: _builtins.bool = ...,
+        padding: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations", b"activations", "dtype", b"dtype", "masks", b"masks", "running_sum", b"running_sum", "seconds", b"seconds", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations", b"activations", "compressed", b"compressed", "dtype", b"dtype", "masks", b"masks", "padding", b"padding", "running_sum", b"running_sum", "seconds", b"seconds", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

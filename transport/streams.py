@@ -10,6 +10,7 @@ from transport.address import listen_on, parse_address
 from transport.credentials import NAME, ClusterKey
 from transport.stage_pb2 import Frame, Open, Welcome
 from transport.stream import LinkError, Stream
+from transport.tcp import tune_connections
 
 PROTOCOL = 5
 SERVICE = "farstage.Stage"
@@ -60,6 +61,7 @@ def dial(
     except LinkError:
         stream.close()
         raise
+    tune_connections(parse_address(address)[1])
     return stream, answer.welcome
 
 
@@ -121,6 +123,7 @@ class Listener:
             if first.open.fingerprint != self._fingerprint:
                 models = f"it has another model ({self._fingerprint}, not {first.open.fingerprint})"
                 raise LinkError(f"{models}; give every host the same --model", permanent=True)
+            tune_connections(self.port)
             self._handle(first.open, stream)
         except LinkError as error:
             stream.fail(error)

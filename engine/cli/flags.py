@@ -83,6 +83,7 @@ def add_pipeline_flags(parser: Parser) -> None:
     add("--link-rtt-ms", type=float, metavar="MS", help="emulate this round trip between local stages")
     add("--link-jitter-ms", type=float, metavar="MS", help="vary each crossing of that link by up to this much")
     add("--link-mbps", type=float, metavar="MBPS", help="limit that link's bandwidth")
+    add("--link-row-width", type=int, metavar="N", help="to measure a link: pad rows to N values, as a wider model's")
     add("--split", type=list_of(int), metavar="N,…", help="layers per stage (default: the fastest that fits)")
     add("--tensor-parallel", type=int, metavar="N", help="devices for each stage (default: all that it has)")
     add(
@@ -108,6 +109,11 @@ def add_number_flags(parser: Parser) -> None:
     add_quantize_flag(add)
     add("--kv-dtype", choices=["auto", "int8"], help="int8 halves the cache (default: auto, which follows --dtype)")
     add("--wire-dtype", choices=["lossless", "bfloat16", "int8"], help="of activations on links (default: lossless)")
+    add(
+        "--residual-dtype",
+        choices=["float32", "bfloat16", "int8"],
+        help="round activations after every layer, so that links carry this type without loss (default: float32)",
+    )
     add("--max-context", type=int, metavar="TOKENS", help="default: the model's, if the KV pool holds that")
     add("--max-batch", type=int, metavar="N", help="requests decoding at once")
     add(
@@ -173,7 +179,7 @@ def command() -> Iterator[None]:
     """Sets up the log, and turns what a user can cause into one line and an exit status."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(message)s"))
-    for package in "engine", "models", "bench", "__main__":
+    for package in "engine", "models", "transport", "bench", "__main__":
         logger = logging.getLogger(package)
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)

@@ -98,7 +98,7 @@ def report(given: dict[str, Any]) -> list[str]:
 
     def estimate(hosts: Sequence[int]) -> Estimate:
         plan = planner.plan([capabilities[host] for host in hosts])
-        return Estimate(model.config, plan, [rates[host] for host in hosts], link, settings.wire_dtype)
+        return Estimate(model.config, plan, [rates[host] for host in hosts], link, settings.link_dtype)
 
     whole = estimate(range(len(capabilities)))
     own = whole.plan.assignments[0]

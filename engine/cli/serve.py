@@ -151,7 +151,8 @@ def _be_in_job(given: dict[str, Any], own: HostSettings) -> None:
     if "local_stages" in given:
         raise SettingsError("--local-stages and a job are two ways to get stages; give one")
     # All that does not depend on the number of stages is checked before any host waits for another.
-    early = flags.read_settings({name: value for name, value in given.items() if name not in ("split", "wire_dtype")})
+    later = "split", "wire_dtype", "link_row_width"
+    early = flags.read_settings({name: value for name, value in given.items() if name not in later})
     from engine.cluster.multihost.job import Job
 
     job = Job(job_settings, own, early.stage_timeout, "insecure" in given)

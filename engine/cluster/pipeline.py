@@ -70,6 +70,7 @@ class Pipeline:
         self._in_flight: collections.deque[SentWindow] = collections.deque()
         self._cancelled: dict[int, set[int]] = {}  # The slots of the rows that a reply may leave out, by window.
         self._onward: Stream | None = None
+        self._encoding = codec.EXACT
         self._caches: list[int] = []
         self._blamed = ""  # The worker that the last error named.
         self._progressed = 0.0
@@ -102,6 +103,8 @@ class Pipeline:
         self._cancelled.clear()
         self._opening.epoch += 1
         self.remotes = self._membership.gather(peers, self._opening, waited)
+        round_trips = [remote.round_trip for remote in self.remotes]
+        self._encoding = codec.choose_encoding(self._settings, self._host.checkpoint.config.hidden_size, round_trips)
         load_timeout = max(self._settings.stage_timeout, STUCK_SECONDS) if waited else None
         try:
             caches = self._load(progress, download_only, load_timeout)
@@ -210,7 +213,7 @@ class Pipeline:
         if isinstance(output, Activations):
             assert self._onward
             rows = codec.RowFormat.of(self.assignments[0], self._host.checkpoint.config.hidden_size)
-            frame = codec.work_frame(output.window, output.x, output.seconds, rows, self._settings.wire_dtype)
+            frame = codec.work_frame(output.window, output.x, output.seconds, rows, self._encoding)
             self._onward.send(frame)
         else:
             self._announce(self._opening.epoch, 0, output)

@@ -245,6 +245,7 @@ class Worker:
             0 < layers.start < layers.stop <= config.num_hidden_layers,
             assignment.dtype in ("float32", "bfloat16"),
             assignment.kv_dtype in ("auto", "int8"),
+            assignment.residual_dtype in ("float32", "bfloat16", "int8"),
             assignment.quantize in ("none", *QUANTISED),
             assignment.rows in (CPU_WINDOW_ROWS, *PREFILL_BUCKETS),
             assignment.decode_rows in (CPU_DECODE_ROWS, ACCELERATOR_DECODE_ROWS),
@@ -290,14 +291,14 @@ class Worker:
             if stale:
                 window, kept = window.without(stale)
                 x = x[kept]
-            deliver = functools.partial(_pass_on, epoch, serving.rows, work.dtype)
+            deliver = functools.partial(_pass_on, epoch, serving.rows, codec.Encoding.of(work))
             serving.steps.submit(window, x, work.seconds[:], deliver)
 
 
-def _pass_on(epoch: Epoch, rows: codec.RowFormat, wire_dtype: str, output: Output) -> None:
+def _pass_on(epoch: Epoch, rows: codec.RowFormat, encoding: codec.Encoding, output: Output) -> None:
     if isinstance(output, Activations):
         assert epoch.onward
-        epoch.onward.send(codec.work_frame(output.window, output.x, output.seconds, rows, wire_dtype))
+        epoch.onward.send(codec.work_frame(output.window, output.x, output.seconds, rows, encoding))
         epoch.onward.silence_timeout = SILENCE_SECONDS
         epoch.window = output.window.id
     else:

@@ -21,7 +21,7 @@ from pydantic import (
 
 from engine.config.speculation import Location, Speculation
 from engine.errors import SettingsError, first_fault
-from engine.window import MAX_LANES
+from engine.window import MAX_LANES, MAX_LINK_ROW_WIDTH
 from transport.address import parse_address
 from transport.credentials import ClusterKey
 from transport.emulator import Link
@@ -131,6 +131,8 @@ class Settings(HostSettings):
     quantize: Literal["none", "int8", "int4"] = "none"
     kv_dtype: Literal["auto", "int8"] = "auto"
     wire_dtype: Literal["lossless", "bfloat16", "int8"] = "lossless"
+    residual_dtype: Literal["float32", "bfloat16", "int8"] = "float32"
+    link_row_width: int | None = Field(default=None, ge=1, le=MAX_LINK_ROW_WIDTH)
     tensor_parallel: PositiveInt | None = None
     download_only: bool = False
     chat_template: Path | None = None
@@ -143,6 +145,13 @@ class Settings(HostSettings):
     @property
     def stages(self) -> int:
         return self.local_stages or 1 + len(self.peers)
+
+    @property
+    def link_dtype(self) -> str:
+        """Of activations on links: the narrowest type that loses nothing, unless `wire_dtype` names one."""
+        if self.wire_dtype == "lossless" and self.residual_dtype != "float32":
+            return self.residual_dtype
+        return self.wire_dtype
 
     @property
     def link(self) -> Link | None:
@@ -170,6 +179,10 @@ class Settings(HostSettings):
                 raise ValueError(f"{flag(name)} emulates the link between local stages; give --local-stages 2 or more")
         if self.wire_dtype != "lossless" and self.stages < 2:
             raise ValueError("--wire-dtype is for the links between stages, and there is only one stage")
+        if self.link_row_width and self.stages < 2:
+            raise ValueError("--link-row-width is for the links between stages, and there is only one stage")
+        if self.wire_dtype == "bfloat16" and self.residual_dtype == "int8":
+            raise ValueError("--residual-dtype int8 sends fewer bytes than --wire-dtype bfloat16; leave that out")
         if self.split and len(self.split) != self.stages:
             raise ValueError(f"--split has {len(self.split)} numbers, and the pipeline has {self.stages} stages")
         if self.speculation.strategy == "draft" and not self.speculation.draft_model:
