@@ -15,16 +15,24 @@ Json = dict[str, Any]
 
 
 class Connection:
-    def __init__(self, url: str, key: str | None = None) -> None:
+    def __init__(self, url: str, key: str | None = None, key_flag: str = "--api-key") -> None:
+        """With no `key` it takes the environment's, and with an empty one it sends none."""
         self.url = url.rstrip("/").removesuffix("/v1")
-        key = key or os.environ.get(API_KEYS, "").split(",")[0].strip()
+        self._key_cure = f"give {key_flag}"
+        if key is None:
+            key = os.environ.get(API_KEYS, "").split(",")[0].strip()
+            self._key_cure += f", or set {API_KEYS}"
         try:
             self.http = httpx.Client(
                 timeout=600,
                 headers={"Authorization": f"Bearer {key}"} if key else {},
                 trust_env=not is_loopback(httpx.URL(url).host),  # No proxy leads here.
             )
-            self.model: str = self._checked(self.http.get(f"{self.url}/v1/models")).json()["data"][0]["id"]
+            listed = self._checked(self.http.get(f"{self.url}/v1/models")).json()["data"]
+            if not listed:
+                raise SettingsError(f"{self.url} has no model")
+            self.models = [str(model["id"]) for model in listed]
+            self.model = self.models[0]
         except SettingsError:
             raise
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
@@ -56,7 +64,7 @@ class Connection:
             message = _message(json.loads(response.read()))
         except ValueError:
             message = response.text[:200]
-        cure = f"; give --api-key, or set {API_KEYS}" if response.status_code == 401 else ""
+        cure = f"; {self._key_cure}" if response.status_code == 401 else ""
         raise SettingsError(f"{self.url} answered {response.status_code}: {message}{cure}")
 
 
