@@ -3,17 +3,20 @@
 import contextlib
 import itertools
 import logging
-import re
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from bench.serving import matrix, report, results
 from bench.serving.client import Client
+from bench.serving.deployment import check_network, deployed
+from bench.serving.endpoints import endpoints
 from bench.serving.results import Place, ResultRow
-from bench.serving.server import Server
+from bench.serving.workloads import long_prompt
 from engine.cli import flags
+from engine.cli.client import Json
 from engine.cli.corpus import Conversation
 from engine.cli.progress import Bars
 from engine.errors import SettingsError
@@ -45,49 +48,85 @@ def _benchmark(given: dict[str, Any]) -> None:
     setups = matrix.setups(given)
     sampling = matrix.sampling(given)
     speculations = matrix.speculations(given)
+    matrix.check_turns(given)
+    check_network(setups)
     others = _other_servers(given, sampling, bool(setups))
     given["out"].mkdir(parents=True, exist_ok=True)
     rows = list[ResultRow]()
-    servers = list[dict[str, Any]]()
+    servers = list[Json]()
+    long_prompts = list[Json]()
     try:
         if not setups:
             rows += _measure(others, workloads, given, "the running servers")
+            long_prompts += _time_long_prompt(others, given)
         for number, setup in enumerate(setups, 1):
+            link = setup.link.text if setup.link else None
             what = f"{setup.model} in {setup.stages} stages at {setup.rtt_ms:g} ms"
-            log.info("server %d of %d: %s", number, len(setups), what)
-            with Server(setup.arguments(given)) as server, contextlib.closing(Client(server.url)) as client:
-                place = Place(model=setup.model, split=server.summary.partition(" ")[0], rtt_ms=setup.rtt_ms)
-                ours = [
-                    Target(client, place._replace(strategy=strategy, window=window), sampling | fields)
+            log.info("server %d of %d: %s", number, len(setups), f"{what} over {link}" if link else what)
+            with deployed(setup, given) as deployment:
+                server = deployment.server
+                place = Place(
+                    model=setup.model,
+                    split=server.summary.partition(" ")[0],
+                    rtt_ms=setup.rtt_ms,
+                    link=link,
+                    row_width=int(given["link_row_width"]) if "link_row_width" in given and setup.stages > 1 else None,
+                )
+                targets = [
+                    Target(deployment.client, place._replace(strategy=strategy, window=window), sampling | fields)
                     for (strategy, window), fields in speculations.items()
                 ]
-                # Each other server has a link of its own, so it is measured once, beside the first of ours.
-                rows += _measure(ours + others * (number == 1), workloads, given, f"server {number}")
-                own = {"summary": server.summary, "start_seconds": server.start_seconds, "metrics": client.counters()}
-                servers.append(
-                    {**setup._asdict(), **own, "split": place.split, "resident_bytes": server.resident_bytes()}
-                )
+                if number == 1:  # Each other server has a link of its own, so it is measured once.
+                    targets += others
+                rows += _measure(targets, workloads, given, f"server {number}")
+                own = {
+                    "split": place.split,
+                    "link": link,
+                    "summary": server.summary,
+                    "start_seconds": server.start_seconds,
+                    "metrics": deployment.client.counters(),
+                    "resident_bytes": deployment.resident_bytes(),
+                }
+                servers.append(setup._asdict() | own)
+                long_prompts += _time_long_prompt(targets, given)
     finally:
         if rows:  # What was measured before a failure is kept.
             rows.sort(key=lambda row: list(workloads).index(row.place.workload))
-            report.publish(given["out"], results.assemble(rows, servers, given))
+            report.publish(given["out"], results.assemble(rows, servers, long_prompts, given))
 
 
 def _other_servers(given: dict[str, Any], sampling: dict[str, Any], beside_ours: bool) -> list[Target]:
     """Alone, they are taken for ours if the flags name strategies."""
     targets = []
-    for entry in given["url"]:
-        name, _, url = entry.partition("=") if "=" in entry.partition("://")[0] else ("", "", entry)
-        client = Client(url, given.get("api_key"))
-        place = Place(model=client.model, server=name or re.sub("//.*@", "//", url))
+    for endpoint in endpoints(given):
+        client = endpoint.connect()
+        place = Place(model=client.model, server=endpoint.label)
+        is_farstage = "round_trips" in client.warm_up(sampling).timings
         if beside_ours or not ("speculation" in given or given["windows"]):
-            targets.append(Target(client, place._replace(strategy=place.server or ""), sampling))
+            targets.append(Target(client, place._replace(strategy=endpoint.label), sampling))
             continue
+        if not is_farstage:
+            raise SettingsError(f"{endpoint.label} is not Farstage, and would ignore --speculation and --windows")
         for (strategy, window), fields in matrix.speculations(given).items():
-            prefix = place.server if name or len(given["url"]) > 1 else ""
+            prefix = place.server if endpoint.name or len(given["url"]) > 1 else ""
             own = place._replace(strategy=f"{prefix} {strategy}".strip(), window=window)
             targets.append(Target(client, own, sampling | fields))
     return targets
+
+
+def _time_long_prompt(targets: Sequence[Target], given: dict[str, Any]) -> list[Json]:
+    """Once for each server, with the last of its strategies."""
+    if "long_prompt" not in given:
+        return []
+    timed = []
+    for target in {target.client: target for target in targets}.values():
+        time.sleep(given["pause"])
+        measurement = target.client.measure(long_prompt(given["long_prompt"]), target.fields | {"max_tokens": 1})
+        place = target.place._replace(workload="long prompt")._asdict()
+        timed.append(
+            place | {"prompt_tokens": measurement.prompt_tokens, "first_token_seconds": measurement.first_token_seconds}
+        )
+    return timed
 
 
 def _measure(
@@ -102,7 +141,7 @@ def _measure(
         for n, target in enumerate(targets)
     }
     for target in targets:
-        target.client.measure([{"role": "user", "content": "Hello"}], target.fields | {"max_tokens": 8})
+        target.client.warm_up(target.fields)
     rounds = [(r, name, batch) for r in repeats for name, crowd in loads for batch in _batches(workloads[name], crowd)]
     with contextlib.closing(Bars()) as bars:
         for turn, (repeat, name, batch) in enumerate(rounds):
@@ -112,6 +151,7 @@ def _measure(
                 row = rows[name, len(batch), n]
                 fields = [targets[n].fields | {"seed": turn * len(batch) + place} for place in range(len(batch))]
                 row.counts.subtract(client.counters())
+                time.sleep(given["pause"])
                 with ThreadPoolExecutor(len(batch)) as threads:
                     row.repeats[repeat] += threads.map(client.measure, batch, fields)
                 row.counts.update(client.counters())

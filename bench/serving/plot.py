@@ -15,7 +15,7 @@ from engine.cli.client import Json
 STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "farstage", "text.parse_math": False, "font.size": 10}
 
 
-def plot(rows: Sequence[Json], path: Path) -> None:
+def plot(rows: Sequence[Json], path: Path, caption: str = "") -> None:
     """A server that we did not start has no round trip that we know, and is a level line."""
     workloads = list(dict.fromkeys(row["workload"] for row in rows))
     ours = [row for row in rows if row["rtt_ms"] is not None]
@@ -47,6 +47,8 @@ def plot(rows: Sequence[Json], path: Path) -> None:
             axes.grid(axis="y", alpha=0.3)
         figure.axes[0].set_ylabel("generated tok/s")
         figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
+        if caption:
+            figure.supxlabel(caption, fontsize=8)
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from bench.serving.results import Place, varying
+from bench.serving.results import Place, conditions, varying
 from engine.cli.client import Json
 from engine.errors import SettingsError
 
@@ -26,10 +26,17 @@ def publish(folder: Path, result: Json) -> None:
     from bench.serving.plot import plot
 
     (folder / "driver-result.json").write_text(json.dumps(result, indent=2) + "\n", encoding="utf-8")
-    cells = _cells(result["rows"])
-    show(cells)
-    (folder / "results.md").write_text(markdown(cells), encoding="utf-8")
-    plot(result["rows"], folder / "speed.svg")
+    tables = [_cells(result["rows"])]
+    if result["long_prompts"]:
+        tables.append(_long_prompt_cells(result["long_prompts"]))
+    parts = [markdown(cells) for cells in tables]
+    for cells in tables:
+        show(cells)
+    if caption := conditions(result):
+        print(caption)
+        parts.append(caption + "\n")
+    (folder / "results.md").write_text("\n".join(parts), encoding="utf-8")
+    plot(result["rows"], folder / "speed.svg", caption)
     if any(row["same_text_as_plain"] is False for row in result["rows"]):
         log.warning("warning: a strategy changed the text; `python -m bench.check` shows where, and by what margin")
     log.info("wrote driver-result.json, results.md and speed.svg in %s", folder)
@@ -95,6 +102,13 @@ def _cells(rows: Sequence[Json]) -> Cells:
     rows = [row | {"accepted": _acceptance(row)} for row in rows]
     return [
         own | {heading: "" if row[name] is None else form(row[name]) for name, (heading, form) in forms.items()}
+        for own, row in zip(_places(rows), rows, strict=True)
+    ]
+
+
+def _long_prompt_cells(rows: Sequence[Json]) -> Cells:
+    return [
+        own | {"prompt tokens": str(row["prompt_tokens"]), "TTFT s": f"{row['first_token_seconds']:.1f}"}
         for own, row in zip(_places(rows), rows, strict=True)
     ]
 

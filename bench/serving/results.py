@@ -19,7 +19,8 @@ from engine.errors import SettingsError
 from engine.stage.hardware.cores import usable_cores
 
 FORMAT = 1
-HEADINGS = {"model": "model", "split": "split", "concurrency": "requests", "window": "window"}
+SECRET_FLAGS = ("--api-key", "--url-key")
+HEADINGS = {"model": "model", "split": "split", "link": "link", "concurrency": "requests", "window": "window"}
 
 
 class Place(NamedTuple):
@@ -33,6 +34,8 @@ class Place(NamedTuple):
     concurrency: int = 1
     strategy: str = ""
     window: int | None = None  # If it is fixed.
+    link: str | None = None  # As `--link` gave it.
+    row_width: int | None = None  # If rows were padded to that of a wider model.
 
 
 @dataclasses.dataclass
@@ -65,7 +68,7 @@ class ResultRow:
         return +counts
 
 
-def assemble(rows: Sequence[ResultRow], servers: Sequence[Json], given: Json) -> Json:
+def assemble(rows: Sequence[ResultRow], servers: Sequence[Json], long_prompts: Sequence[Json], given: Json) -> Json:
     """`model`, `stages`, `concurrency` and `replies` are those of the first server, for `bench.simulate`."""
     plain = {row.place._replace(strategy=""): row for row in rows if row.is_plain}
     firsts = {row.place.workload: row for row in reversed(rows)}
@@ -79,7 +82,9 @@ def assemble(rows: Sequence[ResultRow], servers: Sequence[Json], given: Json) ->
         "stages": servers[0]["stages"] if servers else 2,
         "link_mbps": float(given["link_mbps"]) if "link_mbps" in given else None,
         "concurrency": given["concurrency"][0],
+        "pause_seconds": given["pause"],
         "servers": servers,
+        "long_prompts": long_prompts,
         "rows": [_summary(row, plain.get(row.place._replace(strategy="", window=None))) for row in rows],
         "replies": {
             name: [{"messages": m.messages, "reply": m.text} for run in row.repeats for m in run]
@@ -112,7 +117,22 @@ def read(path: Path) -> Json:
 def varying(rows: Sequence[Json]) -> dict[str, str]:
     """The parts of a place that tell these rows apart, each with its heading."""
     ours = [row for row in rows if row["rtt_ms"] is not None] or rows
-    return {name: heading for name, heading in HEADINGS.items() if len({row[name] for row in ours}) > 1}
+    varied = {name for name in HEADINGS if len({row[name] for row in ours}) > 1}
+    if any(row["link"] for row in ours):
+        varied.add("link")
+    return {name: heading for name, heading in HEADINGS.items() if name in varied}
+
+
+def conditions(result: Json) -> str:
+    """What a reader must know of how the figures came about, if there is anything."""
+    sentences = []
+    if width := next((row["row_width"] for row in result["rows"] if row["row_width"]), None):
+        sentences.append(
+            f"Rows are padded to {width:,} values on the link; the text and the compute are the model's own."
+        )
+    if result.get("pause_seconds"):
+        sentences.append(f"Each turn follows {result['pause_seconds']:g} s of silence.")
+    return " ".join(sentences)
 
 
 def _summary(row: ResultRow, plain: ResultRow | None) -> Json:
@@ -139,8 +159,8 @@ def _summary(row: ResultRow, plain: ResultRow | None) -> Json:
 
 
 def _without_secrets(arguments: Sequence[str]) -> list[str]:
-    shown = ["…" if before == "--api-key" else own for before, own in zip(["", *arguments], arguments, strict=False)]
-    return [re.sub("^--api-key=.*", "--api-key=…", re.sub("://[^/]*@", "://", each)) for each in shown]
+    shown = ["…" if before in SECRET_FLAGS else own for before, own in zip(["", *arguments], arguments, strict=False)]
+    return [re.sub(f"^({'|'.join(SECRET_FLAGS)})=.*", r"\1=…", re.sub("://[^/]*@", "://", each)) for each in shown]
 
 
 def _processor() -> str:

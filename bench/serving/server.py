@@ -14,17 +14,17 @@ import psutil
 
 from engine.errors import SettingsError
 
+SERVE = (sys.executable, "-m", "engine.serve")
 
-class Server:
-    def __init__(self, arguments: Sequence[str], checkout: Path | None = None) -> None:
-        """With a `checkout`, it runs the code in that folder."""
+
+class _Process:
+    def __init__(self, arguments: Sequence[str], ready_line: str, checkout: Path | None = None) -> None:
         start = time.perf_counter()
-        command = [sys.executable, "-m", "engine.serve", "--port", "0", *arguments]
         self.process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, cwd=checkout
+            [*SERVE, *arguments], stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, cwd=checkout
         )
         try:
-            self.url, self.summary = self._await_ready()
+            self._ready = self._await(ready_line)
         except BaseException:
             self.close()
             raise
@@ -46,10 +46,31 @@ class Server:
         first = psutil.Process(self.process.pid)
         return [process.memory_info().rss for process in (first, *first.children())]
 
-    def _await_ready(self) -> tuple[str, str]:
+    def _await(self, ready_line: str) -> re.Match[str]:
         last = "it printed nothing"
         for line in self.process.stderr or ():
-            if ready := re.match(r"ready at (\S+): (.*)", line):
-                return ready[1], ready[2]
+            if ready := re.match(ready_line, line):
+                return ready
             last = line.strip()
+        raise SettingsError(f"the server did not start: {last.removeprefix('error: ')}")
+
+
+class Server(_Process):
+    def __init__(self, arguments: Sequence[str], checkout: Path | None = None) -> None:
+        """With a `checkout`, it runs the code in that folder."""
+        super().__init__(["--port", "0", *arguments], r"ready at (\S+): (.*)", checkout)
+        self.url, self.summary = self._ready.groups()
+
+
+class WorkerProcess(_Process):
+    def __init__(self, address: str, arguments: Sequence[str]) -> None:
+        """It has no cluster key, so `address` must be on a private network."""
+        super().__init__([f"--listen={address}", "--insecure", "--drain-timeout=0", *arguments], "worker listening")
+
+
+def download(arguments: Sequence[str]) -> None:
+    """Afterwards, a server with these arguments needs no network."""
+    done = subprocess.run([*SERVE, "--download-only", *arguments], capture_output=True, text=True)
+    if done.returncode:
+        last = done.stderr.strip().rpartition("\n")[2]
         raise SettingsError(f"the server did not start: {last.removeprefix('error: ')}")

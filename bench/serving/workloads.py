@@ -2,6 +2,8 @@
 
 from engine.cli.corpus import Conversation
 
+CHARACTERS_PER_TOKEN = 4.0
+
 LIGHTHOUSE = """\
 The keeper climbed the tower every evening at dusk, carrying a can of oil and a clean cloth. From the gallery she \
 could see the harbour, the long breakwater and, on clear nights, the lamps of the mainland eleven miles away. Her \
@@ -94,3 +96,10 @@ _PROMPTS = {
 WORKLOADS: dict[str, list[Conversation]] = {
     name: [[{"role": "user", "content": prompt}] for prompt in prompts] for name, prompts in _PROMPTS.items()
 }
+
+
+def long_prompt(tokens: int) -> Conversation:
+    """Of about so many tokens. Only its first token is timed, so it does not matter that it repeats itself."""
+    text = "\n\n".join([LIGHTHOUSE, INVENTORY, NOTICE, SCORES, DOWNLOAD, ""])
+    length = round(tokens * CHARACTERS_PER_TOKEN)
+    return [{"role": "user", "content": (text * (length // len(text) + 1))[:length] + "\n\nSum this up."}]

@@ -40,7 +40,7 @@ def decode(data: bytes, rows: int, hidden: int, dtype: str) -> np.ndarray:
 
 
 def compress(data: bytes, dtype: str) -> bytes:
-    """Huffman codes for the byte of each value that holds its sign and magnitude. Its other bytes are as good as random.
+    """Huffman codes for the byte of each value that holds its sign and magnitude. The others are as good as random.
 
     Those go first, as they are. No sequence of values repeats, so none is looked for.
     """
