@@ -1,7 +1,11 @@
-"""A user's file of prompts or conversations: JSON Lines, JSON, or plain text with one prompt a line."""
+"""A user's file of prompts or conversations: JSON Lines, JSON, CSV, or plain text with one prompt a line."""
 
+import csv
+import io
+import itertools
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +13,10 @@ from engine.chat.messages import plain_messages
 from engine.errors import RequestError, SettingsError
 
 Conversation = list[dict[str, Any]]
+TableRow = tuple[int, list[str]]  # The line on which it starts, and its cells.
+
+DELIMITERS = ",;\t|"
+HEADER_ROWS = 10  # A table's header is among the first so many, since a spreadsheet may have a title.
 
 
 def read_corpus(path: Path, keep_answers: bool = False) -> list[Conversation]:
@@ -19,7 +27,9 @@ def read_corpus(path: Path, keep_answers: bool = False) -> list[Conversation]:
     text = _decoded(path)
     lines = _lines(text)
     named_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-    if not named_json and not re.match(r'\s*(\[\s*)?\{\s*"', text):
+    if not named_json and _is_table(path, lines):
+        conversations = [[_user(prompt)] for prompt in _prompt_column(path, text)]
+    elif not named_json and not re.match(r'\s*(\[\s*)?\{\s*"', text):
         conversations = [[_user(line)] for _, line in lines]
     else:
         records = _records(path, text, lines)
@@ -58,6 +68,69 @@ def _decoded(path: Path) -> str:
     if "\0" in text:
         raise SettingsError(f"{path} is not a text file")
     return re.sub("(?m)^\ufeff+", "", text).rstrip("\x1a")  # Joined files have a byte-order mark at each seam.
+
+
+def _is_table(path: Path, lines: list[tuple[int, str]]) -> bool:
+    """By its name; or by a first line with a column `prompt`, unless the name says that it is text."""
+    suffix = path.suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        return True
+    if not lines or lines[0][1].startswith(("{", "[")):
+        return False
+    delimiters = "\t" if suffix == ".txt" else DELIMITERS  # Which is how Excel saves "Unicode text".
+    cells = re.split(f"[{delimiters}]", lines[0][1])
+    return "prompt" in [cell.strip('" ').lower() for cell in cells]
+
+
+def _prompt_column(path: Path, text: str) -> list[str]:
+    """With the first delimiter that gives such a column, and rows that fit the header."""
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    faults = []
+    for delimiter in DELIMITERS:
+        rows = _rows(text, delimiter)
+        header: list[str] = []
+        try:
+            for _, cells in itertools.islice(rows, HEADER_ROWS):
+                if "prompt" in (names := [cell.strip().lower() for cell in cells]):
+                    header = names
+                    break
+            if header:
+                return _prompts(header, rows)
+        except ValueError as error:
+            if header:
+                faults.append(error)
+    if faults:
+        raise SettingsError(f"{path}, {faults[0]}")
+    raise SettingsError(f'{path} has no column named "prompt"; for one prompt a line, name the file .txt')
+
+
+def _rows(text: str, delimiter: str) -> Iterator[TableRow]:
+    """Those that are not blank."""
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"line {line}: not valid CSV, so check its quotes: {error}") from None
+
+
+def _prompts(header: list[str], rows: Iterator[TableRow]) -> list[str]:
+    if header.count("prompt") > 1:
+        raise ValueError('header: two columns are named "prompt"')
+    column = header.index("prompt")
+    prompts = []
+    for line, cells in rows:
+        if [cell.strip().lower() for cell in cells] == header:  # Files have been joined.
+            continue
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise ValueError(f"line {line}: more cells than the header has; put the prompt in double quotes")
+        if column >= len(cells) or not cells[column].strip():
+            raise ValueError(f"line {line}: its prompt is empty")
+        prompts.append(cells[column].strip())
+    return prompts
 
 
 def _records(path: Path, text: str, lines: list[tuple[int, str]]) -> list[tuple[str, Any]]:

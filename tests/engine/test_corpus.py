@@ -10,6 +10,10 @@ FORMS = {
     "a.jsonl": "\n\n".join(json.dumps(record, ensure_ascii=False) for record in RECORDS) + "\n",
     "a.json": json.dumps(RECORDS, indent=2),
     "a.txt": "Café?\n\n a\u2028b \nc",
+    "a.csv": 'id,Prompt,notes\n1,Café?,"x, ""y"""\n,,\n2,"a\u2028b"\n3, c ,\n',
+    "titled.csv": "sep=;\nMy prompts, 2026;\n\nprompt;n\nCafé?;1,5\na\u2028b;2\nprompt;n\nc;3",
+    "a.tsv": "n\tprompt\n1\tCafé?\n2\ta\u2028b\n3\tc\n",
+    "table": '"prompt"\nCafé?\na\u2028b\nc\n',
     "no-suffix": "\n".join(map(json.dumps, RECORDS)),
 }
 
@@ -44,3 +48,30 @@ def test_a_bad_record_is_named(tmp_path, data, message):
     (tmp_path / "a.jsonl").write_bytes(data)
     with pytest.raises(SettingsError, match=message):
         read_corpus(tmp_path / "a.jsonl")
+
+
+def test_a_cell_may_hold_lines_commas_and_a_whole_document(tmp_path):
+    long = "word " * 40_000 + "end"
+    (tmp_path / "a.csv").write_bytes(f'prompt\r\n"one,\r\n\r\n  ""two"""\r\nthree, four\r\n{long}'.encode())
+    assert [messages[0]["content"] for messages in read_corpus(tmp_path / "a.csv")] == [
+        'one,\n\n  "two"',
+        "three, four",
+        long,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("id,question\n1,a", 'no column named "prompt"'),
+        ('id,prompt\n1,"a\nb"\n2,c, d', "line 4: more cells"),
+        ('id,prompt\n1,a\n2,"b\n3,c', "line 3: not valid CSV"),
+        ("id,prompt\n1,a\n2,", "line 3: its prompt is empty"),
+        ("prompt,Prompt\na,b", "two columns"),
+        ("id,prompt\n", "holds no prompts"),
+    ],
+)
+def test_a_bad_table_is_refused_with_the_cause(tmp_path, text, message):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(SettingsError, match=message):
+        read_corpus(tmp_path / "a.csv")
