@@ -31,6 +31,8 @@ class Flight:
     busy: float  # For which it occupies the slowest machine or link.
     ahead: float  # Seconds of such work that the pipeline already had.
     work_before: float  # A running total of it, since the pipeline was last idle.
+    rows_before: int  # Likewise.
+    doublings: float  # That TCP's window would need, to let it out.
 
 
 class Flights(collections.deque[Flight]):
@@ -39,6 +41,10 @@ class Flights(collections.deque[Flight]):
     @property
     def busy(self) -> float:
         return self[-1].work_before + self[-1].busy - self[0].work_before if self else 0.0
+
+    @property
+    def rows(self) -> int:
+        return self[-1].rows_before + self[-1].load.rows - self[0].rows_before if self else 0
 
     @property
     def slack(self) -> float:
@@ -53,7 +59,19 @@ class Flights(collections.deque[Flight]):
         if self:
             due = max(due, self[-1].due + busy)
             work_before = self[-1].work_before + self[-1].busy
-        flight = Flight(window, shares, load, now, due, latency, busy, self.busy, work_before)
+        flight = Flight(
+            window,
+            shares,
+            load,
+            sent_at=now,
+            due=due,
+            latency=latency,
+            busy=busy,
+            ahead=self.busy,
+            work_before=work_before,
+            rows_before=self[-1].rows_before + self[-1].load.rows if self else 0,
+            doublings=costs.cold_starts.doublings(load.rows),
+        )
         self.append(flight)
         return flight
 

@@ -12,6 +12,7 @@ from engine.scheduler.choosing import Choice, choose
 from engine.scheduler.flights import Flight, Flights, Share
 from engine.scheduler.guide import MaskTable
 from engine.scheduler.kv_cache_manager import KVCacheManager, take_moves
+from engine.scheduler.prompt_width import widest_prompt
 from engine.scheduler.queues import Queues
 from engine.scheduler.request import Finish, Request, Update
 from engine.scheduler.segments import next_segment
@@ -19,14 +20,11 @@ from engine.scheduler.sequence import Sequence
 from engine.scheduler.stats import Stats
 from engine.scheduler.tree import ANSWERED, Node
 from engine.speculation.cost_model import CostModel, Load
+from engine.speculation.link_costs import LinkTrip
 from engine.speculation.memory import Memories
 from engine.speculation.proposers.head import HeadRecord
 from engine.speculation.proposers.protocol import Outgoing
 from engine.window import Answer, CancelledRows, LaneSettings, Reply, Segment, Token, Window
-
-SHARED_PROMPT_ROWS = 256  # The widest window while some requests wait for their next token.
-SHARED_PROMPT_SECONDS = 0.08  # And how long its prompts should take,
-NARROWING_COST = 1.25  # unless half the rows would each cost this many times as much.
 
 
 class Scheduler:
@@ -55,6 +53,7 @@ class Scheduler:
         self._failures: list[Update] = []
         self._stale_rows: list[tuple[int, int]] = []
         self._own_seconds = 0.0  # Spent here since the last window was sent.
+        self._last_arrival = -math.inf
 
     @property
     def kv(self) -> KVCacheManager:
@@ -137,6 +136,7 @@ class Scheduler:
         """All of `next_window` that takes time."""
         self.queues.make_room()
         self.queues.admit()
+        self.costs.cold_starts.advance(now, self.costs.link, self.flights.rows)
         slack = self.flights.slack
         number = self._stats.windows + 1
         choice = choose(self.costs, self.queues.running, self.flights, slack, now)
@@ -211,7 +211,7 @@ class Scheduler:
             prompts.sort(key=lambda sequence: sequence.unsent)
         decode_rows = self.costs.decode_rows
         is_shared = any(sequence.decoding for sequence in running)
-        widest = self._shared_prompt_rows(prompts[0].kv.target.sent) if is_shared else self._prompt_rows
+        widest = widest_prompt(self.costs, self._prompt_rows, prompts[0].kv.target.sent, is_shared=is_shared)
         free = min(decode_rows - sum(len(share.segment.tokens) for share in shares), widest)
         unsampled = max(widest - decode_rows, 0)  # Rows past `decode_rows`, which cannot be a prompt's last.
         for sequence in prompts:
@@ -224,17 +224,6 @@ class Scheduler:
                 shares.append(share)
             unsampled -= extra
             free -= count - extra
-
-    def _shared_prompt_rows(self, position: int) -> int:
-        """Every request that is decoding pauses for as long as these take."""
-        rows = min(self._prompt_rows, SHARED_PROMPT_ROWS)
-        while rows > 1:
-            whole = self.costs.compute(rows, rows * position)
-            half = self.costs.compute(rows // 2, rows // 2 * position)
-            if whole <= SHARED_PROMPT_SECONDS or 2 * half > NARROWING_COST * whole:
-                break
-            rows //= 2
-        return rows
 
     def _add_rows(self, sequence: Sequence, window: int, choice: Choice, prompt_rows: int = 0) -> Share | None:
         try:
@@ -296,14 +285,25 @@ class Scheduler:
             self._stats.stage_seconds[stage] += seconds
         if reply.draft_seconds:
             self.costs.head = reply.head_costs
-        sampled = 0
-        for answer in reply.answers:
-            if answer.pruned:
-                return  # The stages have run less than was sent.
-            sampled += len(answer.tokens)
-        self.costs.observe_compute(flight.load, reply.seconds, all_sampled=sampled == flight.load.rows)
-        on_links = max(arrived - flight.sent_at - sum(reply.seconds) - reply.draft_seconds, 0.0)
-        self.costs.observe_link(flight.load.rows, on_links, others=flight.ahead + self.flights.busy)
+        was_pruned = any([answer.pruned for answer in reply.answers])
+        all_sampled = sum([len(answer.tokens) for answer in reply.answers]) == flight.load.rows
+        if not was_pruned:  # Otherwise the stages have run less than was sent.
+            self.costs.observe_compute(flight.load, reply.seconds, all_sampled=all_sampled)
+
+        compute = sum(reply.seconds) + reply.draft_seconds
+        trip = LinkTrip(
+            rows=flight.load.rows,
+            seconds=max(arrived - flight.sent_at - compute, 0.0),
+            others=flight.ahead + self.flights.busy,
+            gap=arrived - self._last_arrival,
+            compute=compute,
+            doublings=flight.doublings,
+            is_queued_prompt=flight.ahead > 0 and not (all_sampled or was_pruned),
+            was_pruned=was_pruned,
+        )
+        self._last_arrival = arrived
+        self.costs.observe_link(trip)
+        self.costs.cold_starts.answered(arrived, self.costs.link, flight.load.rows + self.flights.rows)
 
     def _settle(self, share: Share, answer: Answer, window: int) -> Update | None:
         """Gives each row its answer, and commits the model's tokens for as long as the root has one."""

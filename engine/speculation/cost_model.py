@@ -3,11 +3,13 @@
 import collections
 import dataclasses
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from engine.speculation.link_costs import ColdStarts, LinkTrip, Stalls
 from engine.window import NO_HEAD, HeadCosts
 
 KNOTS = 13  # Compute is known at 1, 2, 4, … 4,096 rows, and is linear between those.
@@ -17,6 +19,16 @@ SHAPE_RATE = 0.05  # Slower for one width's own cost than for all together, whic
 PROMPT_RATE = 0.5  # Faster for wide prompt windows, which are few and are not probed.
 LATEST_TRIPS = 3  # The link's delay is the median of these,
 LATEST_SLOPES = 7  # and its cost for a row must lie among these.
+LATEST_PACES = 4  # So many replies in a row must come at another pace, for that cost to follow them.
+SLOWER = 1.5
+# A trip is late by more than these shares of what the link should take, and by this many seconds.
+LATE_SHARE_OF_DELAY = 0.5
+LATE_SHARE_OF_SENDING = 0.2
+LEAST_LATENESS = 0.02
+LONGEST_STALL_TRIPS = 4  # An outage counts as a stall of no more.
+UNLIKELY = 0.002
+MOST_LATE_TRIPS = 24  # In a row, after which the link has changed however likely stalls are.
+COLD_DOUBLINGS = 1.0  # A window that needs so many shows what a cold start costs, and nothing about stalls.
 NARROW_ROWS = 2  # Stage 0's time for so narrow a window is all overhead.
 WAITING_GAIN = 1.05  # The least that is worth a wait.
 
@@ -49,7 +61,7 @@ class CostModel:
     knots: list[float]  # All stages' compute, with no context.
     decode_rows: int  # A wider window is mostly a prompt, whose rows are not sampled.
     per_context: float = 0.0
-    link: float = 0.0  # All of a trip that is neither compute nor stage 0's own work.
+    link: float = 0.0  # All of a punctual trip that is neither compute nor stage 0's own work.
     link_per_row: float = 0.0
     host: float = 0.0  # Stage 0's own work: building a window, and committing its reply.
     host_per_row: float = 0.0
@@ -64,6 +76,10 @@ class CostModel:
         self._trips: collections.deque[tuple[int, float]] = collections.deque(maxlen=LATEST_TRIPS)
         self._slopes: collections.deque[float] = collections.deque(maxlen=LATEST_SLOPES)
         self._last_lone_trip: tuple[int, float] | None = None
+        self._late_trips: list[tuple[LinkTrip, float]] = []  # Since the last punctual one, each with its own stall.
+        self._paces: list[float] = []  # Seconds between replies, for each row.
+        self.stalls = Stalls()
+        self.cold_starts = ColdStarts()
 
     def compute(self, rows: int, context: int) -> float:
         if not rows:
@@ -76,7 +92,8 @@ class CostModel:
 
     def latency(self, rows: int, context: int) -> float:
         """A trip through an idle pipeline."""
-        return self.compute(rows, context) + self.link + self.host + (self.link_per_row + self.host_per_row) * rows
+        punctual = self.compute(rows, context) + self.link + self.host + (self.link_per_row + self.host_per_row) * rows
+        return punctual + self.stalls.expected_seconds(rows) + self.cold_starts.expected_seconds(rows)
 
     def occupancy(self, rows: int, context: int) -> float:
         """How long a window keeps the next one waiting."""
@@ -129,20 +146,80 @@ class CostModel:
         elif rows <= self.decode_rows:
             self.host_per_row = _nudged(self.host_per_row, (seconds - self.host) / rows)
 
-    def observe_link(self, rows: int, seconds: float, others: float) -> None:
-        """`others` is the seconds of other windows' work that the trip may have queued behind."""
-        if others:  # The trip then only bounds the link.
-            expected = self.link + self.link_per_row * rows
-            if seconds - others <= expected <= seconds:
+    def observe_link(self, trip: LinkTrip) -> None:
+        """A late trip is put down to the window before it, a cold start, a stall or a slower link."""
+        sending = self.link_per_row * trip.rows
+        excess = trip.seconds - self.link - sending
+        tolerance = max(LATE_SHARE_OF_DELAY * self.link + LATE_SHARE_OF_SENDING * sending, LEAST_LATENESS)
+        is_late = excess > tolerance
+        own_excess = min(excess, trip.gap - max(trip.compute, sending))  # Less any wait for the window before it.
+        stall = own_excess if own_excess > tolerance else 0.0
+        is_cold = trip.doublings >= COLD_DOUBLINGS
+
+        if is_cold and trip.gap > trip.seconds:
+            self.cold_starts.observe(trip.doublings, stall - self.stalls.expected_seconds(trip.rows), self.link)
+        if self._observe_spacing(trip, is_late=is_late) or (is_cold and is_late):
+            return
+        if not trip.others and not trip.was_pruned:
+            self._observe_slope(trip.rows, trip.seconds)
+        if not is_late:
+            self._observe_punctual(trip)
+        elif stall or self._late_trips:
+            self._observe_late(trip, stall)
+        elif trip.gap > SLOWER * self.occupancy(trip.rows, 0):  # It met no queue.
+            self._observe_delay(trip)
+
+    def _observe_punctual(self, trip: LinkTrip) -> None:
+        """The link is as it was, so the late trips before this one were stalls."""
+        for late, stall in self._late_trips:
+            if stall:
+                self.stalls.observe(late.rows, min(stall, LONGEST_STALL_TRIPS * self.link + LEAST_LATENESS))
+        self._late_trips.clear()
+        self.stalls.observe(trip.rows, stall=0.0)
+        self._observe_delay(trip)
+
+    def _observe_late(self, trip: LinkTrip, stall: float) -> None:
+        """The link has changed once so many trips in a row are late that chance will not explain them."""
+        self._late_trips.append((trip, stall))
+        chances = [self.stalls.probability(late.rows) for late, own in self._late_trips if own]
+        is_beyond_chance = len(chances) > 1 and math.prod(chances) < UNLIKELY
+        if is_beyond_chance or len(self._late_trips) >= MOST_LATE_TRIPS:
+            for late, _ in self._late_trips:
+                self._observe_delay(late)
+            self._late_trips.clear()
+
+    def _observe_delay(self, trip: LinkTrip) -> None:
+        if trip.was_pruned:
+            return
+        seconds = trip.seconds
+        if trip.others:  # The trip then only bounds the link.
+            expected = self.link + self.link_per_row * trip.rows
+            if seconds - trip.others <= expected <= seconds:
                 return
-            seconds = min(max(expected, seconds - others), seconds)
-        else:
-            self._observe_slope(rows, seconds)
-        # A median, so that one stall changes nothing and a new link is known after two trips.
-        self._trips.append((rows, seconds))
+            seconds = min(max(expected, seconds - trip.others), seconds)
+        # A median, so that one odd trip changes nothing and a new link is known after two.
+        self._trips.append((trip.rows, seconds))
         delays = [seconds - self.link_per_row * rows for rows, seconds in self._trips]
         delays += [self.link] * (LATEST_TRIPS - len(delays))
         self.link = max(sorted(delays)[LATEST_TRIPS // 2], 0.0)
+
+    def _observe_spacing(self, trip: LinkTrip, *, is_late: bool) -> bool:
+        """A prompt keeps the pipeline full, so its replies come at the pace of the slowest part, and no trip is alone.
+
+        Returns whether this one came as if the link had become thinner.
+        """
+        pace = trip.gap / trip.rows
+        is_slower = is_late and trip.gap > SLOWER * max(trip.compute + self.host, self.occupancy(trip.rows, 0))
+        is_faster = not is_late and pace < self.link_per_row  # Late replies bunch up behind a stall.
+        if not (trip.is_queued_prompt and (is_slower or is_faster)):
+            self._paces.clear()
+            return False
+        self._paces.append(pace)
+        if len(self._paces) == LATEST_PACES:
+            self.link_per_row = min(max(self.link_per_row, min(self._paces)), max(self._paces))
+            self._paces.clear()
+            self._slopes.clear()
+        return is_slower
 
     def _observe_slope(self, rows: int, seconds: float) -> None:
         """Between neighbouring trips, so that a change of delay is not taken for one of bandwidth."""

@@ -10,6 +10,7 @@ from engine.speculation.cost_model import CostModel, busiest_share, knots_throug
 from engine.window import LaneSettings, Reply, Segment, Window, pages_for
 
 REPEATS = 2
+SLOPE_WIDTHS = 3  # The widest few show the link's bandwidth.
 FAR_ROWS = 16  # The probe that prices attention has so many rows,
 FAR_POSITION = 2048  # from this position if the context allows,
 NEAREST_FAR_POSITION = 256  # and is left out if it does not allow this.
@@ -26,10 +27,10 @@ def measure(trip: Trip, machines: Sequence[str], vocabulary: int, max_context: i
     """It overwrites the pipeline's first pages. `machines` names each stage's cores."""
     tokens = random.Random(0)  # Distinct tokens choose distinct experts, as real ones do.
 
-    def probe(rows: int, start: int) -> Timing:
+    def probe(rows: int, start: int, repeats: int = REPEATS) -> Timing:
         table = range(pages_for(start + rows))
         timings = []
-        for _ in range(REPEATS):
+        for _ in range(repeats):
             chain = [tokens.randrange(vocabulary) for _ in range(rows)]
             segment = Segment.chain(0, chain, start, table, sampled=rows, pages=table, settings=LaneSettings())
             reply, seconds = trip(Window(0, [segment]))
@@ -38,7 +39,9 @@ def measure(trip: Trip, machines: Sequence[str], vocabulary: int, max_context: i
         return Timing(min((each.stages for each in timings), key=sum), min(each.link for each in timings))
 
     widths = [1 << power for power in range(min(decode_rows, max_context).bit_length())]
-    timings = [probe(rows, start=0) for rows in widths]
+    # The widest goes first, and once for nothing: TCP's first bytes are slow, and would pass for the link's own speed.
+    probe(widths[-1], start=0, repeats=1)
+    timings = [probe(rows, start=0) for rows in reversed(widths)][::-1]
     totals = np.maximum([sum(timing.stages) for timing in timings], 1e-6)
     totals = np.minimum.accumulate(totals[::-1])[::-1]  # Fewer rows never cost more.
     by_width = dict(zip(widths, totals.tolist(), strict=True))
@@ -49,12 +52,14 @@ def measure(trip: Trip, machines: Sequence[str], vocabulary: int, max_context: i
         per_context = max(sum(probe(FAR_ROWS, start=far).stages) - by_width[FAR_ROWS], 0.0) / (FAR_ROWS * far)
 
     link = min(timing.link for timing in timings)
+    # A wide window seldom escapes a stall on a link that loses packets, so the narrower ones have a say too.
+    slopes = [(timing.link - link) / rows for rows, timing in zip(widths, timings, strict=True)]
     return CostModel(
         knots_through(by_width),
         decode_rows,
         per_context=per_context,
         link=link,
-        link_per_row=(timings[-1].link - link) / widths[-1],
+        link_per_row=min(slopes[-SLOPE_WIDTHS:]),
         busiest=busiest_share(machines, np.sum([timing.stages for timing in timings], axis=0).tolist()),
         machines=machines,
     )

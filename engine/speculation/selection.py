@@ -8,7 +8,7 @@ from engine.speculation.cost_model import KNOTS, CostModel, Load, Traffic
 from engine.speculation.guesses import GuessTree
 from engine.speculation.library import LOAD, Guess
 
-PRICES = struct.Struct(f"{KNOTS}d 7d")
+PRICES = struct.Struct(f"{KNOTS}d 12d")
 OCCASION = struct.Struct(f"{LOAD.format} 3d 2d 3i 0d")
 
 
@@ -37,6 +37,11 @@ def select(
         costs.host,
         costs.host_per_row,
         costs.busiest,
+        costs.stalls.hazard,
+        costs.stalls.seconds,
+        costs.cold_starts.seconds,
+        costs.cold_starts.open_rows,
+        costs.cold_starts.flying_rows,
     )
     occasion = OCCASION.pack(
         *load, traffic.busy, traffic.tokens, traffic.latency, slack, now, most_rows, decoding, may_shorten

@@ -33,6 +33,12 @@ struct Prices {
   double host;
   double host_per_row;
   double busiest;
+  // `link_costs.py` explains these.
+  double stall_hazard;
+  double stall_seconds;
+  double cold_seconds;
+  double open_rows;
+  double flying_rows;
 
   double compute(const Load& load) const {
     const int knot = bit_length(load.rows) - 1;
@@ -40,8 +46,17 @@ struct Prices {
     return scale * (knots[knot] + along * (knots[knot + 1] - knots[knot]) + per_context * load.context);
   }
 
+  // The seconds for which TCP is expected to hold a window up.
+  double held_up(const Load& load) const {
+    double seconds = 0;
+    if (stall_hazard) seconds -= stall_seconds * std::expm1(-stall_hazard * load.rows);
+    const double growth = (flying_rows + load.rows) / std::max(open_rows, flying_rows);
+    if (cold_seconds && growth > 1) seconds += cold_seconds * std::log2(growth);
+    return seconds;
+  }
+
   double latency(const Load& load) const {
-    return compute(load) + link + host + (link_per_row + host_per_row) * load.rows;
+    return compute(load) + link + host + (link_per_row + host_per_row) * load.rows + held_up(load);
   }
 
   double occupancy(const Load& load) const {

@@ -14,6 +14,8 @@ namespace farstage {
 
 constexpr int kMostMisses = 8;       // Unlikely candidates in a row that bring no gain, after which none will.
 constexpr double kSlackPrice = 0.1;  // Slack is an estimate, so even time within it is charged this much.
+// Of the time for which TCP holds a following window up, the share that a correction behind it waits too.
+constexpr double kHeldUpShare = 0.5;
 
 struct Occasion {
   Load load;  // The rows that the window has anyway.
@@ -161,7 +163,9 @@ class Selection {
       if (candidate.parent < first) useful = std::min(useful + starts_right(candidate), 1.0);
       load = load.plus(candidate.node->position, candidate.worth);
       const double busy = prices_.occupancy(load);
-      const double delay = useful * busy + (1 - useful) * std::max(busy - slack, kSlackPrice * busy);
+      const double held_up = prices_.held_up(load);
+      const double if_useless = std::max(busy - slack, kSlackPrice * busy) + kHeldUpShare * held_up;
+      const double delay = useful * (busy + held_up) + (1 - useful) * if_useless;
       if (load.tokens - price * delay > best.gain) best = {load.rows, load.tokens - price * delay};
     }
     return best;

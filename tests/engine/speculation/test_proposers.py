@@ -151,6 +151,11 @@ def test_the_chosen_width_is_the_best_by_the_cost_models_own_rate(tree_after, se
         knots_through({1: 0.01, 64: 0.01 + 63 * per_row}), 64, per_context=1e-6, link=choose.random() / 20
     )
     costs.host, costs.host_per_row, costs.link_per_row, costs.busiest, costs.scale = 1e-3, 1e-4, 2e-4, 0.6, 1.2
+    costs.stalls.hazard = choose.choice([0, 0.05])
+    costs.stalls.seconds = 0.03
+    costs.cold_starts.seconds = choose.choice([0, 0.005])
+    costs.cold_starts.open_rows = 6
+    costs.cold_starts.flying_rows = 2
     traffic = choose.choice([QUIET, Traffic(busy=0.02, tokens=2, latency=0.05)])
     tree = tree_after(b"a", Speculation.mtp())
     hear_chain(tree, distributions(*({token: 0.85} for token in range(20))))
