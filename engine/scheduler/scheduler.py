@@ -285,7 +285,7 @@ class Scheduler:
             self._stats.stage_seconds[stage] += seconds
         if reply.draft_seconds:
             self.costs.head = reply.head_costs
-        was_pruned = any([answer.pruned for answer in reply.answers])
+        was_pruned = any(answer.pruned for answer in reply.answers)
         all_sampled = sum([len(answer.tokens) for answer in reply.answers]) == flight.load.rows
         if not was_pruned:  # Otherwise the stages have run less than was sent.
             self.costs.observe_compute(flight.load, reply.seconds, all_sampled=all_sampled)
