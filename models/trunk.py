@@ -46,19 +46,30 @@ class Trunk(nnx.Module):
         return kernels.attention_metadata(rows, frequencies, self.kv_shape, self.query_heads)
 
     def __call__(
-        self, x: Hidden, pool: Pool, metadata: AttentionMetadata, context: KernelContext
+        self,
+        x: Hidden,
+        pool: Pool,
+        metadata: AttentionMetadata,
+        context: KernelContext,
+        residual_dtype: str = "float32",
     ) -> tuple[Hidden, Pool]:
         """Returns the residual stream or, at the model's end, the normalised state that the head reads."""
-        x, pool, _ = self.with_states(x, pool, metadata, context, boundaries=())
+        x, pool, _ = self.with_states(x, pool, metadata, context, boundaries=(), residual_dtype=residual_dtype)
         return x, pool
 
     def with_states(
-        self, x: Hidden, pool: Pool, metadata: AttentionMetadata, context: KernelContext, boundaries: Sequence[int]
+        self,
+        x: Hidden,
+        pool: Pool,
+        metadata: AttentionMetadata,
+        context: KernelContext,
+        boundaries: Sequence[int],
+        residual_dtype: str = "float32",
     ) -> tuple[Hidden, Pool, list[Hidden]]:
         """Also the state at each of these boundaries, which ascend: transformers' `hidden_states[boundary]`."""
         depth = self.config.num_hidden_layers
         tapped = [boundary - self.first_layer for boundary in boundaries if boundary < depth]
-        x, pool, taps = self.layers(x, pool, metadata, context, tapped)
+        x, pool, taps = self.layers(x, pool, metadata, context, tapped, residual_dtype)
         scales = self.config.scales
         states = [] if taps is None else [_scaled(tap, scales.boundary_state) for tap in taps[:-1]]
         if self.final_norm is None:

@@ -124,9 +124,10 @@ def score(
             ancestors=jnp.zeros((LENGTH, MAX_BRANCH), jnp.int32),
             block_tables=jnp.arange(pages)[None],
         )
-        context = KernelContext(kernels, rows.live, residual_dtype)
+        context = KernelContext(kernels, rows.live)
         pool = kernels.pool_shapes(trunk.kv_shape, kv_dtype, layers=len(halves[trunk.last]), pages=pages).zeros()
-        y, _ = trunk(trunk.embed(x) if trunk.first else x, pool, trunk.attention_metadata(rows, kernels), context)
+        metadata = trunk.attention_metadata(rows, kernels)
+        y, _ = trunk(trunk.embed(x) if trunk.first else x, pool, metadata, context, residual_dtype)
         return jax.nn.log_softmax(trunk.logits(y, context)) if trunk.last else y
 
     surprises = []

@@ -159,13 +159,14 @@ def _run_layers(
     trunk = model.trunk
     tap = model.tap
     metadata = trunk.attention_metadata(rows, setup.kernels)
-    context = KernelContext(setup.kernels, rows.live, setup.assignment.residual_dtype)
+    context = KernelContext(setup.kernels, rows.live)
+    residual_dtype = setup.assignment.residual_dtype
     if tap is None or not tap.width_out:
-        x, pool = trunk(inputs, pool, metadata, context)
+        x, pool = trunk(inputs, pool, metadata, context, residual_dtype)
         return x, None, pool
     hidden = trunk.config.hidden_size
     running_sum = inputs[:, hidden:] if tap.width_in else jnp.zeros((len(inputs), tap.width), jnp.float32)
-    x, pool, states = trunk.with_states(inputs[:, :hidden], pool, metadata, context, tap.boundaries)
+    x, pool, states = trunk.with_states(inputs[:, :hidden], pool, metadata, context, tap.boundaries, residual_dtype)
     return x, tap.add(running_sum, states, context), pool
 
 

@@ -143,7 +143,6 @@ class KernelContext(NamedTuple):
 
     kernels: Kernels
     live: Live
-    residual_dtype: str = "float32"  # To which a trunk rounds the residual stream after each layer.
 
 
 class Offload(Protocol):

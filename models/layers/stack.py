@@ -59,7 +59,13 @@ class Layers(nnx.Module):
         self.rounds = _rounds(members, layers)
 
     def __call__(
-        self, x: Hidden, pool: Pool, metadata: AttentionMetadata, context: KernelContext, tapped: Sequence[int] = ()
+        self,
+        x: Hidden,
+        pool: Pool,
+        metadata: AttentionMetadata,
+        context: KernelContext,
+        tapped: Sequence[int] = (),
+        residual_dtype: str = "float32",
     ) -> Carried:
         """`taps` gets the residual stream that enters each of the `tapped` layers, counted from the first here."""
 
@@ -67,7 +73,7 @@ class Layers(nnx.Module):
             layer = run.first_in_pool + index - run.start
             taps = _tap(carried, tapped, layer)
             x, pool = _one_of(kind, index)(carried.x, carried.pool, layer, metadata, context)
-            return Carried(round_residual(x, context.residual_dtype), pool, taps)
+            return Carried(round_residual(x, residual_dtype), pool, taps)
 
         def one_round(carried: Carried, runs: Any) -> tuple[Carried, None]:
             for kind, bounds in zip(self.kinds, runs, strict=True):
