@@ -22,7 +22,7 @@ from pydantic import (
 from engine.config.speculation import Location, Speculation
 from engine.errors import SettingsError, first_fault
 from engine.window import MAX_LANES, MAX_LINK_ROW_WIDTH
-from transport.address import parse_address
+from transport.address import MOST_WORKERS, is_loopback, parse_address
 from transport.credentials import ClusterKey
 from transport.emulator import Link
 
@@ -53,9 +53,16 @@ class HostSettings(Flags):
     threads: int | None = Field(default=None, ge=1, le=512)
     device: DeviceKind = "auto"
     memory_gib: float | None = Field(default=None, ge=0.01, le=1e6)
-    cpu_experts: int = Field(default=0, ge=0, le=1 << 16)
+    cpu_experts: int | Literal["auto"] = 0
     cluster_key: Path | None = None
     drain_timeout: float = Field(default=60.0, ge=0, le=1e6)
+
+    @field_validator("cpu_experts", mode="before")
+    @classmethod
+    def _check_cpu_experts(cls, layers: object) -> object:
+        if layers != "auto" and not (str(layers).isdecimal() and int(str(layers)) <= 1 << 16):
+            raise ValueError("give a number of layers, or auto")
+        return layers
 
 
 class JobSettings(Flags):
@@ -122,6 +129,9 @@ class Settings(HostSettings):
 
     peers: tuple[str, ...] = ()
     spares: tuple[str, ...] = ()
+    accept: str | None = None
+    workers: int | None = Field(default=None, ge=1, le=MOST_WORKERS)
+    insecure: bool = False
     local_stages: int | None = Field(default=None, ge=1, le=64)
     link_rtt_ms: NonNegativeFloat | None = None
     link_jitter_ms: NonNegativeFloat | None = None
@@ -139,12 +149,20 @@ class Settings(HostSettings):
     max_context: int | None = Field(default=None, ge=2)
     max_batch: int = Field(default=16, ge=1, le=MAX_LANES)
     kv_cache_gib: PositiveFloat | None = None
+    typical_context: PositiveInt = 8192
+    typical_reply: PositiveInt = 512
+    typical_concurrency: int = Field(default=1, ge=1, le=MAX_LANES)
     stage_timeout: float = Field(default=120.0, gt=0, le=1e6)
     speculation: Speculation = Speculation()
 
     @property
     def stages(self) -> int:
-        return self.local_stages or 1 + len(self.peers)
+        return self.local_stages or 1 + len(self.peers) + self.joining_workers
+
+    @property
+    def joining_workers(self) -> int:
+        """How many to wait for at the start."""
+        return (self.workers or 1) if self.accept else 0
 
     @property
     def link_dtype(self) -> str:
@@ -166,11 +184,36 @@ class Settings(HostSettings):
             raise ValueError("a worker is named twice, and can be only one stage")
         return peers
 
+    @field_validator("accept")
+    @classmethod
+    def _check_accept(cls, address: str | None) -> str | None:
+        if address is not None:
+            parse_address(address)
+        return address
+
+    @model_validator(mode="after")
+    def _check_joining(self) -> Self:
+        if self.accept is None:
+            if self.workers:
+                raise ValueError("--workers is how many to wait for at --accept; give that too")
+            if self.insecure:
+                raise ValueError(
+                    "--insecure lets a link go beyond loopback with no key; give it with --listen, --join or --accept"
+                )
+        elif self.local_stages:
+            raise ValueError("--accept and --local-stages are two ways to get stages; give one")
+        elif not (is_loopback(parse_address(self.accept)[0]) or self.cluster_key or self.insecure):
+            risk = "anyone who reaches that port could join, and read every prompt"
+            raise ValueError(
+                f"--accept {self.accept}: {risk}; give --cluster-key, or on a private network add --insecure"
+            )
+        return self
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.peers and self.local_stages:
             raise ValueError("--peers and --local-stages are two ways to get stages; give one")
-        if self.spares and not self.peers:
+        if self.spares and not self.peers and not self.accept:
             raise ValueError("--spares stand in for --peers, and there are none")
         if both := set(self.spares) & set(self.peers):
             raise ValueError(f"{min(both)} is among both --peers and --spares")

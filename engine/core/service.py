@@ -28,7 +28,7 @@ from engine.core.snapshot import Snapshot
 from engine.core.supervisor import Supervisor
 from engine.errors import ContextError, RequestError, SettingsError, first_fault
 from engine.planner.boundaries import boundaries_for
-from engine.planner.partition import Planner, check_split
+from engine.planner.partition import Planner, check_split, check_workload
 from engine.scheduler.guide import Guide
 from engine.scheduler.request import Request
 from engine.stage.host import Host
@@ -38,6 +38,8 @@ from engine.text.turns import ends_of_turn
 from models.checkpoint.checkpoint import Checkpoint
 from models.errors import ModelError
 from models.limits import MAX_BIASES, PAGE_SIZE
+from transport.joining import Lobby
+from transport.stream import LinkError
 
 
 class Service:
@@ -52,6 +54,7 @@ class Service:
             undo.callback(self.host.close)
             self.checkpoint = checkpoint = self.host.checkpoint
             check_split(checkpoint.config, settings)
+            check_workload(settings)
             self.tokenizer = Tokenizer(checkpoint)
             self.template = ChatTemplate(checkpoint, settings.chat_template)
             self._defaults, self._stop_tokens = self._read_generation_config()
@@ -67,9 +70,12 @@ class Service:
             head = self.host.head if self._mtp else None
             boundaries = recorded or boundaries_for(head, speculation, checkpoint.config)
             planner = Planner(checkpoint, settings, head, draft_model, boundaries)
+            self.lobby = self._open_lobby(settings.accept) if settings.accept else None
+            if self.lobby:
+                undo.callback(self.lobby.close)
             self.local = LocalStages(settings)
             drafter = DraftModel(self.host, settings, draft_model) if draft_model else None
-            self._supervisor = Supervisor(self.host, settings, self.local, planner, drafter)
+            self._supervisor = Supervisor(self.host, settings, self.local, self.lobby, planner, drafter)
             self._requests = self._supervisor.requests
             self._grammars = GrammarPool(
                 self.prompter.spelling(), self.prompter.spell, self._requests.wake, lambda: self.open_requests <= 1
@@ -254,6 +260,12 @@ class Service:
             cure = "give --draft-head, or train one with `python -m engine.train_mtp`"
             raise SettingsError(f"--speculation {strategy}: {self.settings.model} {lacks}; {cure}")
         return head.identity if head and strategy in ("auto", "mtp", "mtp-ngram") else ""
+
+    def _open_lobby(self, address: str) -> Lobby:
+        try:
+            return Lobby(address, self.checkpoint.fingerprint, self.host.key)
+        except LinkError as error:
+            raise SettingsError(f"--accept: {error}") from None
 
     def _open_draft_model(self, location: str) -> Checkpoint:
         drafter = Checkpoint(location, self.host.cache_dir)

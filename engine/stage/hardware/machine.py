@@ -71,11 +71,8 @@ class Machine:
         self.platform: str = EMULATOR if settings.device == EMULATOR else self.local[0].platform
         on_cpu = self.platform == "cpu"
         threads = settings.threads or usable_cores()
-        if on_cpu and len(hosts) > 1 and jax.__version_info__ >= (0, 12):
-            cure = "use JAX 0.10, or one host for each stage"
-            raise SettingsError(
-                f"a stage over several CPU hosts hangs in a collective on JAX {jax.__version__}; {cure}"
-            )
+        if len(hosts) > 1:
+            compile_alike_on_every_host()
         if settings.cpu_experts and on_cpu:
             raise SettingsError("--cpu-experts keeps experts off an accelerator, and this host computes on its CPU")
         self.selector = KernelSelector(self.platform, self.local[0], self.cache_dir)
@@ -97,18 +94,24 @@ class Machine:
     @functools.cached_property
     def capabilities(self) -> Capabilities:
         with self.turn():
-            ram_bandwidth = speed.ram_bandwidth(self.library)
+            ram_bandwidth = speed.ram_bandwidth(self.library) / len(self.local)
+            ram_matrix_rate = speed.ram_matrix_rate(self.library) / len(self.local)
             in_ram = self.local[0].platform == "cpu"
-            on_device = ram_bandwidth / len(self.local) if in_ram else speed.bandwidth(self.local[0])
+            bandwidth = ram_bandwidth if in_ram else speed.bandwidth(self.local[0])
+            matrix_rate = ram_matrix_rate if in_ram else speed.matrix_rate(self.local[0])
+        cpu_experts = self.settings.cpu_experts
         return Capabilities(
             platform=self.platform,
             hosts=len(self._hosts),
             devices=min(map(len, self._hosts)) * len(self._hosts),
             memory=self.memory,
-            bandwidth=on_device,
-            cpu_experts=self.settings.cpu_experts,
+            bandwidth=bandwidth,
+            matrix_rate=matrix_rate,
+            cpu_experts=0 if cpu_experts == "auto" else cpu_experts,
+            auto_experts=cpu_experts == "auto",
             ram=usable_memory() // len(self.local),
-            ram_bandwidth=ram_bandwidth / len(self.local),
+            ram_bandwidth=ram_bandwidth,
+            ram_matrix_rate=ram_matrix_rate,
             cores=self._turns.name if self._turns else secrets.token_hex(8),
         )
 
@@ -124,6 +127,16 @@ class Machine:
         found = (self.local[0].memory_stats() or {}).get("bytes_limit") or usable_memory() // len(self.local)
         bound = int((self.settings.memory_gib or 0) * 2**30) // len(self.local)
         return int(min(found, bound or found))
+
+
+def compile_alike_on_every_host() -> None:
+    """Hosts match up their collectives by a launch id, which JAX derives from the program's fingerprint.
+
+    That covers the Python call stack of each operation, and a leader compiles from another stack than its followers.
+    With stacks left in, on JAX 0.12, each host waits for ever in the first collective.
+    """
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    jax.config.update("jax_compilation_cache_include_metadata_in_key", True)  # No kept program with stacks will do.
 
 
 @contextlib.contextmanager
