@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from bench.serving.client import Client
@@ -30,7 +31,9 @@ def deployed(setup: Setup, given: Given) -> Iterator[Deployment]:
             yield Deployment(server, client)
         return
 
-    download(setup.model_arguments(given))  # A private network cannot reach the Hub.
+    locations = [setup.model, *(given[name] for name in ("mtp_head", "draft_model") if name in given)]
+    if not all(Path(location).expanduser().exists() for location in locations):
+        download(setup.model_arguments(given))  # A private network cannot reach the Hub.
     with contextlib.ExitStack() as held:
         network = held.enter_context(Network(setup.stages, link.path(setup.rtt_ms), link.congestion))
         peers = {host: f"{network.address(host)}:{WORKER_PORT}" for host in range(1, setup.stages)}

@@ -1,14 +1,16 @@
 """Rewrite the tables in the README and the docs from the result files in docs/results. Run it in a checkout."""
 
+import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from bench.serving import results
+from bench.serving.links import parse_link
 from engine.cli import flags
 from engine.cli.client import Json
 
-PAGES = "README.md", "docs/benchmarks.md"
+PAGES = "README.md", "docs/benchmarks.md", "docs/links.md"
 BLOCK = re.compile(r"(<!-- (\w+) of (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 HEADINGS = {"copying": "Copying", "editing": "Editing code", "prose": "New prose"}
 
@@ -61,11 +63,58 @@ def _speeds(path: Path) -> str:
     return _table(["Workload", "RTT, ms", "`off`, tok/s", "Strategy", "tok/s", "Over `off`", "Tokens a trip"], lines)
 
 
+def _links(path: Path) -> str:
+    """A line for each link, and in each cell the speed without speculation, with it, and their ratio."""
+    result = results.read(path)
+    pairs = _against_plain(path)
+    long_prompts = {row["link"]: row for row in result["long_prompts"]}
+    workloads = list(dict.fromkeys(plain["workload"] for plain, _ in pairs))
+    lines = []
+    for link in dict.fromkeys(plain["link"] for plain, _ in pairs):
+        line = [_link_name(link)]
+        for plain, guessed in pairs:
+            if plain["link"] == link:
+                line.append(f"{_speed(plain)} → **{_speed(guessed)}** ({guessed['against_plain']:.2f}x)")
+        if long_prompts:
+            line.append(f"{long_prompts[link]['first_token_seconds']:.1f} s")
+        lines.append(line)
+    headings = ["Link", *(HEADINGS.get(workload, workload) for workload in workloads)]
+    if long_prompts:
+        headings.append(f"First token after {result['long_prompts'][0]['prompt_tokens']:,}")
+    return _table(headings, lines)
+
+
+def _kept(path: Path) -> str:
+    """Each link's speeds with speculation, as shares of the first link's."""
+    speeds: dict[str, dict[str, float]] = {}
+    for _, guessed in _against_plain(path):
+        speeds.setdefault(guessed["link"], {})[guessed["workload"]] = guessed["tokens_per_second"]
+    first, *others = speeds
+    lines = [
+        [_link_name(link), *(f"{speeds[link][workload] / speed:.0%}" for workload, speed in speeds[first].items())]
+        for link in others
+    ]
+    return _table(["Link", *(HEADINGS.get(workload, workload) for workload in speeds[first])], lines)
+
+
+def _link_name(text: str) -> str:
+    link = parse_link(text)
+    parts = ["TCP" if link.is_tcp else "Delay line"]
+    if link.congestion:
+        parts.append(f"held to {link.congestion}")
+    if link.loss:
+        parts.append(f"{100 * link.loss:g}% loss")
+    if link.mbps:
+        parts.append(f"{link.mbps:g} Mbit/s")
+    return ", ".join(parts)
+
+
 def _against_plain(path: Path) -> list[tuple[Json, Json]]:
     """Each row that speculates, after the plain one that it ran beside."""
     rows = results.read(path)["rows"]
-    plain = {(row["workload"], row["rtt_ms"]): row for row in rows if row["strategy"] == "off"}
-    return [(plain[row["workload"], row["rtt_ms"]], row) for row in rows if row["strategy"] != "off"]
+    place = operator.itemgetter("workload", "rtt_ms", "link")
+    plain = {place(row): row for row in rows if row["strategy"] == "off"}
+    return [(plain[place(row)], row) for row in rows if row["strategy"] != "off"]
 
 
 def _speed(row: Json) -> str:
@@ -86,4 +135,10 @@ def _table(headings: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     return head + "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-KINDS: dict[str, Callable[[Path], str]] = {"table": _printed, "headline": _headline, "speeds": _speeds}
+KINDS: dict[str, Callable[[Path], str]] = {
+    "table": _printed,
+    "headline": _headline,
+    "speeds": _speeds,
+    "links": _links,
+    "kept": _kept,
+}

@@ -75,22 +75,18 @@ def widened(x: np.ndarray, padding: int) -> np.ndarray:
     """
     if not padding:
         return x
-    sources, factors = _padding_recipe(x.shape[1], padding)
-    wide = np.take(x, sources, axis=1)
+    width = x.shape[1] + padding
+    copies = np.tile(x, -(-width // x.shape[1]))[:, :width]
     with np.errstate(over="ignore"):
-        wide *= factors
-    return wide
+        return np.asarray(copies * _padding_factors(x.shape[1], padding))
 
 
 @functools.lru_cache(maxsize=4)
-def _padding_recipe(hidden: int, padding: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each column of a widened row, the real one that it comes from, and its factor."""
+def _padding_factors(hidden: int, padding: int) -> np.ndarray:
+    """For each column of a widened row."""
     generator = np.random.default_rng(0)
-    real = np.arange(hidden)
-    shuffles = [generator.permutation(real) for _ in range(0, padding, hidden)]
-    factors = generator.choice([-1, 1], padding) * 2 ** generator.uniform(-0.25, 0.25, padding)
-    sources = np.concatenate([real, *shuffles])[: hidden + padding]
-    return sources, np.concatenate([np.ones(hidden), factors]).astype(np.float32)
+    factors = generator.choice([-1, 1], padding) * generator.uniform(0.9, 1.1, padding)
+    return np.concatenate([np.ones(hidden), factors]).astype(np.float32)
 
 
 def _value_bytes(dtype: str) -> int:

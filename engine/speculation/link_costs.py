@@ -6,6 +6,7 @@ from typing import NamedTuple
 MEMORY = 0.99  # The weight that earlier trips keep at each new one.
 PRIOR_ROWS = 16.0  # Taken to have crossed with no stall.
 COLD_RATE = 0.25
+TELLING_DOUBLINGS = 4  # A trip with fewer moves the estimate less.
 LEAST_TIMEOUT = 0.2  # TCP halves an unused window once in this time and a round trip.
 
 
@@ -95,5 +96,7 @@ class ColdStarts:
         self.open_rows = max(self.open_rows, 2.0 * carried_rows)
 
     def observe(self, doublings: float, excess: float, delay: float) -> None:
-        each = min(max(excess / doublings, 0.0), delay)
-        self.seconds += COLD_RATE * (each - self.seconds)
+        """`excess` is less the expected stall, and so may be negative. A stall can pass for a doubling or two."""
+        each = min(excess / doublings, delay)
+        rate = COLD_RATE * min(doublings / TELLING_DOUBLINGS, 1.0)
+        self.seconds = max(self.seconds + rate * (each - self.seconds), 0.0)

@@ -1,0 +1,102 @@
+import lzma
+import zlib
+
+import jax
+import numpy as np
+import pytest
+
+from engine import SettingsError
+from engine.cluster import codec
+from engine.cluster.activations import DTYPES, compress, decode, decompress, encode, widened
+from engine.config.settings import Settings
+from engine.stage.assignment import Assignment
+from engine.stage.packed_window import MalformedWindowError
+from engine.stage.packer import Packer
+from engine.window import Window
+from models.layers.residual import round_residual
+from tests.helpers import Stages, chain, random_tokens
+
+
+def heavy_tailed(rows, hidden):
+    """As a residual stream is: some features are far larger than the rest."""
+    generator = np.random.default_rng(0)
+    return (generator.normal(size=(rows, hidden)) * generator.lognormal(size=hidden)).astype(np.float32)
+
+
+def packed(rows):
+    window = Window(1, [chain(random_tokens(rows), 0, [0, 1, 2, 3])])
+    return Packer(Assignment(range(1), "float32", 8, 2, 100), 300).pack(window).packed
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("count", [0, 4, 4000])
+def test_compression_keeps_any_bits(dtype, count):
+    data = np.random.default_rng(0).bytes(count)
+    assert decompress(compress(data, dtype), count, dtype) == data
+
+
+@pytest.mark.parametrize(("dtype", "share"), [("lossless", 0.86), ("bfloat16", 0.72), ("int8", 0.9)])
+def test_padded_rows_shrink_no_more_than_real_ones(dtype, share):
+    real = heavy_tailed(64, 576)
+    plain, padded = encode(real, dtype), encode(widened(real, 5120 - 576), dtype)
+    real_share = len(compress(plain, dtype)) / len(plain)
+    assert real_share - 0.01 < len(compress(padded, dtype)) / len(padded) < share
+    assert len(lzma.compress(padded[:200_000])) / 200_000 > real_share - 0.02  # Which would find a repeat.
+
+
+def test_a_frame_gives_back_its_rows_without_their_padding():
+    x = heavy_tailed(5, 100)
+    rows = codec.RowFormat(hidden=60)
+    work = codec.work_frame(packed(5), x, [], rows, codec.Encoding(compressed=True, padding=900)).work
+    assert len(work.activations) > 5 * 960 * 3
+    assert codec.read_work(work, rows, width=100)[1].tobytes() == x.tobytes()
+
+
+def test_damaged_or_swelling_activations_are_malformed():
+    rows = codec.RowFormat(hidden=64)
+    sound = codec.work_frame(packed(2), heavy_tailed(2, 64), [], rows, codec.Encoding("int8", compressed=True)).work
+    data = sound.activations
+    swelling = zlib.compress(bytes(1 << 20), wbits=-15)
+    damage = [{"activations": own} for own in (data[:-1], data + b"x", b"\xff" * 99, swelling)]
+    for fields in [*damage, {"padding": 32}, {"padding": 2**32 - 1}, {"dtype": "lossless"}]:
+        work = type(sound)()
+        work.CopyFrom(sound)
+        work.MergeFrom(type(sound)(**fields))
+        with pytest.raises(MalformedWindowError):
+            codec.read_work(work, rows, width=64)
+
+
+def test_stage_0_chooses_the_narrowest_exact_type_and_compresses_for_distant_workers():
+    def chosen(round_trip, **fields):
+        return codec.choose_encoding(Settings(local_stages=2, **fields), hidden=100, round_trips=[round_trip])
+
+    assert chosen(0.0003) == ("lossless", False, 0)
+    assert chosen(0.025, residual_dtype="bfloat16", link_row_width=500) == ("bfloat16", True, 400)
+    assert chosen(0.025, residual_dtype="bfloat16", wire_dtype="int8").dtype == "int8"
+    with pytest.raises(SettingsError, match="can only widen"):
+        chosen(0, link_row_width=99)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [("bfloat16", 2**-8), ("int8", 2**-7)])
+def test_a_rounded_residual_crosses_a_link_bit_for_bit(dtype, error):
+    x = heavy_tailed(2000, 70) * np.logspace(-20, 20, 2000, dtype=np.float32)[:, None]
+    x[0] = 0
+    rounded = np.asarray(jax.jit(round_residual, static_argnums=1)(x, dtype))
+    assert decode(encode(rounded, dtype), *x.shape, dtype).tobytes() == rounded.tobytes()
+    assert (np.abs(rounded - x).max(axis=1) <= error * np.abs(x).max(axis=1)).all()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+def test_with_a_rounded_residual_neither_the_cut_nor_the_window_changes_a_row(checkpoint, cache_dir, dtype):
+    folder = checkpoint("llama")[1]
+    whole = Stages(folder, cache_dir, residual_dtype=dtype)
+    split = Stages(folder, cache_dir, cuts=[1], residual_dtype=dtype)
+    collect = split.stages[0].collect
+
+    def over_the_link(submitted):
+        output = collect(submitted)
+        return output._replace(x=decode(encode(output.x, dtype), *output.x.shape, dtype))
+
+    split.stages[0].collect = over_the_link
+    tokens = random_tokens(30)
+    np.testing.assert_array_equal(split.top(tokens, [1, 7, 22]), whole.top(tokens, [30]))
