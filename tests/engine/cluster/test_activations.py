@@ -37,8 +37,9 @@ def test_compression_keeps_any_bits(dtype, count):
 
 @pytest.mark.parametrize(("dtype", "share"), [("lossless", 0.86), ("bfloat16", 0.72), ("int8", 0.9)])
 def test_padded_rows_shrink_no_more_than_real_ones(dtype, share):
-    real = heavy_tailed(64, 576)
-    plain, padded = encode(real, dtype), encode(widened(real, 5120 - 576), dtype)
+    real = heavy_tailed(569, 576)
+    plain = encode(real, dtype)
+    padded = encode(widened(real[:64], 5120 - 576), dtype)  # As many bytes.
     real_share = len(compress(plain, dtype)) / len(plain)
     assert real_share - 0.01 < len(compress(padded, dtype)) / len(padded) < share
     assert len(lzma.compress(padded[:200_000])) / 200_000 > real_share - 0.02  # Which would find a repeat.
