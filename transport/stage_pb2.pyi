@@ -474,6 +474,7 @@ class Assign(_message.Message):
     BOUNDARIES_FIELD_NUMBER: _builtins.int
     RELAYED_FIELD_NUMBER: _builtins.int
     CPU_EXPERTS_FIELD_NUMBER: _builtins.int
+    RESIDUAL_DTYPE_FIELD_NUMBER: _builtins.int
     first_layer: _builtins.int
     end_layer: _builtins.int
     dtype: _builtins.str
@@ -494,6 +495,7 @@ class Assign(_message.Message):
     relayed: _builtins.bool
     """Stage 0 will open a RELAY stream for its activations."""
     cpu_experts: _builtins.int
+    residual_dtype: _builtins.str
     @_builtins.property
     def boundaries(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -517,10 +519,11 @@ class Assign(_message.Message):
         boundaries: _abc.Iterable[_builtins.int] | None = ...,
         relayed: _builtins.bool = ...,
         cpu_experts: _builtins.int = ...,
+        residual_dtype: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundaries", b"boundaries", "cpu_experts", b"cpu_experts", "decode_rows", b"decode_rows", "devices", b"devices", "download_only", b"download_only", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "head", b"head", "kv_dtype", b"kv_dtype", "lanes", b"lanes", "max_context", b"max_context", "next_address", b"next_address", "pages", b"pages", "quantize", b"quantize", "relayed", b"relayed", "rows", b"rows", "timeout", b"timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundaries", b"boundaries", "cpu_experts", b"cpu_experts", "decode_rows", b"decode_rows", "devices", b"devices", "download_only", b"download_only", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "head", b"head", "kv_dtype", b"kv_dtype", "lanes", b"lanes", "max_context", b"max_context", "next_address", b"next_address", "pages", b"pages", "quantize", b"quantize", "relayed", b"relayed", "residual_dtype", b"residual_dtype", "rows", b"rows", "timeout", b"timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -585,6 +588,8 @@ class Work(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     MASKS_FIELD_NUMBER: _builtins.int
     RUNNING_SUM_FIELD_NUMBER: _builtins.int
+    COMPRESSED_FIELD_NUMBER: _builtins.int
+    PADDING_FIELD_NUMBER: _builtins.int
     window: _builtins.bytes
     """As `engine/stage/packed_window.py` lays it out. A stage sends on the bytes that it got."""
     activations: _builtins.bytes
@@ -593,6 +598,10 @@ class Work(_message.Message):
     """Of the activations. A stage sends on in the type that it got."""
     running_sum: _builtins.bytes
     """For a draft head that reads states from several depths. Written as the activations are."""
+    compressed: _builtins.bool
+    """Both of those."""
+    padding: _builtins.int
+    """Columns after the activations' own, which stand for a wider model and are not read."""
     @_builtins.property
     def seconds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """Each earlier stage's compute."""
@@ -610,10 +619,12 @@ class Work(_message.Message):
         dtype: _builtins.str = ...,
         masks: _abc.Iterable[_builtins.bytes] | None = ...,
         running_sum: _builtins.bytes = ...,
+        compressed: _builtins.bool = ...,
+        padding: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations", b"activations", "dtype", b"dtype", "masks", b"masks", "running_sum", b"running_sum", "seconds", b"seconds", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activations", b"activations", "compressed", b"compressed", "dtype", b"dtype", "masks", b"masks", "padding", b"padding", "running_sum", b"running_sum", "seconds", b"seconds", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

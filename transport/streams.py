@@ -15,6 +15,7 @@ from transport.gate import Gate
 from transport.refusals import RefusalLog
 from transport.stage_pb2 import Frame, Nothing, Open, Welcome
 from transport.stream import HandshakeError, LinkError, Stream
+from transport.tcp import tune_connections
 
 PROTOCOL = 6
 SERVICE = "farstage.Stage"
@@ -47,10 +48,12 @@ def dial(
     """Opens a stream, which ends by itself once gRPC's keep-alives go unanswered for `keepalive_timeout` seconds."""
     try:
         stream = _connect(address, keepalive_timeout, key)
-        return stream, greet(stream, opening, wait)
+        welcome = greet(stream, opening, wait)
     except HandshakeError:
         seconds = min(wait, DIAGNOSIS_SECONDS)
         raise LinkError(diagnose(address, key, seconds, lambda: _answers_without_key(address, seconds))) from None
+    tune_connections(parse_address(address)[1])
+    return stream, welcome
 
 
 def greet(stream: Stream, opening: Open, wait: float) -> Welcome:
@@ -210,6 +213,7 @@ class Listener:
         stream.abort = context.cancel
         host, port = parse_address(urllib.parse.unquote(context.peer()).partition(":")[2])
         stream.caller = self._gate.admit(port) if self._gate else host
+        tune_connections(self.port)
         if context.add_callback(stream.close):
             threading.Thread(target=self._responder.serve, args=(stream,), daemon=True).start()
             yield from stream.outgoing()

@@ -29,7 +29,17 @@ OF_HOSTS = (
 FOR_EXPERTS_IN_RAM = "ram_gib", "ram_gbs", "cpu_tflops", "pcie_gbs"
 EVERY_HOSTS_SETTINGS = "model", "revision", "cache_dir"
 STAGE_0S_SETTINGS = (
-    *("split", "dtype", "quantize", "kv_dtype", "wire_dtype", "max_context", "max_batch", "kv_cache_gib"),
+    *(
+        "split",
+        "dtype",
+        "quantize",
+        "kv_dtype",
+        "wire_dtype",
+        "residual_dtype",
+        "max_context",
+        "max_batch",
+        "kv_cache_gib",
+    ),
     *("typical_context", "typical_reply", "typical_concurrency"),
 )
 

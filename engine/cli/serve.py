@@ -176,7 +176,8 @@ def _be_in_job(given: dict[str, Any], own: HostSettings) -> None:
     insecure = "insecure" in given
     if "accept" not in given:
         given = {name: value for name, value in given.items() if name != "insecure"}  # It is for the job's own ports.
-    early = flags.read_settings({name: value for name, value in given.items() if name not in ("split", "wire_dtype")})
+    later = "split", "wire_dtype", "link_row_width"
+    early = flags.read_settings({name: value for name, value in given.items() if name not in later})
     from engine.cluster.multihost.job import Job
 
     job = Job(job_settings, own, early.stage_timeout, insecure)

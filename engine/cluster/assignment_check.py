@@ -44,6 +44,7 @@ def _can_serve(assignment: Assignment, config: ModelConfig, capabilities: Capabi
         0 < layers.start < layers.stop <= config.num_hidden_layers,
         assignment.dtype in ("float32", "bfloat16"),
         assignment.kv_dtype in ("auto", "int8"),
+        assignment.residual_dtype in ("float32", "bfloat16", "int8"),
         assignment.quantize in ("none", *QUANTISED),
         assignment.rows in (CPU_WINDOW_ROWS, *PREFILL_BUCKETS),
         assignment.decode_rows in (CPU_DECODE_ROWS, ACCELERATOR_DECODE_ROWS),

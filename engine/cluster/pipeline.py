@@ -77,6 +77,7 @@ class Pipeline:
         self._in_flight: collections.deque[SentWindow] = collections.deque()
         self._cancelled: dict[int, set[int]] = {}  # The slots of the rows that a reply may leave out, by window.
         self._onward: Stream | None = None
+        self._encoding = codec.EXACT
         self._streams: list[Stream] = []  # That carry activations: that one, and both legs of each relay.
         self._caches: list[int] = []
         self._blamed = ""  # The worker that the last error named.
@@ -126,6 +127,8 @@ class Pipeline:
             self.remotes = self._membership.gather_proposed(proposal, self._opening)
         else:
             self.remotes = self._membership.gather(peers, self._opening, waited)
+        round_trips = [remote.round_trip for remote in self.remotes]
+        self._encoding = codec.choose_encoding(self._settings, self._host.checkpoint.config.hidden_size, round_trips)
         load_timeout = max(self._settings.stage_timeout, STUCK_SECONDS) if waited else None
         try:
             caches = self._load(progress, download_only, load_timeout)
@@ -241,7 +244,7 @@ class Pipeline:
         if isinstance(output, Activations):
             assert self._onward
             rows = codec.RowFormat.of(self.assignments[0], self._host.checkpoint.config.hidden_size)
-            frame = codec.work_frame(output.window, output.x, output.seconds, rows, self._settings.wire_dtype)
+            frame = codec.work_frame(output.window, output.x, output.seconds, rows, self._encoding)
             self._onward.send(frame)
         else:
             self._announce(self._opening.epoch, 0, output)

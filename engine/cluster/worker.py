@@ -319,7 +319,7 @@ class Worker:
             if stale:
                 window, kept = window.without(stale)
                 x = x[kept]
-            deliver = functools.partial(_pass_on, epoch, serving.rows, work.dtype)
+            deliver = functools.partial(_pass_on, epoch, serving.rows, codec.Encoding.of(work))
             serving.steps.submit(window, x, work.seconds[:], deliver)
 
 
@@ -333,10 +333,10 @@ def _as_link_error(error: Exception) -> LinkError:
     return LinkError(reason, permanent=True)
 
 
-def _pass_on(epoch: Epoch, rows: codec.RowFormat, wire_dtype: str, output: Output) -> None:
+def _pass_on(epoch: Epoch, rows: codec.RowFormat, encoding: codec.Encoding, output: Output) -> None:
     if isinstance(output, Activations):
         assert epoch.onward
-        epoch.onward.send(codec.work_frame(output.window, output.x, output.seconds, rows, wire_dtype))
+        epoch.onward.send(codec.work_frame(output.window, output.x, output.seconds, rows, encoding))
         epoch.onward.silence_timeout = SILENCE_SECONDS
         epoch.window = output.window.id
     else:

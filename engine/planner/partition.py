@@ -161,7 +161,7 @@ class Planner:
             workload=self._workload,
             links=(links or [Link()] * len(stages)) if len(stages) > 1 else [],
             crowding=[cores.count(own) if own else 1 for own in cores],
-            row_bytes=encoded_size(1, self._config.hidden_size, self._settings.wire_dtype) + self._running_sum_bytes,
+            row_bytes=encoded_size(1, self._config.hidden_size, self._settings.link_dtype) + self._running_sum_bytes,
             rows=rows,
             decode_rows=ACCELERATOR_DECODE_ROWS if rows >= ACCELERATOR_DECODE_ROWS else CPU_DECODE_ROWS,
         )
@@ -265,6 +265,7 @@ class Planner:
                 boundaries=self._boundaries,
                 quantize=settings.quantize,
                 kv_dtype=settings.kv_dtype,
+                residual_dtype=settings.residual_dtype,
                 devices=load.capabilities.devices,
                 rows=rows,
                 decode_rows=pool.decode_rows,

@@ -19,6 +19,7 @@ from models.kernels.interface import Hidden, KernelContext
 from models.kernels.pool import Pool
 from models.kernels.rows import AttentionMetadata
 from models.layers.decoder import DecoderLayer
+from models.layers.residual import round_residual
 from models.quant.matrix import LayerIndex, is_stack
 
 BuildLayer = Callable[[Weights, Any, int], DecoderLayer]  # From its weights, the config and its index.
@@ -58,7 +59,13 @@ class Layers(nnx.Module):
         self.rounds = _rounds(members, layers)
 
     def __call__(
-        self, x: Hidden, pool: Pool, metadata: AttentionMetadata, context: KernelContext, tapped: Sequence[int] = ()
+        self,
+        x: Hidden,
+        pool: Pool,
+        metadata: AttentionMetadata,
+        context: KernelContext,
+        tapped: Sequence[int] = (),
+        residual_dtype: str = "float32",
     ) -> Carried:
         """`taps` gets the residual stream that enters each of the `tapped` layers, counted from the first here."""
 
@@ -66,7 +73,7 @@ class Layers(nnx.Module):
             layer = run.first_in_pool + index - run.start
             taps = _tap(carried, tapped, layer)
             x, pool = _one_of(kind, index)(carried.x, carried.pool, layer, metadata, context)
-            return Carried(x, pool, taps)
+            return Carried(round_residual(x, residual_dtype), pool, taps)
 
         def one_round(carried: Carried, runs: Any) -> tuple[Carried, None]:
             for kind, bounds in zip(self.kinds, runs, strict=True):
