@@ -45,7 +45,7 @@ def main() -> None:
     parser = flags.Parser("bench.perplexity", __doc__)
     flags.add_model_flags(parser)
     add = parser.add_argument
-    add("--corpus", type=Path, required=True, metavar="FILE", help="JSON Lines, JSON or text")
+    add("--corpus", type=Path, required=True, metavar="FILE", help="JSON Lines, JSON, CSV or text")
     add("--tokens", type=int, default=4096, metavar="N", help="default: 4096")
     add(
         "--also",

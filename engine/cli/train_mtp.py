@@ -34,7 +34,7 @@ def main() -> None:
         "--data",
         type=Path,
         metavar="FILE",
-        help="prompts or conversations: JSON Lines, JSON or text (default: built in)",
+        help="prompts or conversations: JSON Lines, JSON, CSV or text (default: built in)",
     )
     add(
         "--minutes",
