@@ -7,6 +7,7 @@ rows takes many round trips. BBR does neither.
 import contextlib
 import functools
 import logging
+import os
 import socket
 import sys
 from pathlib import Path
@@ -14,12 +15,15 @@ from pathlib import Path
 import psutil
 
 from transport.address import is_loopback
+from transport.bbr import Keeper
 
 log = logging.getLogger(__name__)
 
 CONGESTION = b"bbr"
 SEND_BUFFER_BYTES = 16 << 20  # A gigabit a second over 130 ms, and gRPC's own flow-control window.
 SO_SNDBUFFORCE = 32  # As SO_SNDBUF, past the system's limit, for a privileged process.
+
+_keeper = Keeper()  # Of the process, as its descriptors are.
 
 
 def tune_connections(port: int) -> None:
@@ -34,15 +38,18 @@ def tune_connections(port: int) -> None:
                 continue
             # It may have closed since it was listed. This is a copy of the descriptor, and gRPC keeps its own.
             with contextlib.suppress(OSError), socket.fromfd(found.fd, found.family, found.type) as connection:
-                tune(connection)
+                _widen_send_buffer(connection)
+                if _choose_bbr(connection):
+                    _keeper.watch(found.fd, os.fstat(connection.fileno()).st_ino)
 
 
-def tune(connection: socket.socket) -> None:
+def _choose_bbr(connection: socket.socket) -> bool:
     try:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, CONGESTION)
     except (PermissionError, FileNotFoundError):  # It is reserved for root, or its module is not loaded.
         _advise()
-    _widen_send_buffer(connection)
+        return False
+    return True
 
 
 def _widen_send_buffer(connection: socket.socket) -> None:
