@@ -11,7 +11,7 @@ import numpy as np
 
 from engine.cli import flags
 from engine.cli.corpus import read_corpus
-from engine.cluster.activations import decode, encode
+from engine.cluster.activations import compress, decode, encode
 from engine.config.settings import HostSettings
 from engine.errors import SettingsError
 from engine.stage.hardware.machine import Machine
@@ -74,15 +74,15 @@ def main() -> None:
         runs += [(Path(other).name, Checkpoint(other, machine.cache_dir), {}) for other in given["also"]]
         print(
             f"{LENGTH * len(stretches):,} tokens, two stages\n\n"
-            "| | perplexity | change | same likeliest token |\n|---|---|---|---|"
+            "| | perplexity | change | same likeliest token | bits a value on a link |\n|---|---|---|---|---|"
         )
         first = None
         for name, checkpoint, changes in runs:
-            perplexity, likeliest = score(machine, checkpoint, stretches, scored, **changes)
+            perplexity, likeliest, bits = score(machine, checkpoint, stretches, scored, **changes)
             first = first or (perplexity, likeliest)
             print(
                 f"| {name} | {perplexity:.3f} | {perplexity / first[0] - 1:+.2%} | "
-                f"{np.mean(likeliest == first[1]):.1%} |",
+                f"{np.mean(likeliest == first[1]):.1%} | {bits:.1f} |",
                 flush=True,
             )
 
@@ -96,7 +96,8 @@ def score(
     kv_dtype: str = "bfloat16",
     wire_dtype: str = "lossless",
     residual_dtype: str = "float32",
-) -> tuple[float, np.ndarray]:
+) -> tuple[float, np.ndarray, float]:
+    """The perplexity, each likeliest token, and the bits of each value between the stages once compressed."""
     config = model.config
     depth = config.num_hidden_layers
     halves = range(depth // 2), range(depth // 2, depth)
@@ -132,9 +133,11 @@ def score(
 
     surprises = []
     likeliest = []
+    bits = []
     for tokens in stretches:
         sent = encode(np.asarray(through(first, tokens[:-1])), wire_dtype)
+        bits.append(8 * len(compress(sent, wire_dtype)) / (LENGTH * config.hidden_size))
         logprobs = np.asarray(through(last, decode(sent, LENGTH, config.hidden_size, wire_dtype)))
         surprises.append(-logprobs[np.arange(LENGTH), tokens[1:]][scored].mean())
         likeliest.append(logprobs.argmax(axis=1))
-    return math.exp(np.mean(surprises)), np.concatenate(likeliest)
+    return math.exp(np.mean(surprises)), np.concatenate(likeliest), float(np.mean(bits))
