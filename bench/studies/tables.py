@@ -80,7 +80,7 @@ def _links(path: Path) -> str:
         lines.append(line)
     headings = ["Link", *(HEADINGS.get(workload, workload) for workload in workloads)]
     if long_prompts:
-        headings.append(f"First token after {result['long_prompts'][0]['prompt_tokens']:,}")
+        headings.append(f"First token after {result['long_prompts'][0]['prompt_tokens']:,} tokens")
     return _table(headings, lines)
 
 

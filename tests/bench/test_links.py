@@ -98,4 +98,4 @@ def test_the_driver_measures_padded_rows_over_tcp(alphabet_model, cache_dir, tmp
     assert result["servers"][0]["metrics"]['farstage_link_bytes_total{link="0-1"}'] > 318 * 5120
     table = KINDS["links"](tmp_path / "driver-result.json")
     assert f"| TCP, 50 Mbit/s | {plain['tokens_per_second']:.1f} → " in table
-    assert f"First token after {result['long_prompts'][0]['prompt_tokens']} |" in table
+    assert f"First token after {result['long_prompts'][0]['prompt_tokens']} tokens |" in table
