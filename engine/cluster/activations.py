@@ -75,18 +75,22 @@ def widened(x: np.ndarray, padding: int) -> np.ndarray:
     """
     if not padding:
         return x
-    width = x.shape[1] + padding
-    copies = np.tile(x, -(-width // x.shape[1]))[:, :width]
+    sources, factors = _padding_recipe(x.shape[1], padding)
+    wide = np.take(x, sources, axis=1)
     with np.errstate(over="ignore"):
-        return np.asarray(copies * _padding_factors(x.shape[1], padding))
+        wide *= factors
+    return wide
 
 
 @functools.lru_cache(maxsize=4)
-def _padding_factors(hidden: int, padding: int) -> np.ndarray:
-    """For each column of a widened row."""
+def _padding_recipe(hidden: int, padding: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each column of a widened row, the real one that it comes from, and its factor."""
     generator = np.random.default_rng(0)
+    groups = np.arange(padding + -padding % GROUP).reshape(-1, GROUP)
+    # Shuffled within each group, so that int8 has the same scales and the magnitudes have no period.
+    sources = generator.permuted(groups, axis=1).ravel()[:padding] % hidden
     factors = generator.choice([-1, 1], padding) * generator.uniform(0.9, 1.1, padding)
-    return np.concatenate([np.ones(hidden), factors]).astype(np.float32)
+    return np.concatenate([np.arange(hidden), sources]), np.concatenate([np.ones(hidden), factors]).astype(np.float32)
 
 
 def _value_bytes(dtype: str) -> int:

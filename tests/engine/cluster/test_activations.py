@@ -42,7 +42,8 @@ def test_padded_rows_shrink_no_more_than_real_ones(dtype, share):
     padded = encode(widened(real[:64], 5120 - 576), dtype)  # As many bytes.
     real_share = len(compress(plain, dtype)) / len(plain)
     assert real_share - 0.01 < len(compress(padded, dtype)) / len(padded) < share
-    assert len(lzma.compress(padded[:200_000])) / 200_000 > real_share - 0.02  # Which would find a repeat.
+    # A coder that looks for repeats finds no more in the padding.
+    assert len(lzma.compress(padded[-100_000:])) > 0.97 * len(lzma.compress(plain[-100_000:]))
 
 
 def test_a_frame_gives_back_its_rows_without_their_padding():
