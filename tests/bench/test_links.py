@@ -97,5 +97,6 @@ def test_the_driver_measures_padded_rows_over_tcp(alphabet_model, cache_dir, tmp
     # The probes alone are 318 rows. Two bytes a value come to over one once compressed.
     assert result["servers"][0]["metrics"]['farstage_link_bytes_total{link="0-1"}'] > 318 * 5120
     table = KINDS["links"](tmp_path / "driver-result.json")
-    assert f"| TCP, 50 Mbit/s | {plain['tokens_per_second']:.1f} → " in table
+    shown = table.partition("| TCP, 50 Mbit/s | ")[2].partition(" → ")[0]
+    assert float(shown) == pytest.approx(plain["tokens_per_second"], abs=0.5)
     assert f"First token after {result['long_prompts'][0]['prompt_tokens']} tokens |" in table

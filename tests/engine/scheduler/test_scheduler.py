@@ -241,7 +241,7 @@ def test_prefill_chunks_overlap():
 
 
 def test_on_accelerators_a_prompt_fills_wide_windows_unless_others_are_decoding():
-    world = Simulator(novel, pages=400, rows=2048, decode_rows=256, per_row=1e-5)
+    world = Simulator(novel, pages=400, rows=2048, per_row=1e-5)
     first = world.submit([1] * 2100, 50)
     while not world.tokens[first]:
         world.step()
