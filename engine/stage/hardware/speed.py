@@ -15,10 +15,11 @@ from models.kernels.cpu.library import Library
 from models.quant.tensor import Tensor
 
 
-def fastest(run: Callable[[], object], repeats: int = 3) -> float:
-    """Seconds. Noise only ever adds."""
+def fastest(run: Callable[[], object], repeats: int = 3, prepare: Callable[[], None] = lambda: None) -> float:
+    """Seconds. Noise only ever adds. `prepare` comes before each run, and is not timed."""
     times = []
     for _ in range(repeats + 1):
+        prepare()
         start = time.perf_counter()
         jax.block_until_ready(run())
         times.append(time.perf_counter() - start)
@@ -29,7 +30,10 @@ def ram_bandwidth(library: Library | None, size: int = 128 << 20) -> float:
     """Bytes per second that the kernels' threads can read; without the kernels, that one thread can."""
     data = Arena().empty((size // 4,), np.dtype(np.float32))
     data[:] = 1
-    return size / fastest(lambda: library.stream(data) if library else data.max())
+    if not library:
+        return size / fastest(data.max)
+    # A server's last cache holds hundreds of megabytes, and would otherwise be what is measured.
+    return size / fastest(lambda: library.stream(data), prepare=lambda: library.evict(data))
 
 
 def bandwidth(device: Device, size: int = 1 << 30) -> float:

@@ -30,6 +30,10 @@ class Library:
         """Reads a float32 array on every thread, and does next to nothing with it."""
         self._binary.farstage_stream(ctypes.c_void_p(data.ctypes.data), ctypes.c_int64(data.size))
 
+    def evict(self, data: np.ndarray) -> None:
+        """Drops a float32 array from the processor's caches."""
+        self._binary.farstage_evict(ctypes.c_void_p(data.ctypes.data), ctypes.c_int64(data.size))
+
     def grouped_matmul(
         self, description: np.ndarray, planes: Sequence[np.ndarray], x: np.ndarray, chosen: np.ndarray, y: np.ndarray
     ) -> None:

@@ -169,6 +169,13 @@ extern "C" void farstage_stream(const float* data, int64_t count) {
   });
 }
 
+extern "C" void farstage_evict(const float* data, int64_t count) {
+  constexpr int64_t kRun = 1 << 16;
+  farstage::parallel(count / kRun, [&](int64_t task) {
+    for (const float *at = data + task * kRun, *end = at + kRun; at < end; at += 16) farstage::evict(at);
+  });
+}
+
 extern "C" int farstage_vector_width() { return farstage::kWidth; }
 extern "C" void farstage_set_threads(int count) { farstage::Threads::shared().resize(count); }
 

@@ -12,45 +12,60 @@ constexpr float kFp8Unit = 256;
 // From the upper byte of each lane. The shift copies the sign into the exponent's top bit, and the mask clears it.
 INLINE Shorts to_halves(Shorts codes) { return codes >> 1 & int16_t(0xbf80); }
 
-// `pairs` has an entry for each two inputs and each output, with the first input in its low byte.
-INLINE void widen_block(const uint16_t* pairs, Shorts (&halves)[kBlockInputs]) {
+// `pair` has an entry for each output, with the first of two inputs in its low byte.
+INLINE void widen_pair(const uint16_t* pair, Shorts* halves) {
   typedef uint16_t Lanes __attribute__((vector_size(sizeof(Shorts))));
-  prefetch<kBlockInputs * kPanel / 4>(reinterpret_cast<const uint32_t*>(pairs));
-  UNROLL for (int pair = 0; pair < kBlockInputs / 2; ++pair) {
-    const Lanes both = read<Lanes>(pairs + pair * kPanel);
-    halves[2 * pair] = to_halves((Shorts)(both << 8));
-    halves[2 * pair + 1] = to_halves((Shorts)both);
-  }
+  __builtin_prefetch(reinterpret_cast<const char*>(pair) + kPrefetchBytes, 0, 2);
+  const Lanes both = read<Lanes>(pair);
+  halves[0] = to_halves((Shorts)(both << 8));
+  halves[1] = to_halves((Shorts)both);
 }
 
-template <int R>
-INLINE void add_block(const Shorts* halves, const Vec* scale, const float* const* in, int64_t first_input, Vec* sums) {
+// Adds a block's products to a tile's sums. `meanwhile(pair)` runs beside the products of each two inputs.
+template <int R, class Meanwhile>
+INLINE void add_block(const Shorts* halves, const Vec* scale, const float* const* in, int64_t first_input, Vec* sums,
+                      Meanwhile meanwhile) {
   const float* rows[R];
   UNROLL for (int r = 0; r < R; ++r) rows[r] = in[r] + first_input;
   Vec block[R][2] = {};
-  accumulate(block, rows, 0, kBlockInputs,
-             [&](int64_t k, Vec* to) { load_panel(reinterpret_cast<const Half*>(halves + k), to); });
+  _Pragma("GCC unroll 2") for (int pair = 0; pair < kBlockInputs / 2; ++pair) {
+    meanwhile(pair);
+    UNROLL for (int second = 0; second < 2; ++second) {
+      const int k = 2 * pair + second;
+      Vec weights[2];
+      load_panel(reinterpret_cast<const Half*>(halves + k), weights);
+      UNROLL for (int r = 0; r < R; ++r)
+        UNROLL for (int n = 0; n < 2; ++n) block[r][n] = fma(splat(rows[r][k]), weights[n], block[r][n]);
+    }
+  }
   UNROLL for (int r = 0; r < R; ++r)
     UNROLL for (int n = 0; n < 2; ++n) sums[2 * r + n] = fma(block[r][n], scale[n], sums[2 * r + n]);
 }
 
-// Adds one panel's products to sums[row][2].
+// Adds one panel's products to sums[row][2]. The first tile widens the next block as it goes, which keeps memory busy.
 inline void multiply_fp8(const Matrix& m, int64_t panel, const float* const* in, int64_t rows, Vec* sums) {
   const uint16_t* pairs = m.at<uint16_t>(kCodes, panel, 2);
   const float* scales = m.at<float>(kScales, panel, m.block);
+  Shorts buffers[2][kBlockInputs];
+  Shorts* current = buffers[0];
+  Shorts* next = buffers[1];
+  for (int pair = 0; pair < kBlockInputs / 2; ++pair) widen_pair(pairs + pair * kPanel, current + 2 * pair);
+
   for (int64_t start = 0; start < m.inputs; start += m.block, scales += kPanel) {
     __builtin_prefetch(scales + 4 * kPanel, 0, 2);
     __builtin_prefetch(scales + 4 * kPanel + kWidth, 0, 2);
     const Vec scale[2] = {load(scales) * kFp8Unit, load(scales + kWidth) * kFp8Unit};
-    for (int64_t input = start; input < start + m.block; input += kBlockInputs) {
-      Shorts halves[kBlockInputs];
-      widen_block(pairs + input / 2 * kPanel, halves);
-      if (rows == 1) {
-        add_block<1>(halves, scale, in, input, sums);
+    for (int64_t input = start; input < start + m.block; input += kBlockInputs, std::swap(current, next)) {
+      const uint16_t* ahead = pairs + std::min(input + kBlockInputs, m.inputs - kBlockInputs) / 2 * kPanel;
+      const auto widen_next = [&](int pair) { widen_pair(ahead + pair * kPanel, next + 2 * pair); };
+      if (rows == 1) {  // Spares the divisions that cut tiles.
+        add_block<1>(current, scale, in, input, sums, widen_next);
         continue;
       }
       for_tiles<kTileRows>(rows, [&](int64_t first, auto size) {
-        add_block<decltype(size)::value>(halves, scale, in + first, input, sums + 2 * first);
+        add_block<decltype(size)::value>(current, scale, in + first, input, sums + 2 * first, [&](int pair) {
+          if (first == 0) widen_next(pair);
+        });
       });
     }
   }

@@ -104,22 +104,27 @@ __attribute__((noinline)) void multiply_blocks(Decoder codes, const Matrix& m, i
                                                int64_t rows, Vec* sums) {
   constexpr int Bits = Decoder::kBits;
   constexpr int Groups = Decoder::kGroups;
+  constexpr int kTogether = kRegisters == 32 ? 2 : 1;  // The panel's vectors that share each load of the inputs.
   FactorsOf<Decoder> factors(m, panel, m.zero + Decoder::kOffset - (Bits == 8 ? kCentred : 0));
   for (int64_t k = 0, inputs = m.inputs; k < inputs; k += kBlockInputs, x += rows, codes.next()) {
     Vec scale[Groups][2], shift[Groups][2];
     factors.next(scale, shift);
-    UNROLL for (int n = 0; n < 2; ++n) {
-      Words quads[kQuads];
-      codes.unpack(n, quads);
+    UNROLL for (int first = 0; first < 2; first += kTogether) {
+      Words quads[kTogether][kQuads];
+      UNROLL for (int n = 0; n < kTogether; ++n) codes.unpack(first + n, quads[n]);
       for (int64_t row = 0; row < rows; ++row) {
-        Vec total = sums[2 * row + n];
-        UNROLL for (int group = 0; group < Groups; ++group) {
-          const int first = group * kQuads / Groups;
-          const Vec product = __builtin_convertvector(dot<Bits, kQuads / Groups>(quads + first, x[row].codes + 4 * first), Vec);
-          total = fma(product, scale[group][n] * x[row].scale, total);
-          total = fma(shift[group][n], splat(Groups == 1 ? x[row].whole : x[row].halves[group]), total);
+        const Block& block = x[row];
+        Vec totals[kTogether];
+        UNROLL for (int n = 0; n < kTogether; ++n) {
+          totals[n] = sums[2 * row + first + n];
+          UNROLL for (int group = 0; group < Groups; ++group) {
+            const int quad = group * kQuads / Groups;
+            const Vec product = to_floats((Words)dot<Bits, kQuads / Groups>(quads[n] + quad, block.codes + 4 * quad));
+            totals[n] = fma(product, scale[group][first + n] * block.scale, totals[n]);
+            totals[n] = fma(shift[group][first + n], splat(Groups == 1 ? block.whole : block.halves[group]), totals[n]);
+          }
         }
-        sums[2 * row + n] = total;
+        UNROLL for (int n = 0; n < kTogether; ++n) sums[2 * row + first + n] = totals[n];
       }
     }
   }

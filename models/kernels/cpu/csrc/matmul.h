@@ -109,15 +109,27 @@ inline void multiply_rounded(const Matrix& m, int64_t panel, const Block* x, con
   });
 }
 
-// The inputs of each run of picks, as `multiply_blocks` reads them.
-inline const Block* round_inputs(const std::vector<const float*>& in, const std::vector<int64_t>& starts, int64_t blocks) {
+// The inputs of each run of picks, as `multiply_blocks` reads them. A line that several picks share is rounded once.
+inline const Block* round_inputs(const float* x, int64_t blocks, int64_t sharing, const std::vector<int64_t>& order,
+                                 const std::vector<int64_t>& starts) {
+  struct Place {
+    int64_t first = -1;  // Of a pick's first block, or -1 if it has no member.
+    int64_t stride = 0;
+  };
+  std::vector<Place> places(order.size());
+  for (size_t run = 0; run + 1 < starts.size(); ++run)
+    for (int64_t i = starts[run]; i < starts[run + 1]; ++i)
+      places[order[i]] = {starts[run] * blocks + i - starts[run], starts[run + 1] - starts[run]};
+
   thread_local std::vector<Block> buffer;
-  buffer.resize(std::max(buffer.size(), in.size() * blocks));
-  parallel_rows(in.size() - starts[0], blocks * kBlockInputs, [&, rounded = buffer.data()](int64_t index) {
-    const int64_t pick = starts[0] + index, *end = &*std::upper_bound(starts.begin(), starts.end(), pick);
-    const int64_t start = end[-1], rows = *end - start;
-    for (int64_t block = 0; block < blocks; ++block)
-      round_block(in[pick] + block * kBlockInputs, rounded[start * blocks + block * rows + pick - start]);
+  buffer.resize(std::max(buffer.size(), order.size() * blocks));
+  parallel_rows(order.size() / sharing, blocks * kBlockInputs, [&, rounded = buffer.data()](int64_t line) {
+    for (int64_t index = 0; index < blocks; ++index) {
+      Block block;
+      round_block(x + (line * blocks + index) * kBlockInputs, block);
+      for (int64_t pick = line * sharing; pick < (line + 1) * sharing; ++pick)
+        if (places[pick].first >= 0) rounded[places[pick].first + index * places[pick].stride] = block;
+    }
   });
   return buffer.data();
 }
@@ -150,7 +162,7 @@ inline void grouped_matmul(const float* x, const Matrix& m, int64_t first, const
   const int64_t groups = starts.size(), panels = m.panels();
   starts.push_back(picks);
   const int64_t blocks = m.inputs / kBlockInputs;
-  const Block* rounded = kRounds && m.rounds && m.kind >= kInteger ? round_inputs(in, starts, blocks) : nullptr;
+  const Block* rounded = kRounds && m.rounds && m.kind >= kInteger ? round_inputs(x, blocks, sharing, order, starts) : nullptr;
   if (takes_pairs(m)) pair_inputs(in, m.inputs);
   parallel_products(groups * panels, picks * m.inputs * m.outputs, [&](int64_t task) {
     const int64_t start = starts[task / panels], rows = starts[task / panels + 1] - start, panel = task % panels;

@@ -138,6 +138,17 @@ INLINE Words gather(const uint32_t* words, Words index) {
 #endif
 }
 
+// Drops a line from every cache.
+INLINE void evict(const void* line) {
+#if defined(__CLFLUSHOPT__)
+  _mm_clflushopt(const_cast<void*>(line));
+#elif defined(__x86_64__)
+  _mm_clflush(line);
+#elif defined(__aarch64__) && defined(__linux__)
+  __asm__ volatile("dc civac, %0" ::"r"(line) : "memory");
+#endif
+}
+
 // Loads and stores that may meet the end of a row, `left` values away.
 template <class T>
 INLINE Vec load_some(const T* from, int64_t left) {
