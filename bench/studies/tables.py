@@ -63,6 +63,21 @@ def _speeds(path: Path) -> str:
     return _table(["Workload", "RTT, ms", "`off`, tok/s", "Strategy", "tok/s", "Over `off`", "Tokens a trip"], lines)
 
 
+def _peers(pattern: Path) -> str:
+    """A line for each run with a `--url`: our speeds, and the best of the other servers'."""
+    lines = {}
+    for path in pattern.parent.glob(pattern.name):
+        rows = results.read(path)["rows"]
+        rtt_ms = rows[0]["rtt_ms"]
+        lines[rtt_ms] = [f"{rtt_ms:g} ms"]
+        for workload in HEADINGS:
+            own = [row for row in rows if row["workload"] == workload]
+            plain, guessed = (row for row in own if row["rtt_ms"] is not None)
+            theirs = max(row["tokens_per_second"] for row in own if row["rtt_ms"] is None)
+            lines[rtt_ms].append(f"{_speed(plain)} → **{_speed(guessed)}** ({_figure(theirs)})")
+    return _table(["Round trip", *HEADINGS.values()], [lines[rtt_ms] for rtt_ms in sorted(lines)])
+
+
 def _links(path: Path) -> str:
     """A line for each link, and in each cell the speed without speculation, with it, and their ratio."""
     result = results.read(path)
@@ -138,6 +153,7 @@ def _table(headings: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
 KINDS: dict[str, Callable[[Path], str]] = {
     "table": _printed,
     "headline": _headline,
+    "peers": _peers,
     "speeds": _speeds,
     "links": _links,
     "kept": _kept,
