@@ -82,7 +82,9 @@ def record_training():
     trained = find_head(trunk, "trained", CACHE)
     shapes = {name: tensor.shape for name, tensor in trained.tensors().items()}
     save_head(Path("head"), trunk, recipes.head_tensors(shapes), trained.manifest.width, [0.5, 0.25, 0.125])
-    with engine.Engine("package-none", cache_dir=CACHE, speculation=engine.Speculation.mtp(mtp_head="head")) as llm:
+    speculation = engine.Speculation.mtp(mtp_head="head")
+    # In bfloat16, the instruction set would decide a near tie.
+    with engine.Engine("package-none", cache_dir=CACHE, dtype="float32", speculation=speculation) as llm:
         pieces = llm.complete("Hello", engine.Sampling(temperature=0, max_tokens=12))
         tokens = [token for piece in pieces for token in piece.token_ids]
     keep("head", {"manifest": Path("head/head.json").read_text(), "shapes": shapes, "tokens after Hello": tokens})

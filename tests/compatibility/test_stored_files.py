@@ -77,7 +77,7 @@ def test_a_head_drafts_for_a_package_and_the_text_is_the_releases(stored, trunk,
     head = rebuild_head(released, tmp_path / "head")
     assert find_head(trunk, str(head), cache_dir).tensors().keys() == released["shapes"].keys()
     speculation = Speculation.mtp(mtp_head=str(head), fixed_window=True)
-    with Engine(package, cache_dir=cache_dir, speculation=speculation, max_batch=1) as llm:
+    with Engine(package, cache_dir=cache_dir, dtype="float32", speculation=speculation, max_batch=1) as llm:
         tokens, timings = finish(llm.complete("Hello", Sampling(temperature=0, max_tokens=12)))
     assert tokens == released["tokens after Hello"]
     assert timings.draft_n > 0
