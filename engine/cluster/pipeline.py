@@ -4,13 +4,13 @@ import collections
 import functools
 import queue
 import secrets
-import threading
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 from engine.cli.progress import Bars
 from engine.cluster import codec
+from engine.cluster.arrivals import Arrival, Arrivals
 from engine.cluster.growth import STUCK_SECONDS, Growth
 from engine.cluster.membership import Membership, Proposal
 from engine.cluster.peers import Peers
@@ -32,18 +32,6 @@ from transport import stage_pb2 as pb
 from transport.joining import Lobby
 from transport.stream import LinkError, Stream
 from transport.streams import GRACE_SECONDS, PROTOCOL, SILENCE_SECONDS
-
-# A worker's reply or its word that it has loaded, the end of its link, or what stage 0's own device has done.
-News = pb.Reply | pb.Loaded | LinkError | PackedReply | Exception
-
-
-class Arrival(NamedTuple):
-    """News from a stage."""
-
-    epoch: int
-    stage: int
-    news: News
-    time: float
 
 
 class Hop(NamedTuple):
@@ -67,10 +55,9 @@ class Pipeline:
     ) -> None:
         self._host = host
         self._settings = settings
-        self._bars = bars
         self._wake = wake
         self._opening = pb.Open(protocol=PROTOCOL, fingerprint=host.checkpoint.fingerprint, owner=secrets.randbits(64))
-        self._arrivals: queue.SimpleQueue[Arrival] = queue.SimpleQueue()
+        self._arrivals = Arrivals(bars, wake)
         self._loader = StageLoader(host)
         self._steps: StepQueue | None = None
         self._packer: Packer | None = None
@@ -81,7 +68,6 @@ class Pipeline:
         self._streams: list[Stream] = []  # That carry activations: that one, and both legs of each relay.
         self._caches: list[int] = []
         self._blamed = ""  # The worker that the last error named.
-        self._progressed = 0.0
         self.remotes: list[Remote] = []
         self._membership = Membership(host, settings, planner, Dialer(host.key, lobby))
 
@@ -185,7 +171,7 @@ class Pipeline:
 
     def receive(self, timeout: float = 0.0) -> tuple[Reply, float] | None:
         """The next reply and when it came, if it comes in time. One that is malformed counts as a lost stage."""
-        if not timeout and self._arrivals.empty():
+        if not timeout and self._arrivals.is_empty():
             return None
         try:
             arrival = self._next(timeout)
@@ -247,7 +233,7 @@ class Pipeline:
             frame = codec.work_frame(output.window, output.x, output.seconds, rows, self._encoding)
             self._onward.send(frame)
         else:
-            self._announce(self._opening.epoch, 0, output)
+            self._arrivals.announce(self._opening.epoch, 0, output)
 
     def _read_reply(self, message: pb.Reply) -> Reply:
         if not self._in_flight:
@@ -276,7 +262,7 @@ class Pipeline:
             )
             frame.assign.relayed = relayed
             remote.assign(frame, self._wake)
-            self._listen(stage, remote.control)
+            self._arrivals.listen(self._opening.epoch, stage, remote.control)
         own_cache = 0
         if download_only:
             self._host.download(self.assignments[0], progress)
@@ -297,20 +283,20 @@ class Pipeline:
 
     def _step_failed(self, epoch: int, error: Exception) -> None:
         self._loader.drop()  # Even if the epoch ends before anyone receives this.
-        self._announce(epoch, 0, error)
+        self._arrivals.announce(epoch, 0, error)
 
     def _await_loading(self, timeout: float | None) -> list[int]:
         """With a `timeout`, for requests that are waiting, loading must make some progress in that time."""
         caches = [0] * len(self.remotes)
-        self._progressed = time.monotonic()
+        self._arrivals.progressed = time.monotonic()
         while not all(caches):
             left = None
             if timeout:
-                left = max(self._progressed + timeout - time.monotonic(), 0)
+                left = max(self._arrivals.progressed + timeout - time.monotonic(), 0)
             try:
                 arrival = self._next(left)
             except queue.Empty:
-                if timeout and time.monotonic() < self._progressed + timeout:
+                if timeout and time.monotonic() < self._arrivals.progressed + timeout:
                     continue
                 stuck = LinkError(f"its loading has made no progress for {timeout:g} s")
                 raise self._error(1 + caches.index(0), stuck) from None
@@ -331,11 +317,11 @@ class Pipeline:
         self._onward = into[1]
         for stage, stream in into.items():
             stream.beat(silence)
-            self._listen(stage, stream, GRACE_SECONDS)
+            self._arrivals.listen(self._opening.epoch, stage, stream, GRACE_SECONDS)
         for stage in self.relays:
             source = self._open(stage, pb.Open.RELAY)
             source.beat(None)  # One wide window may take longer to arrive than any silence that we allow.
-            self._listen(stage, source, GRACE_SECONDS, relay_to=into[stage + 1])
+            self._arrivals.listen(self._opening.epoch, stage, source, GRACE_SECONDS, relay_to=into[stage + 1])
         for remote in self.remotes:
             remote.control.silence_timeout = silence
 
@@ -350,40 +336,8 @@ class Pipeline:
         self._streams.append(stream)
         return stream
 
-    def _listen(self, stage: int, stream: Stream, grace: float = 0.0, relay_to: Stream | None = None) -> None:
-        """With `grace`, the stream's end is told late, so that a worker's own account of it comes first."""
-        epoch = self._opening.epoch
-
-        def listen() -> None:
-            try:
-                while True:
-                    if relay_to:
-                        relay_to.send(stream.receive())  # The next stage checks it.
-                    else:
-                        self._hear(epoch, stage, stream.receive())
-            except LinkError as error:
-                time.sleep(grace)
-                self._announce(epoch, stage, error)
-
-        threading.Thread(target=listen, name=f"stage {stage}", daemon=True).start()
-
-    def _hear(self, epoch: int, stage: int, frame: pb.Frame) -> None:
-        if frame.HasField("reply"):
-            self._announce(epoch, stage, frame.reply)
-        elif frame.HasField("progress"):
-            self._progressed = time.monotonic()
-            self._bars.of(f"stage {stage}")(frame.progress.activity, frame.progress.done, frame.progress.total)
-        else:
-            self._announce(epoch, stage, frame.loaded)
-
-    def _announce(self, epoch: int, stage: int, news: News) -> None:
-        self._arrivals.put(Arrival(epoch, stage, news, time.monotonic()))
-        self._wake()
-
     def _next(self, timeout: float | None) -> Arrival:
-        arrival = self._arrivals.get(timeout=timeout)
-        while arrival.epoch != self._opening.epoch:
-            arrival = self._arrivals.get(timeout=timeout)
+        arrival = self._arrivals.take(self._opening.epoch, timeout)
         if isinstance(arrival.news, LinkError):
             raise self._error(arrival.stage, arrival.news)
         if isinstance(arrival.news, DeviceError):
