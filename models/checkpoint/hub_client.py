@@ -66,11 +66,15 @@ class HubClient:
     def download(self, name: str, commit: str, advance: Advance, *, force: bool) -> Path:
         """A whole file, into the Hugging Face cache."""
 
+        received = 0
+
         class Reporter(tqdm):
             def __init__(self, *args: Any, **kwargs: Any) -> None:
                 super().__init__(*args, **kwargs | {"disable": True})
 
             def update(self, n: float | None = 1) -> None:
+                nonlocal received
+                received += int(n or 0)
                 advance(int(n or 0))
 
         def attempt() -> str:
@@ -79,7 +83,7 @@ class HubClient:
             except (ValueError, errors.LocalEntryNotFoundError) as error:  # These wrap the failure of a request.
                 raise error.__cause__ or error from None
 
-        return Path(self._retried(name, attempt, advance))
+        return Path(self._retried(name, attempt, advance, lambda: received))
 
     def read(
         self, name: str, commit: str, wanted: range, advance: Advance = unreported, *, waits: bool = True
@@ -146,15 +150,21 @@ class HubClient:
                 raise ModelError(f"{self.origin(name)}: the server does not serve byte ranges")
             yield response.iter_bytes(), wanted.stop if served[2] == "*" else int(served[2])
 
-    def _retried(self, name: str, attempt: Callable[[], Result], advance: Advance) -> Result:
+    def _retried(
+        self, name: str, attempt: Callable[[], Result], advance: Advance, received: Callable[[], int] = lambda: 0
+    ) -> Result:
+        """`received` counts the bytes of all attempts. An outage lasts from the last of them."""
         pauses = _pauses()
         with self.explained(name):
             while True:
+                before = received()
                 try:
                     return attempt()
                 except Exception as error:
                     if not is_passing(error):
                         raise
+                    if received() > before:
+                        pauses = _pauses()
                     self._pause(name, error, next(pauses, None) if self._waits else None, advance)
 
     def _pause(self, name: str, error: Exception, seconds: int | None, advance: Advance) -> None:

@@ -9,6 +9,7 @@ import hashlib
 import logging
 import os
 import re
+import threading
 from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -58,6 +59,8 @@ class HubFile:
         self._commit = commit
         self._name = name
         self._verdicts: dict[tuple[Piece, Path], tuple[tuple[int, ...], bool]] = {}
+        self._hash_verdicts: dict[tuple[int, ...], bool | None] = {}  # By the version of the whole file.
+        self._hashing = threading.Lock()
         self._warned: set[str] = set()
 
     def whole(self) -> Path | None:
@@ -133,10 +136,13 @@ class HubFile:
         return sound
 
     def _can_adopt(self, piece: Piece, place: Place, size: int) -> bool:
-        """Bytes with no checksum are taken as they are, unless they look cut short or zeroed and the hub's differ."""
+        """Bytes with no checksum are as sound as their file, if its hash is known.
+
+        Others are taken as they are, unless they look cut short or zeroed and the hub's differ.
+        """
         if size < piece.size and not piece.may_be_shorter:
             return False
-        if size == place.path.stat().st_size and (matches := _matches_its_hash(place.path)) is not None:
+        if (matches := self._hash_verdict(place.path)) is not None:
             return matches
         if size < piece.size and self._probe(range(size, size + 1)):
             return False
@@ -147,6 +153,16 @@ class HubFile:
             if any(self._probe(range(start, start + min(SECTOR, size - offset)))):
                 return False
         return True
+
+    def _hash_verdict(self, path: Path) -> bool | None:
+        """A file is hashed once for all its spans."""
+        if not path.is_symlink():
+            return None
+        version = _version_of(path)
+        with self._hashing:
+            if version not in self._hash_verdicts:
+                self._hash_verdicts[version] = _matches_its_hash(path)
+            return self._hash_verdicts[version]
 
     def _is_plausible(self, place: Place, size: int) -> bool:
         """Real tensors have runs of zeros, such as an embedding's padding, but few have nothing else."""

@@ -207,6 +207,18 @@ def test_an_outage_with_no_end_is_an_error(hub, embedding, clock):
     assert clock.now == pytest.approx(hub_client.OUTAGE_SECONDS, abs=hub_client.LONGEST_PAUSE_SECONDS)
 
 
+def test_an_hour_in_which_a_whole_file_kept_coming_is_no_outage(clock, monkeypatch):
+    def download(*_, tqdm_class, **__):
+        if clock.now > 4 * 3600:
+            return "done"
+        clock.sleep(3600)
+        tqdm_class().update(1000)
+        raise ConnectionResetError
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert hub_client.HubClient("example/tiny").download("big", "a" * 40, quiet, force=False).name == "done"
+
+
 def start(cache_dir, model="example/tiny"):
     """All that a start reads of a checkpoint, for one of its layers."""
     checkpoint = Checkpoint(str(model), cache_dir)
@@ -300,6 +312,18 @@ def test_only_what_is_damaged_is_downloaded_again_and_only_once(hub, served, tmp
     hub.sent = []
     assert start(tmp_path) == expected
     assert (hub.sent, caplog.text) == ([], "")
+
+
+def test_damage_in_hugging_faces_cache_is_found_again_once_our_checksums_are_gone(served, tmp_path):
+    served("shards")
+    expected = start(tmp_path)
+    for snapshot in tmp_path.glob("theirs/*/snapshots/*/*.safetensors"):
+        data = bytearray(snapshot.read_bytes())
+        data[-1] ^= 1
+        snapshot.write_bytes(data)
+    assert start(tmp_path) == expected
+    shutil.rmtree(tmp_path / "hub-v1")
+    assert start(tmp_path) == expected
 
 
 def test_a_lost_commit_is_not_traded_for_a_newer_one(hub, served, tmp_path):
