@@ -58,6 +58,7 @@ class Rope(BaseModel):
     beta_fast: PositiveFloat = 32.0
     beta_slow: PositiveFloat = 1.0
     attention_factor: PositiveFloat | None = None
+    attn_factor: PositiveFloat = 1.0  # vLLM's, which multiplies the usual `attention_factor`.
     truncate: bool = True
 
     def frequencies(self, head_dim: int) -> np.ndarray:
@@ -79,7 +80,7 @@ class Rope(BaseModel):
         """YaRN lengthens both queries and keys."""
         if self.rope_type != "yarn":
             return 1.0
-        length = self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
+        length = self.attention_factor or self.attn_factor * (1 + 0.1 * math.log(max(self.factor, 1)))
         return length**2
 
     def _yarn_ramp(self, rotated: int) -> np.ndarray:
@@ -100,8 +101,8 @@ class Rope(BaseModel):
 
     @model_validator(mode="after")
     def _check_yarn(self) -> Self:
-        if self.rope_type != "yarn" and self.attention_factor not in (None, 1):
-            raise ValueError("attention_factor applies only to YaRN")
+        if self.rope_type != "yarn" and (self.attention_factor not in (None, 1) or self.attn_factor != 1):
+            raise ValueError("attention_factor and attn_factor apply only to YaRN")
         if self.rope_type == "yarn" and self.partial_rotary_factor != 1:
             raise ValueError("YaRN is supported only over the whole head")
         if self.rope_type == "yarn" and self.rope_theta <= 1:

@@ -59,7 +59,7 @@ INERT = re.compile(
     r"_.*|.*_token_ids?|.*_(dropout|version|noise|coef)|(output|return|is|unsloth|transformers\.js)_.*|.*mtp.*|architectures"
     r"|auto_map|torch_dtype|use_cache|initializer_range|pretraining_tp|quantization_config|num_nextn_predict_layers"
     r"|rope_(theta|scaling)|partial_rotary_factor|rotary_dim|qk_head_dim|(mlp_)?layer_types|id2label|label2id|ep_size"
-    r"|num_experts|max_window_layers"
+    r"|num_experts|max_window_layers|compression_config"
     r"|init_method|layers_block_type|mamba_.*|time_step_limit"  # A model with recurrent layers is refused.
 )
 

@@ -24,7 +24,8 @@ class Int4(NamedTuple):
 
 
 def parse_quantisation(fields: Mapping[str, Any], origin: str) -> Fp8 | Int4 | None:
-    if not (given := fields.get("quantization_config")):
+    given = fields.get("quantization_config") or fields.get("compression_config")  # As early llm-compressor wrote it.
+    if not given:
         return None
     try:
         method = given.get("quant_method")
@@ -75,6 +76,8 @@ def _gptq(given: Mapping[str, Any]) -> Int4:
     for overrides in (given.get("dynamic") or {}).values():
         _check_bits("GPTQ", (overrides or {}).get("bits", 4))
     layout = (given.get("checkpoint_format") or given.get("format") or "gptq").lower()
+    if rotation := given.get("rotation"):  # The inputs of some matrices would have to be rotated too.
+        raise _UnsupportedError(f"GPTQ with a {rotation} rotation")
     if given.get("is_marlin_format"):
         layout = "marlin"
     if layout not in ("gptq", "gptq_v2"):
@@ -85,14 +88,17 @@ def _gptq(given: Mapping[str, Any]) -> Int4:
 
 
 def _compressed_tensors(given: Mapping[str, Any]) -> Fp8 | Int4:
-    groups = list(given["config_groups"].values())
+    groups = [group for group in given["config_groups"].values() if group["weights"]]  # Others quantise activations.
     schemes = [group["weights"] for group in groups]
     kinds = {f"{scheme['type']}{scheme['num_bits']}" for scheme in schemes}
-    kinds |= {name for name in ("transform_config", "sparsity_config") if given.get(name)}
+    if given.get("transform_config"):
+        kinds.add("transform_config")
+    if (given.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        kinds.add("sparsity_config")
     if kinds == {"float8"}:
         return _fp8(schemes[0].get("block_structure"))
     if kinds != {"int4"}:
-        raise _UnsupportedError(f"compressed-tensors with {', '.join(sorted(kinds))}")
+        raise _UnsupportedError(f"compressed-tensors with {', '.join(sorted(kinds)) or 'no quantised weights'}")
     for group in groups:
         if (layout := group.get("format") or given.get("format")) != "pack-quantized":
             raise _UnsupportedError(f"compressed-tensors in the {layout} layout, rather than pack-quantized,")

@@ -109,7 +109,7 @@ class Safetensors(Store):
     def _entry(self, name: str) -> Entry:
         file = self._file_of(name)
         if (entry := self._header(file).get(name)) is None:
-            raise ModelError(f"{self._files.origin(file)} has no tensor {name}")
+            raise ModelError(f"{self._files.origin(file)} has no tensor {name}{self._hint_for(name)}")
         if entry.dtype not in ALL_DTYPES:
             raise _unsupported(self._files.origin(file), name, entry)
         if entry.size != math.prod(entry.shape) * ALL_DTYPES[entry.dtype].itemsize:
@@ -132,8 +132,14 @@ class Safetensors(Store):
         if self._index is None:
             return SINGLE
         if not self.has(name):
-            raise ModelError(f"{self._files.origin(INDEX)} lists no tensor {name}")
+            raise ModelError(f"{self._files.origin(INDEX)} lists no tensor {name}{self._hint_for(name)}")
         return self._index.get(name) or self._index[pattern_of(name)]
+
+    def _hint_for(self, missing: str) -> str:
+        module = missing.removesuffix(".weight")
+        if module != missing and any(self.has(f"{module}.{suffix}") for suffix in ("qweight", "weight_packed")):
+            return "; the matrix is there quantised, and no quantization_config in config.json says how"
+        return ""
 
     def _header(self, file: str) -> dict[str, Entry]:
         if file not in self._headers:

@@ -135,6 +135,8 @@ def compressed_with(**weights):
         (Recipe("gptq").config() | {"bits": 3}, "GPTQ in 3 bits"),
         (Recipe("gptq").config() | {"dynamic": {"+:.*down_proj": {"bits": 8}}}, "GPTQ in 8 bits"),
         (Recipe("gptq").config() | {"checkpoint_format": "marlin"}, "GPTQ in the marlin layout"),
+        (Recipe("gptq").config() | {"rotation": "hadamard"}, "GPTQ with a hadamard rotation"),
+        (compressed_with() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
         (Recipe("gptq", 16).config(), "GPTQ in groups of 16"),
         (Recipe("gptq").config() | {"group_size": "many"}, "malformed"),
         (compressed_with(num_bits=8), "compressed-tensors with int8"),
@@ -145,6 +147,20 @@ def compressed_with(**weights):
 def test_other_quantisations_are_refused_by_name(config, message):
     with pytest.raises(ModelError, match=message):
         parse_quantisation({"quantization_config": json.loads(json.dumps(config))}, "config.json")
+
+
+def test_what_llm_compressor_writes_beside_the_weights_scheme_changes_nothing():
+    expected = parse_quantisation({"quantization_config": compressed_with()}, "config.json")
+    config = compressed_with() | {"sparsity_config": {"format": "dense", "sparsity_structure": "unstructured"}}
+    config["config_groups"]["group_1"] = {"weights": None, "input_activations": {"num_bits": 8}}
+    for key in "quantization_config", "compression_config":
+        assert parse_quantisation({key: config}, "config.json") == expected
+
+
+def test_a_quantised_matrix_that_no_config_explains_is_named_as_that(tmp_path):
+    one_matrix(tmp_path, Recipe("gptq"))
+    with pytest.raises(ModelError, match="no quantization_config"):
+        open_safetensors(Folder(tmp_path), {}, "config.json").describe("m.weight")
 
 
 def without(suffix):

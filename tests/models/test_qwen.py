@@ -10,6 +10,7 @@ import transformers
 
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.files import Folder
+from models.checkpoint.gguf import names
 from models.checkpoint.gguf.header import read_header
 from models.checkpoint.gguf.vocabulary import tokenizer_of
 from models.errors import ModelError
@@ -59,6 +60,17 @@ def test_yarn_as_the_model_cards_spell_it_lengthens_the_context(fields):
     theirs = transformers.models.qwen3.modeling_qwen3.Qwen3RotaryEmbedding(transformers.Qwen3Config(**older))
     np.testing.assert_allclose(config.rope_parameters.frequencies(config.head_dim), theirs.inv_freq, rtol=1e-6)
     assert config.rope_parameters.score_factor == pytest.approx(theirs.attention_scaling**2)
+
+
+def test_an_attn_factor_multiplies_yarns_scale_in_a_config_and_in_a_gguf(fields):
+    """DeepSeek-R1-0528-Qwen3-8B's is there to cancel it."""
+    cancelling = 0.8782488562869419
+    in_config = {"rope_type": "yarn", "factor": 4.0, "attn_factor": cancelling}
+    keys = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.yarn_attn_factor": cancelling}
+    absolute = names.rope_scaling(keys | {"rope.scaling.yarn_attn_factor": 1.5})
+    for scaling, expected in (in_config, 1), (names.rope_scaling(keys), 1), (absolute, 2.25):
+        config = parse_config(fields | {"rope_parameters": scaling}, "config.json")
+        assert config.rope_parameters.score_factor == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(

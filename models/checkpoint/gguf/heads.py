@@ -56,7 +56,7 @@ class GgufHead(Gguf):
         fields["vocab_size"] = len(self._metadata["tokenizer.ggml.tokens"])
         fields["attention_bias"] = self.has("layers.0.self_attn.q_proj.bias")
         if own.get("rope.scaling.type", "none") != "none":
-            fields["rope_scaling"] = {theirs: own[key] for key, theirs in names.YARN.items() if key in own}
+            fields["rope_scaling"] = names.rope_scaling({key: own[key] for key in names.YARN if key in own})
         if self.has("rope_freqs.weight"):
             fields["rope_scaling"] = {"divisors": self.values("rope_freqs.weight").tolist()}
         if isinstance(pattern := own.get("attention.sliding_window_pattern"), list):

@@ -126,7 +126,7 @@ def config_of(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> dict
         del own["rope.scaling.type"]
     if "rope.scaling.type" in own:  # A key that we have no name for stays among these, and is refused.
         scaling = [key for key in own if key.startswith("rope.scaling.") and key != "rope.scaling.finetuned"]
-        fields["rope_scaling"] = {YARN.get(key, key): own.pop(key) for key in scaling}
+        fields["rope_scaling"] = rope_scaling({key: own.pop(key) for key in scaling})
     if architecture == "glm4moe":
         fields["use_qk_norm"] = any_layer_has("q_norm.weight")
     if architecture == "deepseek2":
@@ -161,3 +161,12 @@ def _granite_fields(own: dict[str, Any], kv_heads: int | list[int]) -> dict[str,
     for key in [key for key in own if key.startswith(("ssm.", "expert_shared_"))]:
         del own[key]
     return {"logits_scaling": own.pop("logit_scale"), "num_key_value_heads": counts.pop()}
+
+
+def rope_scaling(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """llama.cpp writes both `attention_factor` and `attn_factor` to one key. YaRN's own scale is above 1."""
+    scaling = {YARN.get(key, key): value for key, value in keys.items()}
+    factor = scaling.get("attention_factor")
+    if isinstance(factor, float) and factor <= 1:
+        scaling["attn_factor"] = scaling.pop("attention_factor")
+    return scaling
