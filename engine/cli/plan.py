@@ -57,6 +57,8 @@ def report(given: dict[str, Any]) -> list[str]:
     if not settings.split:
         lines += _fewer_stages(plan, planner, hosts)
     if hosts.count == 1:
+        if "rtt_ms" in given or "link_mbps" in given:
+            lines.append("there is one host, and so no link; for several, give --device or --memory-gib a value each")
         return [*lines, "", *hosts.commands(settings)]
     lines += ["", "# Once, and copy the file to every host:", "farstage keygen cluster.key"]
     for host, command in enumerate(hosts.commands(settings)):
@@ -85,7 +87,7 @@ def _memory(plan: "Plan", head: "Head | None") -> Iterator[str]:
     from engine.planner.load import gib
 
     own = plan.assignments[-1]
-    prompt, _, requests = plan.estimate.workload
+    prompt, reply, requests = plan.estimate.workload
     context = min(prompt, own.max_context)
     capacity = own.pages * PAGE_SIZE
     yield f"split: {','.join(map(str, plan.split))}"
@@ -95,6 +97,11 @@ def _memory(plan: "Plan", head: "Head | None") -> Iterator[str]:
         f"KV: {capacity:,} tokens, which is {capacity // context} requests of {context:,}; "
         f"longest context {own.max_context:,}"
     )
+    if prompt + reply > own.max_context:
+        yield (
+            f"the typical prompt of {prompt:,} tokens and its reply of {reply:,} do not fit in that context; "
+            "the times below are for a prompt that does"
+        )
     if requests * context > capacity:
         yield f"the pool cannot hold {requests} such requests, so some would wait"
     if requests > own.lanes:
@@ -105,7 +112,9 @@ def _speeds(plan: "Plan", head: "Head | None", pcie_gbs: float) -> Iterator[str]
     from engine.planner.outlook import NGRAMS, first_token_if_streamed, speculative_speed
 
     workload = plan.estimate.workload
-    workload = workload._replace(prompt=min(workload.prompt, plan.assignments[0].max_context))
+    context = plan.assignments[0].max_context
+    reply = min(workload.reply, context // 2) if workload.prompt + workload.reply > context else workload.reply
+    workload = workload._replace(prompt=min(workload.prompt, context - reply), reply=reply)
     plan = dataclasses.replace(plan, estimate=dataclasses.replace(plan.estimate, workload=workload))
     speed = plan.speed
     yield f"first token: about {speed.first_token:.2f} s after a prompt of {workload.prompt:,} tokens"

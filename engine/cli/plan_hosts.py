@@ -95,6 +95,8 @@ class Hosts:
         commands = []
         for host, capabilities in enumerate(self.capabilities):
             words = ["farstage", "serve", *_spelt(settings, EVERY_HOSTS_SETTINGS), "--device", capabilities.platform]
+            if share := self._part_of_cards(host):
+                words += ["--memory-gib", f"{share:g}"]
             if self._cpu_experts[host]:
                 words += ["--cpu-experts", str(self._cpu_experts[host])]
             if settings.speculation.mtp_head:
@@ -107,6 +109,12 @@ class Hosts:
                 words += ["--cluster-key", "cluster.key"]
             commands.append(shlex.join(words))
         return commands
+
+    def _part_of_cards(self, host: int) -> float | None:
+        """`--memory-gib`, where it is less than the named cards have. Otherwise it only describes the host."""
+        given: float | None = self._numbers("memory_gib", default=None)[host]
+        whole = (self._specs[host].gib or 0) * self.capabilities[host].devices
+        return given if given and given < whole else None
 
     def _first_hosts_words(self, settings: Settings) -> list[str]:
         plans = self.count > 1 or self._cpu_experts[0] == "auto"

@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -136,8 +137,11 @@ class Planner:
         while rooms[-1] > least:
             rooms.append(max(rooms[-1] // 2, least))
         prompt, reply, concurrency = self._workload
-        crowd = min(concurrency, self._settings.max_batch) * min(prompt + reply, self._context)
-        return [crowd, *rooms] if crowd > rooms[0] else rooms
+        requests = min(concurrency, self._settings.max_batch)
+        while requests:
+            rooms.append(max(requests * min(prompt + reply, self._context), least))
+            requests = requests * 3 // 4
+        return sorted(set(rooms), reverse=True)
 
     def _usable(self, stage: int, capabilities: Capabilities) -> Capabilities:
         devices = self._settings.tensor_parallel or capabilities.devices
@@ -212,11 +216,23 @@ class Planner:
         raise SettingsError(
             f"{self._settings.model} does not fit: with a context of {least} it takes {gib(needs)}, and "
             f"{which} is short on {', '.join(shortfalls)}; "
-            "add memory or a stage, or use --quantize, --cpu-experts or --kv-dtype int8"
+            f"add memory or a stage{''.join(f', or use {saving}' for saving in self._unused_savings(loads))}"
         )
+
+    def _unused_savings(self, loads: Sequence[Load]) -> Iterator[str]:
+        if self._settings.quantize != "int4":
+            yield "--quantize" if self._settings.quantize == "none" else "--quantize int4"
+        accelerators = [load.capabilities for load in loads if load.capabilities.platform != "cpu"]
+        has_experts = any(map(self._config.has_experts, range(self._depth)))
+        if has_experts and not all(own.auto_experts for own in accelerators):
+            yield "--cpu-experts auto"
+        if self._settings.kv_dtype != "int8":
+            yield "--kv-dtype int8"
 
     def _fastest(self, stages: Sequence[Capabilities], estimate: Estimate) -> list[int]:
         """Among the splits with the best of `_rooms` that any has. If none fits, the one that is least short."""
+        if self._settings.kv_cache_gib and (split := self._fastest_with_pool(stages, estimate)):
+            return split
         runs: Runs = {}
         for tokens in self._rooms:
             if not runs or any(stage.auto_experts for stage in stages):
@@ -227,6 +243,35 @@ class Planner:
             if least_sum(short) == 0:
                 return self._search({place: load for place, load in runs.items() if not short[place]}, estimate)
         return best_split(short, short, lambda sums, _: sums[:, 0])
+
+    def _fastest_with_pool(self, stages: Sequence[Capabilities], estimate: Estimate) -> list[int] | None:
+        """`--kv-cache-gib` is the pool of the stage with the most KV, so the split decides how many tokens it holds.
+
+        The search supposes that this stage has an even share of the KV, and then ever larger ones.
+        """
+        asked = (self._settings.kv_cache_gib or 0) * 2**30
+        least = self._rooms[-1]
+        runs = self._runs(stages, least)
+
+        def slot_of(load: Load) -> int:
+            return load.slot * load.capabilities.devices
+
+        def holds(load: Load, largest_slot: float) -> bool:
+            tokens = int(asked / max(largest_slot, slot_of(load)))
+            return not load.shortfall(max(tokens, least))
+
+        layer_slot = min(slot_of(self._loads.of(own, range(self._depth), least)) for own in stages) / self._depth
+        for most_layers in range(math.ceil(self._depth / len(stages)), self._depth):
+            fitting = {place: load for place, load in runs.items() if holds(load, most_layers * layer_slot)}
+            possible = self._table(len(stages), columns=1)
+            for place in fitting:
+                possible[place] = 0
+            if least_sum(possible) == 0:
+                split = self._search(fitting, estimate)
+                loads = [runs[stage, layers.start, layers.stop] for stage, layers in enumerate(_ranges(split))]
+                if all(holds(load, max(map(slot_of, loads))) for load in loads):
+                    return split
+        return None
 
     def _search(self, runs: Runs, estimate: Estimate) -> list[int]:
         steps = functools.cache(estimate.steps)  # Most runs of one length are alike.

@@ -211,6 +211,20 @@ def test_auto_keeps_as_few_experts_in_ram_as_will_fit(minimax):
     assert planner.plan([gpu(300, auto_experts=True, **ram)]).assignments[0].cpu_experts == 0
 
 
+@pytest.mark.parametrize(("prompt", "requests", "held"), [(60000, 4, 1), (16000, 10, 7)])
+def test_a_pool_too_small_for_all_the_requests_holds_most_of_those_that_it_can(minimax, prompt, requests, held):
+    settings = Settings(model="MiniMax", quantize="int4", typical_context=prompt, typical_concurrency=requests)
+    plan = Planner(minimax, settings, None).plan([gpu(22.5, auto_experts=True, ram=96 * GIB, ram_bandwidth=1e11)] * 2)
+    assert held <= plan.assignments[0].pages * 16 // (prompt + 512) < requests
+
+
+def test_the_split_leaves_room_for_the_pool_that_was_asked_for(minimax):
+    settings = Settings(model="MiniMax", quantize="int4", kv_cache_gib=10)
+    plan = Planner(minimax, settings, None).plan([gpu(75), gpu(75), gpu(22.5, 900)])
+    pool = plan.assignments[0].pages * 16 * max(load.slot for load in plan.loads)
+    assert pool == pytest.approx(10 * GIB, rel=0.01)
+
+
 def test_the_model_of_shared_experts_follows_what_was_counted():
     rows = [line.split(" | ") for line in (ROOT / "docs/results/experts.md").read_text().splitlines()]
     counted = {row[0].removeprefix("| "): row[1:5] for row in rows}
@@ -270,6 +284,20 @@ def test_the_command_takes_cards_by_name_and_prints_commands_that_serve_accepts(
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
+        ("--device h100 --max-context 9000 --reply 1000", "prompt of 8,192 tokens and its reply of 1,000 do not fit"),
+        ("--device h100 --max-context 9000 --reply 1000", "after a prompt of 8,000 tokens"),
+        ("--device h100 --rtt-ms 25", "there is one host, and so no link"),
+        ("--device h100,h100 --memory-gib 80,30", "--device gpu --memory-gib 30 --listen"),
+        ("--device h100,h100 --memory-gib 80,30", "--device gpu --peers"),
+    ],
+)
+def test_the_command_says_what_it_made_of_its_flags(small_glm, arguments, words):
+    assert words in "\n".join(report(small_glm, arguments))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
         ("", "give --memory-gib"),
         ("--device rtx2", "does not know 'rtx2'"),
         ("--memory-gib 80,80,80 --rtt-ms 1,2", "--rtt-ms has 2 values"),
@@ -277,6 +305,7 @@ def test_the_command_takes_cards_by_name_and_prints_commands_that_serve_accepts(
         ("--device h100 --ram-gbs 60", "give --cpu-experts too"),
         ("--device cpu,h100 --memory-gib 80 --cpu-experts 1,1", "computes on its CPU"),
         ("--device rtx3060 --cpu-experts 9 --ram-gib 4", "stage 0's RAM by"),
+        ("--device rtx3060 --cpu-experts auto --ram-gib 1 --kv-dtype int8", "or a stage, or use --quantize$"),
     ],
 )
 def test_the_command_names_what_is_wrong_with_the_hosts(small_glm, arguments, words):
