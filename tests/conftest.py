@@ -9,6 +9,8 @@ QUICK = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_pas
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # A flag that XLA does not know ends the process.
     QUICK += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"]
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", " ".join(QUICK))
+# The tests already use every core, and the threads of PyTorch and OpenBLAS spin while they wait for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import jax
 import pytest
