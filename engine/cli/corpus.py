@@ -1,5 +1,6 @@
 """A user's file of prompts or conversations: JSON Lines, JSON, CSV, or plain text with one prompt a line."""
 
+import contextlib
 import csv
 import io
 import itertools
@@ -76,25 +77,35 @@ def _is_table(path: Path, lines: list[tuple[int, str]]) -> bool:
 
 
 def _prompt_column(path: Path, text: str) -> list[str]:
-    """With the first delimiter that gives such a column, and rows that fit the header."""
+    """With the first delimiter that finds the earliest header, and rows that fit it."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    headers = {delimiter: header for delimiter in DELIMITERS if (header := _header(text, delimiter))}
+    if not headers:
+        raise SettingsError(f'{path} has no column named "prompt"; for one prompt a line, name the file .txt')
+    first_line = min(line for line, _ in headers.values())
     faults = []
-    for delimiter in DELIMITERS:
-        rows = _rows(text, delimiter)
-        header: list[str] = []
-        try:
-            for _, cells in itertools.islice(rows, HEADER_ROWS):
-                if "prompt" in (names := [cell.strip().lower() for cell in cells]):
-                    header = names
-                    break
-            if header:
-                return _prompts(header, rows)
-        except ValueError as error:
-            if header:
+    for delimiter, (line, names) in headers.items():
+        if line == first_line:
+            try:
+                return _prompts(names, (row for row in _rows(text, delimiter) if row[0] > first_line))
+            except ValueError as error:
                 faults.append(error)
-    if faults:
-        raise SettingsError(f"{path}, {faults[0]}")
-    raise SettingsError(f'{path} has no column named "prompt"; for one prompt a line, name the file .txt')
+    raise SettingsError(f"{path}, {faults[0]}")
+
+
+def _header(text: str, delimiter: str) -> TableRow | None:
+    """The first row with a cell `prompt`, in lower case. A title is alone in a wide row, and a header follows it."""
+    candidates = []
+    with contextlib.suppress(ValueError):
+        for line, cells in itertools.islice(_rows(text, delimiter), HEADER_ROWS):
+            names = [cell.strip().lower() for cell in cells]
+            if "prompt" in names:
+                candidates.append((line, names))
+    for line, names in candidates:
+        may_be_title = len(names) > 1 and names.count("") == len(names) - 1
+        if not may_be_title:
+            return line, names
+    return candidates[0] if candidates else None
 
 
 def _rows(text: str, delimiter: str) -> Iterator[TableRow]:
