@@ -1,11 +1,11 @@
 """The running servers of `--url`, each with its own key and model."""
 
 import re
-import urllib.parse
 from typing import NamedTuple
 
 from bench.serving.client import Client
 from bench.serving.matrix import Given
+from engine.cli.client import server_url
 from engine.errors import SettingsError
 
 
@@ -36,7 +36,7 @@ def endpoints(given: Given) -> list[Endpoint]:
     models = _by_name("--url-model", given.get("url_model", ()), names, may_be_for_all=True)
     found = []
     for name, url in named:
-        shared_key = given.get("api_key") if _origin(url) == _origin(named[0][1]) else ""
+        shared_key = given.get("api_key") if server_url(url) == server_url(named[0][1]) else ""
         found.append(Endpoint(name, url, key=keys.get(name, shared_key), model=models.get(name, models.get(""))))
     return found
 
@@ -46,14 +46,6 @@ def _named_url(entry: str) -> tuple[str, str]:
         return "", entry
     name, _, url = entry.partition("=")
     return name, url
-
-
-def _origin(url: str) -> tuple[str, str]:
-    try:
-        parts = urllib.parse.urlsplit(url)
-    except ValueError as error:
-        raise SettingsError(f"--url: {error}") from None
-    return parts.scheme, parts.netloc
 
 
 def _by_name(flag: str, entries: list[str], names: list[str], *, may_be_for_all: bool) -> dict[str, str]:

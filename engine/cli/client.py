@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -14,19 +15,26 @@ API_KEYS = "FARSTAGE_API_KEY"
 Json = dict[str, Any]
 
 
+def server_url(url: str) -> str:
+    """With no `/v1`, and with no password, since messages and result files show it."""
+    return re.sub("//[^/]*@", "//", url, count=1).rstrip("/").removesuffix("/v1")
+
+
 class Connection:
     def __init__(self, url: str, key: str | None = None, key_flag: str = "--api-key") -> None:
         """With no `key` it takes the environment's, and with an empty one it sends none."""
-        self.url = url.rstrip("/").removesuffix("/v1")
+        self.url = server_url(url)
         self._key_cure = f"give {key_flag}"
         if key is None:
             key = os.environ.get(API_KEYS, "").split(",")[0].strip()
             self._key_cure += f", or set {API_KEYS}"
         try:
+            given = httpx.URL(url)
             self.http = httpx.Client(
                 timeout=600,
+                auth=(given.username, given.password) if given.userinfo else None,
                 headers={"Authorization": f"Bearer {key}"} if key else {},
-                trust_env=not is_loopback(httpx.URL(url).host),  # No proxy leads here.
+                trust_env=not is_loopback(given.host),  # No proxy leads here.
             )
             listed = self._checked(self.http.get(f"{self.url}/v1/models")).json()["data"]
             if not listed:
@@ -36,7 +44,7 @@ class Connection:
         except SettingsError:
             raise
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
-            raise SettingsError(f"{url} does not answer as an OpenAI server: {error}".splitlines()[0]) from None
+            raise SettingsError(f"{self.url} does not answer as an OpenAI server: {error}".splitlines()[0]) from None
 
     def chat(self, body: Json) -> Generator[Json, None, None]:
         """The chunks of a streamed reply. Closing this hangs up, which cancels the request."""

@@ -1,11 +1,13 @@
 """`bench.run --url` against stand-ins that behave as vLLM and Ollama do."""
 
+import base64
 import contextlib
 import http.server
 import json
 import threading
 from typing import NamedTuple
 
+from bench.serving.endpoints import endpoints
 from tests.helpers import run_module
 
 QUICK = "--workloads=prose", "--prompts=1", "--repeats=1"
@@ -71,6 +73,19 @@ def test_each_server_gets_its_own_key_and_model_and_only_the_fields_that_it_take
     text = (tmp_path / "driver-result.json").read_text()
     assert "hush" not in text
     assert json.loads(text)["replies"]["prose"][0]["reply"] == "abc"
+
+
+def test_a_password_in_a_url_is_sent_and_never_shown(tmp_path):
+    with other_server(["one"], refused=["top_k"]) as server:
+        done = run_module("bench.run", "--url", server.url.replace("//", "//me:hush@"), *QUICK, "--out", tmp_path)
+    assert server.keys == {"Basic " + base64.b64encode(b"me:hush").decode()}
+    assert "refuses the field top_k" in done.stderr
+    assert "hush" not in done.stdout + done.stderr + (tmp_path / "driver-result.json").read_text()
+
+
+def test_a_server_behind_the_same_proxy_is_not_sent_the_firsts_key():
+    urls = ["http://127.0.0.1:1/a/v1", "http://127.0.0.1:1/b/v1", "again=http://127.0.0.1:1/a"]
+    assert [each.key for each in endpoints({"url": urls, "api_key": "ours"})] == ["ours", "", "ours"]
 
 
 def test_what_cannot_be_measured_is_refused_with_the_cause(tmp_path):
