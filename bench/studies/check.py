@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # A lossy wire may tip a choice that was this close, in logprob, and no other.
 WIRE_MARGINS = {"bfloat16": 0.25, "int8": 1.0}
+NARROWER_WIRES = {"float32": ("bfloat16", "int8"), "bfloat16": ("int8",), "int8": ()}  # Than each residual type.
 Case = tuple[Conversation, Sampling]
 
 
@@ -41,6 +42,7 @@ def main() -> None:
     add("--draft-head", "--mtp-head", dest="mtp_head", metavar="HEAD", help="check its strategies too")
     add("--draft-model", metavar="MODEL", help="likewise")
     add("--dtype", choices=["auto", "float32", "bfloat16"], help="as for engine.serve")
+    add("--residual-dtype", choices=["float32", "bfloat16", "int8"], help="likewise")
     flags.add_quantize_flag(add)
     add("--corpus", type=flags.path, metavar="FILE", help="your own prompts (default: one of each built-in workload)")
     add("--max-tokens", type=flags.positive, default=48, metavar="N", help="default: 48")
@@ -60,7 +62,8 @@ def _check(given: dict[str, Any]) -> int:
     common = {"max_tokens": given["max_tokens"], "logprobs": MAX_TOP_LOGPROBS}
     greedy = [(prompt, Sampling(temperature=0, **common)) for prompt in prompts]
     cases = [*greedy, (prompts[-1], Sampling(temperature=0.8, seed=1, **common))]
-    own = {name: given[name] for name in (*HostSettings.model_fields, "dtype", "quantize") if name in given}
+    passed_on = (*HostSettings.model_fields, "dtype", "residual_dtype", "quantize")
+    own = {name: given[name] for name in passed_on if name in given}
     own["speculation"] = Speculation.auto(
         **{name: given[name] for name in ("mtp_head", "draft_model") if name in given}
     )
@@ -112,7 +115,7 @@ def _setups(given: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], bool]]
         yield "the whole model", {}, False
     for place, split in enumerate(splits):
         yield f"split {'+'.join(map(str, split))}", stages | {"split": split}, not place
-    for wire in WIRE_MARGINS:
+    for wire in NARROWER_WIRES[given.get("residual_dtype", "float32")]:
         yield f"the {wire} wire", stages | {"split": splits[0], "wire_dtype": wire}, False
 
 

@@ -43,9 +43,10 @@ def test_the_driver_measures_a_matrix_beside_another_server(alphabet_model, cach
 def test_the_check_compares_splits_wires_and_strategies(checkpoint, cache_dir):
     model = "--model", checkpoint("llama")[1], "--cache-dir", cache_dir
     (corpus := checkpoint("llama")[1].with_name("prompts.txt")).write_text("one two one two")
+    rounding = "--residual-dtype", "bfloat16"
     with Process(*model, "--listen", "127.0.0.1:0") as worker:
         peers = "--peers", worker.says(r"listening on (\S+),")[1], "--split", "1,3"
-        done = run_module("bench.check", *model, *peers, "--corpus", corpus, "--max-tokens=20")
+        done = run_module("bench.check", *model, *peers, "--corpus", corpus, "--max-tokens=20", *rounding)
         assert done.returncode == 0, done.stderr
     for line in (
         "same     split 1+3 against the whole model",
@@ -54,6 +55,7 @@ def test_the_check_compares_splits_wires_and_strategies(checkpoint, cache_dir):
         "skipped  mtp",
     ):
         assert line in done.stdout
+    assert "bfloat16 wire" not in done.stdout  # Which would change nothing.
 
 
 def test_a_difference_is_shown_with_its_margin():
