@@ -30,13 +30,18 @@ class Joined(NamedTuple):
     stream: Stream
 
 
+class Call(NamedTuple):
+    worker: str
+    answers: queue.SimpleQueue[Stream | None]  # None if the worker has left.
+
+
 class Lobby:
     """Stage 0's port for workers that join. Any thread may call it."""
 
     def __init__(self, address: str, fingerprint: str, key: ClusterKey | None) -> None:
         self._lock = threading.Lock()
         self._joined: dict[str, Joined] = {}
-        self._calls: dict[int, queue.SimpleQueue[Stream]] = {}  # By ticket.
+        self._calls: dict[int, Call] = {}  # By ticket.
         self._closed = False
         self._listener = Listener(address, fingerprint, self._serve, streams=MOST_WORKERS * STREAMS_PER_WORKER, key=key)
         self.address = self._listener.address
@@ -49,11 +54,11 @@ class Lobby:
 
     def dial(self, worker: str, opening: Open, wait: float) -> tuple[Stream, Welcome]:
         ticket = secrets.randbits(64)
-        answers: queue.SimpleQueue[Stream] = queue.SimpleQueue()
+        answers: queue.SimpleQueue[Stream | None] = queue.SimpleQueue()
         with self._lock:
             if worker not in self._joined:
                 raise LinkError(f"it is not connected to {self.address}")
-            self._calls[ticket] = answers
+            self._calls[ticket] = Call(worker, answers)
             self._joined[worker].stream.send(Frame(call=ticket))
         try:
             stream = answers.get(timeout=min(wait, OPEN_SECONDS))
@@ -62,6 +67,8 @@ class Lobby:
                 if self._calls.pop(ticket, None):
                     raise LinkError("no answer") from None
             stream = answers.get()  # It came just now.
+        if not stream:
+            raise LinkError(f"it is not connected to {self.address}")
         return stream, greet(stream, opening, wait)
 
     def close(self) -> None:
@@ -88,6 +95,7 @@ class Lobby:
             if not earlier and len(self._joined) == MOST_WORKERS:
                 raise LinkError(f"it has {MOST_WORKERS} workers, and takes no more")
             stream.send(Frame(welcome=Welcome()))
+            self._end_calls(worker)
             self._joined[worker] = Joined(opening.instance, stream)
         if earlier:
             earlier.stream.abort()
@@ -101,18 +109,24 @@ class Lobby:
                 current = self._joined.get(worker)
                 if current and current.stream is stream:
                     del self._joined[worker]
+                    self._end_calls(worker)
                     if not self._closed:
                         log.info("worker %s has left: %s", worker, error)
             raise
 
+    def _end_calls(self, worker: str) -> None:
+        """Under the lock, when the stream that carried their tickets is gone."""
+        for ticket in [ticket for ticket, call in self._calls.items() if call.worker == worker]:
+            self._calls.pop(ticket).answers.put(None)
+
     def _hand_over(self, ticket: int, stream: Stream) -> None:
         with self._lock:
-            answers = self._calls.pop(ticket, None)
-        if not answers:
+            call = self._calls.pop(ticket, None)
+        if not call:
             raise LinkError("no call has that ticket")
         stream.hang_up = stream.abort  # As on a stream that it has dialled, the worker must see stage 0 leave at once.
         stream.send(Frame(welcome=Welcome()))
-        answers.put(stream)
+        call.answers.put(stream)
         stream.wait_until_closed()
 
 

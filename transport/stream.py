@@ -36,6 +36,7 @@ class Stream:
         self._closed = threading.Event()
         self._listening = False
         self._gave_up = False
+        self._timed_out = False
         self._trips: collections.deque[float] = collections.deque(maxlen=8)
         self.incoming: Iterator[Frame] = iter(())
         self.hang_up: Callable[[], object] = lambda: None  # Lets what is queued leave first, if it can.
@@ -65,7 +66,7 @@ class Stream:
 
     def receive(self, timeout: float | None = None) -> Frame:
         """The next frame but a heartbeat. The stream's end and the other side's `Failure` are both a `LinkError`."""
-        timer = None if timeout is None else threading.Timer(timeout, self.close)
+        timer = None if timeout is None else threading.Timer(timeout, self._time_out)
         try:
             if timer:
                 timer.daemon = True
@@ -79,7 +80,7 @@ class Stream:
         except (StopIteration, grpc.RpcError) as error:
             if self._gave_up:
                 raise LinkError(f"nothing heard for {self.silent:g} s", silent=self.silent) from None
-            if timer and timer.finished.is_set():
+            if self._timed_out:
                 raise LinkError("no answer") from None
             raise _explain(error) from None
         finally:
@@ -112,6 +113,10 @@ class Stream:
         self._closed.set()
         self._outbox.put(None)
         self.hang_up()
+
+    def _time_out(self) -> None:
+        self._timed_out = True
+        self.close()
 
     def _beat(self, report: Callable[[], Heartbeat]) -> None:
         while not self._closed.wait(HEARTBEAT_SECONDS):
