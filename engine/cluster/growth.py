@@ -19,7 +19,8 @@ from engine.stage.host import Host
 from models.errors import ModelError
 from models.limits import PAGE_SIZE
 from transport import stage_pb2 as pb
-from transport.stream import LinkError
+from transport.joining import GONE_SECONDS
+from transport.stream import LEAST_SILENCE_SECONDS, LinkError
 from transport.streams import OPEN_SECONDS
 
 log = logging.getLogger(__name__)
@@ -160,7 +161,7 @@ class Growth:
         frame.assign.relayed = stage < len(plan.assignments) - 1  # Its real route comes with the switch.
         try:
             remote.control.send(frame)
-            remote.control.beat(STUCK_SECONDS)
+            remote.control.beat(GONE_SECONDS)
             answer = remote.control.receive(STUCK_SECONDS)
             while answer.HasField("progress"):
                 answer = remote.control.receive(STUCK_SECONDS)
@@ -191,8 +192,11 @@ class Growth:
         """Until the switch has been made, or a worker has gone."""
         log.info("every host is ready; the pipeline grows when no reply is running")
         self._ready_at = time.monotonic()
-        self.proposal = proposal
-        while not any(self._remotes[address].control.closed for address in proposal.addresses):
+        streams = [self._remotes[address].control for address in proposal.addresses]
+        while not any(stream.closed for stream in streams):
+            # A switch to a worker that has gone quiet would stop the pipeline until its dial had timed out.
+            heard = all(stream.silent < LEAST_SILENCE_SECONDS for stream in streams)
+            self.proposal = proposal if heard else None
             self._wake()  # Also for the turns of `holds_requests`.
             if self._closed.wait(LOOK_SECONDS):
                 return

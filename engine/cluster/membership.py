@@ -2,11 +2,11 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from engine.cluster import codec
 from engine.cluster.peers import Peers
-from engine.cluster.remote import Dialer, Remote, connect
+from engine.cluster.remote import Dialer, Remote, connect, has_joined
 from engine.cluster.routes import Route, find_routes
 from engine.config.settings import Settings
 from engine.errors import SettingsError, StageError
@@ -74,14 +74,19 @@ class Membership:
         chosen: list[Remote] = []
         misfit: SettingsError | None = None
         try:
-            for topology in peers.topologies(present, waited):
+            topologies = peers.topologies(present, waited)
+            if not self.current:  # Workers that have served together before have their layers on disk.
+                topologies.sort(key=lambda topology: not self._kept_split(topology))
+            for topology in topologies:
                 remotes = [present[address] for address in topology]
                 try:
                     self._adopt(self.propose(remotes))
                 except SettingsError as error:
-                    misfit = misfit or error
+                    misfit = misfit or _with_ids(error, topology)
                     continue
                 gone = [address for address in peers.addresses if address not in topology]
+                if gone and misfit:
+                    log.warning("%s", misfit)
                 if gone:
                     workers = ", ".join(topology) or "none"
                     log.warning("going on without %s; the workers are now: %s", ", ".join(gone), workers)
@@ -92,12 +97,17 @@ class Membership:
                 if remote not in chosen:
                     remote.control.close()
         if misfit and not absent:
+            peers.failures.update(self._restarted(present))  # With less memory, it may be.
             raise misfit
         address, cause = next(iter(absent.items()))
         message = f"stage {1 + peers.addresses.index(address)} ({address}): {cause}"
         if misfit:
             message += ", and no other has room for its layers"
         raise StageError(message, permanent=cause.permanent)
+
+    def _restarted(self, present: Mapping[str, Remote]) -> list[str]:
+        before = dict(zip(self.current.addresses, self.current.instances, strict=True)) if self.current else {}
+        return [address for address in before if address in present and present[address].instance != before[address]]
 
     def _dial(self, peers: Peers, opening: pb.Open, waited: float) -> tuple[dict[str, Remote], dict[str, LinkError]]:
         """The workers and spares that answer, and why each absent worker does not."""
@@ -135,8 +145,7 @@ class Membership:
         # A layer that moves is a download, so the planner is told where the layers are now.
         current_split = [len(assignment.layers) for assignment in self.assignments]
         if len(current_split) != len(capabilities):
-            last_split = self._last_split(addresses)
-            current_split = last_split.read() if last_split else []
+            current_split = self._kept_split(addresses)
         links = [Link(rtt_ms=1000 * route.round_trip, mbps=self._settings.link_mbps) for route in routes]
         plan = self._planner.plan(shared, current_split, links)
         return Proposal(
@@ -152,6 +161,10 @@ class Membership:
     def check_weights(self, loaded: pb.Loaded, assignment: Assignment) -> None:
         if place := find_difference(self._host.checkpoint, assignment.layers, loaded.digest):
             raise LinkError(f"its weights are not ours, in {place}; give every host the same --model", permanent=True)
+
+    def _kept_split(self, addresses: Sequence[str]) -> list[int]:
+        last_split = self._last_split(addresses)
+        return last_split.read() if last_split else []
 
     def _last_split(self, addresses: Sequence[str]) -> LastSplit | None:
         if not addresses or self._settings.local_stages:
@@ -172,6 +185,12 @@ class Membership:
             for line in proposal.relay_lines():
                 log.warning("%s", line)
         self.current = proposal
+
+
+def _with_ids(error: SettingsError, topology: Sequence[str]) -> SettingsError:
+    """Stage 0's owner chose the order of `--peers`, but cannot tell which stage a worker that has joined would be."""
+    stages = [f"stage {stage} is {worker}" for stage, worker in enumerate(topology, 1) if has_joined(worker)]
+    return SettingsError(f"{error} ({', '.join(stages)})") if stages else error
 
 
 def _shared(capabilities: Sequence[Capabilities], local: bool) -> list[Capabilities]:

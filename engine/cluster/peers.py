@@ -17,6 +17,7 @@ MOST_FAILURES = 3  # Of a worker that answers and cannot serve, before a shorter
 # Between attempts to add a worker. It doubles, so that one that comes and goes cannot keep the hosts loading.
 FIRST_DELAY_SECONDS = 2.0
 LONGEST_DELAY_SECONDS = 120.0
+MOST_CHOICES = 64  # Of workers for the same number of places. Each is planned, until one fits.
 
 
 class Peers:
@@ -51,13 +52,24 @@ class Peers:
             raise StageError(f"{len(joined)} of {self._awaited} workers have joined at {self._lobby.address}")
         self.addresses = [*joined[: self._awaited], *self._listed]
 
+    def can_replace(self, address: str) -> bool:
+        """At the start: whether enough others have joined, and not failed, to do without this worker."""
+        if not self._lobby or not has_joined(address):
+            return False
+        others = [worker for worker in self._lobby.workers() if worker != address and not self.failures[worker]]
+        return len(others) >= self._awaited
+
     def spares(self, present: Collection[str], waited: float) -> list[str]:
-        """Those worth dialling, so long after a loss."""
+        """Those worth dialling, so long after a loss. At the start, all that have joined."""
+        if not self._settled:
+            return list(filter(has_joined, self._standing_by()))
         wanted = any(address not in present or self.failures[address] for address in self.addresses)
         return self._standing_by() if wanted and waited >= self._spare_seconds else []
 
     def topologies(self, present: Collection[str], waited: float) -> list[tuple[str, ...]]:
         """Pipelines that could be made of the workers that answer, best first."""
+        if not self._settled:
+            return sorted(self._first_topologies(present), key=self._doubt)
         candidates: list[tuple[str, ...]] = []
         for most_failures in sorted({0, *self.failures.values()}):
             trusted = [address for address in present if self.failures[address] <= most_failures]
@@ -114,13 +126,19 @@ class Peers:
             return max(failures, MOST_FAILURES - 0.5)
         return failures
 
+    def _first_topologies(self, present: Collection[str]) -> list[tuple[str, ...]]:
+        """Every listed worker, after each choice of those that have joined."""
+        if not all(address in present for address in self._listed):
+            return []
+        joined = sorted(filter(has_joined, present), key=lambda worker: (self.failures[worker], worker))
+        return [(*sorted(choice), *self._listed) for choice in _choices(joined, self._awaited)]
+
     def _filled(self, present: Collection[str], waited: float) -> Iterator[tuple[str, ...]]:
-        """Each way to put spares in the places of absent workers. If there are too few, the pipeline may shrink."""
+        """Each way to put spares in the places of absent workers. In time, also each way to leave places empty."""
         gaps = sum(address not in present for address in self.addresses)
         spares = [spare for spare in self._standing_by() if spare in present]
-        choices: list[Sequence[str]] = [*itertools.combinations(spares, gaps)]
-        if len(spares) < gaps and waited >= self._survivor_seconds and not self._pinned:
-            choices.append(spares)
+        fewest = 0 if waited >= self._survivor_seconds and not self._pinned else gaps
+        choices = [choice for count in range(gaps, fewest - 1, -1) for choice in _choices(spares, count)]
         for choice in choices:
             unused = list(choice)
             topology = []
@@ -130,3 +148,7 @@ class Peers:
                 elif unused:
                     topology.append(unused.pop(0))
             yield tuple(topology)
+
+
+def _choices(workers: Sequence[str], count: int) -> Iterator[tuple[str, ...]]:
+    return itertools.islice(itertools.combinations(workers, count), MOST_CHOICES)

@@ -118,9 +118,12 @@ class Pipeline:
         load_timeout = max(self._settings.stage_timeout, STUCK_SECONDS) if waited else None
         try:
             caches = self._load(progress, download_only, load_timeout)
-        except StageError:
+        except StageError as error:
             if waited and self._blamed and not proposal:
                 peers.failures[self._blamed] += 1
+            elif not waited and peers.can_replace(self._blamed):
+                peers.failures[self._blamed] += 1
+                raise StageError(str(error)) from None  # No longer permanent.
             raise
         peers.settle([remote.address for remote in self.remotes])
         kept = caches == self._caches

@@ -256,6 +256,8 @@ class Supervisor:
     def _measure_costs(self, peers: Peers) -> CostModel:
         """Its probes overwrite KV, so it must not run while any is being kept."""
         pipeline = self.pipeline
+        if pipeline.remotes:
+            log.info("timing the stages and their links")
         vocab_size = self._host.checkpoint.config.vocab_size
         first_stage = pipeline.assignments[0]
         costs = measure(pipeline.trip, pipeline.machines, vocab_size, first_stage.max_context, first_stage.decode_rows)

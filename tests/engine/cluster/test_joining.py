@@ -15,9 +15,12 @@ import pytest
 
 from engine.cluster import routes
 from engine.cluster.membership import Membership
+from engine.cluster.peers import Peers
+from engine.cluster.pipeline import Pipeline
 from engine.cluster.worker_id import kept_worker_id
 from engine.errors import StageError
 from engine.planner.partition import Planner
+from engine.planner.splits import LastSplit
 from engine.stage.host import Host
 from models.checkpoint.checkpoint import Checkpoint
 from models.errors import ModelError
@@ -174,6 +177,62 @@ def test_a_joiner_that_would_not_help_stands_by_and_replaces_a_lost_one(rig, say
     says("going on without a; the workers are now: b$")
 
 
+def test_a_joiner_with_too_little_memory_does_not_keep_the_server_down(rig, says, expected):
+    first = rig.joiner("a")
+    cluster = rig.serve(accept=rig.accept)
+    rig.joiner("b", memory_gib=0.01)
+    says("not taking b into the pipeline: .* does not fit")
+    first.kill()
+    says("going on without a; the workers are now: none$")
+    assert cluster.reply()[0] == expected
+
+
+def test_a_worker_that_restarts_with_too_little_memory_is_dropped(rig, says, expected, monkeypatch):
+    monkeypatch.setattr("engine.cluster.peers.SURVIVOR_SECONDS", 2)
+    first = rig.joiner("a")
+    cluster = rig.serve(accept=rig.accept)
+    first.kill()
+    rig.joiner("a", memory_gib=0.01)
+    says("going on without a; the workers are now: none$")
+    assert cluster.reply()[0] == expected
+
+
+@pytest.fixture
+def once_joined(monkeypatch):
+    """Makes stage 0 slow to start, so that it finds these workers all there."""
+
+    def hold(*names):
+        def wait_first(peers):
+            wait_for(lambda: peers._lobby.workers() == list(names))
+            await_joiners(peers)
+
+        monkeypatch.setattr(Peers, "await_joiners", wait_first)
+
+    await_joiners = Peers.await_joiners
+    return hold
+
+
+def test_the_start_passes_over_joiners_that_cannot_serve(rig, says, expected, once_joined, tmp_path):
+    rig.joiner("1-small", memory_gib=0.01)
+    rig.joiner("2-other", tiny.save(tiny.oracle("llama", seed=1), tmp_path))
+    rig.joiner("3-good")
+    once_joined("1-small", "2-other", "3-good")
+    cluster = rig.serve(accept=rig.accept)
+    says(r"does not fit.*\(stage 1 is 1-small\)")
+    says(r"stage 1 \(2-other\): its weights are not ours")
+    says("the workers are now: 3-good$")
+    assert cluster.reply()[0] == expected
+
+
+def test_the_start_prefers_the_joiner_that_has_served_before(rig, says, model, cache_dir, once_joined):
+    LastSplit(cache_dir, str(model), ["veteran"]).write([2, 2])
+    rig.joiner("novice")
+    rig.joiner("veteran")
+    once_joined("novice", "veteran")
+    rig.serve(accept=rig.accept)
+    says("the workers are now: veteran$")
+
+
 @contextlib.contextmanager
 def held_on_workers():
     """Replies stand still, while every link stays free."""
@@ -278,6 +337,24 @@ def test_a_worker_that_leaves_before_the_switch_is_not_switched_to(rig, says, ex
         says("a worker left before the pipeline could grow")
     assert tokens_of(stream) == expected
     assert stages(cluster) == 2
+
+
+def test_a_worker_that_goes_quiet_before_the_switch_is_waited_for(rig, says, expected, monkeypatch):
+    growths = []
+    start = Pipeline.growth
+    monkeypatch.setattr(Pipeline, "growth", lambda *given: growths.append(start(*given)) or growths[-1])
+    cluster, _, second = shrunk(rig)
+    with held_on_workers():
+        stream = cluster.stream()
+        wait_for(lambda: metric(cluster.url, "farstage_windows_in_flight"))
+        second.start()
+        says("every host is ready")
+        second.link.flowing.clear()
+        wait_for(lambda: growths[-1].proposal is None)
+    assert tokens_of(stream) == expected
+    assert stages(cluster) == 2
+    second.link.flowing.set()
+    says("the pipeline has grown")
 
 
 def test_workers_that_share_a_folder_have_their_own_ids_and_keep_them(tmp_path):

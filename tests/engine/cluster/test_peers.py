@@ -8,6 +8,7 @@ LATE = 60.0
 
 def peers_of(spares="", **failures):
     peers = Peers(["a:1", "b:1"], Settings(peers=["a:1", "b:1"], spares=[f"{name}:1" for name in spares]))
+    peers.settle(peers.addresses)
     peers.failures.update({f"{name}:1": count for name, count in failures.items()})
     return peers
 
@@ -30,6 +31,12 @@ def peers_of(spares="", **failures):
 def test_the_least_doubtful_lineup_comes_first(spares, failures, present, waited, best):
     topologies = peers_of(spares, **failures).topologies([f"{name}:1" for name in present], waited)
     assert next(("".join(address[0] for address in topology) for topology in topologies), None) == best
+
+
+def test_a_spare_that_may_not_fit_does_not_stop_the_pipeline_from_shrinking():
+    assert peers_of("x").topologies(["b:1", "x:1"], LATE) == [("x:1", "b:1"), ("b:1",)]
+    assert peers_of("xy").topologies(["x:1", "y:1"], LATE) == [("x:1", "y:1"), ("x:1",), ("y:1",), ()]
+    assert peers_of("x").topologies(["b:1", "x:1"], 6) == [("x:1", "b:1")]
 
 
 def test_spares_are_dialled_only_while_a_worker_is_missing_or_failing():
