@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from bench.serving.client import Measurement
 from engine import __version__
-from engine.cli.client import Json
+from engine.cli.client import Json, without_password
 from engine.errors import SettingsError
 from engine.stage.hardware.cores import usable_cores
 
@@ -160,7 +160,7 @@ def _summary(row: ResultRow, plain: ResultRow | None) -> Json:
 
 def _without_secrets(arguments: Sequence[str]) -> list[str]:
     shown = ["…" if before in SECRET_FLAGS else own for before, own in zip(["", *arguments], arguments, strict=False)]
-    return [re.sub(f"^({'|'.join(SECRET_FLAGS)})=.*", r"\1=…", re.sub("://[^/]*@", "://", each)) for each in shown]
+    return [re.sub(f"^({'|'.join(SECRET_FLAGS)})=.*", r"\1=…", without_password(each)) for each in shown]
 
 
 def _processor() -> str:

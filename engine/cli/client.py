@@ -15,9 +15,13 @@ API_KEYS = "FARSTAGE_API_KEY"
 Json = dict[str, Any]
 
 
+def without_password(url: str) -> str:
+    return re.sub("//[^/]*@", "//", url)
+
+
 def server_url(url: str) -> str:
     """With no `/v1`, and with no password, since messages and result files show it."""
-    return re.sub("//[^/]*@", "//", url, count=1).rstrip("/").removesuffix("/v1")
+    return without_password(url).rstrip("/").removesuffix("/v1")
 
 
 class Connection:

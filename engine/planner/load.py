@@ -49,6 +49,11 @@ class Load:
         return self.size.held - self.in_ram
 
     @property
+    def stage_slot(self) -> int:
+        """Bytes for each token of context, on all of the stage's devices."""
+        return self.slot * self.capabilities.devices
+
+    @property
     def spare(self) -> int:
         """Bytes left for the pool."""
         return self.capabilities.memory - RESERVE[self.capabilities.platform] - self.weights - self.scratch

@@ -253,14 +253,11 @@ class Planner:
         least = self._rooms[-1]
         runs = self._runs(stages, least)
 
-        def slot_of(load: Load) -> int:
-            return load.slot * load.capabilities.devices
-
         def holds(load: Load, largest_slot: float) -> bool:
-            tokens = int(asked / max(largest_slot, slot_of(load)))
+            tokens = int(asked / max(largest_slot, load.stage_slot))
             return not load.shortfall(max(tokens, least))
 
-        layer_slot = min(slot_of(self._loads.of(own, range(self._depth), least)) for own in stages) / self._depth
+        layer_slot = min(self._loads.of(own, range(self._depth), least).stage_slot for own in stages) / self._depth
         for most_layers in range(math.ceil(self._depth / len(stages)), self._depth):
             fitting = {place: load for place, load in runs.items() if holds(load, most_layers * layer_slot)}
             possible = self._table(len(stages), columns=1)
@@ -269,7 +266,8 @@ class Planner:
             if least_sum(possible) == 0:
                 split = self._search(fitting, estimate)
                 loads = [runs[stage, layers.start, layers.stop] for stage, layers in enumerate(_ranges(split))]
-                if all(holds(load, max(map(slot_of, loads))) for load in loads):
+                largest_slot = max(load.stage_slot for load in loads)
+                if all(holds(load, largest_slot) for load in loads):
                     return split
         return None
 

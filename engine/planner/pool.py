@@ -29,7 +29,7 @@ def size_pool(config: ModelConfig, settings: Settings, loads: Sequence[Load], co
     """`context` is the longest that is wanted, and `rows` the widest window."""
     on_cuda = loads[-1].capabilities.platform in ("gpu", EMULATOR) and storage_dtype(config, settings) == "bfloat16"
     sampler_row = 4 * config.vocab_size * (CUDA_SAMPLER_FLOATS if on_cuda else REFERENCE_SAMPLER_FLOATS)
-    page = max(load.slot * load.capabilities.devices for load in loads) * PAGE_SIZE  # Where it is largest.
+    page = max(load.stage_slot for load in loads) * PAGE_SIZE  # Where it is largest.
     asked = int(settings.kv_cache_gib * 2**30 / page) if settings.kv_cache_gib else None
 
     decode_rows = CPU_DECODE_ROWS
