@@ -1,6 +1,8 @@
 import json
 import xml.etree.ElementTree
 
+import pytest
+
 from bench.studies.check import Difference, differences
 from engine.text.generation import Logprob, Piece
 from tests.helpers import Process, run_module, served
@@ -40,10 +42,10 @@ def test_the_driver_measures_a_matrix_beside_another_server(alphabet_model, cach
     assert "is not a driver-result.json" in run_module("bench.run", "--compare", corpus, tmp_path).stderr
 
 
-def test_the_check_compares_splits_wires_and_strategies(checkpoint, cache_dir):
+@pytest.mark.parametrize("rounding", [(), ("--residual-dtype", "bfloat16")])
+def test_the_check_compares_splits_wires_and_strategies(checkpoint, cache_dir, rounding):
     model = "--model", checkpoint("llama")[1], "--cache-dir", cache_dir
     (corpus := checkpoint("llama")[1].with_name("prompts.txt")).write_text("one two one two")
-    rounding = "--residual-dtype", "bfloat16"
     with Process(*model, "--listen", "127.0.0.1:0") as worker:
         peers = "--peers", worker.says(r"listening on (\S+),")[1], "--split", "1,3"
         done = run_module("bench.check", *model, *peers, "--corpus", corpus, "--max-tokens=20", *rounding)
@@ -55,7 +57,7 @@ def test_the_check_compares_splits_wires_and_strategies(checkpoint, cache_dir):
         "skipped  mtp",
     ):
         assert line in done.stdout
-    assert "bfloat16 wire" not in done.stdout  # Which would change nothing.
+    assert ("bfloat16 wire" in done.stdout) == (not rounding)  # It cannot change a residual that is bfloat16.
 
 
 def test_a_difference_is_shown_with_its_margin():

@@ -234,8 +234,8 @@ def test_the_start_prefers_the_joiner_that_has_served_before(rig, says, model, c
 
 
 @contextlib.contextmanager
-def held_on_workers():
-    """Replies stand still, while every link stays free."""
+def held_reply(cluster):
+    """Yields the stream of a reply that has begun. Replies stand still, while every link stays free."""
     release = threading.Event()
     submit = FakeStage.submit
 
@@ -247,7 +247,9 @@ def held_on_workers():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(FakeStage, "submit", wait_first)
         try:
-            yield
+            stream = cluster.stream()
+            wait_for(lambda: metric(cluster.url, "farstage_windows_in_flight"))
+            yield stream
         finally:
             release.set()
 
@@ -255,9 +257,7 @@ def held_on_workers():
 def test_a_pipeline_grows_after_its_hosts_have_loaded_and_its_reply_has_ended(rig, says, loads, expected, monkeypatch):
     monkeypatch.setattr("engine.cluster.growth.Growth.holds_requests", lambda _: True)
     cluster, first, second = shrunk(rig)
-    with held_on_workers():
-        stream = cluster.stream()
-        wait_for(lambda: metric(cluster.url, "farstage_windows_in_flight"))
+    with held_reply(cluster) as stream:
         before = len(loads)
         second.start()
         says("every host is ready")
@@ -328,9 +328,7 @@ def test_a_returning_worker_with_other_weights_does_not_disturb_the_pipeline(rig
 
 def test_a_worker_that_leaves_before_the_switch_is_not_switched_to(rig, says, expected):
     cluster, _, second = shrunk(rig)
-    with held_on_workers():
-        stream = cluster.stream()
-        wait_for(lambda: metric(cluster.url, "farstage_windows_in_flight"))
+    with held_reply(cluster) as stream:
         second.start()
         says("every host is ready")
         second.kill()
@@ -344,9 +342,7 @@ def test_a_worker_that_goes_quiet_before_the_switch_is_waited_for(rig, says, exp
     start = Pipeline.growth
     monkeypatch.setattr(Pipeline, "growth", lambda *given: growths.append(start(*given)) or growths[-1])
     cluster, _, second = shrunk(rig)
-    with held_on_workers():
-        stream = cluster.stream()
-        wait_for(lambda: metric(cluster.url, "farstage_windows_in_flight"))
+    with held_reply(cluster) as stream:
         second.start()
         says("every host is ready")
         second.link.flowing.clear()
