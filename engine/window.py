@@ -19,6 +19,7 @@ BUCKETS = (1, 8, 24, 64)
 # and where every stage is on accelerators, whose matrix units make rows cheap, these too.
 ACCELERATOR_DECODE_BUCKETS = (128, 256)
 PREFILL_BUCKETS = (256, 1024, 2048)
+STREAMING_BUCKET = 4096  # Only where experts are streamed from RAM, whose copy costs a wide window no more.
 
 CPU_WINDOW_ROWS = BUCKETS[-1]  # `Assignment.rows`, if any stage is on a CPU.
 CPU_DECODE_ROWS = BUCKETS[-1]  # `Assignment.decode_rows`, likewise.
@@ -84,6 +85,7 @@ class Segment:
     draft_level_floor: float = 0.0  # The least by which a level's nodes must together exceed that floor.
     settled: Sequence[int] = ()  # Slots after which stage 0 has a better guess than the head would.
     follows: bool = False  # The first row is itself a draft.
+    streamed: int = 0  # How many of the first rows have their experts in RAM brought to the card.
     wants_states: bool = False  # For training a head.
     wants_alternatives: bool = False  # For the draft model.
     pruned: bool = False  # A stage has taken out stale rows, perhaps all of them.
@@ -110,6 +112,10 @@ class Window:
     @property
     def rows(self) -> int:
         return sum(len(segment.tokens) for segment in self.segments)
+
+    @property
+    def streams(self) -> bool:
+        return any([segment.streamed for segment in self.segments])
 
     @property
     def context(self) -> int:

@@ -18,6 +18,7 @@ import pytest
 from models.kernels.build import native_compiler
 from models.kernels.cpu.setup import build_library
 from models.kernels.cuda.setup import built_kernels
+from models.quant.formats import FORMATS
 from tests import tiny
 
 
@@ -32,7 +33,7 @@ def cache_dir(request):
 @pytest.fixture(scope="session")
 def cuda(cache_dir):
     """The CUDA back end, in the emulator."""
-    return built_kernels(jax.devices()[0], cache_dir)[0]
+    return built_kernels(jax.devices(), FORMATS.values(), cache_dir)[0]
 
 
 @pytest.fixture(scope="session")

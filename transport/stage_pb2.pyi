@@ -308,6 +308,7 @@ class Welcome(_message.Message):
     MATRIX_RATE_FIELD_NUMBER: _builtins.int
     RAM_MATRIX_RATE_FIELD_NUMBER: _builtins.int
     AUTO_EXPERTS_FIELD_NUMBER: _builtins.int
+    COPY_BANDWIDTH_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
     platform: _builtins.str
     memory: _builtins.int
@@ -321,6 +322,7 @@ class Welcome(_message.Message):
     matrix_rate: _builtins.float
     ram_matrix_rate: _builtins.float
     auto_experts: _builtins.bool
+    copy_bandwidth: _builtins.float
     instance: _builtins.int
     """Chosen at random when the worker started."""
     def __init__(
@@ -338,11 +340,12 @@ class Welcome(_message.Message):
         matrix_rate: _builtins.float = ...,
         ram_matrix_rate: _builtins.float = ...,
         auto_experts: _builtins.bool = ...,
+        copy_bandwidth: _builtins.float = ...,
         instance: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto_experts", b"auto_experts", "bandwidth", b"bandwidth", "cores", b"cores", "cpu_experts", b"cpu_experts", "devices", b"devices", "hosts", b"hosts", "instance", b"instance", "matrix_rate", b"matrix_rate", "memory", b"memory", "platform", b"platform", "ram", b"ram", "ram_bandwidth", b"ram_bandwidth", "ram_matrix_rate", b"ram_matrix_rate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto_experts", b"auto_experts", "bandwidth", b"bandwidth", "copy_bandwidth", b"copy_bandwidth", "cores", b"cores", "cpu_experts", b"cpu_experts", "devices", b"devices", "hosts", b"hosts", "instance", b"instance", "matrix_rate", b"matrix_rate", "memory", b"memory", "platform", b"platform", "ram", b"ram", "ram_bandwidth", b"ram_bandwidth", "ram_matrix_rate", b"ram_matrix_rate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -474,6 +477,7 @@ class Assign(_message.Message):
     BOUNDARIES_FIELD_NUMBER: _builtins.int
     RELAYED_FIELD_NUMBER: _builtins.int
     CPU_EXPERTS_FIELD_NUMBER: _builtins.int
+    STREAMED_PROMPT_FIELD_NUMBER: _builtins.int
     RESIDUAL_DTYPE_FIELD_NUMBER: _builtins.int
     first_layer: _builtins.int
     end_layer: _builtins.int
@@ -495,6 +499,7 @@ class Assign(_message.Message):
     relayed: _builtins.bool
     """Stage 0 will open a RELAY stream for its activations."""
     cpu_experts: _builtins.int
+    streamed_prompt: _builtins.int
     residual_dtype: _builtins.str
     @_builtins.property
     def boundaries(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -519,11 +524,12 @@ class Assign(_message.Message):
         boundaries: _abc.Iterable[_builtins.int] | None = ...,
         relayed: _builtins.bool = ...,
         cpu_experts: _builtins.int = ...,
+        streamed_prompt: _builtins.int = ...,
         residual_dtype: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundaries", b"boundaries", "cpu_experts", b"cpu_experts", "decode_rows", b"decode_rows", "devices", b"devices", "download_only", b"download_only", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "head", b"head", "kv_dtype", b"kv_dtype", "lanes", b"lanes", "max_context", b"max_context", "next_address", b"next_address", "pages", b"pages", "quantize", b"quantize", "relayed", b"relayed", "residual_dtype", b"residual_dtype", "rows", b"rows", "timeout", b"timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundaries", b"boundaries", "cpu_experts", b"cpu_experts", "decode_rows", b"decode_rows", "devices", b"devices", "download_only", b"download_only", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "head", b"head", "kv_dtype", b"kv_dtype", "lanes", b"lanes", "max_context", b"max_context", "next_address", b"next_address", "pages", b"pages", "quantize", b"quantize", "relayed", b"relayed", "residual_dtype", b"residual_dtype", "rows", b"rows", "streamed_prompt", b"streamed_prompt", "timeout", b"timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

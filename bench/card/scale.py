@@ -26,6 +26,7 @@ class Scale:
     other_formats: tuple[str, ...]  # Timed in MiniMax, at the short context.
     decode_rows: tuple[int, ...]
     prompt_rows: int
+    streamed_rows: tuple[int, ...]  # Of prompts whose experts come from RAM.
     short_context: int
     long_context: int
     depth: int  # Layers. Between two reads of a weight, more must be read than any card's L2 holds.
@@ -40,6 +41,7 @@ FULL = Scale(
     other_formats=tuple(name for name in FORMATS if name not in (*MAIN_FORMATS, "F32")),
     decode_rows=(1, 8, 24, 64),
     prompt_rows=2048,
+    streamed_rows=(2048, 4096),
     short_context=1000,
     long_context=30000,
     depth=4,  # One row reads about 40 MB of a layer of Flash, and an L2 has up to 128.
@@ -61,6 +63,7 @@ MINIATURE = Scale(
     other_formats=("FP8",),
     decode_rows=(1, 8),
     prompt_rows=24,
+    streamed_rows=(24,),
     short_context=8,
     long_context=70,
     depth=2,

@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import zlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
@@ -14,7 +16,9 @@ from jax import lax
 from jaxtyping import Array
 
 from models.checkpoint.load_config import LoadConfig
+from models.checkpoint.loader import THREADS, Arena
 from models.checkpoint.weights import Source, Stack, Weights
+from models.kernels.operands import MlpWeights
 from models.kernels.reference.sampling import scramble
 from models.quant.formats import Format
 from models.quant.matrix import Matrix
@@ -46,13 +50,36 @@ def random_floats(seed: Array, shape: tuple[int, ...], floats: Any, spread: floa
 
 
 class _RandomSource(Source):
+    def __init__(self, catalogue: Catalogue, config: LoadConfig) -> None:
+        super().__init__(catalogue, config)
+        self._arena = Arena()
+
+    def tickets(self, experts: MlpWeights, shape: tuple[int, ...]) -> Array:
+        assert self.config.offload
+        (device,) = jnp.zeros(()).devices()
+        return jnp.asarray(self.config.offload.keep(experts, math.prod(shape), device).reshape(*shape, -1))
+
     def vector(self, stack: Stack, shape: tuple[int, ...]) -> Array:
         return jnp.asarray(np.full(shape, 1 if "norm" in stack[0][0].name else 0, np.float32))
 
     def matrix(self, stack: Stack, abstract: Matrix, offloaded: bool) -> Matrix:
+        if offloaded:
+            return _in_ram(abstract, self._arena)
         seed = np.uint32(zlib.crc32(stack[0][0].name.encode()))
         shapes = tuple((name, plane.shape) for name, plane in abstract.planes.items())
         return dataclasses.replace(abstract, planes=_draw(seed, abstract.format, abstract.inputs, shapes))
+
+
+def _in_ram(abstract: Matrix, arena: Arena) -> Matrix:
+    """Every member is a copy of one, which is far quicker to make and no quicker to read."""
+    tensor = random_tensor(abstract.format, abstract.outputs, abstract.inputs, np.random.default_rng(0), GAIN)
+    planes: dict[str, Any] = {}
+    with ThreadPoolExecutor(THREADS) as threads:
+        for name, shape in abstract.planes.items():
+            plane = planes[name] = arena.empty(shape.shape, shape.dtype)
+            abstract.place(name, tensor.planes[name], plane[0])
+            list(threads.map(np.copyto, plane[1:], itertools.repeat(plane[0])))
+    return dataclasses.replace(abstract, planes=planes)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

@@ -81,7 +81,7 @@ def add_host_flags(parser: Parser) -> None:
         "--cpu-experts",
         type=layers_or_auto,
         metavar="N|auto",
-        help="keep the experts of N layers in RAM, on the CPU kernels; auto: as few as will fit",
+        help="keep the experts of N layers in RAM, on the CPU kernels (default: auto, as few as will fit)",
     )
     add("--threads", type=int, metavar="N", help="for the CPU kernels (default: one for each core)")
 

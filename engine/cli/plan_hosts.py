@@ -8,9 +8,11 @@ from engine.cli import flags
 from engine.config.settings import Settings, flag
 from engine.errors import SettingsError
 from engine.planner.devices import DEVICES
-from engine.stage.hardware.capabilities import GPU_SHARE, Capabilities
+from engine.stage.hardware.capabilities import Capabilities
 from transport.emulator import Link
 
+GPU_SHARE = 0.95  # Of an idle card, about what a stage finds free and takes.
+PCIE_GBS = 25.0  # What 16 lanes of PCIe 4 reach.
 DESKTOP_RAM_GBS = 75.0
 DESKTOP_TFLOPS = 1.0
 UNLIMITED_RAM_GIB = 2.0**30

@@ -78,7 +78,7 @@ def _train(given: dict[str, Any]) -> None:
     if holds_weights and not (out / "training" / JOURNAL).exists():
         cure = "choose another --out. To tune an MTP head, give it as --draft-head"
         raise SettingsError(f"{out} holds a model or a finished head, which would be overwritten; {cure}")
-    host = Host(settings, given.get("start"), alone=(settings.local_stages or 1) < 2)
+    host = Host(settings, given.get("start"), stages=settings.local_stages or 1)
     start = host.head
     if isinstance(start, PublishedHead):
         raise SettingsError(f"only an MTP head can be tuned, and {given['start']} is {start.kind}")

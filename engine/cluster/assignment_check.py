@@ -9,6 +9,7 @@ from engine.window import (
     CPU_WINDOW_ROWS,
     MAX_LANES,
     PREFILL_BUCKETS,
+    STREAMING_BUCKET,
     pages_for,
 )
 from models.config import ModelConfig
@@ -46,7 +47,8 @@ def _can_serve(assignment: Assignment, config: ModelConfig, capabilities: Capabi
         assignment.kv_dtype in ("auto", "int8"),
         assignment.residual_dtype in ("float32", "bfloat16", "int8"),
         assignment.quantize in ("none", *QUANTISED),
-        assignment.rows in (CPU_WINDOW_ROWS, *PREFILL_BUCKETS),
+        assignment.rows in (CPU_WINDOW_ROWS, *PREFILL_BUCKETS, STREAMING_BUCKET),
+        not assignment.streamed_prompt or assignment.decode_rows < assignment.rows,
         assignment.decode_rows in (CPU_DECODE_ROWS, ACCELERATOR_DECODE_ROWS),
         assignment.decode_rows <= assignment.rows,
         0 < assignment.devices <= capabilities.devices,

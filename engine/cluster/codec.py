@@ -13,7 +13,7 @@ from engine.stage.assignment import Assignment
 from engine.stage.hardware.capabilities import Capabilities
 from engine.stage.packed_window import MalformedWindowError, PackedWindow, require
 from engine.stage.replies import DRAFT_COLUMNS, MalformedReplyError, PackedReply, answer_columns
-from engine.window import MAX_LINK_ROW_WIDTH, NO_HEAD, PREFILL_BUCKETS, HeadCosts
+from engine.window import MAX_LINK_ROW_WIDTH, NO_HEAD, STREAMING_BUCKET, HeadCosts
 from transport import stage_pb2 as pb
 
 DISTANT_SECONDS = 0.005  # A worker with a shorter round trip is on a LAN, which carries bytes faster than we compress.
@@ -81,7 +81,7 @@ def read_work(work: pb.Work, rows: RowFormat, width: int) -> tuple[PackedWindow,
     window = PackedWindow(work.window, work.masks[:])
     encoding = Encoding.of(work)
     require(encoding.dtype in DTYPES, "its activations are of no known type")
-    require(encoding.padding < MAX_LINK_ROW_WIDTH and window.count <= PREFILL_BUCKETS[-1], MISMATCH)
+    require(encoding.padding < MAX_LINK_ROW_WIDTH and window.count <= STREAMING_BUCKET, MISMATCH)
     x = _decoded(work.activations, window.count, rows.hidden + encoding.padding, encoding)
     if encoding.padding:
         x = np.ascontiguousarray(x[:, : rows.hidden])

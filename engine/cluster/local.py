@@ -18,7 +18,8 @@ class LocalStages:
     def __init__(self, settings: Settings) -> None:
         own = settings.model_dump_json(include=set(HostSettings.model_fields))
         # -P keeps the current folder off the child's path, which then finds the same code as we did.
-        self._command = [sys.executable, "-P", "-m", __name__, own, settings.speculation.mtp_head or ""]
+        stages = settings.local_stages or 1
+        self._command = [sys.executable, "-P", "-m", __name__, own, settings.speculation.mtp_head or "", str(stages)]
         paths = [str(Path(__file__).parents[2])]
         if os.environ.get("PYTHONPATH"):
             paths.append(os.environ["PYTHONPATH"])
@@ -27,7 +28,7 @@ class LocalStages:
         self.emulators: list[Emulator] = []
         self._addresses: list[str] = []
         self._closing = threading.Lock()
-        self.processes = [self._start("127.0.0.1:0") for _ in range((settings.local_stages or 1) - 1)]
+        self.processes = [self._start("127.0.0.1:0") for _ in range(stages - 1)]
 
     def addresses(self) -> list[str]:
         """Waits until every worker listens."""
@@ -85,7 +86,7 @@ def _child() -> None:
     try:
         settings = HostSettings.model_validate_json(sys.argv[1])
         claim_platform(settings)
-        worker = Worker(Host(settings, sys.argv[2] or None, alone=False), sys.argv[3])
+        worker = Worker(Host(settings, sys.argv[2] or None, stages=int(sys.argv[3])), sys.argv[4])
     except (ModelError, SettingsError, LinkError) as error:
         print("failed", error, flush=True)
         return

@@ -205,6 +205,7 @@ def _shared(capabilities: Sequence[Capabilities], local: bool) -> list[Capabilit
             bandwidth=max(other.bandwidth for other in together),
             matrix_rate=max(other.matrix_rate for other in together),
             ram_bandwidth=max(other.ram_bandwidth for other in together),
+            copy_bandwidth=max(other.copy_bandwidth for other in together),
             ram_matrix_rate=max(other.ram_matrix_rate for other in together),
         )
         shared.append(share)

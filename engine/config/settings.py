@@ -53,7 +53,7 @@ class HostSettings(Flags):
     threads: int | None = Field(default=None, ge=1, le=512)
     device: DeviceKind = "auto"
     memory_gib: float | None = Field(default=None, ge=0.01, le=1e6)
-    cpu_experts: int | Literal["auto"] = 0
+    cpu_experts: int | Literal["auto"] = "auto"
     cluster_key: Path | None = None
     drain_timeout: float = Field(default=60.0, ge=0, le=1e6)
 

@@ -234,9 +234,8 @@ class Supervisor:
         self._enter(SupervisorState.SERVING)
 
     def _resume(self, scheduler: Scheduler, peers: Peers) -> None:
-        first_stage = self.pipeline.assignments[0]
         if not self._caches_kept:
-            scheduler.start_over(lanes=first_stage.lanes, pages=first_stage.pages, prompt_rows=first_stage.rows)
+            scheduler.start_over(**self._capacity())
         if self._caches_kept or self._measured_on == (peers.addresses, self.pipeline.assignments, self.pipeline.relays):
             self.pipeline.trip(scheduler.probe())
         else:
@@ -264,13 +263,19 @@ class Supervisor:
         self._measured_on = (peers.addresses, pipeline.assignments, pipeline.relays)
         return costs
 
-    def _new_scheduler(self, costs: CostModel) -> Scheduler:
+    def _capacity(self) -> dict[str, int]:
         first_stage = self.pipeline.assignments[0]
+        return {
+            "lanes": first_stage.lanes,
+            "pages": first_stage.pages,
+            "prompt_rows": first_stage.rows,
+            "streamed_prompt": max(stage.streamed_prompt for stage in self.pipeline.assignments),
+        }
+
+    def _new_scheduler(self, costs: CostModel) -> Scheduler:
         library = speculation_library(self._host.cache_dir)
         return Scheduler(
-            lanes=first_stage.lanes,
-            pages=first_stage.pages,
-            prompt_rows=first_stage.rows,
+            **self._capacity(),
             costs=costs,
             clock=time.monotonic,
             stats=self._stats,

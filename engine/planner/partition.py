@@ -46,7 +46,7 @@ def check_split(config: ModelConfig, settings: Settings) -> None:
 
 def check_workload(settings: Settings) -> None:
     given = sorted(name for name in settings.model_fields_set if name.startswith("typical_"))
-    if given and settings.stages == 1 and settings.cpu_experts != "auto":
+    if given and settings.stages == 1 and (settings.device == "cpu" or settings.cpu_experts != "auto"):
         raise SettingsError(f"{flag(given[0])} is for choosing a split, and there is only one stage")
 
 
@@ -150,9 +150,10 @@ class Planner:
             if capabilities.hosts > 1:
                 has += f" devices on {capabilities.hosts} hosts"
             raise SettingsError(f"--tensor-parallel {devices} cannot be made from stage {stage}, which has {has}")
-        offloads = capabilities.cpu_experts or capabilities.auto_experts
-        if offloads and not any(map(self._config.has_experts, range(self._depth))):
-            raise SettingsError(f"stage {stage} has --cpu-experts, and {self._settings.model} has no experts")
+        if not any(map(self._config.has_experts, range(self._depth))):
+            if capabilities.cpu_experts:
+                raise SettingsError(f"stage {stage} has --cpu-experts, and {self._settings.model} has no experts")
+            capabilities = dataclasses.replace(capabilities, auto_experts=False)
         return dataclasses.replace(capabilities, devices=devices)
 
     def _estimate(self, stages: Sequence[Capabilities], links: Sequence[Link]) -> Estimate:

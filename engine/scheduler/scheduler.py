@@ -38,13 +38,18 @@ class Scheduler:
         clock: abc.Callable[[], float],
         stats: Stats,
         memories: Memories | None,
+        streamed_prompt: int = 0,
     ) -> None:
-        """`prompt_rows` is the widest window that a prompt may fill. Without `memories` nothing is guessed."""
+        """`prompt_rows` is the widest window that a prompt may fill. Without `memories` nothing is guessed.
+
+        `streamed_prompt` is as in `Assignment`.
+        """
         self.costs = costs
         self.clock = clock
         self.queues = Queues(KVCacheManager(lanes, pages), stats)
         self.flights = Flights()
         self._prompt_rows = prompt_rows
+        self._streamed_prompt = streamed_prompt
         self._stats = stats
         self._memories = memories
         self._head_record = HeadRecord()
@@ -92,11 +97,12 @@ class Scheduler:
         self.flights.clear()
         self._masks = MaskTable()
 
-    def start_over(self, *, lanes: int, pages: int, prompt_rows: int) -> None:
+    def start_over(self, *, lanes: int, pages: int, prompt_rows: int, streamed_prompt: int = 0) -> None:
         """After `interrupt`, if a stage has lost its KV."""
         assert not self.queues.running
         self.queues.kv = KVCacheManager(lanes, pages)
         self._prompt_rows = prompt_rows
+        self._streamed_prompt = streamed_prompt
 
     def confine(self, context: int) -> list[Request]:
         """Holds waiting requests to a context that may have shrunk. Returns those that are past it."""
@@ -212,6 +218,12 @@ class Scheduler:
         decode_rows = self.costs.decode_rows
         is_shared = any(sequence.decoding for sequence in running)
         widest = widest_prompt(self.costs, self._prompt_rows, prompts[0].kv.target.sent, is_shared=is_shared)
+        if self._streamed_prompt:
+            for sequence in prompts:
+                self.kv.match_prefix(sequence)
+                sequence.choose_streamed(self._streamed_prompt)
+            if any(sequence.unsent_streamed for sequence in prompts):
+                widest = self._prompt_rows  # Copying the experts takes as long for a narrow window.
         free = min(decode_rows - sum(len(share.segment.tokens) for share in shares), widest)
         unsampled = max(widest - decode_rows, 0)  # Rows past `decode_rows`, which cannot be a prompt's last.
         for sequence in prompts:
@@ -255,6 +267,7 @@ class Scheduler:
             sampled=len(nodes),
             follows=not committed,
             masks=[self._masks.place(node.grammar.mask) for node in nodes if node.grammar] if tree.root.grammar else (),
+            streamed=min(sequence.unsent_streamed, len(committed)),
             wants_states=sequence.request.wants_states,
             **(self._ask_proposers(sequence, drafts, choice.load) if nodes and sequence.proposers else {}),
         )
@@ -287,7 +300,9 @@ class Scheduler:
             self.costs.head = reply.head_costs
         was_pruned = any(answer.pruned for answer in reply.answers)
         all_sampled = sum([len(answer.tokens) for answer in reply.answers]) == flight.load.rows
-        if not was_pruned:  # Otherwise the stages have run less than was sent.
+        # A window that streams experts costs what a wide one does, however few rows it has.
+        is_streamed_tail = flight.load.rows <= self.costs.decode_rows and flight.window.streams
+        if not was_pruned and not is_streamed_tail:  # Stages have run less of a pruned window than was sent.
             self.costs.observe_compute(flight.load, reply.seconds, all_sampled=all_sampled)
 
         compute = sum(reply.seconds) + reply.draft_seconds

@@ -71,6 +71,8 @@ class Sequence:
         self.cached = 0
         self.computed_before = 0  # The most positions that it had before a pre-emption.
         self.last_width = 0  # The drafts that went with its newest token.
+        self._first_computed: int | None = None  # Where the prefix cache ended, when it was first admitted.
+        self._streamed_end = 0
 
     @property
     def unsent(self) -> int:
@@ -82,6 +84,23 @@ class Sequence:
         """Past its first token, and not rebuilding its KV."""
         length = len(self.tokens)
         return length > self.prompt_length and length - self.kv.target.sent <= 1
+
+    @property
+    def unsent_streamed(self) -> int:
+        """How many of the next tokens have their experts brought to the card."""
+        return max(self._streamed_end - self.kv.target.sent, 0)
+
+    def choose_streamed(self, least: int) -> None:
+        """A card and a CPU round differently, so the choice depends on no window: only on how long the prompt is.
+
+        After a pre-emption its own tokens go the way that they went. A cached prefix that is lost may go either way.
+        """
+        sent = self.kv.target.sent
+        end = self.prompt_length if self._first_computed is None else self._first_computed
+        if self._first_computed is None:
+            self._first_computed = sent
+        if end - sent >= least:
+            self._streamed_end = max(self._streamed_end, end)
 
     def awaits_mask(self) -> bool:
         """Whether its grammar has yet to say what may follow its newest token. It sends no rows until then."""

@@ -20,6 +20,7 @@ class Assignment:
     rows: int = CPU_WINDOW_ROWS  # Of the widest window.
     decode_rows: int = CPU_DECODE_ROWS  # The most rows that one window may sample.
     cpu_experts: int = 0  # The layers whose experts stay in RAM, on a host that leaves that to stage 0.
+    streamed_prompt: int = 0  # If not 0, a prompt of so many new tokens has those experts brought to the card.
     residual_dtype: str = "float32"
 
     @property

@@ -11,14 +11,14 @@ TIMED_LEVELS = 3
 REPEATS = 5
 
 
+def one_row(depth: int, width: int = 1) -> Window:
+    """It writes the first slot of the cache, and asks any head for a tree of this size."""
+    asked = {"draft_depth": depth, "draft_width": width}
+    return Window(0, [Segment.chain(0, [0], 0, [0], sampled=1, pages=[0], settings=LaneSettings(), **asked)])
+
+
 def time_head(time_step: Callable[[Window], float]) -> HeadCosts:
-    """It writes the first slot of the cache."""
-
-    def window(depth: int, width: int) -> Window:
-        asked = {"draft_depth": depth, "draft_width": width}
-        return Window(0, [Segment.chain(0, [0], 0, [0], sampled=1, pages=[0], settings=LaneSettings(), **asked)])
-
-    windows = [window(0, 1), window(1, 1), window(TIMED_LEVELS, 1), window(TIMED_LEVELS, MAX_DRAFT_WIDTH)]
+    windows = [one_row(0), one_row(1), one_row(TIMED_LEVELS), one_row(TIMED_LEVELS, MAX_DRAFT_WIDTH)]
     timings = [[time_step(each) for each in windows] for _ in range(REPEATS)]
     plain, root, chain, tree = np.min(timings, axis=0).tolist()  # Noise only ever adds.
     tree_nodes = sum(min(CHOICES**depth, MAX_DRAFT_WIDTH) for depth in range(TIMED_LEVELS))

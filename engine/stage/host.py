@@ -11,6 +11,7 @@ from engine.stage.assignment import Assignment
 from engine.stage.drafters import drafter_for
 from engine.stage.hardware.devices import Device, Devices
 from engine.stage.hardware.machine import Machine, caching_on_every_host
+from engine.stage.input_batch import buckets_of
 from engine.stage.model_runner import Followers, ModelRunner
 from engine.stage.step import Model
 from models.checkpoint import loader
@@ -27,7 +28,7 @@ from models.kernels.checks import Workload
 from models.kernels.cpu.backend import CpuKernels
 from models.kernels.cpu.offload import RamExperts
 from models.kernels.interface import Kernels
-from models.kernels.select import layouts_for
+from models.kernels.select import bus_of, layouts_for
 from models.trunk import Trunk
 
 
@@ -105,13 +106,23 @@ class Host:
         places = [(config, device) for config, (_, device) in zip(configs, devices.local, strict=True)]
         try:
             models = self._load_models(self._parts(assignment, draft_model), places, progress)
+            offload = configs[0].offload
             return ModelRunner(
-                models, devices, kernels, assignment, progress, turn=self.machine.turn, followers=followers
+                models,
+                devices,
+                kernels,
+                assignment,
+                progress,
+                turn=self.machine.turn,
+                followers=followers,
+                streams=isinstance(offload, RamExperts) and offload.streams,
             )
+        except MemoryError as error:
+            raise ModelError(f"the host ran out of RAM for {len(assignment.layers)} layers: {error}") from None
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            cure = "give --memory-gib, so that the plan counts on less"
+            cure = "close other programs that use it, or give a lower --kv-cache-gib"
             raise ModelError(f"the device ran out of memory for {len(assignment.layers)} layers; {cure}") from None
 
     def _load_models(
@@ -139,7 +150,13 @@ class Host:
         own = self.machine.settings.cpu_experts
         layers = assignment.cpu_experts if own == "auto" else own
         if layers and self.machine.library and not draft_model:
-            offload = RamExperts(CpuKernels(self.machine.library, assignment.dtype))
+            offload = RamExperts(
+                CpuKernels(self.machine.library, assignment.dtype),
+                top_k=self.checkpoint.config.routing[0],
+                bus=bus_of(kernels),
+                rows=max(buckets_of(assignment)),
+                streams=bool(assignment.streamed_prompt),
+            )
             config = dataclasses.replace(config, offloaded_layers=layers, offload=offload)
         return [dataclasses.replace(config, shard=shard) for shard, _ in devices.local]
 

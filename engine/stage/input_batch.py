@@ -9,7 +9,7 @@ import numpy as np
 
 from engine.stage.assignment import Assignment
 from engine.stage.packed_window import PAIR_BYTES, ROW_COLUMNS, WORD, PackedWindow
-from engine.window import ACCELERATOR_DECODE_BUCKETS, BUCKETS, PREFILL_BUCKETS
+from engine.window import ACCELERATOR_DECODE_BUCKETS, BUCKETS, PREFILL_BUCKETS, STREAMING_BUCKET
 from models.kernels.sampling import SETTINGS
 from models.limits import MAX_BIASES, MAX_BRANCH, PAGE_SIZE
 
@@ -32,7 +32,7 @@ COUNTS = struct.Struct("<4i")
 def buckets_of(assignment: Assignment) -> list[int]:
     decode_rows = min(assignment.decode_rows, assignment.rows)
     decode = [bucket for bucket in ACCELERATOR_DECODE_BUCKETS if bucket <= decode_rows]
-    prefill = [bucket for bucket in PREFILL_BUCKETS if bucket <= assignment.rows]
+    prefill = [bucket for bucket in (*PREFILL_BUCKETS, STREAMING_BUCKET) if bucket <= assignment.rows]
     return sorted({*BUCKETS, *decode, *prefill})
 
 
@@ -53,6 +53,7 @@ class BatchLayout:
     def __init__(self, bucket: int, decode_rows: int) -> None:
         self.rows = bucket
         self.sampled = min(bucket, decode_rows)
+        self.is_for_prompts = bucket > decode_rows
         self.page_writes = SPARE_PAGE_WRITES_IN_STEP + bucket // PAGE_SIZE
         self.size = 0
         self._counts = self._reserve(COUNTS.size // 4)

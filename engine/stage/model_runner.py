@@ -2,10 +2,10 @@
 
 import bisect
 import contextlib
+import logging
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, NoReturn, Protocol
 
@@ -16,11 +16,12 @@ import numpy as np
 from engine.errors import DeviceError
 from engine.stage import head_timing, replies
 from engine.stage.assignment import Assignment
+from engine.stage.compiled import Launching, compile_all, slower_launchings
 from engine.stage.hardware.devices import Devices
 from engine.stage.hardware.machine import caching_on_every_host
 from engine.stage.input_batch import BatchLayout, buckets_of, updates_for
 from engine.stage.masks import Masks
-from engine.stage.packed_window import WANTS_STATES, PackedWindow
+from engine.stage.packed_window import STREAMED, WANTS_STATES, PackedWindow
 from engine.stage.packer import Packer
 from engine.stage.programs import Programs
 from engine.stage.replies import PackedReply
@@ -30,6 +31,9 @@ from models.checkpoint.files import Progress
 from models.kernels.interface import Kernels
 from models.limits import MAX_TOP_LOGPROBS
 
+log = logging.getLogger(__name__)
+
+TRIAL_RUNS = 3  # XLA runs a program once as it is, and captures its graph in the second run.
 BRIEF_SECONDS = 0.0005  # A step this short is over before it could gain anything from having the cores to itself.
 MOST_DRAFT_SHARE = 0.9  # Of a step's time that is put down to drafting.
 
@@ -76,8 +80,12 @@ class ModelRunner:
         progress: Progress,
         turn: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
         followers: Followers | None = None,
+        streams: bool = False,
     ) -> None:
-        """`models` has one for each local device. Within a `turn`, no other stage uses this machine's cores."""
+        """`models` has one for each local device. Within a `turn`, no other stage uses this machine's cores.
+
+        A stage that `streams` can bring its experts from RAM to the device.
+        """
         self.model = models[0]
         self.assignment = assignment
         self.kernels = kernels
@@ -100,14 +108,14 @@ class ModelRunner:
         self._answer_columns = replies.answer_columns(min(MAX_TOP_LOGPROBS, self.config.vocab_size))
         self._brief_buckets: set[int] = set()  # Those whose last step was brief, which run without a turn.
         self._head_costs = NO_HEAD
+        self._models = models
+        self._streams = streams
+        self._is_tried = not devices.are_cards
         self._drafter_timed = self.model.drafter is None
         self._finished = 0.0  # When the device last finished a window.
-        with caching_on_every_host(), jax.default_device(devices.local[0][1]):
-            programs = Programs(models, devices, kernels, assignment)
-            self._weights = programs.weights
-            self.cache = devices.zeros(programs.cache_shapes)
-            self._lanes = devices.zeros(programs.lane_shapes)
-            self._compile(programs, progress)
+        self._prepare(Launching(kernels), progress)
+        if not self._is_tried and not devices.span_hosts:
+            self._try_buckets(progress)
 
     def submit(self, window: PackedWindow, x: np.ndarray | None, seconds: Sequence[float] = ()) -> Submitted:
         """Starts a window that has been checked. `seconds` is the compute of the stages before this one."""
@@ -116,6 +124,8 @@ class ModelRunner:
         if self._followers:
             self._followers.submit(window, x)
         try:
+            if not self._is_tried:  # Only now is every host of the stage known to have loaded.
+                self._try_buckets(lambda *_: None)
             if not self._drafter_timed:
                 self._time_drafter()
             if layout.rows in self._brief_buckets:
@@ -141,10 +151,10 @@ class ModelRunner:
         assert isinstance(output, PackedReply)
         return replies.unpack_reply(output, sent, self.output_width)
 
-    def time_step(self, window: Window, x: np.ndarray | None) -> float:
+    def time_step(self, window: Window, x: np.ndarray | None, layout: BatchLayout | None = None) -> float:
         """The seconds of the compiled step alone, with its inputs already on the device."""
         packed = self._packer.pack(window).packed
-        layout = self._layout(packed)
+        layout = layout or self._layout(packed)
         self._update(packed)
         words = layout.fill(packed, with_changes=False)
         inputs = (*self._devices.share((words, _padded(x, layout.rows))), self._forbidden(packed, layout))
@@ -155,7 +165,10 @@ class ModelRunner:
         return time.perf_counter() - start
 
     def _layout(self, window: PackedWindow) -> BatchLayout:
-        return self._layouts[bisect.bisect_left(self._buckets, window.count)]
+        rows = window.count
+        if self._streams and window.rows[:, STREAMED].any():
+            rows = max(rows, self.assignment.decode_rows + 1)  # Only a prompt's buckets can stream.
+        return self._layouts[bisect.bisect_left(self._buckets, rows)]
 
     def _forbidden(self, window: PackedWindow, layout: BatchLayout) -> Any:
         if not self.last:
@@ -238,30 +251,53 @@ class ModelRunner:
         if not isinstance(error, jax.errors.JaxRuntimeError | MemoryError):
             raise error
         if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-            cure = "give --memory-gib, so that the plan counts on less"
+            cure = "close other programs that use it, or give a lower --kv-cache-gib"
             raise DeviceError(f"its device ran out of memory; {cure}") from None
         raise DeviceError(f"its device failed: {error}".splitlines()[0]) from None
+
+    def _prepare(self, launching: Launching, progress: Progress) -> None:
+        devices = self._devices
+        self.kernels = launching.kernels
+        with caching_on_every_host(), jax.default_device(devices.local[0][1]):
+            programs = Programs(self._models, devices, self.kernels, self.assignment, self._streams)
+            self._weights = programs.weights
+            self.cache: Any = None  # The device has no room for two.
+            self.cache = devices.zeros(programs.cache_shapes)
+            self._lanes = devices.zeros(programs.lane_shapes)
+            self._steps, self._updater = compile_all(programs, devices, self._buckets, launching.as_graph, progress)
+
+    def _try_buckets(self, progress: Progress) -> None:
+        """A graph that compiles may still fail when it first runs. The cache is empty, and this writes its first slot."""
+        slower = slower_launchings(self.kernels)
+        while fault := self._first_fault():
+            launching = next(slower, None)
+            if launching is None:
+                raise fault
+            log.warning("a step failed (%s); going on without %s", str(fault).splitlines()[0][:200], launching.lacks)
+            del fault  # Its traceback holds the cache.
+            self._prepare(launching, progress)
+        self._is_tried = True
+
+    def _first_fault(self) -> Exception | None:
+        window = head_timing.one_row(depth=2)
+        try:
+            for layout in self._layouts:
+                for _ in range(TRIAL_RUNS):
+                    self.time_step(window, self._any_row(), layout)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises the second for some errors of a handler.
+            return error
+        return None
 
     def _time_drafter(self) -> None:
         """Just before the first window. The cache is still empty then, and every host of the stage is known to have
         loaded: a step would wait for ever for one that had not.
         """
-        x = None if self.first else np.ones((1, self.input_width), np.float32)
         with self._turn():
-            self._head_costs = head_timing.time_head(lambda window: self.time_step(window, x))
+            self._head_costs = head_timing.time_head(lambda window: self.time_step(window, self._any_row()))
         self._drafter_timed = True
 
-    def _compile(self, programs: Programs, progress: Progress) -> None:
-        """Ahead of time, so that a shape that was not compiled is an error and never a pause."""
-        steps = {}
-        with ThreadPoolExecutor(2) as threads:
-            for done, bucket in enumerate(self._buckets):
-                progress("compiling", done, len(self._buckets) + 1)
-                steps[bucket] = threads.submit(self._devices.compile, programs.step(bucket).lower())
-            updater = threads.submit(self._devices.compile, programs.update().lower())
-        self._steps = {bucket: job.result() for bucket, job in steps.items()}
-        self._updater = updater.result()
-        progress("compiling", 1, 1)
+    def _any_row(self) -> np.ndarray | None:
+        return None if self.first else np.ones((1, self.input_width), np.float32)
 
 
 def _padded(x: np.ndarray | None, rows: int) -> np.ndarray | None:

@@ -25,11 +25,12 @@ SAMPLED = 7
 COMMITTED = 8  # It is sampled, and its token is no draft.
 MASK = 9  # Its place in the table of masks; 0 for none.
 WANTS_STATES = 10
-DRAFT_DEPTH = 11  # Of the head's tree, if the accepted path ends here. `Segment` explains these four.
-DRAFT_WIDTH = 12
-DRAFT_FLOOR = 13  # The bits of a float32,
-DRAFT_LEVEL_FLOOR = 14  # as is this.
-ROW_COLUMNS = 15
+STREAMED = 11  # A stage that streams its experts from RAM does so for this row.
+DRAFT_DEPTH = 12  # Of the head's tree, if the accepted path ends here. `Segment` explains these four.
+DRAFT_WIDTH = 13
+DRAFT_FLOOR = 14  # The bits of a float32,
+DRAFT_LEVEL_FLOOR = 15  # as is this.
+ROW_COLUMNS = 16
 
 LANE_SETTINGS = np.dtype([("lane", "i4"), ("sampler", SETTINGS)])
 BIAS = np.dtype([("token", "i4"), ("value", "f4")])

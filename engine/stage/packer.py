@@ -149,6 +149,7 @@ class Packer:
                 committed,
                 mask,
                 segment.wants_states,
+                index < segment.streamed,
                 draft_depth,
                 segment.draft_width,
                 segment.draft_floor,

@@ -19,12 +19,13 @@ from models.limits import MAX_BIASES, PAGE_SIZE, mask_words
 
 
 class Programs:
-    def __init__(self, models: Sequence[Model], devices: Devices, kernels: Kernels, assignment: Assignment) -> None:
+    def __init__(self, models: Sequence[Model], devices: Devices, kernels: Kernels, assignment: Assignment, streams: bool = False) -> None:
         """`models` has one for each local device."""
         self._model = models[0]
         self._devices = devices
         self._kernels = kernels
         self._assignment = assignment
+        self._streams = streams
         # Walking the modules on every call would cost more than a small model's whole step.
         self._structure = jax.tree.structure(models[0])
         self.weights = devices.join([jax.tree.leaves(model) for model in models])
@@ -42,13 +43,13 @@ class Programs:
             layout,
             on_cpu=not self._devices.asynchronous,
             draft_widths=self._draft_widths(layout),
+            streams=self._streams and layout.is_for_prompts,
         )
 
         def run(constants: Any, cache: Cache, inputs: Any) -> tuple[Cache, Results]:
             weights, lanes = constants
-            words, x, forbidden = inputs
             model = jax.tree.unflatten(self._structure, weights)
-            return step.step(model, cache, lanes, words, x, forbidden, setup)
+            return self._kernels.captured(lambda own: step.step(model, cache, lanes, *own, setup=setup), inputs)
 
         x = None if trunk.first else floats(bucket, trunk.config.hidden_size + self._model.sum_widths[0])
         forbidden = integers(layout.sampled, mask_words(trunk.config.vocab_size)) if trunk.last else None
@@ -62,7 +63,7 @@ class Programs:
         def run(weights: Any, state: Any, changes: Update) -> tuple[Any, None]:
             cache, lanes = state
             model = jax.tree.unflatten(self._structure, weights)
-            return step.update(model, cache, lanes, changes, self._kernels), None
+            return self._kernels.fused(lambda: step.update(model, cache, lanes, changes, self._kernels)), None
 
         state = self._devices.join([(self.cache_shapes, self.lane_shapes)])
         return self._devices.trace(run, self.weights, state, empty_update())

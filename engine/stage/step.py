@@ -25,7 +25,7 @@ from engine.stage.input_batch import (
 from models.heads.projection import RunningSum, Tap
 from models.kernels.interface import Hidden, KernelContext, Kernels
 from models.kernels.pool import Moves, Pool
-from models.kernels.rows import Rows
+from models.kernels.rows import Rows, Streamed
 from models.kernels.sampling import Forbidden, Lanes, Sampled
 from models.trunk import Trunk
 
@@ -59,6 +59,7 @@ class Setup(NamedTuple):
     layout: BatchLayout
     on_cpu: bool
     draft_widths: Sequence[int]  # The lanes that draft are padded to the first of these that holds them.
+    streams: bool = False  # Whether rows may ask for their experts to be brought from RAM.
 
 
 class PageWrites(NamedTuple):
@@ -93,6 +94,7 @@ def step(
     words: Int[Array, "words"],
     x: Hidden | None,
     forbidden: Forbidden | None,
+    *,
     setup: Setup,
 ) -> tuple[Cache, Results]:
     """Makes a window's moves and page writes, runs its rows, and on the last stage samples and drafts."""
@@ -113,7 +115,8 @@ def step(
     tokens = batch.rows[:, columns.TOKEN]
     if x is None:
         x = trunk.embed(tokens)
-    x, running_sum, pool = _run_layers(model, x, cache.pool, rows, setup)
+    streamed = batch.rows[:, columns.STREAMED] if setup.streams else None
+    x, running_sum, pool = _run_layers(model, x, cache.pool, rows, streamed, setup)
     cache = cache._replace(pool=pool)
     # A head takes the sum. Otherwise it goes on: to the next stage, or to stage 0 for training.
     states = x if running_sum is None or model.drafter else jnp.concatenate([x, running_sum], axis=1)
@@ -154,12 +157,12 @@ def update(
 
 
 def _run_layers(
-    model: Model, inputs: Float[Array, "rows width"], pool: Pool, rows: Rows, setup: Setup
+    model: Model, inputs: Float[Array, "rows width"], pool: Pool, rows: Rows, streamed: Streamed | None, setup: Setup
 ) -> tuple[Hidden, RunningSum | None, Pool]:
     trunk = model.trunk
     tap = model.tap
     metadata = trunk.attention_metadata(rows, setup.kernels)
-    context = KernelContext(setup.kernels, rows.live)
+    context = KernelContext(setup.kernels, rows.live, streamed)
     residual_dtype = setup.assignment.residual_dtype
     if tap is None or not tap.width_out:
         x, pool = trunk(inputs, pool, metadata, context, residual_dtype)

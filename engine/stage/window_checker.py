@@ -58,6 +58,7 @@ class WindowChecker:
             columns.DRAFT_FLOOR: floor,
             columns.DRAFT_LEVEL_FLOOR: floor,
             columns.WANTS_STATES: flag,
+            columns.STREAMED: flag,
         }
         entry = Bound(assignment.lanes * pages_for(assignment.max_context), "a page table is too long")
         self._rows = Bounds([row[column] for column in range(columns.ROW_COLUMNS)])

@@ -118,7 +118,8 @@ class Loader(Source):
 
     def tickets(self, experts: MlpWeights, shape: tuple[int, ...]) -> Array:
         assert self.config.offload
-        return jax.device_put(self.config.offload.keep(experts, math.prod(shape)).reshape(shape), self._device)
+        tickets = self.config.offload.keep(experts, math.prod(shape), self._device)
+        return jax.device_put(tickets.reshape(*shape, -1), self._device)
 
     def _filled(self, stack: Stack, abstract: Matrix, empty: Callable[..., np.ndarray]) -> dict[str, np.ndarray]:
         planes = {name: empty((len(stack), *plane.shape[1:]), plane.dtype) for name, plane in abstract.planes.items()}

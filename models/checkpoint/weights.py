@@ -11,9 +11,10 @@ import numpy as np
 from models.checkpoint.load_config import LoadConfig
 from models.errors import ModelError
 from models.kernels.interface import Kernels
-from models.kernels.operands import MlpWeights
+from models.kernels.mailbox import FIRST_PLANE
+from models.kernels.operands import MlpWeights, OffloadedExperts
 from models.quant.formats import Format
-from models.quant.matrix import Matrix, RowMajor, Vector
+from models.quant.matrix import Matrix, RowMajor, Vector, is_stack
 from models.quant.policy import Catalogue, Precision, Slice
 from models.sharding import Cut, Shard
 
@@ -44,7 +45,8 @@ class Source:
     def tickets(self, experts: MlpWeights, shape: tuple[int, ...]) -> Any:
         """Hands experts over to `config.offload`."""
         self.offloaded_bytes += bytes_of(experts)
-        return jax.ShapeDtypeStruct(shape, np.int32)
+        planes = sum(len(matrix.planes) for matrix in (*experts.gate_up, experts.down))
+        return jax.ShapeDtypeStruct((*shape, 2 * (FIRST_PLANE + planes)), np.uint32)
 
 
 def _runs(extent: int | Cut | list[Cut]) -> list[Cut]:
@@ -102,8 +104,9 @@ class Weights:
         self._note(stack)
         return Vector(self.source.vector(stack, (*self.stacked, sum(cut.length for cut in cuts.values()))))
 
-    def tickets(self, experts: MlpWeights) -> Vector:
-        return Vector(self.source.tickets(experts, self.stacked))
+    def offloaded(self, experts: MlpWeights) -> OffloadedExperts:
+        shapes = jax.tree.map(lambda matrix: dataclasses.replace(matrix, planes={}), experts, is_leaf=is_stack)
+        return OffloadedExperts(Vector(self.source.tickets(experts, self.stacked)), shapes)
 
     def matrices(
         self,

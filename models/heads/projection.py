@@ -83,7 +83,8 @@ class Projection(Tap):
         self.gains = nnx.data(gains)
 
     def add(self, total: RunningSum, states: Sequence[Hidden], context: KernelContext) -> RunningSum:
-        kernels, live = context
+        kernels = context.kernels
+        live = context.live
         if self.norm != "together":
             for index, state in enumerate(states):
                 norm = Norm(self.gains[index], self.epsilon) if self.gains else None

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 # Implicit fused multiply-adds would let the compiler round a loop's body and its tail differently.
 FLAGS = ("-std=c++17", "-O3", "-ffp-contract=off", "-fno-math-errno", "-pthread", "-w")
 LIBRARY_FLAGS = ("-shared", "-fPIC", "-fvisibility=hidden", "-DNDEBUG")
+SHARED_HEADERS = Path(__file__).parent / "csrc"
 
 
 class BuildError(Exception):
@@ -47,7 +48,7 @@ def build_for_host(
 def build(command: Sequence[str], source: Path, cache_dir: Path, *, what: str, toolchain: str) -> Path:
     """Returns the shared library, which is named by all that went into it, the files beside `source` included."""
     digest = hashlib.sha256(repr((toolchain, list(command), jaxlib.__version__)).encode())
-    for file in sorted(source.parent.rglob("*")):
+    for file in source, *sorted(source.parent.rglob("*")), *sorted(SHARED_HEADERS.iterdir()):
         if file.is_file():
             digest.update(file.read_bytes())
     library = cache_dir / FOLDER / f"{digest.hexdigest()[:16]}.so"

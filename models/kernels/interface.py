@@ -6,22 +6,25 @@ them as options, so that a back end can fuse those. Activations between operatio
 `live` is the number of real rows. A back end may skip the padding after them, whose results are then arbitrary.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Float, Int, Shaped, UInt32
 
 from models.config import KvShape
-from models.kernels.operands import LatentWeights, MlpWeights, Norm, QkNorms, RouterWeights, Routing
+from models.kernels.operands import LatentWeights, MlpWeights, Norm, OffloadedExperts, QkNorms, RouterWeights, Routing
 from models.kernels.pool import Moves, Pool
-from models.kernels.rows import AttentionMetadata, Live, Rows
+from models.kernels.rows import AttentionMetadata, Live, Rows, Streamed
 from models.kernels.sampling import Forbidden, Lanes, Sampled
 from models.limits import PAGE_SIZE
 from models.quant.formats import Format
 from models.quant.matrix import LayerIndex, Layout, Matrix, Vector
 
 Hidden = Float[Array, "rows hidden"]
+Inputs = TypeVar("Inputs")
+State = TypeVar("State")
+Outputs = TypeVar("Outputs")
 
 
 class Kernels(Protocol):
@@ -53,7 +56,21 @@ class Kernels(Protocol):
     def storage(self, dtype: str) -> np.dtype:
         """The type of an array that JAX code indexes, and that holds values of this dtype."""
 
+    # Whole steps.
+
+    def fused(self, compute: Callable[[], Outputs]) -> Outputs:
+        """`compute()`, in which the back end may join neighbouring operations."""
+
+    def captured(self, step: Callable[[Inputs], tuple[State, Outputs]], inputs: Inputs) -> tuple[State, Outputs]:
+        """`step(inputs)`, fused, for a program in which only those inputs and the outputs move from run to run."""
+
+    def without_overlap(self) -> "Kernels":
+        """The same back end, in which no kernel begins before the one before it has ended."""
+
     # Products.
+
+    def round_residual(self, x: Hidden, dtype: str, live: Live) -> Hidden:
+        """To bfloat16 or int8, as `residual.py` defines."""
 
     def rms_norm(self, x: Float[Array, "rows features"], norm: Norm, live: Live) -> Float[Array, "rows features"]: ...
 
@@ -94,6 +111,22 @@ class Kernels(Protocol):
 
         With `first_expert`, this device holds only the experts from that one on, and the others add nothing.
         """
+
+    def offloaded_moe(
+        self,
+        x: Hidden,
+        router: RouterWeights,
+        experts: OffloadedExperts,
+        offload: "Offload",
+        live: Live,
+        *,
+        norm: Norm,
+        shared: MlpWeights | None = None,
+        residual: Hidden | None = None,
+        first_expert: Int[Array, ""] | None = None,
+        streamed: Streamed | None = None,
+    ) -> Hidden:
+        """`moe` with the routed experts in RAM. The CPU multiplies by them, except for rows that are `streamed`."""
 
     # Attention.
 
@@ -146,6 +179,7 @@ class KernelContext(NamedTuple):
 
     kernels: Kernels
     live: Live
+    streamed: Streamed | None = None
 
 
 class Offload(Protocol):
@@ -155,10 +189,10 @@ class Offload(Protocol):
     def kernels(self) -> Kernels:
         """The back end whose layouts the experts must have."""
 
-    def keep(self, experts: MlpWeights, layers: int) -> np.ndarray:
+    def keep(self, experts: MlpWeights, layers: int, device: Any) -> UInt32[np.ndarray, "layers words"]:
         """Takes stacks of NumPy planes, and returns each layer's ticket."""
 
-    def __call__(self, ticket: Int[Array, ""], x: Hidden, routing: Routing, live: Live) -> Hidden:
+    def __call__(self, ticket: UInt32[Array, "words"], x: Hidden, routing: Routing, live: Live) -> Hidden:
         """The weighted sum of the experts' outputs. A negative expert adds nothing."""
 
 

@@ -49,6 +49,13 @@ class RouterWeights:
     scale: float = dataclasses.field(default=1.0, metadata=STATIC)
 
 
+class OffloadedExperts(NamedTuple):
+    """A layer's experts that are in RAM."""
+
+    ticket: Vector  # `mailbox.py` describes it.
+    shapes: MlpWeights  # With no planes.
+
+
 class Routing(NamedTuple):
     experts: Int[Array, "rows top_k"]
     weights: Float[Array, "rows top_k"]

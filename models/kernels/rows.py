@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from models.limits import PAGE_SIZE
 
 Live = Int[Array, ""]  # How many of a window's rows are real.
+Streamed = Int[Array, "rows"]  # Not zero for the rows whose experts come from RAM to the card.
 
 
 class Rows(NamedTuple):
@@ -60,7 +61,7 @@ class AttentionMetadata:
 
     rows: Rows
     cos_sin: Float[Array, "rows 2 pairs"]  # RoPE's, for each row's position.
-    tiles: Int[Array, "tiles 2"] | None = None  # For a back end that shares the queries out in advance.
+    tiles: Int[Array, "tiles fields"] | None = None  # For a back end that shares the queries out in advance.
     # Each row's first position to attend to, if that is not 0: a draft head may have a sliding window, or no KV at 0.
     first_visible: Int[Array, "rows"] | None = None
 

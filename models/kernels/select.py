@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from models.kernels.build import BuildError
 from models.kernels.checks import Workload
 from models.kernels.cpu.backend import CpuKernels
 from models.kernels.cpu.library import Library
+from models.kernels.cpu.offload import Bus
 from models.kernels.cpu.setup import native_library
 from models.kernels.interface import Kernels
 from models.kernels.reference.backend import ReferenceKernels
@@ -34,11 +35,11 @@ def layouts_for(platform: str, dtype: str) -> Kernels:
 
 
 class KernelSelector:
-    """One host's, whose devices are all like `device`."""
+    """One host's, whose devices are all alike."""
 
-    def __init__(self, platform: str, device: Any, cache_dir: Path) -> None:
+    def __init__(self, platform: str, devices: Sequence[Any], cache_dir: Path) -> None:
         self.platform = platform
-        self._device = device
+        self._devices = devices
         self._cache_dir = cache_dir
 
     @functools.cached_property
@@ -60,9 +61,18 @@ class KernelSelector:
         from models.kernels.cuda.setup import checked_kernels
 
         try:
-            return checked_kernels(self._device, dtype, workload, self._cache_dir)
+            return checked_kernels(self._devices, dtype, workload, self._cache_dir)
         except (BuildError, OSError) as error:
             if self.platform == EMULATOR:  # Running the kernels is all that it is for.
                 raise ModelError(f"--device {EMULATOR}: {error}") from None
             log.warning("%s. Using the plain JAX kernels, which are several times slower.", error)
             return ReferenceKernels(dtype, self.platform)
+
+
+def bus_of(kernels: Kernels) -> Bus | None:
+    """If this back end can read RAM."""
+    if kernels.name != "cuda":
+        return None
+    from models.kernels.cuda.bus import CudaBus
+
+    return CudaBus()

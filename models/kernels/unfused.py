@@ -2,15 +2,17 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from models.kernels.interface import Hidden
-from models.kernels.operands import LatentWeights, MlpWeights, Norm, QkNorms, RouterWeights, Routing
+from models.kernels.interface import Hidden, Inputs, Offload, Outputs, State
+from models.kernels.operands import LatentWeights, MlpWeights, Norm, OffloadedExperts, QkNorms, RouterWeights, Routing
 from models.kernels.pool import Pool
-from models.kernels.rows import AttentionMetadata, Live
+from models.kernels.residual import round_residual
+from models.kernels.rows import AttentionMetadata, Live, Streamed
 from models.quant.formats import Format
 from models.quant.matrix import LayerIndex, Matrix, Vector
 
@@ -57,6 +59,18 @@ class UnfusedKernels(ABC):
     def expert_width_unit(self, form: Format, width: int) -> int:
         return form.unit if form.quantised else math.gcd(width, 128)
 
+    def fused(self, compute: Callable[[], Outputs]) -> Outputs:
+        return compute()
+
+    def captured(self, step: Callable[[Inputs], tuple[State, Outputs]], inputs: Inputs) -> tuple[State, Outputs]:
+        return step(inputs)
+
+    def without_overlap(self) -> Self:
+        return self
+
+    def round_residual(self, x: Hidden, dtype: str, live: Live) -> Hidden:
+        return round_residual(x, dtype)
+
     def linear(
         self,
         x: Float[Array, "rows inputs"],
@@ -102,6 +116,30 @@ class UnfusedKernels(ABC):
         products = [self.grouped_matmul(x[:, None], matrix, routing.experts, live) for matrix in experts.gate_up]
         activated = self.swiglu(jnp.concatenate(products, axis=2), live)
         y = self.mix(self.grouped_matmul(activated, experts.down, routing.experts, live), routing.weights, live)
+        if shared is not None:
+            y = y + self.mlp(x, shared, live)
+        return y if residual is None else residual + y
+
+    def offloaded_moe(
+        self,
+        x: Hidden,
+        router: RouterWeights,
+        experts: OffloadedExperts,
+        offload: Offload,
+        live: Live,
+        *,
+        norm: Norm,
+        shared: MlpWeights | None = None,
+        residual: Hidden | None = None,
+        first_expert: Int[Array, ""] | None = None,
+        streamed: Streamed | None = None,
+    ) -> Hidden:
+        assert streamed is None, "only the CUDA kernels fetch experts"
+        x = self.rms_norm(x, norm, live)
+        routing = self.route(x, router, live)
+        if first_expert is not None:
+            routing = routing.among(first_expert, experts.shapes.down.members)
+        y = offload(experts.ticket.current, x, routing, live)
         if shared is not None:
             y = y + self.mlp(x, shared, live)
         return y if residual is None else residual + y

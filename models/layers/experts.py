@@ -1,6 +1,8 @@
 """The mixture of experts that the families share."""
 
+import functools
 import math
+from typing import Any
 
 from flax import nnx
 from jax import lax
@@ -55,10 +57,7 @@ class Experts(nnx.Module):
             down=weights.matrices(downs, inner, offloaded=weights.offloads_experts)[0],
         )
         self.offload = weights.source.config.offload if weights.offloads_experts else None
-        if self.offload:
-            self.ticket = nnx.data(weights.tickets(loaded))
-        else:
-            self.weights = nnx.data(loaded)
+        self.weights: Any = nnx.data(weights.offloaded(loaded) if self.offload else loaded)
 
 
 class MixtureOfExperts(nnx.Module):
@@ -81,26 +80,17 @@ class MixtureOfExperts(nnx.Module):
     def _device_share(
         self, x: Hidden, norm: Norm, context: KernelContext, shared: Mlp | None, residual: Hidden | None
     ) -> Hidden:
-        kernels, live = context
         experts = self.experts
-        first_expert = lax.axis_index(MESH_AXIS) * experts.count if experts.by_expert else None
-        if experts.offload is None:
-            return kernels.moe(
-                x,
-                self.router,
-                experts.weights,
-                live,
-                norm=norm,
-                shared=None if shared is None else shared.weights,
-                residual=residual,
-                first_expert=first_expert,
+        kernels = context.kernels
+        moe = functools.partial(kernels.moe, x, self.router, experts.weights)
+        if experts.offload:
+            moe = functools.partial(
+                kernels.offloaded_moe, x, self.router, experts.weights, experts.offload, streamed=context.streamed
             )
-
-        normed = kernels.rms_norm(x, norm, live)
-        routing = kernels.route(normed, self.router, live)
-        if first_expert is not None:
-            routing = routing.among(first_expert, experts.count)
-        y = experts.offload(experts.ticket.current, normed, routing, live)
-        if shared is not None:
-            y = y + shared.device_share(x, norm, context)
-        return y if residual is None else residual + y
+        return moe(
+            context.live,
+            norm=norm,
+            shared=None if shared is None else shared.weights,
+            residual=residual,
+            first_expert=lax.axis_index(MESH_AXIS) * experts.count if experts.by_expert else None,
+        )

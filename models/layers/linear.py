@@ -64,7 +64,8 @@ class Linear(nnx.Module):
         norm: Norm | None = None,
         residual: Float[Array, "rows outputs"] | None = None,
     ) -> Float[Array, "rows outputs"]:
-        kernels, live = context
+        kernels = context.kernels
+        live = context.live
         if self.products:
             normed = x if norm is None else kernels.rms_norm(x, norm, live)
             y = jnp.concatenate([product(normed, context) for product in self.products], axis=1)

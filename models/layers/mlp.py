@@ -27,10 +27,7 @@ class Mlp(nnx.Module):
         """x + mlp(norm(x))."""
         if not self.partial:
             return context.kernels.mlp(x, self.weights, context.live, norm=norm, residual=x)
-        return x + lax.psum(self.device_share(x, norm, context), MESH_AXIS)
-
-    def device_share(self, x: Hidden, norm: Norm, context: KernelContext) -> Hidden:
-        return context.kernels.mlp(x, self.weights, context.live, norm=norm)
+        return x + lax.psum(context.kernels.mlp(x, self.weights, context.live, norm=norm), MESH_AXIS)
 
 
 class ActOrderMlp(nnx.Module):

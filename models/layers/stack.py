@@ -19,7 +19,6 @@ from models.kernels.interface import Hidden, KernelContext
 from models.kernels.pool import Pool
 from models.kernels.rows import AttentionMetadata
 from models.layers.decoder import DecoderLayer
-from models.layers.residual import round_residual
 from models.quant.matrix import LayerIndex, is_stack
 
 BuildLayer = Callable[[Weights, Any, int], DecoderLayer]  # From its weights, the config and its index.
@@ -73,7 +72,9 @@ class Layers(nnx.Module):
             layer = run.first_in_pool + index - run.start
             taps = _tap(carried, tapped, layer)
             x, pool = _one_of(kind, index)(carried.x, carried.pool, layer, metadata, context)
-            return Carried(round_residual(x, residual_dtype), pool, taps)
+            if residual_dtype != "float32":
+                x = context.kernels.round_residual(x, residual_dtype, context.live)
+            return Carried(x, pool, taps)
 
         def one_round(carried: Carried, runs: Any) -> tuple[Carried, None]:
             for kind, bounds in zip(self.kinds, runs, strict=True):

@@ -159,7 +159,7 @@ void check_rowwise() {
   rms_norm(x.data(), scale.data(), 1, size, 0, y.data());
   const double rms = std::sqrt(std::inner_product(&x[0], &x[size], &x[0], 0.) / size);
   for (int i = 0; i < size; ++i) expect("norm", y[i], x[i] / rms * scale[i]);
-  swiglu(x.data(), 1, size, y.data());
+  swiglu(x.data(), x.data() + size, 2 * size, 1, size, y.data());
   for (int i = 0; i < size; ++i) expect("swiglu", y[i], x[i] / (1 + std::exp(-x[i])) * x[size + i]);
   for (float value : {1e-7f, .3f, 1.f, 77.f}) expect("log", farstage::log(splat(value))[0], std::log(value));
 }

@@ -81,9 +81,11 @@ class AutoregressiveDrafter(NamedTuple):
             states=jnp.pad(_states_before(cache.states, starts.rows), padding),
             ancestors=jnp.pad(starts.rows.ancestors, padding),
         )
-        after, table = grow_trees(
-            starts, self.max_depth, lambda last, level: self._expand(last, level, target, starts), before
-        )
+
+        def expand(last: Pass, level: Level) -> tuple[Pass, Choices]:
+            return target.kernels.fused(lambda: self._expand(last, level, target, starts))
+
+        after, table = grow_trees(starts, self.max_depth, expand, before)
         return cache._replace(pool=after.pool), after.history, table
 
     def _expand(self, last: Pass, level: Level, target: Target, starts: DraftStarts) -> tuple[Pass, Choices]:

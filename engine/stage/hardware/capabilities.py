@@ -1,8 +1,6 @@
 import dataclasses
 import math
 
-GPU_SHARE = 0.94  # Of a card's memory. The rest is for the driver, captured graphs and NCCL.
-
 
 @dataclasses.dataclass(frozen=True)
 class Capabilities:
@@ -20,3 +18,4 @@ class Capabilities:
     matrix_rate: float = math.inf  # Floating-point operations per second.
     ram_matrix_rate: float = math.inf  # That of the CPU kernels, for experts in RAM.
     auto_experts: bool = False  # The planner chooses how many layers' experts stay in RAM.
+    copy_bandwidth: float = 0.0  # From RAM to the device, if its kernels can fetch experts from there.

@@ -1,22 +1,24 @@
 """Why JAX does not see an NVIDIA card that the machine has."""
 
-import ctypes
 import importlib.util
 import os
 from pathlib import Path
 
+from models.kernels.cuda import driver
+
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 NVIDIA = "0x10de"
 DISPLAY_CONTROLLER = "0x03"  # The first byte of a PCI class. Cards without a display have it too.
-DRIVER = "libcuda.so.1"
 OLDEST_CUDA = 13000  # As the driver spells 13.0, which came with its release 580.
+
+
+def are_hidden() -> bool:
+    return os.environ.get("JAX_PLATFORMS") == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
 
 
 def has_card() -> bool:
     """Not if the user has hidden it."""
-    if os.environ.get("JAX_PLATFORMS") == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return False
-    return any(
+    return not are_hidden() and any(
         vendor.read_text().strip() == NVIDIA and vendor.with_name("class").read_text().startswith(DISPLAY_CONTROLLER)
         for vendor in PCI_DEVICES.glob("*/vendor")
     )
@@ -25,13 +27,11 @@ def has_card() -> bool:
 def what_is_missing() -> str:
     """The cause, and its cure."""
     try:
-        driver = ctypes.CDLL(DRIVER)
+        version = driver.cuda_version()
     except OSError:
         return "NVIDIA's driver was not found; install release 580 or later, and give a container `--gpus all`"
-    version = ctypes.c_int()
-    driver.cuDriverGetVersion(ctypes.byref(version))
-    if version.value < OLDEST_CUDA:
-        cuda = f"{version.value // 1000}.{version.value % 1000 // 10}"
+    if version < OLDEST_CUDA:
+        cuda = f"{version // 1000}.{version % 1000 // 10}"
         return f"NVIDIA's driver is for CUDA {cuda}, and JAX needs 13; install release 580 or later"
     if not importlib.util.find_spec("jax_cuda13_plugin"):
         return "JAX's CUDA plugin is not installed; `pip install 'farstage[cuda]'` brings it"

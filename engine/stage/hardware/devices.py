@@ -4,7 +4,6 @@ Weights and cache are each device's *own*: the global array is the devices' arra
 `shard_map` gives each its own back. A window and its results are *shared*: the same on all.
 """
 
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,16 +14,16 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from models.checkpoint.loader import zeros_on
 from models.sharding import MESH_AXIS, Shard
 
-log = logging.getLogger(__name__)
-
 Device = Any
 OWN = PartitionSpec(MESH_AXIS)
 SHARED = PartitionSpec()
-# Captures a step as one CUDA graph, with its loops and branches, so that the host waits for nothing inside it.
-ONE_GRAPH = {
-    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,COLLECTIVES,CONDITIONAL,WHILE",
-    "xla_gpu_graph_min_graph_size": 1,
-}
+# What a CUDA graph may hold. With its loops and branches, the host waits for nothing inside a step. But CUDA refuses
+# the events that NCCL records in the body of either, so with several cards the host runs those, each as its own graph.
+IN_ANY_GRAPH = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL"
+ON_ONE_CARD = f"{IN_ANY_GRAPH},CONDITIONAL,WHILE"
+ON_SEVERAL_CARDS = f"{IN_ANY_GRAPH},COLLECTIVES"
+# XLA counts the KV pool several times over, and would copy small arrays in every layer to save memory that is not short.
+ON_CARDS = {"xla_gpu_graph_min_graph_size": 1, "xla_disable_hlo_passes": "rematerialization"}
 # Hosts that share XLA's autotuning wait for each other, for ever if one finds the step in its cache. Hosts that
 # tune apart may compile different programs. Our largest products are not XLA's to tune anyway.
 UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_shard_autotuning": False}
@@ -41,6 +40,8 @@ class Devices:
             (Shard(n, self.count), device) for n, device in enumerate(devices) if device.process_index == mine
         ]
         self._platform = devices[0].platform
+        self.are_cards: bool = self._platform == "gpu"
+        self.span_hosts = len(self.local) < self.count
         self.asynchronous: bool = self._platform != "cpu"  # They compute while the host's cores do other work.
 
     def join(self, trees: Sequence[Any]) -> Any:
@@ -82,12 +83,12 @@ class Devices:
         jitted = jax.jit(function, in_shardings=(own, own, same), out_shardings=(own, same), donate_argnums=1)
         return jitted.trace(weights, cache, shared)
 
-    def compile(self, lowered: Any) -> Any:
-        if self._platform != "gpu":
-            return lowered.compile()
-        alike = UNTUNED if len(self.local) < self.count else {}
-        try:
-            return lowered.compile(ONE_GRAPH | alike)
-        except jax.errors.JaxRuntimeError as error:
-            log.warning("the step cannot be captured as one graph (%s)", str(error).splitlines()[0][:200])
-            return lowered.compile(alike)
+    def compile(self, lowered: Any, as_graph: bool = True) -> Any:
+        return lowered.compile(self.compiler_options(as_graph) or None)
+
+    def compiler_options(self, as_graph: bool = True) -> dict[str, Any]:
+        if not self.are_cards:
+            return {}
+        in_graph = ON_ONE_CARD if self.count == 1 else ON_SEVERAL_CARDS
+        alike = UNTUNED if self.span_hosts else {}
+        return ON_CARDS | alike | {"xla_gpu_enable_command_buffer": in_graph if as_graph else ""}

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 import math
-import os
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -16,8 +15,8 @@ from jax._src import distributed
 from engine.config.settings import HostSettings
 from engine.errors import SettingsError
 from engine.stage.compile_cache import use_compile_cache
-from engine.stage.hardware import cards, speed
-from engine.stage.hardware.capabilities import GPU_SHARE, Capabilities
+from engine.stage.hardware import card_memory, cards, speed
+from engine.stage.hardware.capabilities import Capabilities
 from engine.stage.hardware.cores import Turns, usable_cores, usable_memory
 from engine.stage.hardware.devices import Device, Devices
 from models.kernels.cpu.library import Library
@@ -28,17 +27,15 @@ log = logging.getLogger(__name__)
 EXTRAS = {"gpu": "cuda", "tpu": "tpu"}  # That bring each platform's plugin for JAX.
 
 
-def prepare_jax(settings: HostSettings, alone: bool = True) -> Path:
-    """Must come before JAX first looks for devices. A host is not `alone` if other stages use its devices."""
+def prepare_jax(settings: HostSettings, stages: int = 1) -> Path:
+    """Must come before JAX first looks for devices, which so many `stages` share."""
     cache_dir = settings.cache_dir.expanduser()
     try:
         (cache_dir / "compiled").mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise SettingsError(f"--cache-dir {cache_dir}: {error.strerror}") from None
-    if not {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"} & os.environ.keys():
-        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(GPU_SHARE)
-    if settings.memory_gib or not alone:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if settings.device in ("auto", "gpu"):
+        card_memory.claim(settings.memory_gib, stages)
     use_compile_cache(cache_dir / "compiled")
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # Every step's result is needed at once.
     return cache_dir
@@ -61,10 +58,10 @@ def find_devices(kind: str) -> list[Device]:
 
 
 class Machine:
-    def __init__(self, settings: HostSettings, hosts: Sequence[int] = (), alone: bool = True) -> None:
-        """`hosts` are the JAX processes that make up the stage, if it spans several."""
+    def __init__(self, settings: HostSettings, hosts: Sequence[int] = (), stages: int = 1) -> None:
+        """`hosts` are the JAX processes that make up the stage, if it spans several. `stages` share the devices."""
         self.settings = settings
-        self.cache_dir = prepare_jax(settings, alone)
+        self.cache_dir = prepare_jax(settings, stages)
         everywhere = find_devices(settings.device)
         self._hosts = [[d for d in everywhere if d.process_index == host] for host in hosts or [jax.process_index()]]
         self.local = [device for device in everywhere if device.process_index == jax.process_index()]
@@ -73,19 +70,20 @@ class Machine:
         threads = settings.threads or usable_cores()
         if len(hosts) > 1:
             compile_alike_on_every_host()
-        if settings.cpu_experts and on_cpu:
+        pins_experts = settings.cpu_experts not in (0, "auto")
+        if pins_experts and on_cpu:
             raise SettingsError("--cpu-experts keeps experts off an accelerator, and this host computes on its CPU")
-        self.selector = KernelSelector(self.platform, self.local[0], self.cache_dir)
+        self.selector = KernelSelector(self.platform, self.local, self.cache_dir)
         self.library: Library | None = self.selector.cpu_library if on_cpu or settings.cpu_experts else None
         if self.library:
             self.library.set_threads(threads)
-        elif settings.threads or settings.cpu_experts:
+        elif settings.threads or pins_experts:
             flag = "--threads" if settings.threads else "--cpu-experts"
             raise SettingsError(f"{flag} needs the tuned CPU kernels, which are not in use")
         # Hosts of one stage wait for each other inside a step, and so cannot take turns.
         takes_turns = on_cpu and len(hosts) < 2 and 2 * threads > usable_cores()
         self._turns = Turns(self.cache_dir) if takes_turns else None
-        self.memory = self._memory()
+        self.memory = self._memory(stages)
 
     def devices(self, count: int) -> Devices:
         """As many from each of the stage's hosts."""
@@ -100,6 +98,9 @@ class Machine:
             in_ram = self.local[0].platform == "cpu"
             bandwidth = ram_bandwidth if in_ram else speed.bandwidth(self.local[0])
             matrix_rate = ram_matrix_rate if in_ram else speed.matrix_rate(self.local[0])
+            copy_bandwidth = 0.0
+            if self.library and self.platform in ("gpu", EMULATOR):
+                copy_bandwidth = ram_bandwidth if in_ram else min(speed.copy_bandwidth(self.local[0]), ram_bandwidth)
         cpu_experts = self.settings.cpu_experts
         return Capabilities(
             platform=self.platform,
@@ -109,7 +110,8 @@ class Machine:
             bandwidth=bandwidth,
             matrix_rate=matrix_rate,
             cpu_experts=0 if cpu_experts == "auto" else cpu_experts,
-            auto_experts=cpu_experts == "auto",
+            auto_experts=cpu_experts == "auto" and self.platform != "cpu" and self.library is not None,
+            copy_bandwidth=copy_bandwidth,
             ram=usable_memory() // len(self.local),
             ram_bandwidth=ram_bandwidth,
             ram_matrix_rate=ram_matrix_rate,
@@ -123,9 +125,11 @@ class Machine:
         if self._turns:
             self._turns.close()
 
-    def _memory(self) -> int:
-        """Of each device."""
+    def _memory(self, stages: int) -> int:
+        """Of each device, for all the stages that share it."""
         found = (self.local[0].memory_stats() or {}).get("bytes_limit") or usable_memory() // len(self.local)
+        if self.platform == "gpu":
+            found = stages * (found + card_memory.OUTSIDE_JAX)
         bound = int((self.settings.memory_gib or 0) * 2**30) // len(self.local)
         return int(min(found, bound or found))
 

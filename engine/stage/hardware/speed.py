@@ -12,6 +12,7 @@ from models.checkpoint.loader import Arena
 from models.kernels.cases import stacked
 from models.kernels.cpu.backend import CpuKernels
 from models.kernels.cpu.library import Library
+from models.kernels.cuda import driver
 from models.quant.tensor import Tensor
 
 
@@ -49,6 +50,17 @@ def bandwidth(device: Device, size: int = 1 << 30) -> float:
         return held[0]
 
     return 8 * 2 * size / fastest(passes)
+
+
+def copy_bandwidth(card: Device, size: int = 128 << 20) -> float:
+    """Bytes per second from pinned RAM to an NVIDIA card, or 0 if its driver pins none."""
+    block = Arena().empty((size,), np.dtype(np.uint8))
+    block[:] = 1
+    target = jax.block_until_ready(jax.device_put(block, card))
+    try:
+        return driver.copy_bandwidth(block, card.local_hardware_id, target.unsafe_buffer_pointer())
+    except (OSError, driver.DriverError):
+        return 0.0
 
 
 def matrix_rate(device: Device, library: Library | None = None) -> float:

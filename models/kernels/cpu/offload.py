@@ -1,42 +1,123 @@
 """Experts that stay in RAM and run on the CPU kernels, while the rest of their layer is on an accelerator."""
 
+import logging
+import mmap
+import weakref
+from typing import Any, Protocol
+
 import jax
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, UInt32
 
+from models.kernels import mailbox
+from models.kernels.cpu import layouts
 from models.kernels.cpu.backend import CpuKernels
+from models.kernels.cpu.library import ExpertServer
 from models.kernels.interface import Hidden
 from models.kernels.operands import MlpWeights, Routing
 from models.kernels.rows import Live
 from models.kernels.storage import floats
 
+log = logging.getLogger(__name__)
+
+
+class Bus(Protocol):
+    """Between RAM and a device whose kernels can read it."""
+
+    def pin(self, block: np.ndarray, device: Any) -> int:
+        """Returns the address at which the device sees it. Raises MemoryError if it cannot."""
+
+    def unpin(self, block: np.ndarray, device: Any) -> None: ...
+
+    def can_fetch(self, experts: MlpWeights) -> bool: ...
+
 
 class RamExperts:
-    """One stage's. The step refers to a layer's experts by a ticket, and so can be the same program on every device."""
+    """One stage's. A step refers to a layer's experts by a ticket, which `mailbox.py` describes.
 
-    def __init__(self, kernels: CpuKernels) -> None:
+    With a `bus`, a step posts up to `rows` rows in its device's mailbox. Without one, it calls back into Python.
+    """
+
+    def __init__(
+        self, kernels: CpuKernels, top_k: int, bus: Bus | None = None, rows: int = 0, streams: bool = False
+    ) -> None:
         self.kernels = kernels
-        self._layers: list[tuple[MlpWeights, int]] = []  # By ticket: a stack, and the layer's first member in it.
+        self.streams = streams and bus is not None  # Whether the device can fetch all the experts that are kept.
+        self._top_k = top_k
+        self._bus = bus
+        self._rows = rows
+        self._server = ExpertServer(kernels.library)
+        self._kept: list[MlpWeights] = []
+        self._layers = 0
+        self._mailboxes: dict[Any, int] = {}
+        self._pinned: dict[int, tuple[np.ndarray, Any, int]] = {}  # By its own address: a block, its device, and theirs.
+        weakref.finalize(self, _release, self._server, bus, self._pinned, self._kept).atexit = False
 
-    def keep(self, experts: MlpWeights, layers: int) -> np.ndarray:
-        first_ticket = len(self._layers)
-        self._layers += [(experts, layer * experts.down.members) for layer in range(layers)]
-        return np.arange(first_ticket, len(self._layers), dtype=np.int32)
+    @property
+    def busy_seconds(self) -> float:
+        """For which the CPU has multiplied rows from the mailboxes."""
+        return self._server.busy_seconds()
 
-    def __call__(self, ticket: Int[Array, ""], x: Hidden, routing: Routing, live: Live) -> Hidden:
-        y: Array = jax.pure_callback(self._run, floats(*x.shape), ticket, live, x, *routing)
+    def keep(self, experts: MlpWeights, layers: int, device: Any) -> UInt32[np.ndarray, "layers words"]:
+        matrices = *experts.gate_up, experts.down
+        planes = [plane for matrix in matrices for plane in matrix.ordered_planes]
+        tickets = np.zeros((layers, mailbox.FIRST_PLANE + len(planes)), np.uint64)
+        tickets[:, mailbox.LAYER] = range(self._layers, self._layers + layers)
+        self._layers += layers
+        self._kept.append(experts)
+        descriptions = [layouts.description(matrix, self.kernels.dtype) for matrix in matrices]
+        operands = [operand for matrix in matrices for operand in layouts.operands(matrix)]
+        for layer in range(layers):
+            self._server.add_layer(descriptions, operands, first=layer * experts.down.members, picks=self._top_k)
+        if self._bus:
+            tickets[:, mailbox.MAILBOX] = self._mailbox(device, hidden=experts.down.outputs)
+        if self._bus and self.streams:
+            try:
+                if not self._bus.can_fetch(experts):
+                    raise MemoryError("their sizes are not multiples of 32")
+                for column, plane in enumerate(planes, mailbox.FIRST_PLANE):
+                    tickets[:, column] = self._seen_at(plane, device) + np.arange(layers) * (plane.nbytes // layers)
+            except MemoryError as error:
+                log.warning("the experts in RAM cannot be streamed (%s), so long prompts will be slow", error)
+                self.streams = False
+        return tickets.view(np.uint32)
+
+    def __call__(self, ticket: UInt32[Array, "words"], x: Hidden, routing: Routing, live: Live) -> Hidden:
+        y: Array = jax.pure_callback(self._run, floats(*x.shape), ticket[2 * mailbox.LAYER], live, x, *routing)
         return y
 
-    def _run(self, *arguments: Array) -> np.ndarray:
-        ticket, live, x, chosen, weights = map(np.asarray, arguments)
-        experts, first = self._layers[int(ticket)]
-        rows = slice(int(live))
-        members = np.where(chosen[rows] < 0, -1, first + chosen[rows])
-
-        products = [self.kernels.multiply_in_ram(x[rows, None], matrix, members) for matrix in experts.gate_up]
-        gate, up = np.split(np.concatenate(products, axis=-1), 2, axis=-1)
-        activated = gate * (1 + np.tanh(gate / 2)) / 2 * up
-        outputs = self.kernels.multiply_in_ram(activated, experts.down, members)
+    def _run(self, layer: Array, live: Array, *arrays: Array) -> np.ndarray:
+        x, chosen, weights = map(np.ascontiguousarray, arrays)
         y = np.zeros_like(x)
-        y[rows] = np.einsum("rph,rp->rh", outputs, weights[rows])
+        self._server.run(int(layer), x, chosen, weights, int(live), y)
         return y
+
+    def _mailbox(self, device: Any, hidden: int) -> int:
+        if device not in self._mailboxes:
+            letter_bytes = mailbox.letter_bytes(hidden)
+            letters = np.frombuffer(mmap.mmap(-1, self._rows * letter_bytes, flags=mmap.MAP_PRIVATE), np.uint8)
+            self._mailboxes[device] = self._seen_at(letters, device)
+            self._server.add_mailbox(letters, letter_bytes)
+        return self._mailboxes[device]
+
+    def _seen_at(self, array: np.ndarray, device: Any) -> int:
+        """Small arrays share pages, and a page is pinned once. So this pins the whole block that the array views."""
+        assert self._bus
+        block = array
+        while isinstance(block.base, np.ndarray):
+            block = block.base
+        start: int = block.ctypes.data
+        if start not in self._pinned:
+            self._pinned[start] = block, device, self._bus.pin(block, device)
+        return int(self._pinned[start][2] + array.ctypes.data - start)
+
+
+def _release(
+    server: ExpertServer, bus: Bus | None, pinned: dict[int, tuple[np.ndarray, Any, int]], kept: list[MlpWeights]
+) -> None:
+    """The server's thread must end before the memory that it reads is freed."""
+    server.close()
+    for block, device, _ in pinned.values():
+        assert bus
+        bus.unpin(block, device)
+    kept.clear()

@@ -5,14 +5,16 @@ from jaxtyping import Array
 
 from models.config import KvShape
 from models.kernels.cuda import layouts
-from models.kernels.cuda.call import Argument, Call, Pointer, byte_offset
+from models.kernels.cuda.call import Argument, Call, byte_offset
+from models.kernels.cuda.plan import Pointer
 from models.kernels.cuda.products import Arguments, Lines, Products
 from models.kernels.operands import LatentWeights, QkNorms
 from models.kernels.pool import Pool
 from models.kernels.rows import AttentionMetadata, Rows
 from models.quant.matrix import LayerIndex
 
-MOST_SHARES = 64
+MOST_SHARES = 128  # `MergeShares` has a thread for each.
+TILE_WORDS = 4  # `QueryTile` in the CUDA.
 WIDE_TILE_ROWS = 1024  # From here on there are enough tiles to fill a card, even if each is twice as wide.
 
 
@@ -32,7 +34,7 @@ def plan_attention(call: Call, rows: Rows, frequencies: np.ndarray, shape: KvSha
     # A lane's rows are neighbours, and only their last tile is not full.
     tile_count = min(bucket, len(rows.block_tables)) + bucket * group // tile_queries
     cos_sin = call.new(np.float32, bucket, 2, len(frequencies))
-    tiles = call.new(np.int32, tile_count, 2)
+    tiles = call.new(np.int32, tile_count, TILE_WORDS)
     call.launch(
         "plan_attention",
         **describe_rows(rows),
@@ -44,7 +46,7 @@ def plan_attention(call: Call, rows: Rows, frequencies: np.ndarray, shape: KvSha
         tile_count=tile_count,
         tiles=tiles,
     )
-    results = call.run(cos_sin, tiles)
+    results = call.run(cos_sin, tiles, merges=False)  # Kernels read these before they await the launch before.
     return AttentionMetadata(rows, cos_sin=results[0], tiles=results[1])
 
 
@@ -102,7 +104,6 @@ class LayerAttention:
             compressed=self._call.read(compressed).plus(query_rank * compressed.dtype.itemsize),
             compressed_stride=compressed.shape[1],
             rank=rank,
-            padded_rank=layouts.LATENT_RANK,
             gain=products.vector(weights.latent_norm.gain),
             epsilon=weights.latent_norm.epsilon,
         )
@@ -145,7 +146,7 @@ class LayerAttention:
             common["partial_softmaxes"] = call.new(np.float32, rows, heads, shares, 2)
             common["padded_values"] = padded_values
         call.launch(
-            f"attend_{layouts.key_size(shape)}",
+            f"attend{'_share' if is_split else ''}_{layouts.key_size(shape)}",
             **self._context,
             **common,
             queries=queries,

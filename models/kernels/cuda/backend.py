@@ -1,8 +1,8 @@
-"""The CUDA back end. Each operation is one call of a few launches, and every sum has one fixed order."""
+"""The CUDA back end. Each operation is a plan of a few launches, and every sum has one fixed order."""
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,16 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from models.config import KvShape
-from models.kernels.cuda import attention, layouts
-from models.kernels.cuda import experts as mixture
-from models.kernels.cuda.call import Call, Pointer
+from models.kernels.cuda import attention, fusion, layouts
+from models.kernels.cuda.call import Call
+from models.kernels.cuda.experts import Mixture
+from models.kernels.cuda.plan import Pointer
 from models.kernels.cuda.products import Lines, Products
 from models.kernels.cuda.tuning import Tuning
-from models.kernels.interface import Hidden
-from models.kernels.operands import LatentWeights, MlpWeights, Norm, QkNorms, RouterWeights, Routing
+from models.kernels.interface import Hidden, Inputs, Offload, Outputs, State
+from models.kernels.operands import LatentWeights, MlpWeights, Norm, OffloadedExperts, QkNorms, RouterWeights, Routing
 from models.kernels.pool import Moves, Pool
-from models.kernels.rows import AttentionMetadata, Live, Rows
+from models.kernels.rows import AttentionMetadata, Live, Rows, Streamed
 from models.kernels.sampling import Forbidden, Lanes, Sampled
 from models.kernels.storage import as_bits
 from models.limits import PAGE_SIZE
@@ -60,6 +61,21 @@ class CudaKernels:
     def pool_shapes(self, shape: KvShape, dtype: str, *, layers: int, pages: int) -> Pool:
         return layouts.pool_shapes(shape, dtype, layers, pages)
 
+    def fused(self, compute: Callable[[], Outputs]) -> Outputs:
+        return fusion.fused(compute)
+
+    def captured(self, step: Callable[[Inputs], tuple[State, Outputs]], inputs: Inputs) -> tuple[State, Outputs]:
+        return fusion.captured(self._call, step, inputs)
+
+    def without_overlap(self) -> "CudaKernels":
+        return dataclasses.replace(self, can_overlap=False)
+
+    def round_residual(self, x: Hidden, dtype: str, live: Live) -> Hidden:
+        call = self._call()
+        y = call.new(np.float32, *x.shape)
+        call.launch("round_residual", x=x, live=live, rows=len(x), hidden=x.shape[1], to_int8=dtype == "int8", y=y)
+        return call.run(y)[0]
+
     def rms_norm(self, x: Float[Array, "rows features"], norm: Norm, live: Live) -> Float[Array, "rows features"]:
         products = self._products(len(x), live)
         size = norm.gain.size
@@ -87,7 +103,7 @@ class CudaKernels:
     ) -> Hidden:
         products = self._products(len(x), live)
         inputs = products.inputs(Lines.of(x, norm))
-        return products.call.run(products.mlp(inputs, weights, products.dense(), residual))[0]
+        return products.call.run(products.mlp(inputs, weights, products.dense(), residual=residual))[0]
 
     def swiglu(self, gate_up: Float[Array, "rows ... 2*size"], live: Live) -> Float[Array, "rows ... size"]:
         """Left to XLA. The usual MLP has it inside a product."""
@@ -96,8 +112,7 @@ class CudaKernels:
 
     def route(self, x: Hidden, router: RouterWeights, live: Live) -> Routing:
         products = self._products(len(x), live)
-        picks = mixture.route(products, Lines.of(x), router, held_experts=router.matrix.outputs)
-        return Routing(*products.call.run(picks.chosen, picks.weights))
+        return Routing(*products.call.run(*Mixture(products, Lines.of(x), router).route()))
 
     def moe(
         self,
@@ -112,10 +127,26 @@ class CudaKernels:
         first_expert: Int[Array, ""] | None = None,
     ) -> Hidden:
         products = self._products(len(x), live)
-        y = mixture.moe(
-            products, Lines.of(x, norm), router, experts, shared=shared, residual=residual, first_expert=first_expert
-        )
-        return products.call.run(y)[0]
+        mixture = Mixture(products, Lines.of(x, norm), router, shared=shared, residual=residual, first_expert=first_expert)
+        return products.call.run(mixture.on_card(experts))[0]
+
+    def offloaded_moe(
+        self,
+        x: Hidden,
+        router: RouterWeights,
+        experts: OffloadedExperts,
+        offload: Offload,
+        live: Live,
+        *,
+        norm: Norm,
+        shared: MlpWeights | None = None,
+        residual: Hidden | None = None,
+        first_expert: Int[Array, ""] | None = None,
+        streamed: Streamed | None = None,
+    ) -> Hidden:
+        products = self._products(len(x), live)
+        mixture = Mixture(products, Lines.of(x, norm), router, shared=shared, residual=residual, first_expert=first_expert)
+        return products.call.run(mixture.in_ram(experts, streamed))[0]
 
     def attention_metadata(self, rows: Rows, frequencies: np.ndarray, shape: KvShape, heads: int) -> AttentionMetadata:
         return attention.plan_attention(self._call(), rows, frequencies, shape, heads)

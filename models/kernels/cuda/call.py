@@ -1,51 +1,38 @@
-"""One XLA custom call, which makes several launches. `csrc/plan.h` reads what this writes."""
+"""Builds the plan of one operation."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array
 
+from models.kernels.cuda.plan import Launch, Plan, Pointer, Space, run_plan
 from models.quant.matrix import LayerIndex
-
-
-class Pointer(NamedTuple):
-    """A place in one of a call's buffers."""
-
-    is_result: bool
-    buffer: int  # Among the operands, or among the results.
-    offset: int = 0  # In bytes.
-
-    def plus(self, offset: int) -> "Pointer":
-        return self._replace(offset=self.offset + offset)
-
 
 # An array stands for a pointer to its start, and None for a null pointer.
 Argument = Pointer | Array | np.ndarray | int | float | None
 
 
 class Call:
-    """XLA owns every buffer, scratch included, so that nothing is allocated while a graph is captured."""
-
     def __init__(self, target: str, overlap: bool) -> None:
         self._target = target
-        self._overlap = overlap
+        self.overlap = overlap
         self._operands: list[Any] = []
-        self._results: list[jax.ShapeDtypeStruct] = []
+        self._buffers: list[jax.ShapeDtypeStruct] = []  # `run` decides which are results, and which scratch.
         self._aliases: dict[int, int] = {}
-        self._launches: list[tuple[str, dict[str, Pointer | int | float]]] = []
+        self._launches: list[Launch] = []
 
     def read(self, array: Array | np.ndarray) -> Pointer:
         for buffer, operand in enumerate(self._operands):
             if operand is array:
-                return Pointer(is_result=False, buffer=buffer)
+                return Pointer(Space.OPERAND, buffer)
         self._operands.append(array)
-        return Pointer(is_result=False, buffer=len(self._operands) - 1)
+        return Pointer(Space.OPERAND, len(self._operands) - 1)
 
     def new(self, dtype: Any, *shape: int) -> Pointer:
-        self._results.append(jax.ShapeDtypeStruct(shape, dtype))
-        return Pointer(is_result=True, buffer=len(self._results) - 1)
+        self._buffers.append(jax.ShapeDtypeStruct(shape, dtype))
+        return Pointer(Space.SCRATCH, len(self._buffers) - 1)
 
     def update(self, array: Array) -> Pointer:
         """A result that starts as this array, in the same memory."""
@@ -54,28 +41,40 @@ class Call:
         return result
 
     def launch(self, kernel: str, **arguments: Argument) -> None:
-        given = {
-            name: value if isinstance(value, Pointer | int | float) else self.read(value)
+        given = (
+            (name, value if isinstance(value, Pointer | int | float) else self.read(value))
             for name, value in arguments.items()
             if value is not None
-        }
-        self._launches.append((kernel, given))
+        )
+        self._launches.append(Launch(kernel, tuple(given)))
 
-    def run(self, *wanted: Pointer) -> list[Array]:
-        """Emits the call, and returns the whole buffers that these results point into."""
-        lines = [
-            " ".join([kernel, *(f"{name}={self._spelled(value)}" for name, value in arguments.items())])
-            for kernel, arguments in self._launches
-        ]
-        target = jax.ffi.ffi_call(self._target, self._results, input_output_aliases=self._aliases)
-        results = target(*self._operands, plan="\n".join(lines), overlap=self._overlap)
-        return [results[pointer.buffer] for pointer in wanted]
+    def prefetch(self, place: str, kernel: str, **arguments: Argument) -> None:
+        """See `Launch.prefetches_into`."""
+        self.launch(kernel, **arguments)
+        self._launches[-1] = self._launches[-1]._replace(prefetches_into=place)
 
-    def _spelled(self, value: Pointer | int | float) -> str:
-        if isinstance(value, Pointer):
-            first = len(self._operands) if value.is_result else 0
-            return f"{first + value.buffer}+{value.offset}"
-        return str(int(value)) if isinstance(value, int) else repr(float(value))
+    def run(self, *wanted: Pointer, merges: bool = True) -> list[Array]:
+        """Emits the call, and returns the whole buffers that these point into."""
+        results = [pointer.buffer for pointer in wanted]
+        scratch = [buffer for buffer in range(len(self._buffers)) if buffer not in results]
+        places = {(Space.OPERAND, n): Pointer(Space.OPERAND, n) for n in range(len(self._operands))}
+        for space, buffers in (Space.RESULT, results), (Space.SCRATCH, scratch):
+            places |= {(Space.SCRATCH, buffer): Pointer(space, n) for n, buffer in enumerate(buffers)}
+        plan = Plan(
+            self._target,
+            self.overlap,
+            launches=tuple(launch.moved(places) for launch in self._launches),
+            results=tuple(self._buffers[buffer] for buffer in results),
+            scratch=tuple(size_of(self._buffers[buffer]) for buffer in scratch),
+            aliases=tuple((operand, results.index(buffer)) for operand, buffer in self._aliases.items()),
+            merges=merges,
+        )
+        return list(run_plan.bind(*self._operands, plan=plan))
+
+
+def size_of(array: Any) -> int:
+    """In bytes."""
+    return int(math.prod(array.shape) * array.dtype.itemsize)
 
 
 def byte_offset(stack: Array, index: LayerIndex | None) -> int:

@@ -1,7 +1,7 @@
 """The CUDA kernels' weights and KV."""
 
 import dataclasses
-import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,61 +36,43 @@ def round_up(a: int, b: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Fragments:
-    """A plane is [panels, parts, entries of a part], with the parts in the order in which a warp's lanes load them.
+    """A plane is [panels, parts, outputs of a panel, entries of a part]. `csrc/staging.h` reads this layout.
 
-    Entries keep their bits, so a matrix is as large as its planes. `csrc/planes.h` reads this layout.
+    Entries keep their bits, so a matrix is as large as its planes.
     """
 
     def plane(self, form: Format, name: str, inputs: int, outputs: int) -> jax.ShapeDtypeStruct:
         covers, dtype = form.planes()[name]
-        part = _part_entries(form, name)
+        part = part_entries(form, name)
         parts = round_up(inputs, RUN) // covers // part
-        return jax.ShapeDtypeStruct((ceil_div(outputs, PANEL), PANEL * parts, part), dtype)
+        return jax.ShapeDtypeStruct((ceil_div(outputs, PANEL), parts, PANEL, part), dtype)
 
     def place(self, form: Format, name: str, lines: np.ndarray, into: np.ndarray, start: int) -> None:
-        _, panel_parts, part = into.shape
-        if padding := panel_parts // PANEL * part - lines.shape[1]:
+        _, count, _, part = into.shape
+        if padding := count * part - lines.shape[1]:
             lines = np.pad(lines, ((0, 0), (0, padding)))
-        parts = lines.reshape(len(lines), -1, part)
-        places = _places(form, name, panel_parts // PANEL)
-
-        # Whole panels are gathered, which is several times faster than scattering lines.
-        before = min(-start % PANEL, len(lines))
-        panels = (len(lines) - before) // PANEL
-        end = before + panels * PANEL
-        first = ceil_div(start, PANEL)
-        whole = parts[before:end].reshape(panels, panel_parts, part)
-        np.take(whole, np.argsort(places, axis=None), axis=1, out=into[first : first + panels], mode="clip")
-        for line in *range(before), *range(end, len(lines)):
-            panel, output = divmod(start + line, PANEL)
-            into[panel, places[output]] = parts[line]
+        whole_part = np.dtype((np.void, part * lines.itemsize))  # NumPy moves these several times faster.
+        parts = np.ascontiguousarray(lines).view(whole_part)
+        by_output = into.view(whole_part)[..., 0]
+        for output in range(PANEL):
+            skipped = (output - start) % PANEL
+            own = parts[skipped::PANEL]
+            first = (start + skipped) // PANEL
+            by_output[first : first + len(own), :, _place(name, output)] = own
 
     def lines(self, form: Format, name: str, plane: Array, outputs: Int[Array, "rows"]) -> Array:
-        places = jnp.asarray(_places(form, name, plane.shape[2] // PANEL))
-        parts = jnp.asarray(plane)[0, outputs[:, None] // PANEL, places[outputs % PANEL]]
-        return parts.reshape(len(outputs), -1)
+        return jnp.asarray(plane)[0, outputs // PANEL, :, _place(name, outputs % PANEL)].reshape(len(outputs), -1)
 
 
-def _part_entries(form: Format, name: str) -> int:
+def part_entries(form: Format, name: str) -> int:
     """A part is what one lane loads at once: some or all of a run's codes, or one factor."""
     covers, dtype = form.planes()[name]
     return min(RUN // covers, LOAD_BYTES // dtype.itemsize) if name in CODE_PLANES else 1
 
 
-@functools.cache
-def _places(form: Format, name: str, parts: int) -> Int[np.ndarray, "panel parts"]:
-    """Where in a panel each part of each output's line goes."""
-    output = np.arange(PANEL, dtype=np.int32)[:, None]
-    index = np.arange(parts, dtype=np.int32)
-    if name not in CODE_PLANES:  # A lane owns outputs g and g + 8, and loads both their factors together.
-        return index * PANEL + output % 8 * 2 + output // 8
-
-    run_parts = RUN // form.planes()[name][0] // _part_entries(form, name)
-    run, part = np.divmod(index, run_parts)
-    first_run = run - run % CHUNK_RUNS
-    width = np.minimum(parts // run_parts - first_run, CHUNK_RUNS)
-    places: np.ndarray = first_run * run_parts * PANEL + (part * PANEL + output) * width + run % CHUNK_RUNS
-    return places
+def _place(name: str, output: Any) -> Any:
+    """Within a panel. A lane owns outputs g and g + 8, and loads both their factors together."""
+    return output if name in CODE_PLANES else output % 8 * 2 + output // 8
 
 
 def key_size(shape: KvShape) -> int:

@@ -7,19 +7,19 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Array
 
-from models.kernels.cuda.call import Argument, Call, Pointer, byte_offset
+from models.kernels.cuda.call import Argument, Call, byte_offset
+from models.kernels.cuda.formats import format_arguments, kernel_suffix
 from models.kernels.cuda.layouts import CHUNK, PANEL, RUN, ceil_div, round_up
+from models.kernels.cuda.plan import Pointer
 from models.kernels.cuda.tuning import Tuning
 from models.kernels.operands import MlpWeights, Norm
 from models.kernels.rows import Live
-from models.quant.formats import Format
-from models.quant.grids import codebook
 from models.quant.matrix import Matrix, Vector
 
 Arguments = Mapping[str, Argument]
 TILE_LINES = 8, 32, 64  # The kernels for the first two stream the weights, and the last is for prompts.
 BLOCK_WARPS = 8
-LONGEST_FUSED_LINE = 16384  # That a block has room to pack for itself.
+LONGEST_LONE_LINE = 16384  # That a block has room to pack for itself.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +50,17 @@ class Tiling(NamedTuple):
     tile_lines: int
     arguments: Arguments
 
+    @property
+    def is_by_expert(self) -> bool:
+        return "tiles" in self.arguments
+
+
+class MlpSplits(NamedTuple):
+    """The parts that the sums of an MLP's two products are cut into."""
+
+    gate_up: int
+    down: int
+
 
 class Products:
     """For one window."""
@@ -65,7 +76,14 @@ class Products:
 
     def plane(self, matrix: Matrix, name: str) -> Pointer:
         plane = matrix.planes[name]
+        if isinstance(plane, Pointer):  # It has been fetched from RAM.
+            return plane
         return self.call.read(plane).plus(byte_offset(plane, matrix.first))
+
+    def weights(self, matrix: Matrix) -> Arguments:
+        """`Weights` in the CUDA."""
+        planes = {name: self.plane(matrix, name) for name in matrix.format.planes()}
+        return {**planes, "inputs": matrix.inputs, "outputs": matrix.outputs, **format_arguments(matrix.format)}
 
     def describe(self, lines: Lines) -> Arguments:
         return {
@@ -82,13 +100,13 @@ class Products:
     def new_packed(self, lines_per_row: int, size: int) -> Pointer:
         return self.call.new(np.uint16, self.rows * lines_per_row, round_up(size, CHUNK))
 
+    def is_lone(self, size: int) -> bool:
+        """Whether a line of this size goes to the kernels for one row."""
+        return self.rows <= self.tuning.fused_rows and size <= LONGEST_LONE_LINE
+
     def inputs(self, lines: Lines) -> Arguments:
-        """The lines as a product takes them."""
-        if self.rows <= self.tuning.fused_rows and lines.size <= LONGEST_FUSED_LINE:
-            return self.describe(lines)
-        packed = self.new_packed(lines.lines_per_row, lines.size)
-        self.call.launch("prepare_lines", **self.describe(lines), live=self.live, rows=self.rows, packed=packed)
-        return {"packed": packed}
+        """The lines as a dense product takes them."""
+        return self.describe(lines) if self.is_lone(lines.size) else self._packed(lines)
 
     def dense(self, heads: int = 0) -> Tiling:
         """A line for each row; or for each of its heads, which each have their own member."""
@@ -105,6 +123,7 @@ class Products:
         matrices: Sequence[Matrix],
         tiling: Tiling,
         *,
+        split: int | None = None,
         sharing: int = 1,
         bias: Vector | None = None,
         residual: Array | None = None,
@@ -118,7 +137,7 @@ class Products:
                 inputs,
                 matrix,
                 tiling,
-                most_parts=BLOCK_WARPS,
+                split=split or self.split(matrix, tiling.lines_per_row),
                 sharing=sharing,
                 y=y,
                 y_stride=outputs,
@@ -129,62 +148,62 @@ class Products:
             column += matrix.outputs
         return y
 
-    def mlp(self, inputs: Arguments, weights: MlpWeights, tiling: Tiling, residual: Array | None = None) -> Pointer:
+    def mlp(
+        self,
+        inputs: Arguments,
+        weights: MlpWeights,
+        tiling: Tiling,
+        splits: MlpSplits | None = None,
+        residual: Array | None = None,
+    ) -> Pointer:
         """All the lines of a row have the same input."""
         count = tiling.lines_per_row
         width = weights.down.inputs
-        if len(weights.gate_up) == 1 and width % RUN == 0:
+        splits = splits or self.mlp_splits(weights, count)
+        if fuses_swiglu(weights):
             packed = self.new_packed(count, width)
-            # A block needs a gate's panel and an up panel for SwiGLU, and so has half its warps for each.
-            self._launch(inputs, weights.gate_up[0], tiling, BLOCK_WARPS // 2, sharing=count, activated=packed)
+            self._launch(inputs, weights.gate_up[0], tiling, splits.gate_up, sharing=count, activated=packed)
             activated: Arguments = {"packed": packed}
         else:
-            gate_up = self.linear(inputs, weights.gate_up, tiling, sharing=count)
+            gate_up = self.linear(inputs, weights.gate_up, tiling, split=splits.gate_up, sharing=count)
             lines = Lines.side_by_side(gate_up, count=count, stride=2 * width, size=width)
-            activated = self.inputs(dataclasses.replace(lines, gated=True))
-        return self.linear(activated, [weights.down], tiling, residual=residual)
+            lines = dataclasses.replace(lines, gated=True)
+            activated = self._packed(lines) if tiling.is_by_expert else self.inputs(lines)
+        if tiling.is_by_expert and tiling.tile_lines < TILE_LINES[2]:
+            tiling = tiling._replace(arguments={**tiling.arguments, "early_tiles": True})
+        return self.linear(activated, [weights.down], tiling, split=splits.down, residual=residual)
 
-    def _launch(self, inputs: Arguments, matrix: Matrix, tiling: Tiling, most_parts: int, **more: Argument) -> None:
-        self.call.launch(
-            f"product_{decoder_name(matrix.format)}_{tiling.tile_lines}",
-            **{name: self.plane(matrix, name) for name in matrix.format.planes()},
-            inputs=matrix.inputs,
-            outputs=matrix.outputs,
-            **format_arguments(matrix.format),
-            split=self._split(matrix, tiling.lines_per_row, most_parts),
-            **inputs,
-            **tiling.arguments,
-            **more,
-        )
+    def mlp_splits(self, weights: MlpWeights, lines_per_row: int, most_down_parts: int = BLOCK_WARPS) -> MlpSplits:
+        # A block needs a gate's panel and an up panel for SwiGLU, and so has half its warps for each.
+        gate_up = self.split(weights.gate_up[0], lines_per_row, BLOCK_WARPS // 2)
+        return MlpSplits(gate_up, self.split(weights.down, lines_per_row, most_down_parts))
 
-    def _split(self, matrix: Matrix, lines_per_row: int, most_parts: int) -> int:
+    def split(self, matrix: Matrix, lines_per_row: int, most_parts: int = BLOCK_WARPS) -> int:
         """The parts that a sum over the inputs is cut into. It must not depend on the window."""
         warps = ceil_div(matrix.outputs, PANEL) * lines_per_row
-        most_parts = min(most_parts, ceil_div(matrix.inputs, CHUNK))
+        most_parts = min(most_parts, BLOCK_WARPS, ceil_div(matrix.inputs, CHUNK))
         split = 1
         while warps * split < self.tuning.warps and 2 * split <= most_parts:
             split *= 2
         return split
 
+    def prefetched_chunks(self, matrix: Matrix, members: int, split: int) -> int:
+        """That each warp asks L2 for while the launch before it runs."""
+        size = members * split * matrix.format.bytes_of((matrix.outputs, matrix.inputs))
+        return (self.tuning.prefetched_mib << 20) * ceil_div(matrix.inputs, CHUNK) // size if self.call.overlap else 0
 
-def decoder_name(form: Format) -> str:
-    """As `csrc/bindings.cu` lists it."""
-    if form.grid:
-        return f"grid{form.grid.width}"
-    return f"integer{form.bits}" if form.kind == "integer" else form.kind
+    def _packed(self, lines: Lines) -> Arguments:
+        packed = self.new_packed(lines.lines_per_row, lines.size)
+        self.call.launch("prepare_lines", **self.describe(lines), live=self.live, rows=self.rows, packed=packed)
+        return {"packed": packed}
+
+    def _launch(self, inputs: Arguments, matrix: Matrix, tiling: Tiling, split: int, **more: Argument) -> None:
+        tile_lines = 1 if self.is_lone(matrix.inputs) and not tiling.is_by_expert else tiling.tile_lines
+        if tile_lines < TILE_LINES[2] and not tiling.is_by_expert:
+            more["prefetched_chunks"] = self.prefetched_chunks(matrix, tiling.lines_per_row, split)
+        kernel = f"product_{tile_lines}{kernel_suffix(matrix.format)}"
+        self.call.launch(kernel, **self.weights(matrix), split=split, **inputs, **tiling.arguments, **more)
 
 
-def format_arguments(form: Format) -> Arguments:
-    """The fields of `Weights` in the CUDA that a format decides."""
-    arguments: dict[str, Argument] = {
-        "zero": form.zero,
-        "block": form.block,
-        "group": form.group,
-        "bfloat16_scales": form.scale_type == "bfloat16",
-    }
-    if form.table:
-        words = (np.array(form.table) + 128).astype(np.uint8).view("<u4")
-        arguments |= {f"table{index}": int(word) for index, word in enumerate(words)}
-    if grid := form.grid:
-        arguments |= {"codebook": codebook(grid), "top_bits": grid.top_bits, "subscale_unit": 1 / grid.divisor}
-    return arguments
+def fuses_swiglu(weights: MlpWeights) -> bool:
+    return len(weights.gate_up) == 1 and weights.down.inputs % RUN == 0

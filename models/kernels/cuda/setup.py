@@ -1,5 +1,7 @@
 """Builds the CUDA kernels for a stage's card, or for the emulator, and checks them."""
 
+import logging
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +10,10 @@ from models.kernels.build import BuildError
 from models.kernels.checks import Workload, find_faults, together
 from models.kernels.cuda import layouts
 from models.kernels.cuda.backend import CudaKernels
-from models.kernels.cuda.library import build_for_card, build_for_emulator, register
-from models.quant.formats import BF16, F32
+from models.kernels.cuda.library import build_libraries, card_builder, emulator_builder, load_on_cards, register
+from models.quant.formats import BF16, F32, Format
+
+log = logging.getLogger(__name__)
 
 AMPERE = 80
 HOPPER = 90
@@ -18,29 +22,37 @@ MOST_TOP_K = 32
 PROMPT_ROWS = 130  # Enough for the kernels that prompts use.
 
 
-def checked_kernels(device: Any, dtype: str, workload: Workload, cache_dir: Path) -> CudaKernels:
-    """For a card, or for the emulator if `device` is a CPU. Raises BuildError, with the cause and its cure."""
+def checked_kernels(devices: Sequence[Any], dtype: str, workload: Workload, cache_dir: Path) -> CudaKernels:
+    """For a host's cards, or for the emulator if they are CPUs. Raises BuildError, with the cause and its cure."""
     if dtype != "bfloat16":
         raise BuildError(f"the CUDA kernels compute in bfloat16, and this stage in {dtype}; give --dtype bfloat16")
     if reason := unsupported(workload):
         raise BuildError(f"the CUDA kernels need {reason}")
-    kernels, library = built_kernels(device, cache_dir)
-    if faults := find_faults(checks_for(workload), kernels, library):
+    checks_formats = [BF16] if workload.kv_shape.latent else []
+    kernels, library = built_kernels(devices, [*workload.formats, *checks_formats], cache_dir)
+    checks = checks_for(workload)
+    faults = find_faults(checks, kernels, library)
+    if faults and kernels.can_overlap and not find_faults(checks, kernels.without_overlap()):
+        log.warning("with overlapped launches the CUDA kernels' %s %s; going on without them", *next(iter(faults.items())))
+        return kernels.without_overlap()
+    if faults:
         name, fault = next(iter(faults.items()))
         raise BuildError(f"the CUDA kernels' {name} {fault}; please send us the result of `farstage gpu`")
     return kernels
 
 
-def built_kernels(device: Any, cache_dir: Path) -> tuple[CudaKernels, Path]:
-    """Unchecked, and with the library that they are in."""
+def built_kernels(devices: Sequence[Any], formats: Collection[Format], cache_dir: Path) -> tuple[CudaKernels, Path]:
+    """Unchecked, with products in these formats; and the library that has their handler."""
+    device = devices[0]
     if device.platform == "cpu":
-        library = build_for_emulator(cache_dir)
-        return CudaKernels(register(library, "cpu")), library
+        handler, products = build_libraries(emulator_builder(cache_dir), formats)
+        return CudaKernels(register(handler, "cpu", products), can_overlap=True), handler
     capability = getattr(device, "compute_capability", "").replace(".", "")
     if not capability.isdecimal() or int(capability) < AMPERE:
         raise BuildError(f"the CUDA kernels need an NVIDIA card from Ampere on, and this is a {device.device_kind}")
-    library = build_for_card(int(capability), cache_dir)
-    return CudaKernels(register(library, "CUDA"), can_overlap=int(capability) >= HOPPER), library
+    handler, products = build_libraries(card_builder(int(capability), cache_dir), formats)
+    load_on_cards([handler, *products.values()], [each.local_hardware_id for each in devices])
+    return CudaKernels(register(handler, "CUDA", products), can_overlap=int(capability) >= HOPPER), handler
 
 
 def unsupported(workload: Workload) -> str | None:
@@ -69,12 +81,10 @@ def checks_for(workload: Workload) -> dict[str, cases.Case]:
     """Between them, they launch every kernel that this workload will."""
     checks: dict[str, cases.Case] = {}
     for form in sorted(set(workload.formats) - {F32}, key=repr):
-        windows = (cases.linear_case(form, rows, padding=0) for rows in (1, 20, PROMPT_ROWS))
+        windows = (cases.linear_case(form, rows, padding=0) for rows in (1, 8, 20, PROMPT_ROWS))
         checks[f"product in {form.name}"] = together(*windows)
-    if workload.top_k:
-        # Not together: XLA could run their routers at once, and those share counters.
-        checks["experts for one row"] = cases.moe_case(BF16, rows=1, padding=0)
-        checks["experts for many rows"] = cases.moe_case(BF16, rows=20)
+        if workload.top_k:
+            checks[f"experts in {form.name}"] = together(*(cases.moe_case(form, rows, padding=0) for rows in (1, 8, 40)))
     shape = workload.kv_shape
     attention = cases.attention_case(shape, workload.kv_dtype, context=PROMPT_ROWS, group=workload.group)
     checks[

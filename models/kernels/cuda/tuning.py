@@ -11,9 +11,10 @@ class Tuning:
 
     # These only choose between kernels that give the same bits.
     overlap: bool = True  # Whether a launch may begin before the one before it ends, on cards that allow it.
-    fused_rows: int = 1  # 1 if a product packs a lone row for itself, and 0 if a launch before it does.
+    fused_rows: int = 1  # 1 if a lone row has kernels of its own, which fold in the small launches.
+    prefetched_mib: int = 16  # Of its weights, that a product asks L2 for while the launch before it runs.
     streamed_rows: int = 128  # Past this, a dense product is tiled.
     few_picks: int = 4  # Up to this many picks for each expert, on average, a tile has 8 lines;
     streamed_picks: int = 20  # and up to this many, 32.
-    routed_alone_rows: int = 8  # Past this, the router takes eight rows at a time.
     split_attention_rows: int = 64  # Past this, one block takes all the shares of a context.
+    fetching_blocks: int = 16  # That bring experts from RAM.

@@ -13,7 +13,7 @@ from engine.stage.assignment import Assignment
 from engine.stage.packed_window import MalformedWindowError
 from engine.stage.packer import Packer
 from engine.window import Window
-from models.layers.residual import round_residual
+from models.kernels.residual import round_residual
 from tests.helpers import Stages, chain, random_tokens
 
 

@@ -172,7 +172,7 @@ def test_a_card_that_cannot_have_the_kernels_runs_the_reference(
     monkeypatch.delenv("CXX", raising=False)
     card = types.SimpleNamespace(platform="gpu", compute_capability=capability, device_kind="Some Card")
     workload = Workload([BF16], KvShape(2, 64), "bfloat16", group=2)
-    assert KernelSelector("gpu", card, tmp_path).select("bfloat16", lambda: workload).name == "reference"
+    assert KernelSelector("gpu", [card], tmp_path).select("bfloat16", lambda: workload).name == "reference"
     assert message in caplog.text
 
 

@@ -29,15 +29,15 @@ struct Reverse : Kernel<64> {
   }
 };
 
-const Catalogue& catalogue() {
+const Catalogue& own_kernels() {
   static const Catalogue all = {
-      {"sound", start<Reverse<Fault::kNone>>},
-      {"unwritten", start<Reverse<Fault::kUnwritten>>},
-      {"out_of_bounds", start<Reverse<Fault::kOutOfBounds>>},
-      {"missed_barrier", start<Reverse<Fault::kMissedBarrier>>},
-      {"other_barrier", start<Reverse<Fault::kOtherBarrier>>},
-      {"race", start<Reverse<Fault::kRace>>},
-      {"early_write", start<Reverse<Fault::kEarlyWrite>>},
+      {"sound", entry_of<Reverse<Fault::kNone>>},
+      {"unwritten", entry_of<Reverse<Fault::kUnwritten>>},
+      {"out_of_bounds", entry_of<Reverse<Fault::kOutOfBounds>>},
+      {"missed_barrier", entry_of<Reverse<Fault::kMissedBarrier>>},
+      {"other_barrier", entry_of<Reverse<Fault::kOtherBarrier>>},
+      {"race", entry_of<Reverse<Fault::kRace>>},
+      {"early_write", entry_of<Reverse<Fault::kEarlyWrite>>},
   };
   return all;
 }

@@ -71,7 +71,7 @@ def test_no_choice_of_tiles_changes_a_bit(cuda):
     np.testing.assert_array_equal(run_case(one_row, tuned(cuda, fused_rows=0)), run_case(one_row, cuda))
 
     many = cases.moe_case(FORMATS["Q4_K"], rows=37)
-    narrow = tuned(cuda, few_picks=99, routed_alone_rows=99)
+    narrow = tuned(cuda, few_picks=99)
     wide = tuned(cuda, streamed_picks=0, streamed_rows=0)
     for kernels in narrow, wide:
         np.testing.assert_array_equal(run_case(many, kernels), run_case(many, cuda))

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from models.kernels.cuda.call import Call
-from models.kernels.cuda.library import build_for_emulator, register
+from models.kernels.cuda.library import emulator_builder, register
 
 VALUES = np.arange(64, dtype=np.float32)
 
 
 @pytest.fixture(scope="module")
 def reverse(tmp_path_factory):
-    library = build_for_emulator(tmp_path_factory.mktemp("faulty"), Path(__file__).with_name("faulty.cu"))
+    library = emulator_builder(tmp_path_factory.mktemp("faulty"))(Path(__file__).with_name("faulty.cu"), (), "faults")
     target = register(library, "cpu")
 
     def run(kernel, **more):

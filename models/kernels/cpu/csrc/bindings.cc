@@ -3,6 +3,7 @@
 #include "attention.h"
 #include "matmul.h"
 #include "moves.h"
+#include "offload.h"
 #include "sampling.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -72,7 +73,8 @@ void call_rms_norm(const Call& call) {
 }
 
 void call_swiglu(const Call& call) {
-  swiglu(call.in(1), live_vectors(call, call.result(0)), size(call.result(0), -1), call.out(0));
+  const int64_t width = size(call.result(0), -1);
+  swiglu(call.in(1), call.in(1) + width, 2 * width, live_vectors(call, call.result(0)), width, call.out(0));
 }
 
 void call_cos_sin(const Call& call) {
@@ -154,6 +156,26 @@ EXPORT(sample);
 extern "C" void farstage_multiply_groups(const farstage::Description* description, const void* const* planes,
                                          const float* x, const int32_t* members, float* y, int picks, int sharing) {
   farstage::grouped_matmul(x, farstage::Matrix(*description, [&] { return *planes++; }), 0, members, picks, sharing, y);
+}
+
+extern "C" farstage::ExpertServer* farstage_open_experts() { return new farstage::ExpertServer; }
+extern "C" void farstage_close_experts(farstage::ExpertServer* server) { delete server; }
+extern "C" double farstage_experts_busy_seconds(const farstage::ExpertServer* server) { return server->busy_seconds(); }
+
+extern "C" void farstage_add_expert_layer(farstage::ExpertServer* server, const farstage::Description* descriptions,
+                                          const void* const* planes, int matrices, int first, int picks) {
+  farstage::ExpertLayer layer{{}, first, picks};
+  for (int i = 0; i < matrices; ++i) layer.matrices.emplace_back(descriptions[i], [&] { return *planes++; });
+  server->add_layer(std::move(layer));
+}
+
+extern "C" void farstage_add_mailbox(farstage::ExpertServer* server, char* letters, int letter_bytes) {
+  server->add_mailbox(letters, letter_bytes);
+}
+
+extern "C" void farstage_run_experts(const farstage::ExpertServer* server, const float* x, const int32_t* chosen,
+                                     const float* weights, float* y, int layer, int rows) {
+  server->layer(layer).run(x, chosen, weights, rows, y);
 }
 
 extern "C" void farstage_stream(const float* data, int64_t count) {

@@ -22,12 +22,12 @@ inline void rms_norm(const float* x, const float* scale, int64_t rows, int64_t s
   });
 }
 
-// Each row of x holds the gate's `size` values and then the up projection's.
-inline void swiglu(const float* x, int64_t rows, int64_t size, float* y) {
+// The rows of both inputs are `stride` apart.
+inline void swiglu(const float* gates, const float* ups, int64_t stride, int64_t rows, int64_t size, float* y) {
   parallel_rows(rows, 2 * size, [&](int64_t row) {
     for (int64_t i = 0; i < size; i += kWidth) {
-      const Vec gate = load_some(x + 2 * row * size + i, size - i);
-      const Vec up = load_some(x + (2 * row + 1) * size + i, size - i);
+      const Vec gate = load_some(gates + row * stride + i, size - i);
+      const Vec up = load_some(ups + row * stride + i, size - i);
       store_some(y + row * size + i, gate / (1.f + exp(-gate)) * up, size - i);
     }
   });

@@ -49,15 +49,8 @@ class Threads {
     for (int spins = 1; working_ > 0; ++spins) relax(spins);
   }
 
- private:
-  static constexpr int kMost = 512;
-  static constexpr std::chrono::microseconds kPatience{200};
-
-  // Each thread starts on its own run of tasks, so that it streams through memory, then steals.
-  struct alignas(128) Share {
-    std::atomic<int64_t> next{0};
-    int64_t end = 0;
-  };
+  // Helpers that are still spinning go on for longer, for a caller that knows that another job is near.
+  void keep_awake() { reprieves_.fetch_add(1, std::memory_order_relaxed); }
 
   static void relax(int spins) {
     if (spins % 256 == 0) std::this_thread::yield();
@@ -67,6 +60,16 @@ class Threads {
     __asm__ volatile("yield");
 #endif
   }
+
+ private:
+  static constexpr int kMost = 512;
+  static constexpr std::chrono::microseconds kPatience{200};
+
+  // Each thread starts on its own run of tasks, so that it streams through memory, then steals.
+  struct alignas(128) Share {
+    std::atomic<int64_t> next{0};
+    int64_t end = 0;
+  };
 
   void work(int id) {
     for (int i = 0, size = size_; i < size; ++i) {
@@ -80,10 +83,15 @@ class Threads {
 
   void help(int id) {
     for (uint64_t seen = 0;;) {
-      const auto bedtime = std::chrono::steady_clock::now() + kPatience;
+      auto bedtime = std::chrono::steady_clock::now() + kPatience;
+      uint64_t reprieves = reprieves_;
       for (int spins = 1; job_ == seen || id >= size_; ++spins) {
         relax(spins);
         if (spins % 64 || std::chrono::steady_clock::now() < bedtime) continue;
+        if (const uint64_t now = reprieves_; now != reprieves && id < size_) {
+          reprieves = now, bedtime += kPatience;
+          continue;
+        }
         std::unique_lock<std::mutex> lock(sleep_mutex_);
         ++asleep_;
         wake_.wait(lock, [&] { return job_ != seen && id < size_; });
@@ -110,6 +118,7 @@ class Threads {
   std::atomic<bool> open_{false};
   std::atomic<int> size_{1}, asleep_{0};
   alignas(128) std::atomic<int> working_{0};
+  alignas(128) std::atomic<uint64_t> reprieves_{0};
 };
 
 template <class Body>

@@ -12,6 +12,7 @@ constexpr int kRun = 32;          // Inputs that one lane multiplies in a row. N
 constexpr int kChunk = 4 * kRun;  // Inputs that a warp multiplies at a time: a run for each of four neighbouring lanes.
 constexpr int kPiece = 8;         // Inputs in one 16-byte load.
 constexpr int kPieces = kRun / kPiece;
+constexpr int kChunkPieces = kChunk / kPiece;
 constexpr int kLineThreads = 256;  // Every kernel that takes a line's norm has this many, so that all sum alike.
 
 HOST_DEVICE int packed_size(int inputs) { return round_up(inputs, kChunk); }
@@ -28,9 +29,20 @@ DEVICE void store_packed(Ptr<u16> line, int input, Floats x) {
   store_as(line + packed_offset(input), WordPair{{pack_bfloat16(x.v[0], x.v[2]), pack_bfloat16(x.v[1], x.v[3])}});
 }
 
-// A byte in the middle of 32768's bits is 32768 + byte, with no conversion.
-DEVICE float byte_above_32768(u32 word, int byte) {
-  return as_float(permute_bytes(word, 0x47000000, 0x7404 + 16 * byte));
+// A packed line, with zeros for the runs that its last chunk lacks. So many threads share the work.
+DEVICE void copy_packed(Ptr<u16> to, Ptr<const u16> from, int size, int thread = thread_index(), int threads = kLineThreads) {
+  constexpr int kBatch = 3;  // Loads that are in flight together.
+  const int pieces = packed_size(size) / kPiece;
+  UNROLL_BY(1) for (int first = thread; first < pieces; first += kBatch * threads) {
+    Words x[kBatch];
+    UNROLL for (int i = 0; i < kBatch; ++i) {
+      const int piece = first + i * threads;
+      const bool exists = piece / kChunkPieces * kChunk + piece % 4 * kRun < size;
+      x[i] = exists ? load(cast<const Words>(from) + piece) : Words{};
+    }
+    UNROLL for (int i = 0; i < kBatch; ++i)
+      if (first + i * threads < pieces) store(cast<Words>(to) + (first + i * threads), x[i]);
+  }
 }
 
 DEVICE Floats swiglu(Floats gate, Floats up) {
@@ -46,7 +58,7 @@ DEVICE float add_squares(float total, Floats x) {
 // 1 / RMS of `size` values, a multiple of four. The whole block takes part.
 DEVICE float inverse_rms(Ptr<const float> x, int size, float epsilon) {
   float squares = 0;
-  UNROLL_BY(4) for (int i = 4 * thread_index(); i < size; i += 4 * kLineThreads)
+  UNROLL_BY(6) for (int i = 4 * thread_index(); i < size; i += 4 * kLineThreads)
     squares = add_squares(squares, load_as<Floats>(x + i));
   return rsqrtf(block_sum(squares) / size + epsilon);
 }
@@ -62,24 +74,28 @@ struct Lines {
   int gated;  // Whether a line holds a gate's values and then an up projection's.
   ARGUMENTS(x, size, row_stride, lines_per_row, line_stride, gain, epsilon, gated)
 
+  // A gain is read once a step, and so comes from memory unless it is asked for before `await_inputs`.
+  DEVICE void prefetch_gain() const {
+    if (gain) prefetch_all_to_l2(gain, size);
+  }
+
   // Calls use(index, four values) over a line, and with zeros on to `end`. The whole block takes part.
   template <class Use>
   DEVICE void read(int line, int end, Use use) const {
     const Ptr<const float> from = x + (int64_t(line / lines_per_row) * row_stride + line % lines_per_row * line_stride);
+    prefetch_all_to_l1(from, size);
+    if (gain) prefetch_all_to_l1(gain, size);
     const float factor = gain ? inverse_rms(from, size, epsilon) : 1;
-    UNROLL_BY(2) for (int i = 4 * thread_index(); i < end; i += 4 * kLineThreads) {
+    UNROLL_BY(1) for (int i = 4 * thread_index(); i < end; i += 4 * kLineThreads) {
       Floats values = i < size ? load_as<Floats>(from + i) : Floats{};
       if (i < size && gated) values = swiglu(values, load_as<Floats>(from + size + i));
-      if (i < size && gain) {
-        const Floats gains = load_as<Floats>(gain + i);
-        UNROLL for (int j = 0; j < 4; ++j) values.v[j] = values.v[j] * factor * gains.v[j];
-      }
+      if (i < size && gain) values = values * factor * load_as<Floats>(gain + i);
       use(i, values);
     }
   }
 
   DEVICE void pack(int line, Ptr<u16> to) const {
-    read(line, round_up(size, kRun), [&](int i, Floats values) { store_packed(to, i, values); });
+    read(line, packed_size(size), [&](int i, Floats values) { store_packed(to, i, values); });
   }
 };
 
@@ -96,11 +112,44 @@ struct PrepareLines : Kernel<kLineThreads> {
   int shared_bytes() const { return kReductionBytes; }
 
   DEVICE void run() const {
-    await_inputs();
     const int64_t line = blockIdx.x;
-    if (line >= load(live) * lines.lines_per_row) return;
+    if (line >= load(live) * lines.lines_per_row) return leave_idle();
+    if (line == 0) lines.prefetch_gain();
+    await_inputs();
     if (packed) return lines.pack(line, packed + line * packed_size(lines.size));
     lines.read(line, lines.size, [&](int i, Floats values) { store_as(y + (line * lines.size + i), values); });
+  }
+};
+
+// `--residual-dtype`, as `residual.py` defines it. A warp has one group of a row.
+struct RoundResidual : Kernel<kLineThreads> {
+  Ptr<const float> x;
+  Ptr<const int> live;
+  int rows;
+  int hidden;
+  int to_int8;
+  Ptr<float> y;
+  ARGUMENTS(x, live, rows, hidden, to_int8, y)
+
+  dim3 grid() const { return dim3(ceil_div(hidden, kThreads), rows); }
+
+  DEVICE void run() const {
+    if (int(blockIdx.y) >= load(live)) return leave_idle();
+    await_inputs();
+    const int feature = blockIdx.x * kThreads + thread_index();
+    const int64_t place = int64_t(blockIdx.y) * hidden + feature;
+    const float value = feature < hidden ? load(x + place) : 0;
+    const float rounded = to_int8 ? on_grid(value) : to_bfloat16(value);
+    if (feature < hidden) store(y + place, rounded);
+  }
+
+ private:
+  static DEVICE float to_bfloat16(float value) { return as_float(pack_bfloat16(0, value)); }
+
+  static DEVICE float on_grid(float value) {
+    const float scale = to_bfloat16(as_float(warp_max(as_bits(value) & 0x7fffffffu)) / 127);
+    const float code = fminf(fmaxf(rintf(value / (scale == 0 ? 1 : scale)), -127), 127);
+    return (code == 0 ? 0 : code) * scale;
   }
 };
 

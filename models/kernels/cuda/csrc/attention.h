@@ -26,15 +26,19 @@ class SpanLoader {
   DEVICE SpanLoader(const KvCache& cache, int shared_offset)
       : cache_(cache), stages_(shared_memory<Words>(shared_offset)), line_threads_(blockDim.x / kSpan) {}
 
-  // Starts to copy a pass's lines, with zeros for those that no row sees. Int8 codes always go to the second stage.
-  DEVICE void start(const Passes& passes, Pass pass) {
-    const int slot = passes.slot(pass, own_line());
+  // A pass before its copy starts, so that the copy does not wait for the page table.
+  DEVICE void look_up(const Passes& passes, Pass pass) { slot_ = passes.slot(pass, own_line()); }
+
+  // Starts to copy the lines last looked up, with zeros for those that no row sees. Int8 codes go to the second stage.
+  DEVICE void start() {
+    const int slot = slot_;
     const int64_t line = int64_t(max(slot, 0)) * cache_.kv_heads + blockIdx.y;
     const int pieces = cache_.kv_scales ? kLinePieces / 2 : kLinePieces;
     const Ptr<const Words> from = cast<const Words>(cache_.kv) + line * pieces;
     const Ptr<Words> to = own_line_in(cache_.kv_scales ? 1 : stage_);
     UNROLL_BY(2) for (int piece = own_first_piece(); piece < pieces; piece += line_threads_)
       copy_async(to + piece, from + piece, slot >= 0);
+    commit_copies();
     if (cache_.kv_scales)
       UNROLL for (int i = 0; i < kEntries; ++i)
         scales_[i] = slot < 0 ? 0 : load(cache_.kv_scales + (line * kEntries + i));
@@ -58,7 +62,10 @@ class SpanLoader {
   DEVICE int own_first_piece() const { return thread_index() % line_threads_; }
   DEVICE Ptr<Words> own_line_in(int stage) const { return stages_ + (stage * kStagePieces + own_line() * kStride); }
 
-  static DEVICE float centred_byte(u32 word, int byte) { return byte_above_32768(word, byte) - 32896.f; }
+  // A byte in the middle of 32768's bits is 32768 + byte, with no conversion.
+  static DEVICE float centred_byte(u32 word, int byte) {
+    return as_float(permute_bytes(word, 0x47000000, 0x7404 + 16 * byte)) - 32896.f;
+  }
 
   DEVICE void widen_own_pieces() const {
     UNROLL_BY(1) for (int piece = own_first_piece(); piece < kLinePieces / 2; piece += line_threads_) {
@@ -78,12 +85,13 @@ class SpanLoader {
   const KvCache& cache_;
   Ptr<Words> stages_;
   int line_threads_;
+  int slot_ = -1;
   int stage_ = 0;  // Where the next copy goes.
   float scales_[kEntries] = {};
 };
 
 // With one slice, a line is a key and then a value. With more, its first kValue features serve as the value.
-template <int kKey, int kValue, int kSlices>
+template <int kKey, int kValue, int kSlices, bool kOneShare>
 struct Attend : Kernel<256> {
   static constexpr bool kLatent = kSlices > 1;
   static constexpr int kWarpQueries = 16;
@@ -102,7 +110,7 @@ struct Attend : Kernel<256> {
 
   Rows rows;
   KvCache cache;
-  Partials partials;  // Without its arrays, a block takes all the shares and writes y.
+  Partials partials;  // Its arrays are for kOneShare. Otherwise a block takes all the shares, and writes y.
   Ptr<const u16> queries;
   Ptr<const QueryTile> tiles;
   int tile_count;
@@ -113,21 +121,27 @@ struct Attend : Kernel<256> {
   Ptr<float> y;
   ARGUMENTS(rows, cache, partials, queries, tiles, tile_count, tile_queries, group, first_visible, value_size, y)
 
-  dim3 grid() const { return dim3(tile_count, cache.kv_heads, partials.partial_sums ? partials.shares : 1); }
+  dim3 grid() const { return dim3(tile_count, cache.kv_heads, kOneShare ? partials.shares : 1); }
   int threads() const { return tile_queries / kWarpQueries * kSlices * kWarp; }
   int shared_bytes() const { return kExchangeOffset + (kLatent ? threads() * sizeof(Scores) : 0); }
 
   DEVICE void run() const {
-    await_inputs();
     const QueryTile tile = load(tiles + blockIdx.x);
-    if (tile.size == 0) return;
+    if (tile.size == 0) return leave_idle();
     const int first_row = tile.first / group;
     const int row_count = (tile.first + tile.size - 1) / group + 1 - first_row;
-    const Passes passes(rows, first_row, row_count, partials.shares, bool(partials.partial_sums));
+    const Passes passes(rows, tile.lane, first_row, row_count, partials.shares, kOneShare);
     Pass pass = passes.first();
-    if (pass.span < 0) return;
+    if (pass.span < 0) return leave_idle();
     Loader loader(cache, Passes::kSharedBytes);
-    loader.start(passes, pass);
+    loader.look_up(passes, pass);
+    // The launch before this one stores the window's own KV, and no other.
+    if ((pass.span + 1) * kSpan <= tile.settled) see_earlier_launches();
+    else await_inputs();
+    loader.start();
+    Pass next = passes.after(pass);
+    loader.look_up(passes, next);
+    await_inputs();
 
     int own_rows[2];  // Within the tile. A half past the tile's end repeats its last query, and writes nothing.
     UNROLL for (int half = 0; half < 2; ++half) own_rows[half] = own_query(tile, half) / group - first_row;
@@ -138,8 +152,9 @@ struct Attend : Kernel<256> {
     Accumulator total;
     while (pass.span >= 0) {
       const Ptr<const Words> lines = loader.finish();
-      const Pass next = passes.after(pass);
-      if (next.span >= 0) loader.start(passes, next);
+      if (next.span >= 0) loader.start();
+      const Pass after_next = passes.after(next);
+      loader.look_up(passes, after_next);
 
       int last[2];
       UNROLL for (int half = 0; half < 2; ++half) last[half] = passes.last_visible(pass, own_rows[half]);
@@ -154,11 +169,12 @@ struct Attend : Kernel<256> {
       }
       if (passes.ends_share(pass, next)) {
         UNROLL for (int half = 0; half < 2; ++half) share.softmax[half].weight = quad_sum(share.softmax[half].weight);
-        if (!partials.partial_sums) merge(total, share);
+        if constexpr (!kOneShare) merge(total, share);
       }
       pass = next;
+      next = after_next;
     }
-    if (partials.partial_sums) write_share(tile, share);
+    if constexpr (kOneShare) write_share(tile, share);
     else write_result(tile, total);
   }
 

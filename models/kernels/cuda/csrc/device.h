@@ -39,17 +39,16 @@ DEVICE void store_as(Ptr<T> to, Value value) {
   *reinterpret_cast<Value*>(to) = value;
 }
 
-// For weights, which are read once. It leaves L1 to the activations.
-DEVICE Words load_streaming(Ptr<const Words> from) {
-  Words x;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x.w[0]), "=r"(x.w[1]), "=r"(x.w[2]), "=r"(x.w[3])
-               : "l"(__cvta_generic_to_global(from)));
-  return x;
+// Each starts to bring one line of 128 bytes closer, and waits for nothing.
+template <class T>
+DEVICE void prefetch_to_l1(Ptr<T> at) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(at)));
 }
 
-// For what another block of this launch has written.
-DEVICE float load_from_l2(Ptr<const float> from) { return __ldcg(from); }
+template <class T>
+DEVICE void prefetch_to_l2(Ptr<T> at) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(at)));
+}
 
 template <class T>
 DEVICE T atomic_add(Ptr<T> to, T more) {
@@ -62,19 +61,26 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 
 // Starts to copy 16 bytes to shared memory. If not `wanted`, it reads nothing and writes zeros.
 DEVICE void copy_async(Ptr<Words> to, Ptr<const Words> from, bool wanted) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                :
                : "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), "r"(wanted ? 16 : 0)
                : "memory");
 }
 
-// Waits for this thread's own copies.
-DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// Closes a group of the copies that this thread has started, which may be none.
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Order between launches and between blocks.
+// Waits for all of this thread's groups but the latest kPending.
+template <int kPending = 0>
+DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
 
-// From Hopper on, a launch may begin while the one before it runs, and fetch its weights meanwhile. Every block calls
-// this before it touches a buffer that any launch of the same call writes.
+// Order between launches.
+
+// From Hopper on, a launch may begin while the one before it runs, and fetch its weights meanwhile. A thread calls this
+// before it writes anything, or reads what that launch wrote. Some thread of every launch must call it, so that no
+// launch ends, or lets the next begin, until the one before it has ended.
 DEVICE void await_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -82,12 +88,35 @@ DEVICE void await_inputs() {
 #endif
 }
 
-// Makes this thread's stores visible to other blocks before any of its later ones.
-DEVICE void fence() { __threadfence(); }
+// Lets a thread load, before `await_inputs`, the results of any launch but the last. It drops stale lines from L1.
+DEVICE void see_earlier_launches() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+#endif
+}
 
-// Counts from 0 to `count` - 1 and then starts again, so that the next launch finds the counter at zero.
-__device__ u32 ticket_counters[kTicketCounters];
-DEVICE u32 take_ticket(int counter, u32 count) { return atomicInc(&ticket_counters[counter], count - 1); }
+// The host's pinned memory.
+
+template <class T>
+DEVICE Ptr<T> host_pointer(u64 address) {
+  return reinterpret_cast<T*>(address);
+}
+
+DEVICE void fence_to_host() { __threadfence_system(); }
+DEVICE void set_flag(Ptr<u32> flag, u32 value) { *static_cast<volatile u32*>(flag) = value; }
+
+// Ends the launch with an error if the host has not set the flag within a minute, so that a card is never left hung.
+DEVICE void await_flag(Ptr<const u32> flag) {
+  constexpr long long kMostCycles = 120'000'000'000;
+  for (const long long start = clock64(); !*static_cast<const volatile u32*>(flag);)
+    if (clock64() - start > kMostCycles) __trap();
+}
+
+// Past every cache, for what the host has just written.
+DEVICE Floats load_from_host(Ptr<const float> from) {
+  const float4 x = __ldcv(reinterpret_cast<const float4*>(from));
+  return {{x.x, x.y, x.z, x.w}};
+}
 
 // One lane's arithmetic.
 
@@ -95,6 +124,7 @@ DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float x) { return __float_as_uint(x); }
 DEVICE float from_float16(u32 bits) { return __half2float(__ushort_as_half(u16(bits))); }
 DEVICE u32 permute_bytes(u32 a, u32 b, u32 choice) { return __byte_perm(a, b, choice); }
+DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
 
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -122,6 +152,7 @@ DEVICE u32 and_or(u32 a, u32 mask, u32 more) {
 
 // A warp's instructions. All 32 lanes must reach each one.
 
+DEVICE void sync_warp() { __syncwarp(); }
 DEVICE u32 shuffle_xor(u32 x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
 DEVICE u32 warp_max(u32 x) { return __reduce_max_sync(~0u, x); }
 

@@ -1,4 +1,4 @@
-// The one XLA handler, which runs a plan. A source file that includes this defines `catalogue`.
+// The one XLA handler, which runs a plan.
 #pragma once
 
 #include "plan.h"
@@ -8,11 +8,9 @@ namespace farstage {
 
 namespace ffi = xla::ffi;
 
-const Catalogue& catalogue();
-
 inline ffi::Error run_plan(Launcher& launcher, ffi::RemainingArgs operands, ffi::RemainingRets results,
                            std::string_view plan) {
-  std::vector<Buffer> buffers;
+  Buffers buffers;
   for (size_t i = 0; i < operands.size(); ++i) {
     const ffi::AnyBuffer operand = *operands.get<ffi::AnyBuffer>(i);
     buffers.push_back({static_cast<char*>(operand.untyped_data()), operand.size_bytes(), Space::kOperand});
@@ -24,13 +22,8 @@ inline ffi::Error run_plan(Launcher& launcher, ffi::RemainingArgs operands, ffi:
     if (std::none_of(buffers.begin(), buffers.end(), is_same)) launcher.on_new_buffer(buffer);
     buffers.push_back(buffer);
   }
-  for (const Launch& launch : cached_plan(plan)) {
-    const auto kernel = catalogue().find(launch.kernel);
-    const bool exists = kernel != catalogue().end();
-    const std::string fault = exists ? kernel->second(launcher, launch.arguments, buffers) : "there is no such kernel";
-    if (!fault.empty()) return ffi::Error::Internal(launch.kernel + ": " + fault);
-  }
-  return ffi::Error::Success();
+  const std::string fault = Runner::shared().run(plan, launcher, buffers);
+  return fault.empty() ? ffi::Error::Success() : ffi::Error::Internal(fault);
 }
 
 #ifdef __CUDACC__
@@ -49,6 +42,10 @@ inline ffi::Error handle(ffi::RemainingArgs operands, ffi::RemainingRets results
 #endif
 
 }  // namespace farstage
+
+EXPORT void farstage_add_kernels(const farstage::Catalogue* kernels, const char* suffix) {
+  farstage::Runner::shared().add(*kernels, suffix);
+}
 
 #pragma GCC visibility push(default)
 XLA_FFI_DEFINE_HANDLER_SYMBOL(

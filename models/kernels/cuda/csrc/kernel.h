@@ -19,6 +19,10 @@
 
 namespace farstage {
 
+// A second struct of some type, whose arguments Python names as `field.argument`.
+template <class T>
+struct Prefixed : T {};
+
 // `kBlocks` is how many blocks should fit on a multiprocessor, which caps each thread's registers.
 template <int kBlockThreads, int kBlocks = 1>
 struct Kernel {
@@ -28,6 +32,18 @@ struct Kernel {
   int threads() const { return kThreads; }
   int shared_bytes() const { return 0; }
 };
+
+DEVICE Floats operator+(Floats a, Floats b) {
+  UNROLL for (int i = 0; i < 4; ++i) a.v[i] += b.v[i];
+  return a;
+}
+
+DEVICE Floats operator*(Floats a, Floats b) {
+  UNROLL for (int i = 0; i < 4; ++i) a.v[i] *= b.v[i];
+  return a;
+}
+
+DEVICE Floats operator*(Floats a, float b) { return a * Floats{{b, b, b, b}}; }
 
 // Sums and maxima. Every thread gets the result, and the order of a sum depends only on the size of the block.
 

@@ -15,7 +15,7 @@ struct KvCache {
   ARGUMENTS(kv, kv_scales, kv_heads)
 };
 
-// What the two kernels below share. A warp writes one head, and a lane four features at a time.
+// What the two kernels below share. A warp writes one head, of which a lane has four features in every 128.
 struct HeadWriter {
   Rows rows;
   KvCache cache;
@@ -29,52 +29,60 @@ struct HeadWriter {
 
   static constexpr int kWarps = kLineThreads / kWarp;
 
-  DEVICE float rotated(int row, int pair, bool is_second, float own, float partner) const {
-    const float cos = load(cos_sin + (2 * row * pairs + pair));
+  static DEVICE int first_feature(int part) { return 4 * (part * kWarp + lane_index()); }
+
+  // What RoPE multiplies a feature by, and its partner by.
+  DEVICE FloatPair rotation(int row, int pair, bool is_second) const {
     const float sin = load(cos_sin + ((2 * row + 1) * pairs + pair));
-    return own * cos + (is_second ? partner : -partner) * sin;
+    return {{load(cos_sin + (2 * row * pairs + pair)), is_second ? sin : -sin}};
   }
 
-  template <class Feature>
-  DEVICE void write_query(int row, int head, Feature feature) const {
-    const float factor = scale * 1.44269504f;
-    write_bfloat16(queries + (int64_t(row) * heads + head) * padded, [&](int i) { return feature(i) * factor; });
+  template <int kParts>
+  DEVICE void write_query(int row, int head, const Floats (&features)[kParts]) const {
+    write_bfloat16(queries + (int64_t(row) * heads + head) * padded, features, scale * 1.44269504f);
   }
 
   // `entry` counts keys and values through the whole layer.
-  template <class Feature>
-  DEVICE void write_entry(int64_t entry, Feature feature) const {
-    if (!cache.kv_scales) return write_bfloat16(cast<u16>(cache.kv) + entry * padded, feature);
+  template <int kParts>
+  DEVICE void write_entry(int64_t entry, const Floats (&features)[kParts]) const {
+    if (!cache.kv_scales) return write_bfloat16(cast<u16>(cache.kv) + entry * padded, features, 1);
     u32 most = 0;  // As bits, infinity and NaN are the largest, and so reach the scale.
-    for (int i = lane_index(); i < padded; i += kWarp) most = max(most, as_bits(feature(i)) & 0x7fffffffu);
+    UNROLL for (int i = 0; i < 4 * kParts; ++i) most = max(most, as_bits(features[i / 4].v[i % 4]) & 0x7fffffffu);
     const float step = as_float(warp_max(most)) / 127;
     if (lane_index() == 0) store(cache.kv_scales + entry, step);
-    for (int first = 4 * lane_index(); first < padded; first += 4 * kWarp) {
+    UNROLL for (int part = 0; part < kParts; ++part) {
       u32 codes = 0;
-      UNROLL_BY(1) for (int i = 0; i < 4; ++i) {
-        const int code = step > 0 && isfinite(step) ? int(rintf(feature(first + i) / step)) : 0;
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const int code = step > 0 && isfinite(step) ? int(rintf(features[part].v[i] / step)) : 0;
         codes |= u32(code & 255) << 8 * i;
       }
-      store_as(cache.kv + (entry * padded + first), codes);
+      if (first_feature(part) < padded) store_as(cache.kv + (entry * padded + first_feature(part)), codes);
     }
   }
 
  private:
-  template <class Feature>
-  DEVICE void write_bfloat16(Ptr<u16> to, Feature feature) const {
-    for (int i = 4 * lane_index(); i < padded; i += 4 * kWarp) {
-      const u32 low = pack_bfloat16(feature(i), feature(i + 1));
-      store_as(to + i, WordPair{{low, pack_bfloat16(feature(i + 2), feature(i + 3))}});
+  template <int kParts>
+  DEVICE void write_bfloat16(Ptr<u16> to, const Floats (&features)[kParts], float factor) const {
+    UNROLL for (int part = 0; part < kParts; ++part) {
+      const Floats x = features[part] * factor;
+      const WordPair words{{pack_bfloat16(x.v[0], x.v[1]), pack_bfloat16(x.v[2], x.v[3])}};
+      if (first_feature(part) < padded) store_as(to + first_feature(part), words);
     }
   }
 };
 
 // Rows of a tile read each other's values with a weight of zero, which would not hide a NaN. A row that has one
 // still spoils its descendants, through its key.
-DEVICE float finite_or_zero(float x) { return isfinite(x) ? x : 0; }
+DEVICE Floats finite_or_zero(Floats x) {
+  UNROLL for (int i = 0; i < 4; ++i) x.v[i] = isfinite(x.v[i]) ? x.v[i] : 0;
+  return x;
+}
 
-// Grouped-query attention. A row of `qkv` is its query heads, its key heads and its value heads.
+// Grouped-query attention. A row of `qkv` is its query heads, its key heads and its value heads, and a block has heads
+// of one of those kinds. All but `qkv` is loaded before `await_inputs`.
 struct StoreGrouped : Kernel<kLineThreads> {
+  static constexpr int kWarps = HeadWriter::kWarps;
+
   HeadWriter writer;
   Ptr<const float> qkv;
   int size;
@@ -85,55 +93,60 @@ struct StoreGrouped : Kernel<kLineThreads> {
   float epsilon;
   ARGUMENTS(writer, qkv, size, query_gain, key_gain, query_norm_size, key_norm_size, epsilon)
 
-  HOST_DEVICE int all_heads() const { return writer.heads + 2 * writer.cache.kv_heads; }
-  dim3 grid() const { return dim3(writer.rows.bucket, ceil_div(all_heads(), HeadWriter::kWarps)); }
+  HOST_DEVICE int query_blocks() const { return ceil_div(writer.heads, kWarps); }
+  HOST_DEVICE int key_blocks() const { return ceil_div(writer.cache.kv_heads, kWarps); }
+  dim3 grid() const { return dim3(writer.rows.bucket, query_blocks() + 2 * key_blocks()); }
   int shared_bytes() const { return kReductionBytes; }
 
   DEVICE void run() const {
-    await_inputs();
     const int row = blockIdx.x;
-    if (row >= load(writer.rows.live)) return;
+    if (row >= load(writer.rows.live)) return leave_idle();
     const int kv_heads = writer.cache.kv_heads;
-    const Ptr<const float> queries = qkv + int64_t(row) * all_heads() * size;
-    const Ptr<const float> keys = queries + writer.heads * size;
-    const float whole_queries = query_norm_size > size ? inverse_rms(queries, query_norm_size, epsilon) : 0;
-    const float whole_keys = key_norm_size > size ? inverse_rms(keys, key_norm_size, epsilon) : 0;
+    const int after_queries = int(blockIdx.y) - query_blocks();
+    const bool is_query = after_queries < 0;
+    const bool is_value = after_queries >= key_blocks();
+    const int head = (is_query ? blockIdx.y : after_queries % key_blocks()) * kWarps + warp_index();
+    const bool has_head = head < (is_query ? writer.heads : kv_heads);
+    const int first_head = is_query ? 0 : writer.heads + is_value * kv_heads;
+    const Ptr<const float> projection = qkv + (int64_t(row) * (writer.heads + 2 * kv_heads) + first_head) * size;
+    const int norm_size = is_value ? 0 : is_query ? query_norm_size : key_norm_size;
+    const Ptr<const float> gain = (is_query ? query_gain : key_gain) + (norm_size > size ? head * size : 0);
 
-    const int head = blockIdx.y * HeadWriter::kWarps + warp_index();
-    if (head >= all_heads()) return;
-    const bool is_query = head < writer.heads;
-    const bool is_value = head >= writer.heads + kv_heads;
-    const int own_head = is_query ? head : (head - writer.heads) % kv_heads;
-    const Ptr<const float> x = queries + head * size;
-    Ptr<const float> gain = is_value ? Ptr<const float>{} : is_query ? query_gain : key_gain;
-    float factor = is_query ? whole_queries : whole_keys;
-    if (gain && (is_query ? query_norm_size : key_norm_size) > size) gain = gain + own_head * size;
-    else if (gain) factor = inverse_rms_of_head(x);
+    const int first = HeadWriter::first_feature(0);
+    const bool has_features = has_head && first < size;
+    const int pairs = is_value ? 0 : writer.pairs;
+    const auto is_rotated = [&](int i) { return has_features && first + i < 2 * pairs; };
+    const auto partner = [&](int i) { return first + i + (first + i < pairs ? pairs : -pairs); };
+    Floats own_factors = has_features && norm_size ? load_as<Floats>(gain + first) : Floats{{1, 1, 1, 1}};
+    Floats partner_factors = {};
+    UNROLL for (int i = 0; i < 4; ++i) {
+      if (!is_rotated(i)) continue;
+      const FloatPair rotation = writer.rotation(row, min(first + i, partner(i)), first + i >= pairs);
+      own_factors.v[i] *= rotation.v[0];
+      partner_factors.v[i] = (norm_size ? load(gain + partner(i)) : 1) * rotation.v[1];
+    }
+    const int64_t slot = is_query ? 0 : writer.rows.own_slot(row);
+    await_inputs();
 
-    const int pairs = writer.pairs;
-    const auto normed = [&](int i) { return gain ? load(x + i) * factor * load(gain + i) : load(x + i); };
-    const auto feature = [&](int i) -> float {
-      if (i >= size) return 0;
-      if (is_value) return finite_or_zero(load(x + i));
-      if (i >= 2 * pairs) return normed(i);
-      const bool is_second = i >= pairs;
-      const int partner = is_second ? i - pairs : i + pairs;
-      return writer.rotated(row, min(i, partner), is_second, normed(i), normed(partner));
-    };
-    if (is_query) writer.write_query(row, head, feature);
-    else writer.write_entry((int64_t(writer.rows.own_slot(row)) * kv_heads + own_head) * 2 + is_value, feature);
-  }
-
- private:
-  DEVICE float inverse_rms_of_head(Ptr<const float> x) const {
-    float squares = 0;
-    for (int i = 4 * lane_index(); i < size; i += 4 * kWarp) squares = add_squares(squares, load_as<Floats>(x + i));
-    return rsqrtf(warp_sum(squares) / size + epsilon);
+    const Ptr<const float> x = projection + head * size;
+    const Floats own = has_features ? load_as<Floats>(x + first) : Floats{};
+    Floats partners = {};
+    UNROLL for (int i = 0; i < 4; ++i)
+      if (is_rotated(i)) partners.v[i] = load(x + partner(i));
+    float factor = 1;
+    if (norm_size > size) factor = inverse_rms(projection, norm_size, epsilon);
+    else if (norm_size) factor = rsqrtf(warp_sum(add_squares(0, own)) / size + epsilon);
+    if (!has_head) return;
+    const Floats features[1] = {is_value ? finite_or_zero(own) : (own * own_factors + partners * partner_factors) * factor};
+    if (is_query) writer.write_query(row, head, features);
+    else writer.write_entry((slot * kv_heads + head) * 2 + is_value, features);
   }
 };
 
 // Latent attention. RoPE pairs neighbours here, and the last warp writes the row's one entry.
 struct StoreLatent : Kernel<kLineThreads> {
+  static constexpr int kLatentParts = 4;  // The rotated features come after these, whatever the rank.
+
   HeadWriter writer;
   Ptr<const float> absorbed;   // [rows, heads, rank]: each query's plain features times its head's key matrix.
   Ptr<const float> projected;  // [rows, heads, plain + 2 * pairs]: the queries.
@@ -141,35 +154,48 @@ struct StoreLatent : Kernel<kLineThreads> {
   Ptr<const float> compressed;  // Each row's latent, and then its key.
   int compressed_stride;
   int rank;
-  int padded_rank;
   Ptr<const float> gain;
   float epsilon;
-  ARGUMENTS(writer, absorbed, projected, plain, compressed, compressed_stride, rank, padded_rank, gain, epsilon)
+  ARGUMENTS(writer, absorbed, projected, plain, compressed, compressed_stride, rank, gain, epsilon)
 
   dim3 grid() const { return dim3(writer.rows.bucket, ceil_div(writer.heads + 1, HeadWriter::kWarps)); }
-  int shared_bytes() const { return kReductionBytes; }
 
   DEVICE void run() const {
-    await_inputs();
     const int row = blockIdx.x;
-    if (row >= load(writer.rows.live)) return;
-    const Ptr<const float> own = compressed + int64_t(row) * compressed_stride;
-    const float factor = blockIdx.y == gridDim.y - 1 ? inverse_rms(own, rank, epsilon) : 0;
-
     const int head = blockIdx.y * HeadWriter::kWarps + warp_index();
-    if (head > writer.heads) return;
+    if (row >= load(writer.rows.live) || head > writer.heads) return leave_idle();
     const bool is_query = head < writer.heads;
+    const auto part_of = [&](Ptr<const float> from, int part) {
+      return HeadWriter::first_feature(part) < rank ? load_as<Floats>(from + HeadWriter::first_feature(part)) : Floats{};
+    };
+    Floats gains[kLatentParts] = {};
+    UNROLL for (int part = 0; part < kLatentParts; ++part)
+      if (!is_query) gains[part] = part_of(gain, part);
+    const int first = HeadWriter::first_feature(0);
+    const bool is_rotated = first < 2 * writer.pairs;
+    FloatPair rotations[4] = {};
+    UNROLL for (int i = 0; i < 4; ++i)
+      if (is_rotated) rotations[i] = writer.rotation(row, (first + i) / 2, i % 2);
+    const int slot = is_query ? 0 : writer.rows.own_slot(row);
+    await_inputs();
+
+    const Ptr<const float> own = compressed + int64_t(row) * compressed_stride;
     const int64_t line = int64_t(row) * writer.heads + head;
     const Ptr<const float> latent = is_query ? absorbed + line * rank : own;
     const Ptr<const float> rotary = is_query ? projected + (line * (plain + 2 * writer.pairs) + plain) : own + rank;
-    const auto feature = [&](int i) -> float {
-      if (i < rank) return is_query ? load(latent + i) : finite_or_zero(load(latent + i) * factor * load(gain + i));
-      const int j = i - padded_rank;
-      if (j < 0 || j >= 2 * writer.pairs) return 0;
-      return writer.rotated(row, j / 2, j % 2, load(rotary + j), load(rotary + (j ^ 1)));
-    };
-    if (is_query) writer.write_query(row, head, feature);
-    else writer.write_entry(writer.rows.own_slot(row), feature);
+    Floats features[kLatentParts + 1];
+    UNROLL for (int part = 0; part < kLatentParts; ++part) features[part] = part_of(latent, part);
+    const Floats x = is_rotated ? load_as<Floats>(rotary + first) : Floats{};
+    UNROLL for (int i = 0; i < 4; ++i)
+      features[kLatentParts].v[i] = x.v[i] * rotations[i].v[0] + x.v[i ^ 1] * rotations[i].v[1];
+    if (is_query) return writer.write_query(row, head, features);
+
+    float squares = 0;
+    UNROLL for (int part = 0; part < kLatentParts; ++part) squares = add_squares(squares, features[part]);
+    const float factor = rsqrtf(warp_sum(squares) / rank + epsilon);
+    UNROLL for (int part = 0; part < kLatentParts; ++part)
+      features[part] = finite_or_zero(features[part] * factor * gains[part]);
+    writer.write_entry(slot, features);
   }
 };
 

@@ -1,7 +1,9 @@
 // Launches a kernel on a card. Nothing here allocates or waits, so XLA can capture it into a graph.
 #pragma once
 
+#include <functional>
 #include <string>
+#include <vector>
 
 #include "simt.h"
 
@@ -26,14 +28,53 @@ __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kResidentBlocks)
   kernel.run();
 }
 
+inline std::string fault_of(cudaError_t error) { return error == cudaSuccess ? "" : cudaGetErrorString(error); }
+
 // The launches of one call. With `overlap`, each after the first may begin before the one before it ends.
+//
+// Every function returns what went wrong, or nothing.
 class Launcher {
  public:
   Launcher(cudaStream_t stream, bool overlap) : stream_(stream), overlap_(overlap) {}
 
+  // CUDA keeps each of these until the work that uses it is done.
+  ~Launcher() {
+    for (const cudaEvent_t event : events_) cudaEventDestroy(event);
+    if (side_stream_) cudaStreamDestroy(side_stream_);
+  }
+
   void on_new_buffer(const Buffer&) {}
 
-  // Returns what went wrong, or nothing.
+  // Puts the next launch on a side stream, behind all launches so far.
+  std::string fork() {
+    cudaError_t error = side_stream_ ? cudaSuccess : cudaStreamCreateWithFlags(&side_stream_, cudaStreamNonBlocking);
+    if (!error) error = record(stream_);
+    if (!error) error = cudaStreamWaitEvent(side_stream_, events_.back());
+    next_is_aside_ = true;
+    follows_launch_ = false;
+    return fault_of(error);
+  }
+
+  // Makes later launches wait for one of those on the side stream.
+  std::string join(int side_launch) {
+    follows_launch_ = false;
+    return fault_of(cudaStreamWaitEvent(stream_, side_ends_.at(side_launch)));
+  }
+
+  // The driver would otherwise load a kernel at its first launch, which can deadlock while NCCL's kernels run.
+  template <class Kernel>
+  static std::string load() {
+    cudaFuncAttributes attributes;
+    cudaError_t error = cudaFuncGetAttributes(&attributes, entry<Kernel>);
+    if (!error)
+      error = cudaFuncSetAttribute(entry<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostSharedBytes);
+    // Blocks of two launches share a multiprocessor only if they divide its memory between L1 and shared alike.
+    if (!error)
+      error = cudaFuncSetAttribute(entry<Kernel>, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                   cudaSharedmemCarveoutMaxShared);
+    return fault_of(error);
+  }
+
   template <class Kernel>
   std::string launch(const Kernel& kernel) {
     cudaLaunchAttribute early{};
@@ -44,23 +85,40 @@ class Launcher {
     config.gridDim = kernel.grid();
     config.blockDim = dim3(kernel.threads());
     config.dynamicSmemBytes = kernel.shared_bytes();
-    config.stream = stream_;
+    config.stream = next_is_aside_ ? side_stream_ : stream_;
     config.attrs = &early;
-    config.numAttrs = overlap_ && launched_ ? 1 : 0;
-    launched_ = true;
+    config.numAttrs = overlap_ && follows_launch_ ? 1 : 0;
+    cudaError_t error = cudaLaunchKernelEx(&config, entry<Kernel>, kernel);
 
-    cudaError_t error = cudaSuccess;
-    if (config.dynamicSmemBytes > kDefaultSharedBytes)
-      error = cudaFuncSetAttribute(entry<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostSharedBytes);
-    if (error == cudaSuccess) error = cudaLaunchKernelEx(&config, entry<Kernel>, kernel);
-    return error == cudaSuccess ? "" : cudaGetErrorString(error);
+    if (!error && next_is_aside_) {
+      error = record(side_stream_);
+      side_ends_.push_back(events_.back());
+    }
+    follows_launch_ = !next_is_aside_;
+    next_is_aside_ = false;
+    return fault_of(error);
   }
 
  private:
-  static constexpr size_t kDefaultSharedBytes = 48 << 10;
+  cudaError_t record(cudaStream_t stream) {
+    cudaEvent_t event;
+    if (const cudaError_t error = cudaEventCreateWithFlags(&event, cudaEventDisableTiming)) return error;
+    events_.push_back(event);
+    return cudaEventRecord(event, stream);
+  }
+
   cudaStream_t stream_;
+  cudaStream_t side_stream_ = nullptr;
+  std::vector<cudaEvent_t> events_;
+  std::vector<cudaEvent_t> side_ends_;
   bool overlap_;
-  bool launched_ = false;
+  bool follows_launch_ = false;  // Whether a launch is all that the next one waits for.
+  bool next_is_aside_ = false;
 };
+
+inline std::string on_device(int ordinal, const std::function<std::string()>& work) {
+  const std::string fault = fault_of(cudaSetDevice(ordinal));
+  return fault.empty() ? work() : fault;
+}
 
 }  // namespace farstage

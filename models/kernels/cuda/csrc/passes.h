@@ -22,9 +22,8 @@ class Passes {
   static constexpr int kSharedBytes = kMostTileQueries * sizeof(int) * 2;
 
   // The whole block takes part. With `one_share` it goes through share blockIdx.z alone, and otherwise through all.
-  DEVICE Passes(const Rows& rows, int first_row, int row_count, int shares, bool one_share)
-      : rows_(rows), first_row_(first_row), row_count_(row_count), shares_(shares), one_share_(one_share) {
-    lane_ = load(rows.lanes + first_row);
+  DEVICE Passes(const Rows& rows, int lane, int first_row, int row_count, int shares, bool one_share)
+      : rows_(rows), first_row_(first_row), row_count_(row_count), shares_(shares), one_share_(one_share), lane_(lane) {
     if (thread_index() < row_count) {
       const int row = first_row + thread_index();
       store(extents() + thread_index(), Extent{load(rows.positions + row), load(rows.paged + row)});
@@ -41,6 +40,7 @@ class Passes {
   DEVICE Pass first() const { return {int(blockIdx.z) <= last_span_ ? int(blockIdx.z) : -1, kFromPages}; }
 
   DEVICE Pass after(Pass pass) const {
+    if (pass.span < 0) return pass;
     if ((pass.span + 1) * kSpan > first_branch_)
       UNROLL_BY(1) for (int row = pass.owner + 1; row < row_count_; ++row)
         if (branches_in(extent(row), pass.span)) return {pass.span, row};
@@ -55,6 +55,7 @@ class Passes {
 
   // The slot of one of the span's positions, or -1 if no row of this pass sees it.
   DEVICE int slot(Pass pass, int offset) const {
+    if (pass.span < 0) return -1;
     const int position = pass.span * kSpan + offset;
     if (pass.owner == kFromPages) return position < paged_end_ ? rows_.home_slot(lane_, position) : -1;
     return position <= extent(pass.owner).position ? rows_.slot(first_row_ + pass.owner, position) : -1;

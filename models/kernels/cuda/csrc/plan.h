@@ -1,89 +1,22 @@
-// One call from XLA is a *plan*: a line of text for each launch, which `call.py` writes. For example,
+// One call from XLA is a *plan*: a line of text for each launch, which `plan.py` writes. For example,
 //
 //   prepare_lines x=0+0 size=576 epsilon=1e-05 packed=3+0
 //
 // names a kernel and its arguments. A pointer is the number of a buffer, plus an offset in bytes. The operands are
-// numbered first, and then the results.
+// numbered first, then the results, and then the scratch buffers. Three lines launch nothing:
+//
+//   scratch at=3+1024 size=512   the next scratch buffer is this part of a result
+//   fork                         the next launch goes on a side stream
+//   join side_launch=0           later launches wait for that one
 #pragma once
 
-#include <map>
 #include <mutex>
 #include <sstream>
-#include <string>
 #include <vector>
 
-#include "kernel.h"
-#ifdef __CUDACC__
-#include "launch.h"
-#else
-#include "emulator/launch.h"
-#endif
+#include "catalogue.h"
 
 namespace farstage {
-
-struct Value {
-  double number = 0;  // Or a buffer's number.
-  int64_t offset = 0;
-};
-
-using Arguments = std::map<std::string, Value, std::less<>>;
-
-// Fills in a kernel's fields.
-class Binder {
- public:
-  Binder(const Arguments& given, const std::vector<Buffer>& buffers) : given_(given), buffers_(buffers) {}
-
-  template <class... Fields>
-  void visit(std::string_view names, Fields&... fields) {
-    (bind(take_name(names), fields), ...);
-  }
-
-  bool used_all() const { return used_ == given_.size(); }
-
- private:
-  static std::string_view take_name(std::string_view& names) {
-    const std::string_view name = names.substr(0, names.find(','));
-    names.remove_prefix(std::min(names.size(), name.size() + 2));
-    return name;
-  }
-
-  const Value* find(std::string_view name) {
-    const auto found = given_.find(name);
-    if (found == given_.end()) return nullptr;
-    ++used_;
-    return &found->second;
-  }
-
-  template <class T>
-  void bind(std::string_view name, Ptr<T>& field) {
-    if (const Value* value = find(name)) field = pointer_into<T>(buffers_[size_t(value->number)], value->offset);
-  }
-
-  template <class T>
-  void bind(std::string_view name, T& field) {
-    if constexpr (std::is_arithmetic_v<T>) {
-      if (const Value* value = find(name)) field = T(value->number);
-    } else {
-      field.visit_arguments(*this);
-    }
-  }
-
-  const Arguments& given_;
-  const std::vector<Buffer>& buffers_;
-  size_t used_ = 0;
-};
-
-// Each returns what went wrong, or nothing.
-using Start = std::string (*)(Launcher&, const Arguments&, const std::vector<Buffer>&);
-using Catalogue = std::map<std::string, Start>;
-
-template <class Kernel>
-std::string start(Launcher& launcher, const Arguments& arguments, const std::vector<Buffer>& buffers) {
-  Kernel kernel{};
-  Binder binder(arguments, buffers);
-  kernel.visit_arguments(binder);
-  return binder.used_all() ? launcher.launch(kernel) : "it was given an argument that it does not have";
-}
 
 struct Launch {
   std::string kernel;
@@ -106,14 +39,61 @@ inline std::vector<Launch> parse_plan(std::string_view text) {
   return launches;
 }
 
-// A step has a few plans for each layer, and XLA may trace them again whenever a buffer moves.
-inline const std::vector<Launch>& cached_plan(std::string_view text) {
-  static std::mutex mutex;
-  static std::map<std::string, std::vector<Launch>, std::less<>> plans;
-  const std::lock_guard<std::mutex> lock(mutex);
-  auto found = plans.find(text);
-  if (found == plans.end()) found = plans.emplace(text, parse_plan(text)).first;
-  return found->second;
-}
+// What the handler keeps from call to call. Any thread may use it.
+class Runner {
+ public:
+  static Runner& shared() {
+    static Runner runner;
+    return runner;
+  }
+
+  // The kernels of another library, each with `suffix` after its name.
+  void add(const Catalogue& kernels, const std::string& suffix) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    for (const auto& [name, entry] : kernels) kernels_.emplace(name + suffix, entry);
+  }
+
+  // Returns what went wrong, or nothing.
+  std::string run(std::string_view plan, Launcher& launcher, Buffers& buffers) {
+    for (const Launch& launch : parsed(plan))
+      if (const std::string fault = run(launch, launcher, buffers); !fault.empty()) return launch.kernel + ": " + fault;
+    return "";
+  }
+
+ private:
+  Runner() : kernels_(own_kernels()) {}
+
+  std::string run(const Launch& launch, Launcher& launcher, Buffers& buffers) {
+    const Arguments& arguments = launch.arguments;
+    if (launch.kernel == "fork") return launcher.fork();
+    if (launch.kernel == "join") return launcher.join(arguments.at("side_launch").number);
+    if (launch.kernel == "scratch") {
+      const Value& at = arguments.at("at");
+      buffers.push_back({buffers[at.number].data + at.offset, size_t(arguments.at("size").number), Space::kResult});
+      launcher.on_new_buffer(buffers.back());
+      return "";
+    }
+    const Entry* entry = find(launch.kernel);
+    return entry ? entry->start(launcher, arguments, buffers) : "there is no such kernel";
+  }
+
+  const Entry* find(const std::string& kernel) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    const auto found = kernels_.find(kernel);
+    return found == kernels_.end() ? nullptr : &found->second;
+  }
+
+  // XLA runs a plan again whenever one of its buffers has moved.
+  const std::vector<Launch>& parsed(std::string_view text) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    auto found = plans_.find(text);
+    if (found == plans_.end()) found = plans_.emplace(text, parse_plan(text)).first;
+    return found->second;
+  }
+
+  std::mutex mutex_;
+  Catalogue kernels_;
+  std::map<std::string, std::vector<Launch>, std::less<>> plans_;
+};
 
 }  // namespace farstage

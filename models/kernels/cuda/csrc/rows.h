@@ -1,4 +1,4 @@
-// Where each row's context lives, as `rows.py` describes it, and the two kernels that run once for a window.
+// Where each row's context lives, as `rows.py` describes it, and the kernel that plans a window's attention.
 #pragma once
 
 #include "kernel.h"
@@ -33,9 +33,11 @@ struct Rows {
 };
 
 // Queries of one lane that read a KV head together. Query q is row q / group's head q % group of that group.
-struct alignas(8) QueryTile {
+struct alignas(16) QueryTile {
   int first;
   int size;
+  int lane;
+  int settled;  // No row of the window writes a position before this one, in any lane: lanes may share pages.
 };
 
 // Block r works out row r's cosines and sines. The last block cuts each lane's queries into tiles.
@@ -51,7 +53,7 @@ struct PlanAttention : Kernel<64> {
   ARGUMENTS(rows, frequencies, pairs, cos_sin, group, tile_queries, tile_count, tiles)
 
   dim3 grid() const { return dim3(rows.bucket + 1); }
-  int shared_bytes() const { return sizeof(int); }
+  int shared_bytes() const { return kReductionBytes + sizeof(int); }
 
   DEVICE void run() const {
     await_inputs();
@@ -66,10 +68,12 @@ struct PlanAttention : Kernel<64> {
 
  private:
   DEVICE void cut_tiles() const {
-    const Ptr<int> placed = shared_memory<int>();
+    const Ptr<int> placed = shared_memory<int>(kReductionBytes);
     if (thread_index() == 0) store(placed, 0);
-    __syncthreads();
     const int live = load(rows.live);
+    u32 least = 0;  // Inverted.
+    for (int row = thread_index(); row < live; row += kThreads) least = max(least, ~u32(load(rows.positions + row)));
+    const int settled = ~warp_max(exchange_among_warps(warp_max(least)));
     for (int first = thread_index(); first < live; first += kThreads) {
       const int lane = load(rows.lanes + first);
       if (first > 0 && load(rows.lanes + (first - 1)) == lane) continue;
@@ -80,37 +84,12 @@ struct PlanAttention : Kernel<64> {
       const int place = atomic_add(placed, count);
       for (int tile = 0; tile < count; ++tile) {
         const int done = (count - 1 - tile) * tile_queries;  // The last queries see the most, and so start first.
-        store(tiles + (place + tile), QueryTile{first * group + done, min(queries - done, tile_queries)});
+        store(tiles + (place + tile), QueryTile{first * group + done, min(queries - done, tile_queries), lane, settled});
       }
     }
     __syncthreads();
     for (int tile = load(placed) + thread_index(); tile < tile_count; tile += kThreads)
       store(tiles + tile, QueryTile{});
-  }
-};
-
-// Copies slots of an array of [layers, slots, words]. A thread follows its own word through all the moves, in order.
-struct MoveSlots : Kernel<128> {
-  Ptr<const int> live;
-  Ptr<const int> pairs;
-  Ptr<u32> array;
-  int layers;
-  int slots;
-  int words;
-  ARGUMENTS(live, pairs, array, layers, slots, words)
-
-  dim3 grid() const { return dim3(ceil_div(words, kThreads), layers); }
-
-  DEVICE void run() const {
-    await_inputs();
-    const int word = blockIdx.x * kThreads + thread_index();
-    if (word >= words) return;
-    const Ptr<u32> own = array + (int64_t(blockIdx.y) * slots * words + word);
-    for (int move = 0, count = load(live); move < count; ++move) {
-      const int64_t source = load(pairs + 2 * move);
-      const int64_t target = load(pairs + (2 * move + 1));
-      store(own + target * words, load(own + source * words));
-    }
   }
 };
 

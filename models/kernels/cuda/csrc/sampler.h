@@ -94,8 +94,8 @@ struct Sample : Kernel<kSamplerThreads> {
 
   // A token's count is twice its uses in the output, plus one if it is in the prompt.
   DEVICE void add_biases_and_count(const Settings& own) const {
-    everything().for_each([&](int token) {
-      store(of_row(scores) + token, load(of_row(logits) + token));
+    everything().for_each(of_row(logits), [&](int token, float logit) {
+      store(of_row(scores) + token, logit);
       store(of_row(room) + token, 0);
     });
     __syncthreads();
@@ -121,8 +121,8 @@ struct Sample : Kernel<kSamplerThreads> {
     constexpr u32 kNotFinite = ~0u;
     const int words = ceil_div(vocabulary, 32);
     u32 top = 0;
-    everything().for_each([&](int token) {
-      const float logit = load(of_row(logits) + token);
+    if (forbidden) prefetch_all_to_l1(forbidden + row() * words, words);
+    everything().for_each(of_row(logits), [&](int token, float logit) {
       float score = is_adjusted ? penalised(load(of_row(scores) + token), load(of_row(room) + token), own) : logit;
       if (forbidden && load(forbidden + (row() * words + token / 32)) >> token % 32 & 1) score = -INFINITY;
       store(of_row(scores) + token, score);
@@ -147,7 +147,7 @@ struct Sample : Kernel<kSamplerThreads> {
 
   // A token's depth is how far below the top its score is, after the temperature.
   DEVICE void filter_and_perturb(const Settings& own, float top, Candidates& candidates) const {
-    const auto depth_of = [&](int token) { return fabsf((top - load(of_row(scores) + token)) / own.temperature); };
+    const auto depth_of = [&](float score) { return fabsf((top - score) / own.temperature); };
     float limit = INFINITY;
     UNROLL_BY(1) for (int by_mass = 0; by_mass < 2; ++by_mass) {  // Top-k, and then top-p among what that keeps.
       if (by_mass ? own.top_p >= 1 : own.top_k <= 0 || own.top_k >= vocabulary) continue;
@@ -155,14 +155,14 @@ struct Sample : Kernel<kSamplerThreads> {
       const auto enough = [&](u64 total) {
         return by_mass ? min(max(u64(ceil(double(own.top_p) * total)), u64(1)), total) : u64(own.top_k);
       };
-      limit = DepthSearch::find(candidates, of_row(room), depth_of, weight_of, enough);
+      limit = DepthSearch::find(candidates, of_row(scores), of_row(room), depth_of, weight_of, enough);
     }
     limit = fminf(limit, -logf(own.min_p));
 
     const u32 first = scramble(own.key_low ^ scramble(load(rows.positions + row()) + 1));
     const u32 second = scramble(own.key_high + scramble(first));
-    candidates.for_each([&](int token) {
-      const float depth = depth_of(token);
+    candidates.for_each(of_row(scores), [&](int token, float score) {
+      const float depth = depth_of(score);
       const float uniform = (float(scramble(scramble(token + first) ^ second) >> 9) + 0.5f) * 0x1p-23f;
       store(of_row(scores) + token, depth <= limit ? -depth - logf(-logf(uniform)) : -INFINITY);
     });

@@ -16,9 +16,21 @@ struct Candidates {
 
   DEVICE int token(int index) const { return list ? load(list + index) : index; }
 
+  // Calls use(token, values[token]). A batch is loaded before any of it is used, since `use` may store.
   template <class Use>
-  DEVICE void for_each(Use use) const {
-    UNROLL_BY(4) for (int index = thread_index(); index < count; index += kSamplerThreads) use(token(index));
+  DEVICE void for_each(Ptr<const float> values, Use use) const {
+    constexpr int kBatch = 4;
+    UNROLL_BY(1) for (int first = thread_index(); first < count; first += kBatch * kSamplerThreads) {
+      int tokens[kBatch];
+      float batch[kBatch];
+      UNROLL for (int i = 0; i < kBatch; ++i) {
+        const int index = first + i * kSamplerThreads;
+        tokens[i] = index < count ? token(index) : -1;
+      }
+      UNROLL for (int i = 0; i < kBatch; ++i) batch[i] = tokens[i] < 0 ? 0 : load(values + tokens[i]);
+      UNROLL for (int i = 0; i < kBatch; ++i)
+        if (tokens[i] >= 0) use(tokens[i], batch[i]);
+    }
   }
 };
 
@@ -50,7 +62,7 @@ DEVICE Scan block_scan(u64 own) {
 // The sum of e^(score - top).
 DEVICE float softmax_denominator(const Candidates& candidates, Ptr<const float> scores, float top) {
   u64 own = 0;
-  candidates.for_each([&](int token) { own += mass_at(top - load(scores + token)); });
+  candidates.for_each(scores, [&](int, float score) { own += mass_at(top - score); });
   return float(warp_scan(exchange_among_warps(warp_scan(own).total)).total) * 0x1p-31f;
 }
 
@@ -62,8 +74,7 @@ DEVICE u64 find_best(const Candidates& candidates, Ptr<const float> scores, int 
     return ranking_key(load(scores + token), token);
   };
   u64 own = 0;
-  UNROLL_BY(4) for (int index = thread_index(); index < candidates.count; index += kSamplerThreads)
-    own = max(own, key_at(index));
+  candidates.for_each(scores, [&](int token, float score) { own = max(own, ranking_key(score, token)); });
 
   u64 of_warp = warp_max(own);
   u64 found = 0;
@@ -95,14 +106,15 @@ class DepthSearch {
 
   // enough(total) is the weight to keep, from 1 to the total.
   template <class Depth, class Weight, class Enough>
-  static DEVICE float find(Candidates& candidates, Ptr<int> room, Depth depth_of, Weight weight_of, Enough enough) {
+  static DEVICE float find(Candidates& candidates, Ptr<const float> scores, Ptr<int> room, Depth depth_of,
+                           Weight weight_of, Enough enough) {
     u32 prefix = 0;
     u64 wanted = 0;
     UNROLL_BY(1) for (int known = 31; known > 0;) {  // The bits from this one up are in `prefix`.
       const int shift = max(known - 12, 0);
       clear();
-      candidates.for_each([&](int token) {
-        const float depth = depth_of(token);
+      candidates.for_each(scores, [&](int, float score) {
+        const float depth = depth_of(score);
         if (as_bits(depth) >> known == prefix)
           add(as_bits(depth) >> shift & ((1 << (known - shift)) - 1), weight_of(depth));
       });
@@ -110,7 +122,7 @@ class DepthSearch {
       prefix = prefix << (known - shift) | find_bin(wanted, known == 31, enough);
       known = shift;
       if (!candidates.list)
-        keep(candidates, room, [&](int token) { return as_bits(depth_of(token)) >> shift <= prefix; });
+        keep(candidates, scores, room, [&](float score) { return as_bits(depth_of(score)) >> shift <= prefix; });
     }
     return as_float(prefix);
   }
@@ -161,10 +173,10 @@ class DepthSearch {
   }
 
   template <class Keeps>
-  static DEVICE void keep(Candidates& candidates, Ptr<int> room, Keeps keeps) {
+  static DEVICE void keep(Candidates& candidates, Ptr<const float> scores, Ptr<int> room, Keeps keeps) {
     const Ptr<int> listed = cast<int>(found()) + 3;
-    candidates.for_each([&](int token) {
-      if (keeps(token)) store(room + atomic_add(listed, 1), token);
+    candidates.for_each(scores, [&](int token, float score) {
+      if (keeps(score)) store(room + atomic_add(listed, 1), token);
     });
     __syncthreads();
     candidates = {room, load(listed)};

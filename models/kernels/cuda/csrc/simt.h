@@ -28,7 +28,7 @@ struct alignas(8) FloatPair {
 
 constexpr int kWarp = 32;
 constexpr int kMostSharedBytes = 99 << 10;  // What a block can have on every card from Ampere on.
-constexpr int kTicketCounters = 1024;
+constexpr int kCacheLineBytes = 128;
 
 }  // namespace farstage
 
@@ -59,6 +59,24 @@ DEVICE auto load(Ptr<T> from) {
 template <class T>
 DEVICE void store(Ptr<T> to, std::remove_const_t<T> value) {
   store_as<T>(to, value);
+}
+
+// The block's threads share the lines of `count` values.
+template <class T>
+DEVICE void prefetch_all_to_l1(Ptr<T> first, int count) {
+  constexpr int kStep = kCacheLineBytes / sizeof(T);
+  UNROLL_BY(1) for (int i = kStep * thread_index(); i < count; i += kStep * blockDim.x) prefetch_to_l1(first + i);
+}
+
+template <class T>
+DEVICE void prefetch_all_to_l2(Ptr<T> first, int count) {
+  constexpr int kStep = kCacheLineBytes / sizeof(T);
+  UNROLL_BY(1) for (int i = kStep * thread_index(); i < count; i += kStep * blockDim.x) prefetch_to_l2(first + i);
+}
+
+// For a block that has nothing to do. It leaves its place to another at once, unless it is the one that must wait.
+DEVICE void leave_idle() {
+  if (blockIdx.x == 0 && blockIdx.y == 0 && blockIdx.z == 0) await_inputs();
 }
 
 }  // namespace farstage

@@ -42,36 +42,44 @@ struct Partials {
   ARGUMENTS(partial_sums, partial_softmaxes, shares, padded_values)
 };
 
-// A block for each head of each row, and a thread for four features.
-struct MergeShares : Kernel<128> {
+// A thread has one feature of one head of one row.
+struct MergeShares : Kernel<128, 8> {
+  static constexpr int kBatch = 32;  // Loads that are in flight together.
+
   Rows rows;
-  Partials partials;
+  Partials partials;  // Of at most kThreads shares.
   int heads;
   int value_size;
   Ptr<float> y;
   ARGUMENTS(rows, partials, heads, value_size, y)
 
-  dim3 grid() const { return dim3(heads, rows.bucket); }
-  int threads() const { return round_up(value_size / 4, kWarp); }
+  dim3 grid() const { return dim3(heads, rows.bucket, ceil_div(value_size, kThreads)); }
+  int shared_bytes() const { return kThreads * sizeof(Softmax); }
 
   DEVICE void run() const {
-    await_inputs();
     const int row = blockIdx.y;
-    const int feature = 4 * thread_index();
-    if (row >= load(rows.live) || feature >= value_size) return;
-    const int64_t query = int64_t(row) * heads + blockIdx.x;
+    if (row >= load(rows.live)) return leave_idle();
     const int shares = min(partials.shares, load(rows.positions + row) / kSpan + 1);
+    await_inputs();
+    const int64_t query = int64_t(row) * heads + blockIdx.x;
+    const int feature = blockIdx.z * kThreads + thread_index();
+    const Ptr<const float> own = partials.partial_sums + (query * partials.shares * partials.padded_values + feature);
+    const Ptr<Softmax> softmaxes = shared_memory<Softmax>();
+    const bool has_share = thread_index() < shares;
+    const Softmax of_share = has_share ? load(partials.partial_softmaxes + (query * partials.shares + thread_index())) : Softmax{};
     Softmax softmax;
-    Floats total = {};
-    UNROLL_BY(8) for (int share = 0; share < shares; ++share) {
-      const int64_t place = query * partials.shares + share;
-      const Floats sums = load_as<Floats>(partials.partial_sums + (place * partials.padded_values + feature));
-      const Merge merge(softmax, load(partials.partial_softmaxes + place));
-      UNROLL for (int i = 0; i < 4; ++i) merge.add(total.v[i], sums.v[i]);
+    float total = 0;
+    UNROLL_BY(1) for (int first = 0; first < shares; first += kBatch) {
+      float sums[kBatch];
+      UNROLL for (int i = 0; i < kBatch; ++i)
+        sums[i] = first + i < shares && feature < value_size ? load(own + (first + i) * partials.padded_values) : 0;
+      if (first == 0) {
+        store(softmaxes + thread_index(), of_share);
+        __syncthreads();
+      }
+      UNROLL for (int i = 0; i < kBatch; ++i) Merge(softmax, load(softmaxes + (first + i))).add(total, sums[i]);
     }
-    const float inverse = 1 / softmax.weight;
-    UNROLL for (int i = 0; i < 4; ++i) total.v[i] *= inverse;
-    store_as(y + (query * value_size + feature), total);
+    if (feature < value_size) store(y + (query * value_size + feature), total * (1 / softmax.weight));
   }
 };
 

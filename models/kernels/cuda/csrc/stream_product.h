@@ -1,100 +1,45 @@
-// The product for a few lines, which is bound by reading the weights.
-//
-// Weights are the 16 x 16 operand of `mma` and lines its 8 columns, so eight lines cost what one does. A warp streams
-// one part of one panel, and the parts meet in shared memory.
+// The product for a few lines. Each warp streams one part of one panel, and the parts meet in shared memory.
 #pragma once
 
-#include "product.h"
+#include "part_stream.h"
 
 namespace farstage {
 
-template <class Decoder, int kOctets>
-struct StreamProduct : Kernel<kLineThreads, kOctets == 1 ? 2 : 1> {
-  static constexpr int kLines = kOctet * kOctets;
-  static constexpr int kInFlight = Decoder::kInFlight;
-
+template <int kOctets>
+struct StreamProduct : Kernel<kLineThreads, kOctets == 1 ? kStreamingBlocks : kIsLean ? 2 : 1> {
   Product product;
-  Lines lines;  // A window of one row comes in float32, and each block packs it for itself. That saves a launch.
-  ARGUMENTS(product, lines)
+  int early_tiles;  // Whether the tiles are older than the launch before this one.
+  int prefetched_chunks;
+  ARGUMENTS(product, early_tiles, prefetched_chunks)
 
-  HOST_DEVICE int slots() const { return kProductWarps / product.split; }
-  HOST_DEVICE int part_floats() const { return kLines * table_stride(slots()); }
-  HOST_DEVICE int own_inputs_offset() const { return kReductionBytes + product.split * part_floats() * sizeof(float); }
-
-  dim3 grid() const { return product.grid(slots()); }
-  int shared_bytes() const { return own_inputs_offset() + packed_size(lines.size) * sizeof(u16); }
+  dim3 grid() const { return product.grid(product.streamed_slots()); }
+  int shared_bytes() const { return after_rings(kProductWarps); }
 
   DEVICE void run() const {
-    if (product.tiles) await_inputs();
-    const Tile tile = product.find_tile(kLines);
-    if (product.tiles && tile.size == 0) return;
+    if (early_tiles) see_earlier_launches();
+    else if (product.tiles) await_inputs();
+    const Tile tile = product.find_tile(kOctet * kOctets);
+    if (tile.size <= 0) return leave_idle();
 
-    const int slot = warp_index() / product.split;
-    const int part = warp_index() % product.split;
-    const int panel = product.panel_in(slot, slots());
-    const int first = part * product.chunks_per_part();
-    const int end = panel < 0 ? first : min(first + product.chunks_per_part(), product.weights.chunks());
-    Decoder in_flight[kInFlight];
-    UNROLL for (int i = 0; i < kInFlight; ++i) in_flight[i] = product.read<Decoder>(tile, panel, first + i, end);
-    if (!product.tiles) await_inputs();
-    if (tile.size <= 0) return;
-
-    const Ptr<const Words> inputs = find_inputs(tile);
+    const int slots = product.streamed_slots();
+    const int panel = product.panel_in(warp_index() / product.split, slots);
+    const PartStream stream(product.weights, tile.member, panel, warp_index() % product.split, product.split);
+    stream.prefetch(prefetched_chunks);
     int offsets[kOctets];  // Of this lane's line in each octet, or -1.
     UNROLL for (int octet = 0; octet < kOctets; ++octet) {
       const int index = kOctet * octet + fragment_row();
-      offsets[octet] = index >= tile.size ? -1 : product.packed ? product.input_offset(tile, index) : 0;
+      offsets[octet] = index < tile.size ? product.input_offset(tile, index) + fragment_column() : -1;
     }
+    await_inputs();
 
-    float sums[kOctets][4] = {};
-    for (int chunk = first; chunk < end; chunk += kInFlight) {
-      UNROLL for (int i = 0; i < kInFlight; ++i) {
-        if (chunk + i < end) multiply(sums, in_flight[i], inputs, offsets, chunk + i, tile.size);
-        in_flight[i] = product.read<Decoder>(tile, panel, chunk + i + kInFlight, end);
-      }
-    }
-    add_parts(sums, tile, slot, part);
-  }
-
- private:
-  DEVICE Ptr<const Words> find_inputs(const Tile& tile) const {
-    if (product.packed) return cast<const Words>(product.packed);
-    const Ptr<u16> own = shared_memory<u16>(own_inputs_offset());
-    lines.pack(product.line_of(tile, 0) / product.sharing, own);
+    stream.multiply<kOctets>(ceil_div(tile.size, kOctet), [&](int chunk, int octet, Words (&x)[kPieces]) {
+      const bool exists = offsets[octet] >= 0 && product.has_run(chunk);
+      const Ptr<const Words> own = cast<const Words>(product.packed) + (offsets[octet] + chunk * kChunkPieces);
+      UNROLL for (int piece = 0; piece < kPieces; ++piece) x[piece] = exists ? load(own + 4 * piece) : Words{};
+    });
     __syncthreads();
-    return cast<const Words>(own);
-  }
-
-  DEVICE void multiply(float (&sums)[kOctets][4], const Decoder& decoder, Ptr<const Words> inputs,
-                       const int (&offsets)[kOctets], int chunk, int size) const {
-    Words x[kOctets][kPieces] = {};
-    UNROLL for (int octet = 0; octet < kOctets; ++octet) {
-      if (offsets[octet] < 0 || !product.has_run(chunk)) continue;
-      const Ptr<const Words> own = inputs + (offsets[octet] + chunk * (kChunk / kPiece) + fragment_column());
-      UNROLL for (int piece = 0; piece < kPieces; ++piece) x[octet][piece] = load(own + 4 * piece);
-    }
-    UNROLL for (int piece = 0; piece < kPieces; ++piece) {
-      const Fragments fragments = Fragments::of(decoder, piece, product.weights);
-      UNROLL for (int octet = 0; octet < kOctets; ++octet)
-        if (octet == 0 || kOctet * octet < size) fragments.multiply(sums[octet], x[octet][piece]);
-    }
-  }
-
-  DEVICE void add_parts(const float (&sums)[kOctets][4], const Tile& tile, int slot, int part) const {
-    const Ptr<float> table = shared_memory<float>(kReductionBytes);
-    const int stride = table_stride(slots());
-    UNROLL for (int octet = 0; octet < kOctets; ++octet)
-      UNROLL for (int i = 0; i < 4; ++i)
-        store(table + (part * part_floats() + place_of_sum(octet, slot, i, stride)), sums[octet][i]);
-    __syncthreads();
-    product.finish(tile, slots(), [&](int index, int column) {
-      const Ptr<float> first = table + (index * stride + column);
-      Floats total = load_as<Floats>(first);
-      UNROLL_BY(1) for (int later = 1; later < product.split; ++later) {
-        const Floats more = load_as<Floats>(first + later * part_floats());
-        UNROLL for (int i = 0; i < 4; ++i) total.v[i] += more.v[i];
-      }
-      return total;
+    product.finish(tile, slots, [&](int index, int slot, int column) {
+      return PartStream::add_parts(slot * product.split, product.split, index, column);
     });
   }
 };

@@ -4,6 +4,9 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <thread>
 
 #include "memory.h"
 
@@ -51,8 +54,15 @@ void store_as(Ptr<T> to, Value value) {
   std::memcpy(to.address, &value, sizeof value);
 }
 
-inline Words load_streaming(Ptr<const Words> from) { return load_as<Words>(from); }
-inline float load_from_l2(Ptr<const float> from) { return load_as<float>(from); }
+template <class T>
+void prefetch_to_l1(Ptr<T> at) {
+  emulator::check_bounds(at.buffer, at.address, 1);
+}
+
+template <class T>
+void prefetch_to_l2(Ptr<T> at) {
+  emulator::check_bounds(at.buffer, at.address, 1);
+}
 
 template <class T>
 T atomic_add(Ptr<T> to, T more) {
@@ -71,33 +81,65 @@ namespace emulator {
 struct PendingCopy {
   Ptr<Words> to;
   Words value;
+  int group;
 };
-inline std::vector<PendingCopy> pending_copies[kMostThreads];
-inline u32 ticket_counters[kTicketCounters];
+struct Copies {
+  std::vector<PendingCopy> pending;
+  int groups = 0;  // That have been committed.
+};
+inline Copies copies[kMostThreads];
 }  // namespace emulator
 
 // Until the copy is awaited, its target counts as unwritten.
 inline void copy_async(Ptr<Words> to, Ptr<const Words> from, bool wanted) {
-  emulator::check(to.buffer, to.address, sizeof(Words), emulator::Access::kPendingWrite);
-  emulator::pending_copies[threadIdx.x].push_back({to, wanted ? load_as<Words>(from) : Words{}});
+  using namespace emulator;
+  check(to.buffer, to.address, sizeof(Words), Access::kPendingWrite);
+  if (wanted) check(from.buffer, from.address, sizeof(Words), Access::kReadFromL2);
+  Copies& own = copies[threadIdx.x];
+  own.pending.push_back({to, wanted ? *from.address : Words{}, own.groups});
 }
 
-inline void await_copies() {
-  for (const auto& copy : emulator::pending_copies[threadIdx.x]) store_as(copy.to, copy.value);
-  emulator::pending_copies[threadIdx.x].clear();
+inline void commit_copies() { ++emulator::copies[threadIdx.x].groups; }
+
+template <int kPending = 0>
+void await_copies() {
+  emulator::Copies& own = emulator::copies[threadIdx.x];
+  auto copy = own.pending.begin();
+  for (; copy != own.pending.end() && copy->group < own.groups - kPending; ++copy) store_as(copy->to, copy->value);
+  own.pending.erase(own.pending.begin(), copy);
 }
 
-// Order between launches and between blocks.
+// Order between launches.
 
-inline void await_inputs() { emulator::threads.has_inputs[threadIdx.x] = true; }
-inline void fence() {}
-
-inline u32 take_ticket(int counter, u32 count) {
-  if (counter >= kTicketCounters) emulator::threads.fail("a ticket counter out of bounds");
-  const u32 ticket = emulator::ticket_counters[counter];
-  emulator::ticket_counters[counter] = (ticket + 1) % count;
-  return ticket;
+inline void await_inputs() {
+  emulator::threads.sight[threadIdx.x] = emulator::Sight::kAll;
+  emulator::threads.any_has_awaited = true;
 }
+
+inline void see_earlier_launches() {
+  emulator::Sight& sight = emulator::threads.sight[threadIdx.x];
+  sight = max(sight, emulator::Sight::kEarlierLaunches);
+}
+
+// The host's pinned memory.
+
+template <class T>
+Ptr<T> host_pointer(u64 address) {
+  return {reinterpret_cast<T*>(address), &emulator::host_buffer};
+}
+
+inline void fence_to_host() { std::atomic_thread_fence(std::memory_order_seq_cst); }
+inline void set_flag(Ptr<u32> flag, u32 value) { __atomic_store_n(flag.address, value, __ATOMIC_RELEASE); }
+
+inline void await_flag(Ptr<const u32> flag) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+  while (!__atomic_load_n(flag.address, __ATOMIC_ACQUIRE)) {
+    if (std::chrono::steady_clock::now() > deadline) emulator::threads.fail("the host never set its flag");
+    std::this_thread::yield();
+  }
+}
+
+inline Floats load_from_host(Ptr<const float> from) { return load_as<Floats>(from); }
 
 // One lane's arithmetic. XLA's threads flush subnormal floats, so the launcher turns that off.
 
@@ -126,6 +168,7 @@ inline u32 permute_bytes(u32 a, u32 b, u32 choice) {
   return result;
 }
 
+inline u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 
@@ -136,6 +179,11 @@ inline u32 to_bfloat16(float x) {  // To nearest, ties to even.
 }
 inline float low_of(u32 both) { return as_float(both << 16); }
 inline float high_of(u32 both) { return as_float(both & 0xffff0000); }
+
+// Decoders multiply subnormal numbers, which a CPU does a hundred times more slowly unless they are widened by hand.
+inline double widened(u32 bits) {
+  return bits & 0x7f80 ? low_of(bits) : (bits & 0x7f) * (bits & 0x8000 ? -0x1p-133 : 0x1p-133);
+}
 }  // namespace emulator
 
 inline u32 pack_bfloat16(float low, float high) {
@@ -144,12 +192,14 @@ inline u32 pack_bfloat16(float low, float high) {
 
 inline u32 fma_bfloat16(u32 a, u32 b, u32 c) {
   using namespace emulator;
-  return pack_bfloat16(low_of(a) * low_of(b) + low_of(c), high_of(a) * high_of(b) + high_of(c));
+  return pack_bfloat16(widened(a) * low_of(b) + low_of(c), widened(a >> 16) * high_of(b) + high_of(c));
 }
 
 inline u32 and_or(u32 a, u32 mask, u32 more) { return (a & mask) | more; }
 
 // A warp's instructions.
+
+inline void sync_warp() { emulator::threads.wait_for_warp(); }
 
 inline u32 shuffle_xor(u32 x, int mask) {
   struct Operands {

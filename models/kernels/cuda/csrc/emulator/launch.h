@@ -29,6 +29,15 @@ class Launcher {
   // A card leaves garbage in a new buffer. All ones are NaN as floats, and -1 as indices.
   void on_new_buffer(const Buffer& buffer) { std::memset(buffer.data, 0xff, buffer.size); }
 
+  // Launches run in the plan's order, so one on the side stream is over before the next begins.
+  std::string fork() { return ""; }
+  std::string join(int) { return ""; }
+
+  template <class Kernel>
+  static std::string load() {
+    return "";
+  }
+
   // Returns what went wrong, or nothing.
   template <class Kernel>
   std::string launch(const Kernel& kernel) {
@@ -40,11 +49,17 @@ class Launcher {
       return "a card refuses this grid";
     blockDim = dim3(threads);
     emulator::shared_buffer.size = kernel.shared_bytes();
-    return run_grid([&] {
+    emulator::threads.any_has_awaited = false;
+    emulator::writes = &writes_;
+    writes_.before.swap(writes_.running);
+    writes_.running.clear();
+    std::sort(writes_.before.begin(), writes_.before.end());
+    const std::string fault = run_grid([&] {
       kernel.run();
-      if (!emulator::pending_copies[threadIdx.x].empty())
+      if (!emulator::copies[threadIdx.x].pending.empty())
         emulator::threads.fail("a thread ended with a copy in flight");
     });
+    return fault.empty() && !emulator::threads.any_has_awaited ? "no thread called await_inputs" : fault;
   }
 
  private:
@@ -59,8 +74,7 @@ class Launcher {
       blockIdx = dim3(block % gridDim.x, block / gridDim.x % gridDim.y, block / gridDim.x / gridDim.y);
       std::string fault = emulator::threads.run_block(body);
       if (fault.empty()) continue;
-      for (auto& copies : emulator::pending_copies) copies.clear();
-      std::fill_n(emulator::ticket_counters, kTicketCounters, 0);
+      for (auto& copies : emulator::copies) copies.pending.clear();
       return fault;
     }
     return "";
@@ -68,6 +82,9 @@ class Launcher {
 
   std::lock_guard<std::mutex> one_call_;
   std::fenv_t float_mode_;
+  emulator::Writes writes_;
 };
+
+inline std::string on_device(int, const std::function<std::string()>& work) { return work(); }
 
 }  // namespace farstage

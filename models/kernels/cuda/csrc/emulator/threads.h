@@ -28,20 +28,27 @@ struct Barrier {
   const void* site = nullptr;  // What the first to arrive waits at. The others must wait at the same.
 };
 
+// What a thread may read of the launches before its own.
+enum class Sight { kNothing, kEarlierLaunches, kAll };
+
 class Threads {
  public:
-  u32 phase = 0;  // Counts blocks and their barriers. Accesses in one phase have no order among threads.
-  u32 first_phase = 0;  // Of the running block.
-  bool has_inputs[kMostThreads];  // Whether each thread has called `await_inputs`.
+  // The clock ticks at each barrier. A barrier orders the accesses before it and after it, among its own threads.
+  u32 clock = 0;
+  u32 block_began = 0;
+  u32 block_synced = 0;
+  u32 warp_synced[kMostThreads / kWarp] = {};
+  Sight sight[kMostThreads];
+  bool any_has_awaited = false;  // In the running launch.
 
   // Runs `body` on every thread of one block. Returns what went wrong, or nothing.
   std::string run_block(const std::function<void()>& body) {
     body_ = &body;
-    first_phase = ++phase;
+    block_began = block_synced = ++clock;
     running_ = blockDim.x;
     block_ = {};
     std::fill(std::begin(warps_), std::end(warps_), Barrier{});
-    std::fill_n(has_inputs, blockDim.x, false);
+    std::fill_n(sight, blockDim.x, Sight::kNothing);
     fault_.clear();
     ready_count_ = 0;
     release(0, blockDim.x, -1);
@@ -58,8 +65,13 @@ class Threads {
 
   void wait_for_block(const void* site) {
     if (!arrive(block_, blockDim.x, site)) return suspend();
-    ++phase;
+    block_synced = ++clock;
     release(0, blockDim.x, threadIdx.x);
+  }
+
+  void wait_for_warp() {
+    int nothing = 0;
+    as_warp(nothing, [&](auto) { warp_synced[threadIdx.x / kWarp] = ++clock; });
   }
 
   // Each lane brings its operands. The last one calls `execute` with those of all 32.
@@ -106,7 +118,6 @@ class Threads {
   [[noreturn]] void work() {
     for (;;) {
       (*body_)();
-      if (!has_inputs[threadIdx.x]) fail("a thread ended without await_inputs");
       --running_;
       suspend();
     }

@@ -1,0 +1,106 @@
+"""Experts in RAM: whether they give what experts on the card give, and what a hand-over to them costs."""
+
+import dataclasses
+import statistics
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from engine.stage.hardware.devices import Devices
+from models.checkpoint.loader import Arena
+from models.kernels.cases import Drawn, stacked
+from models.kernels.checks import TOLERANCE
+from models.kernels.cpu.backend import CpuKernels
+from models.kernels.cpu.offload import RamExperts
+from models.kernels.interface import Hidden, Kernels
+from models.kernels.operands import MlpWeights, OffloadedExperts, RouterWeights
+from models.kernels.select import bus_of
+from models.quant.formats import F32, Format
+from models.quant.matrix import Matrix, Vector, is_stack
+from models.quant.random import random_tensor
+
+LAYERS = 2
+WIDTH = 64
+
+
+class SmallExperts:
+    """Two layers of narrow experts, with the same weights on the card and in RAM."""
+
+    def __init__(
+        self, kernels: Kernels, cpu: CpuKernels, devices: Devices, form: Format, *, hidden: int, top_k: int, rows: int
+    ) -> None:
+        self._kernels = kernels
+        self._devices = devices
+        count = 2 * top_k
+        drawn = Drawn(kernels)
+        self._router = RouterWeights(drawn.matrix(F32, hidden, count), drawn.vector(count), top_k=top_k)
+        self._norm = drawn.norm(hidden)
+        self._x = drawn.normal(rows, hidden)
+        tensors = [
+            [random_tensor(form.cut(inputs), outputs, inputs, drawn.generator, gain=0.5) for _ in range(LAYERS * count)]
+            for outputs, inputs in ((2 * WIDTH, hidden), (hidden, WIDTH))
+        ]
+        gate_up, down = (stacked(kernels, members, count) for members in tensors)
+        self._on_card = MlpWeights((gate_up,), down)
+        arena = Arena()
+        gate_up, down = (_in_arena(stacked(cpu, members, count), arena) for members in tensors)
+        in_ram = MlpWeights((gate_up,), down)
+        self.offload = RamExperts(cpu, top_k, bus_of(kernels), rows, streams=True)
+        tickets = self.offload.keep(in_ram, LAYERS, devices.local[0][1])
+        self._in_ram = OffloadedExperts(Vector(jnp.asarray(tickets)), _each(in_ram, planes={}))
+
+    def agrees(self) -> dict[str, bool]:
+        """In a window whose every third row stays on the CPU."""
+        streamed = np.arange(len(self._x)) % 3 > 0
+        on_card = np.asarray(self._program(self._on_card, LAYERS)())
+        on_cpu = np.asarray(self._program(self._in_ram, LAYERS)())
+        mixed = np.asarray(self._program(self._in_ram, LAYERS, streamed.astype(np.int32))())
+        error = np.linalg.norm(on_cpu - on_card, axis=1) / np.linalg.norm(on_card - self._x, axis=1)
+        return {
+            "cpu_is_close": bool(np.median(error) < 2 * TOLERANCE),  # A near tie may give a row other experts.
+            "streamed_equals_card": self.offload.streams and np.array_equal(mixed[streamed], on_card[streamed]),
+            "cpu_rows_are_unchanged": np.array_equal(mixed[~streamed], on_cpu[~streamed]),
+        }
+
+    def hand_over_seconds(self, layers: int, repeats: int) -> float:
+        """All of a layer's mixture but the CPU's products: the router, both copies, both waits and the sum."""
+        run = self._program(self._in_ram, layers)
+        times = []
+        for _ in range(2 + repeats):
+            start = time.perf_counter() - self.offload.busy_seconds
+            jax.block_until_ready(run())
+            times.append(time.perf_counter() - self.offload.busy_seconds - start)
+        return statistics.median(times[2:]) / layers
+
+    def _program(self, experts: Any, layers: int, streamed: np.ndarray | None = None) -> Any:
+        kernels = self._kernels
+        router = self._router
+
+        def one_layer(x: Hidden, own: Any, live: jax.Array, streamed: Any) -> Hidden:
+            if isinstance(own, MlpWeights):
+                return kernels.moe(x, router, own, live, norm=self._norm, residual=x)
+            return kernels.offloaded_moe(x, router, own, self.offload, live, norm=self._norm, residual=x, streamed=streamed)
+
+        def all_layers(x: Hidden, stacks: Any, live: jax.Array, streamed: Any) -> Hidden:
+            for layer in range(layers):
+                x = one_layer(x, _each(stacks, layer=layer % LAYERS), live, streamed)
+            return x
+
+        operands = jax.device_put((self._x, experts, np.int32(len(self._x)), streamed))
+        program = self._devices.compile(jax.jit(lambda *own: kernels.fused(lambda: all_layers(*own))).lower(*operands))
+        return lambda: program(*operands)
+
+
+def _each(stacks: Any, **changes: Any) -> Any:
+    return jax.tree.map(lambda stack: dataclasses.replace(stack, **changes), stacks, is_leaf=is_stack)
+
+
+def _in_arena(matrix: Matrix, arena: Arena) -> Matrix:
+    """Only whole pages can be pinned."""
+    planes: dict[str, Any] = {name: arena.empty(plane.shape, plane.dtype) for name, plane in matrix.planes.items()}
+    for name, plane in planes.items():
+        plane[:] = matrix.planes[name]
+    return dataclasses.replace(matrix, planes=planes)
