@@ -115,7 +115,7 @@ class Window:
 
     @property
     def streams(self) -> bool:
-        return any([segment.streamed for segment in self.segments])
+        return any(segment.streamed for segment in self.segments)
 
     @property
     def context(self) -> int:

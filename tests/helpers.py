@@ -82,11 +82,13 @@ class Stages:
         last = self.stages[-1]
         return unpack_reply(last.collect(last.submit(packed, x)), sent, last.output_width).answers
 
-    def top(self, tokens, chunks):
+    def top(self, tokens, chunks, streamed=0):
         """The 20 likeliest tokens after each token, and their logprobs, from windows of these sizes."""
         table, start, answers = list(range(40, 40 - pages_for(len(tokens)), -1)), 0, []
         for size in chunks:
-            answers += self.run(chain(tokens[start : start + size], start, table, lane=1))
+            answers += self.run(
+                chain(tokens[start : start + size], start, table, lane=1, streamed=max(streamed - start, 0))
+            )
             start += size
         ids, logprobs = (
             [value for a in answers for value in getattr(a, name)] for name in ("top_tokens", "top_logprobs")

@@ -3,14 +3,21 @@
 import dataclasses
 import statistics
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bench.card.layers import CardLayers
+from bench.card.scale import MINIMAX, Scale, Shape
+from engine.planner.sharing import touched_evenly
 from engine.stage.hardware.devices import Devices
+from engine.stage.hardware.machine import Machine
 from models.checkpoint.loader import Arena
+from models.families import parse_config
+from models.kernels.build import BuildError
 from models.kernels.cases import Drawn, stacked
 from models.kernels.checks import TOLERANCE
 from models.kernels.cpu.backend import CpuKernels
@@ -18,12 +25,47 @@ from models.kernels.cpu.offload import RamExperts
 from models.kernels.interface import Hidden, Kernels
 from models.kernels.operands import MlpWeights, OffloadedExperts, RouterWeights
 from models.kernels.select import bus_of
-from models.quant.formats import F32, Format
+from models.quant.formats import F32, FORMATS, Format
 from models.quant.matrix import Matrix, Vector, is_stack
 from models.quant.random import random_tensor
 
 LAYERS = 2
 WIDTH = 64
+
+
+def agreement(machine: Machine, kernels: Kernels, form: Format) -> dict[str, bool]:
+    return SmallExperts(kernels, _cpu(machine), machine.devices(1), form, hidden=256, top_k=2, rows=12).agrees()
+
+
+def timings(machine: Machine, kernels: Kernels, scale: Scale) -> Iterator[dict[str, Any]]:
+    """At MiniMax's dimensions. A host with little RAM gets fewer experts."""
+    own = machine.capabilities
+    devices = machine.devices(1)
+    form = scale.main_formats[0]
+    config = parse_config(dict(scale.models[MINIMAX]), MINIMAX)
+    top_k = config.routing[0]
+    small = SmallExperts(kernels, _cpu(machine), devices, FORMATS[form], hidden=config.hidden_size, top_k=top_k, rows=1)
+    yield {"what": "a hand-over", "microseconds": 1e6 * small.hand_over_seconds(scale.hand_overs, scale.repeats)}
+    del small
+
+    offload = RamExperts(_cpu(machine), top_k, bus_of(kernels), scale.streamed_rows[-1], streams=True)
+    room = min(own.ram, scale.depth * machine.memory) // 2
+    layers = CardLayers(scale.models[MINIMAX], form, kernels, devices, room, scale, offload)
+    which = {"what": "a layer", "model": MINIMAX, "format": form, "experts": layers.config.routing[1]}
+    for rows in *scale.decode_rows[:2], *scale.streamed_rows:
+        seconds = layers.seconds(Shape(rows, scale.short_context))
+        if rows in scale.streamed_rows:
+            share = {"of_copy_bandwidth": layers.size.experts / seconds / own.copy_bandwidth}
+        else:
+            read = touched_evenly(layers.config.routing, rows) * layers.size.experts
+            share = {"of_ram_bandwidth": read / seconds / own.ram_bandwidth}
+        yield which | {"rows": rows, "microseconds": 1e6 * seconds} | share
+
+
+def _cpu(machine: Machine) -> CpuKernels:
+    if not machine.library:
+        raise BuildError("the CPU kernels could not be built")
+    return CpuKernels(machine.library, "bfloat16")
 
 
 class SmallExperts:
@@ -82,7 +124,9 @@ class SmallExperts:
         def one_layer(x: Hidden, own: Any, live: jax.Array, streamed: Any) -> Hidden:
             if isinstance(own, MlpWeights):
                 return kernels.moe(x, router, own, live, norm=self._norm, residual=x)
-            return kernels.offloaded_moe(x, router, own, self.offload, live, norm=self._norm, residual=x, streamed=streamed)
+            return kernels.offloaded_moe(
+                x, router, own, self.offload, live, norm=self._norm, residual=x, streamed=streamed
+            )
 
         def all_layers(x: Hidden, stacks: Any, live: jax.Array, streamed: Any) -> Hidden:
             for layer in range(layers):

@@ -31,6 +31,7 @@ class Scale:
     long_context: int
     depth: int  # Layers. Between two reads of a weight, more must be read than any card's L2 holds.
     passes: int  # Through the layers in one timed graph, so that launching it costs little.
+    hand_overs: int  # To the CPU's experts, likewise.
     repeats: int
     reply_tokens: int
 
@@ -46,6 +47,7 @@ FULL = Scale(
     long_context=30000,
     depth=4,  # One row reads about 40 MB of a layer of Flash, and an L2 has up to 128.
     passes=6,
+    hand_overs=128,
     repeats=7,
     reply_tokens=256,
 )
@@ -68,6 +70,7 @@ MINIATURE = Scale(
     long_context=70,
     depth=2,
     passes=1,
+    hand_overs=2,
     repeats=1,
     reply_tokens=6,
 )

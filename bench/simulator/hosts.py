@@ -10,6 +10,7 @@ from bench.simulator.scripts import Calibrated
 from bench.simulator.simulator import Hosts, Seconds
 from engine.cluster.activations import encoded_size
 from engine.errors import SettingsError
+from engine.planner.estimate import Limits
 from engine.planner.sharing import touched
 from engine.planner.sizes import Sizes
 from engine.window import ACCELERATOR_DECODE_ROWS, CPU_WINDOW_ROWS, HeadCosts, Window
@@ -82,23 +83,31 @@ class Released:
         self._shape = config.kv_shape(Shard())
 
     def bytes_read(self, window: Window) -> float:
+        slots = sum(segment.positions[0] for segment in window.segments if segment.positions)
+        kv = slots * self._config.num_hidden_layers * self._shape.slot_bytes("bfloat16")
+        return self._whole.dense + self._expert_bytes(window) + kv
+
+    def _expert_bytes(self, window: Window) -> float:
         segments = [segment for segment in window.segments if segment.positions]
         if not segments:
-            return self._whole.dense
-        slots = sum(segment.positions[0] for segment in segments)
-        kv = slots * self._config.num_hidden_layers * self._shape.slot_bytes("bfloat16")
+            return 0.0
         positions = sum(len(set(segment.positions)) for segment in segments)
-        share = touched(self._config.routing, window.rows, requests=len(segments), positions=positions)
-        return self._whole.dense + share * self._whole.experts + kv
+        return self._whole.experts * touched(self._config.routing, window.rows, len(segments), positions)
 
-    def hosts(self, stages: int, link: Link, bandwidth: float, rate: float, head: str = "mtp") -> Hosts:
+    def hosts(
+        self, stages: int, link: Link, bandwidth: float, rate: float, head: str = "mtp", ram: Limits | None = None
+    ) -> Hosts:
+        """With `ram`, every layer's experts are on a CPU with those limits, for which the card waits."""
         config = self._config
         shape = self._shape
         scoring = config.num_hidden_layers * config.num_attention_heads * (shape.size + shape.value_size)
 
         def seconds(window: Window) -> float:
-            operations = 2 * (window.rows * self._whole.weights + window.context * scoring)
-            return max(self.bytes_read(window) / bandwidth, operations / rate) / stages
+            in_ram = self._expert_bytes(window) if ram else 0.0
+            on_cpu = window.rows * self._whole.routed if ram else 0
+            operations = 2 * (window.rows * self._whole.weights + window.context * scoring - on_cpu)
+            on_card = max((self.bytes_read(window) - in_ram) / bandwidth, operations / rate)
+            return (on_card + (ram.seconds(in_ram, on_cpu) if ram else 0.0)) / stages
 
         running_sum = 0 if head == "mtp" else encoded_size(1, config.hidden_size, "int8")
         return Hosts(

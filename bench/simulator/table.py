@@ -16,6 +16,7 @@ from bench.simulator.scripts import Calibrated
 from bench.simulator.simulator import Hosts
 from engine.config.speculation import Speculation, Strategy
 from engine.errors import SettingsError
+from engine.planner.estimate import Limits
 from engine.window import MAX_WINDOW_DRAFTS
 from models.checkpoint.checkpoint import Checkpoint
 from models.quant.formats import FORMATS
@@ -55,6 +56,7 @@ def _rows(given: dict[str, Any], like: RecordedRun | None) -> Iterator[dict[str,
             bandwidth=1e9 * given["bandwidth_gbs"],
             rate=1e12 * given["tflops"],
             head=given.get("head", "mtp"),
+            ram=Limits(1e9 * given["ram_gbs"], 1e12 * given.get("cpu_tflops", 1)) if "ram_gbs" in given else None,
         )
         defaults = {"stages": [2], "rtt_ms": DEFAULT_RTTS_MS, "mbps": None}
     given = defaults | given
@@ -126,12 +128,14 @@ def _check(given: dict[str, Any]) -> None:
         *given["concurrency"],
         *given["fixed"],
         given.get("mbps", 1),
-        given.get("skill", 1),
+        *(given.get(name, 1) for name in ("skill", "ram_gbs", "cpu_tflops")),
     ]
     positive += [given[name] for name in ("turns", "context", "bandwidth_gbs", "tflops")]
     times = [given["jitter_ms"], *given.get("rtt_ms", ())]
     if not all(0 < value < math.inf for value in positive) or not all(0 <= value < math.inf for value in times):
         raise SettingsError("times must be zero or more, and every other number above zero")
+    if ("ram_gbs" in given and "like" in given) or ("cpu_tflops" in given and "ram_gbs" not in given):
+        raise SettingsError("--ram-gbs is for a released --model, and --cpu-tflops goes with it")
     if "head" in given and "mtp" not in given["speculation"]:
         raise SettingsError("--head is for --speculation mtp or mtp-ngram")
     if given.get("three_trip") and max(given["concurrency"]) > 1:

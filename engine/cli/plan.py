@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
     from engine.planner.partition import Plan, Planner
     from models.checkpoint.heads import Head
 
-PCIE_GBS = 25.0  # What 16 lanes of PCIe 4 reach.
 WORTH_SAYING = 1.05  # The least gain for which another way is suggested.
 
 
@@ -43,9 +41,6 @@ def parser() -> flags.Parser:
 
 def report(given: dict[str, Any]) -> list[str]:
     hosts = Hosts(given)
-    pcie_gbs = given.get("pcie_gbs", PCIE_GBS)
-    if not 0 < pcie_gbs < math.inf:
-        raise SettingsError("--pcie-gbs is out of range")
     if given.get("typical_concurrency", 1) > MAX_LANES:
         raise SettingsError(f"--concurrency is at most {MAX_LANES}")
     # These are lists here, and one host's own in `Settings`.
@@ -53,7 +48,7 @@ def report(given: dict[str, Any]) -> list[str]:
     settings = flags.read_settings(shared | {"local_stages": hosts.count})
     planner, head = _open(settings)
     plan = planner.plan(hosts.capabilities, links=hosts.links(range(hosts.count)))
-    lines = [*plan.lines(), *_memory(plan, head), *_speeds(plan, head, pcie_gbs)]
+    lines = [*plan.lines(), *_memory(plan, head), *_speeds(plan, head)]
     if not settings.split:
         lines += _fewer_stages(plan, planner, hosts)
     if hosts.count == 1:
@@ -108,8 +103,8 @@ def _memory(plan: "Plan", head: "Head | None") -> Iterator[str]:
         yield f"--max-batch is {own.lanes}, so some of {requests} requests would wait"
 
 
-def _speeds(plan: "Plan", head: "Head | None", pcie_gbs: float) -> Iterator[str]:
-    from engine.planner.outlook import NGRAMS, first_token_if_streamed, speculative_speed
+def _speeds(plan: "Plan", head: "Head | None") -> Iterator[str]:
+    from engine.planner.outlook import NGRAMS, speculative_speed
 
     workload = plan.estimate.workload
     context = plan.assignments[0].max_context
@@ -118,9 +113,6 @@ def _speeds(plan: "Plan", head: "Head | None", pcie_gbs: float) -> Iterator[str]
     plan = dataclasses.replace(plan, estimate=dataclasses.replace(plan.estimate, workload=workload))
     speed = plan.speed
     yield f"first token: about {speed.first_token:.2f} s after a prompt of {workload.prompt:,} tokens"
-    streamed = first_token_if_streamed(plan, 1e9 * pcie_gbs)
-    if speed.first_token > WORTH_SAYING * streamed:
-        yield f"  streaming the experts in RAM to the card would give {streamed:.2f} s, but the engine does not do that"
     yield (
         f"decoding: about {1 / speed.each_token:.1f} tok/s for each of {workload.concurrency} at once, "
         "before speculation"
@@ -128,6 +120,8 @@ def _speeds(plan: "Plan", head: "Head | None", pcie_gbs: float) -> Iterator[str]
     speeds = [f"{speculative_speed(plan, ngrams, head):.1f} tok/s {text}" for text, ngrams in NGRAMS.items()]
     yield f"with {'mtp-ngram' if head else 'ngram'}: about {', and '.join(speeds)}"
     yield f"a typical request: about {speed.request:.1f} s for a reply of {workload.reply:,} tokens, before speculation"
+    if any(load.capabilities.platform != "cpu" for load in plan.loads):
+        yield "these times are estimates, which no run on such devices has checked"
 
 
 def _fewer_stages(whole: "Plan", planner: "Planner", hosts: Hosts) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The hosts and links that `engine.plan` is told about, and the command that each host should run."""
 
+import math
 import shlex
 from collections.abc import Sequence
 from typing import Any
@@ -59,7 +60,7 @@ def add_flags(parser: flags.Parser) -> None:
         "--cpu-experts",
         type=flags.list_of(flags.layers_or_auto),
         metavar="N|auto,…",
-        help="layers whose experts stay in RAM; auto: as few as will fit (default: 0)",
+        help="layers whose experts stay in RAM; auto: as few as will fit (default: auto with --ram-gib, or else 0)",
     )
     add("--ram-gib", type=numbers, metavar="GIB,…", help="default: as much as is needed")
     add("--ram-gbs", type=numbers, metavar="GBS,…", help=f"its bandwidth (default: {DESKTOP_RAM_GBS:g}, a desktop's)")
@@ -99,7 +100,7 @@ class Hosts:
             words = ["farstage", "serve", *_spelt(settings, EVERY_HOSTS_SETTINGS), "--device", capabilities.platform]
             if share := self._part_of_cards(host):
                 words += ["--memory-gib", f"{share:g}"]
-            if self._cpu_experts[host]:
+            if "cpu_experts" in self._given and capabilities.platform != "cpu":
                 words += ["--cpu-experts", str(self._cpu_experts[host])]
             if settings.speculation.mtp_head:
                 words += ["--draft-head", settings.speculation.mtp_head]
@@ -139,14 +140,14 @@ class Hosts:
 
     def _read_cpu_experts(self) -> list[int | str]:
         """One value for all is for those with an accelerator."""
-        asked = self._each("cpu_experts", default=0)
+        asked = self._each("cpu_experts", default="auto" if "ram_gib" in self._given else 0)
         usable = [0 if spec.platform == "cpu" else own for own, spec in zip(asked, self._specs, strict=True)]
         for_all = len(self._given.get("cpu_experts", ())) == 1
-        if usable != asked and not (for_all and any(usable)):
+        if "cpu_experts" in self._given and usable != asked and not (for_all and any(usable)):
             raise SettingsError("--cpu-experts keeps experts off an accelerator, and a host computes on its CPU")
         for name in FOR_EXPERTS_IN_RAM:
             if name in self._given and not any(usable):
-                raise SettingsError(f"{flag(name)} is for experts in RAM; give --cpu-experts too")
+                raise SettingsError(f"{flag(name)} is for a card's experts in RAM; give --cpu-experts too")
         return usable
 
     def _capabilities(self, host: int) -> Capabilities:
@@ -156,6 +157,10 @@ class Hosts:
         if memory_gib is None:
             raise SettingsError("give --memory-gib, or name each card with --device, such as rtx3090 or h100")
         cpu_experts = self._cpu_experts[host]
+        ram_bandwidth = 1e9 * self._numbers("ram_gbs", default=DESKTOP_RAM_GBS)[host] / devices
+        pcie_gbs = self._given.get("pcie_gbs", PCIE_GBS)
+        if not 0 < pcie_gbs < math.inf:
+            raise SettingsError("--pcie-gbs is out of range")
         return Capabilities(
             platform=spec.platform,
             devices=devices,
@@ -165,7 +170,8 @@ class Hosts:
             cpu_experts=cpu_experts if isinstance(cpu_experts, int) else 0,
             auto_experts=cpu_experts == "auto",
             ram=int(2**30 * self._numbers("ram_gib", default=UNLIMITED_RAM_GIB)[host] / devices),
-            ram_bandwidth=1e9 * self._numbers("ram_gbs", default=DESKTOP_RAM_GBS)[host] / devices,
+            ram_bandwidth=ram_bandwidth,
+            copy_bandwidth=min(1e9 * pcie_gbs, ram_bandwidth) if spec.platform == "gpu" else 0.0,
             ram_matrix_rate=1e12 * self._numbers("cpu_tflops", default=DESKTOP_TFLOPS)[host] / devices,
         )
 

@@ -12,7 +12,7 @@ from engine.cluster.peers import Peers
 from engine.cluster.remote import Remote, connect
 from engine.cluster.stage_loader import StageLoader
 from engine.errors import SettingsError, StageError, log_fault
-from engine.planner.load import RESERVE
+from engine.planner.load import RAM_RESERVE
 from engine.planner.partition import Plan
 from engine.planner.pool import USEFUL_CONTEXT
 from engine.stage.host import Host
@@ -185,8 +185,8 @@ class Growth:
         new = plan.loads[stage]
         pools = PAGE_SIZE * (present.assignments[0].pages * old.slot + plan.assignments[0].pages * new.slot)
         in_ram = old.in_ram + new.in_ram
-        fits_in_ram = not in_ram or in_ram + RESERVE["cpu"] <= new.capabilities.ram
-        return fits_in_ram and old.weights + old.scratch + pools <= new.spare
+        fits_in_ram = not in_ram or in_ram + RAM_RESERVE <= new.capabilities.ram
+        return fits_in_ram and old.weights + old.scratch + old.fetched + pools <= new.spare
 
     def _offer(self, proposal: Proposal) -> None:
         """Until the switch has been made, or a worker has gone."""

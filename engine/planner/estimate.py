@@ -29,13 +29,21 @@ class Limits(NamedTuple):
         return Limits(self.bandwidth * shares.bandwidth, self.matrix_rate * shares.matrix_rate)
 
 
-# The shares of its limits that a step reaches. A CPU's are from SmolLM2's steps; an accelerator's are assumed.
+# The shares of its limits that a step reaches. A CPU's are from SmolLM2's steps, and a TPU's are assumed.
 CPU_SHARES = Limits(bandwidth=0.75, matrix_rate=0.9)
-ACCELERATOR_SHARES = Limits(bandwidth=0.6, matrix_rate=0.35)
+TPU_SHARES = Limits(bandwidth=0.6, matrix_rate=0.35)
+# A card's are estimates from the kernels' machine code.
+CARD_SHARES = Limits(bandwidth=0.85, matrix_rate=0.6)
+CARD_LAYER_SECONDS = 40e-6  # A layer's launches, during which memory is mostly idle.
+# The kernels use `mma`, through which a data-centre card from Hopper on gives only this share of its rate.
+MMA_MATRIX_RATE = 350e12
+LARGE_CARD_SHARE = 0.22
+COPY_SHARE = 0.9  # Of the bus, while experts are streamed.
 # As `bench.overhead` measures: stage 0's own work for a window, and passing it over each link.
 WINDOW_SECONDS = 1e-3
 HOP_SECONDS = 1.5e-3
-OFFLOAD_SECONDS = 2e-4  # For a layer to go to the host and back. Assumed.
+# For a layer to go to the host and back: from a card through pinned memory, and from a TPU through Python.
+OFFLOAD_SECONDS = {"gpu": 2e-5, "tpu": 2e-4}
 MOST_GROUPS = 16  # That requests are tried in, unless there are more stages.
 
 
@@ -66,29 +74,52 @@ class Speed(NamedTuple):
 
 def device_limits(load: Load) -> Limits:
     own = load.capabilities
-    shares = CPU_SHARES if own.platform == "cpu" else ACCELERATOR_SHARES
+    shares = {"gpu": CARD_SHARES, "tpu": TPU_SHARES}.get(own.platform, CPU_SHARES)
+    if own.platform == "gpu" and own.matrix_rate > MMA_MATRIX_RATE:
+        share = max(shares.matrix_rate * MMA_MATRIX_RATE / own.matrix_rate, LARGE_CARD_SHARE)
+        shares = shares._replace(matrix_rate=share)
     return Limits(own.bandwidth, own.matrix_rate).reached(shares)
 
 
 def step_seconds(load: Load, work: Work, routing: Routing) -> float:
-    """A stage's kernels run one after another, and each has its own limit."""
+    """Only a prompt's rows are streamed, and only if that pays."""
+    on_cpu = seconds_with_cpu_experts(load, work, routing)
+    return min(on_cpu, streamed_seconds(load, work, routing)) if load.fetched and not work.sampled else on_cpu
+
+
+def seconds_with_cpu_experts(load: Load, work: Work, routing: Routing) -> float:
+    if not load.in_ram:
+        return _on_device(load, work, routing, of_experts=1)
+    own = load.capabilities
+    size = load.size
+    in_ram = load.in_ram / size.experts
+    cpu = Limits(own.ram_bandwidth, own.ram_matrix_rate).reached(CPU_SHARES)
+    on_cpu = cpu.seconds(touched(routing, work.rows, work.requests) * size.experts, work.rows * size.routed)
+    hand_overs = load.cpu_experts * OFFLOAD_SECONDS.get(own.platform, 0.0)
+    return _on_device(load, work, routing, of_experts=1 - in_ram) + in_ram * on_cpu + hand_overs
+
+
+def streamed_seconds(load: Load, work: Work, routing: Routing) -> float:
+    """Every expert in RAM is copied, while the layers that have them compute."""
+    computing = _on_device(load, work, routing, of_experts=1)
+    meanwhile = computing * load.in_ram / load.size.experts
+    copying = load.in_ram / (COPY_SHARE * load.capabilities.copy_bandwidth)
+    return computing + max(copying - meanwhile, 0.0)
+
+
+def _on_device(load: Load, work: Work, routing: Routing, of_experts: float) -> float:
+    """With that share of the experts. A stage's kernels run one after another, and each has its own limit."""
     device = device_limits(load)
     size = load.size
     dense_weights = size.weights - size.routed - load.output.weights
-    seconds = device.seconds(size.dense - load.output.dense, work.rows * dense_weights)
+    seconds = load.layers * CARD_LAYER_SECONDS if load.capabilities.platform == "gpu" else 0.0
+    seconds += device.seconds(size.dense - load.output.dense, work.rows * dense_weights)
     seconds += device.seconds(work.requests * work.context * load.slot, work.rows * work.context * load.scoring)
     if work.sampled:
         seconds += device.seconds(load.output.dense, work.sampled * load.output.weights)
-    if not size.experts:
-        return seconds
-
-    read = touched(routing, work.rows, work.requests) * size.experts
-    products = work.rows * size.routed
-    in_ram = load.in_ram / size.experts
-    seconds += (1 - in_ram) * device.seconds(read, products)
-    if in_ram:
-        cpu = Limits(load.capabilities.ram_bandwidth, load.capabilities.ram_matrix_rate).reached(CPU_SHARES)
-        seconds += in_ram * cpu.seconds(read, products) + load.cpu_experts * OFFLOAD_SECONDS
+    if size.experts:
+        read = touched(routing, work.rows, work.requests) * size.experts
+        seconds += of_experts * device.seconds(read, work.rows * size.routed)
     return seconds
 
 
@@ -106,6 +137,7 @@ class Estimate:
     row_bytes: int  # On a link.
     rows: int  # The most in a window,
     decode_rows: int  # and the most that one may sample.
+    streams: bool = False  # Then a prompt fills its windows even while other requests decode.
 
     @functools.cached_property
     def windows(self) -> list[Work]:
@@ -155,7 +187,7 @@ class Estimate:
 
     @property
     def _chunks(self) -> int:
-        rows = self.rows if self.workload.concurrency == 1 else min(self.rows, PREFILL_BUCKETS[0])
+        rows = self.rows if self.workload.concurrency == 1 or self.streams else min(self.rows, PREFILL_BUCKETS[0])
         return math.ceil(self.workload.prompt / rows)
 
     def _prompts(self, total: Seconds, slowest: Seconds, count: int) -> np.ndarray:

@@ -18,8 +18,9 @@ from models.kernels.interface import slot_bytes
 from models.kernels.select import EMULATOR, layouts_for
 from models.sharding import Shard
 
-# Of each device: the runtime, and a step's temporaries.
+# Of each device: the runtime, and a step's temporaries. A card's has `card_memory.OUTSIDE_JAX` in it.
 RESERVE = {"cpu": 400 << 20, EMULATOR: 400 << 20, "gpu": 2 << 30, "tpu": 2 << 30}
+RAM_RESERVE = 2 << 30  # Beside experts in RAM, which are pinned and so cannot be swapped out.
 NOTHING = Size()
 
 
@@ -38,11 +39,13 @@ class Load:
     slot: int  # Bytes kept for each token of context.
     scoring: int  # Attention's products, for one row and one token of its context.
     capabilities: Capabilities
+    layers: int = 0
     output: Size = NOTHING  # The part of `size` that only sampled rows need.
     head: Size = NOTHING  # The draft head, which `size` counts as idle.
     scratch: int = 0  # Bytes for the KV of a head's own drafts.
     cpu_experts: int = 0  # The layers whose experts are in RAM,
     in_ram: int = 0  # and those experts' bytes.
+    fetched: int = 0  # The room for one layer of them on the device, if prompts stream them.
 
     @property
     def weights(self) -> int:
@@ -56,7 +59,8 @@ class Load:
     @property
     def spare(self) -> int:
         """Bytes left for the pool."""
-        return self.capabilities.memory - RESERVE[self.capabilities.platform] - self.weights - self.scratch
+        taken = self.weights + self.scratch + self.fetched
+        return self.capabilities.memory - RESERVE[self.capabilities.platform] - taken
 
     def shortfall(self, tokens: int) -> int:
         """Bytes that it lacks for a context of so many tokens, on the device and in RAM."""
@@ -64,7 +68,7 @@ class Load:
 
     @property
     def ram_shortfall(self) -> int:
-        usable_ram = max(self.capabilities.ram - RESERVE["cpu"], 0)
+        usable_ram = max(self.capabilities.ram - RAM_RESERVE, 0)
         return max(self.in_ram - usable_ram, 0)
 
 
@@ -78,6 +82,7 @@ class Parts:
         self.draft_model_slot = draft_model_slot
         self.before = list(itertools.accumulate(sizes.layers, initial=Size()))  # The sum of the layers before each.
         self.experts_before = [size.experts for size in self.before]
+        self.largest_experts = max(size.experts for size in sizes.layers)
         config = sizes.config
         shard = sizes.load_config.shard
         shape = config.kv_shape(shard)
@@ -113,12 +118,18 @@ class Loads:
         def in_ram(count: int) -> int:
             return parts.experts_before[routed[count - 1] + 1] - parts.experts_before[layers.start] if count else 0
 
+        def fetched(count: int) -> int:
+            return parts.largest_experts if count and capabilities.copy_bandwidth else 0
+
         count = min(capabilities.cpu_experts, len(routed))
         if capabilities.auto_experts:
             asked = (self._settings.kv_cache_gib or 0) * 2**30 / capabilities.devices
             lacking = max(tokens * load.slot, asked) - load.spare
-            count = bisect.bisect_left(range(len(routed)), lacking, key=in_ram)
-        return dataclasses.replace(load, cpu_experts=count, in_ram=in_ram(count)) if count else load
+            if lacking > 0:
+                count = bisect.bisect_left(range(len(routed)), lacking + fetched(1), key=in_ram)
+        if not count:
+            return load
+        return dataclasses.replace(load, cpu_experts=count, in_ram=in_ram(count), fetched=fetched(count))
 
     def _on_device(self, parts: Parts, capabilities: Capabilities, layers: range) -> Load:
         first = layers.start == 0
@@ -130,7 +141,7 @@ class Loads:
         if first and self._draft_model:
             size += self._draft_model_size
             slot += parts.draft_model_slot
-        load = Load(size, slot, len(layers) * parts.scoring, capabilities)
+        load = Load(size, slot, len(layers) * parts.scoring, capabilities, len(layers))
         if not last:
             return load
         return dataclasses.replace(

@@ -1,11 +1,10 @@
-"""What a plan would give beyond plain decoding: with speculation, and if experts in RAM went to the card."""
+"""What a plan would give with speculation."""
 
-import dataclasses
 from typing import NamedTuple
 
 import numpy as np
 
-from engine.planner.estimate import Work, device_limits, step_seconds
+from engine.planner.estimate import device_limits, step_seconds
 from engine.planner.partition import Plan
 from engine.planner.sharing import touched
 from engine.window import MAX_DRAFT_DEPTH, MAX_WINDOW_DRAFTS
@@ -58,16 +57,3 @@ def _drafting_seconds(plan: Plan, head: Head, requests: float, levels: int) -> f
     if head.kind == "DFlash":
         return limits.seconds(read, levels * requests * size.weights)
     return levels * limits.seconds(read, requests * size.weights)
-
-
-def first_token_if_streamed(plan: Plan, bus_bandwidth: float) -> float:
-    """Seconds, if each of a prompt's windows copied its experts from RAM to the card. The engine does not do that."""
-    estimate = plan.estimate
-    chunk: Work = estimate.windows[0]
-    steps = [estimate.steps(load) for load in plan.loads]
-    for own, load in zip(steps, plan.loads, strict=True):
-        on_card = dataclasses.replace(load, cpu_experts=0, in_ram=0)
-        rate = min(bus_bandwidth, load.capabilities.ram_bandwidth)
-        copying = touched(estimate.routing, chunk.rows) * load.in_ram / rate if load.in_ram else 0.0
-        own[0] = min(own[0], copying + step_seconds(on_card, chunk, estimate.routing))
-    return estimate.speed_of(steps).first_token

@@ -12,13 +12,14 @@ import numpy as np
 from engine.cluster.activations import encoded_size
 from engine.config.settings import Settings, flag
 from engine.errors import SettingsError
+from engine.planner import streaming
 from engine.planner.estimate import Estimate, Speed, Workload
 from engine.planner.load import Load, Loads, gib, storage_dtype
 from engine.planner.pool import USEFUL_CONTEXT, size_pool
 from engine.planner.search import Table, best_split, least_sum, possible_runs
 from engine.stage.assignment import Assignment
 from engine.stage.hardware.capabilities import Capabilities
-from engine.window import ACCELERATOR_DECODE_ROWS, CPU_DECODE_ROWS, CPU_WINDOW_ROWS, PREFILL_BUCKETS
+from engine.window import ACCELERATOR_DECODE_ROWS, CPU_DECODE_ROWS, CPU_WINDOW_ROWS, PREFILL_BUCKETS, STREAMING_BUCKET
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.heads import Head
 from models.config import ModelConfig
@@ -85,6 +86,8 @@ class Plan:
             memory = f"weights {weights} + KV {kv} of {gib(own.devices * load.capabilities.memory)}"
             if load.in_ram:
                 memory += f", experts in RAM {gib(own.devices * load.in_ram)} from {load.cpu_experts} layers"
+            if own.streamed_prompt:
+                memory += f", streamed for prompts of {own.streamed_prompt:,} tokens or more"
             place = f"layers {own.layers[0]}-{own.layers[-1]} on {own.devices} {load.capabilities.platform.upper()}"
             lines.append(f"stage {stage}: {place}, download {load.size.download / 1e9:.2f} GB, {memory}")
         return lines
@@ -125,10 +128,27 @@ class Planner:
         """
         stages = [self._usable(stage, capabilities) for stage, capabilities in enumerate(stages)]
         estimate = self._estimate(stages, links)
+        streamed_rows = self._window_rows(stages, widths=(*PREFILL_BUCKETS, STREAMING_BUCKET))
+        stages = [self._streaming_if_it_pays(stage, streamed_rows) for stage in stages]
         split = self._choose_split(stages, preferred, estimate)
         loads = self._placed(stages, split)
+        if any(load.shortfall(self._rooms[-1]) for load in loads) and any(load.fetched for load in loads):
+            # Slow prompts are better than no model.
+            stages = [dataclasses.replace(stage, copy_bandwidth=0.0) for stage in stages]
+            split = self._choose_split(stages, preferred, estimate)
+            loads = self._placed(stages, split)
         self._require_fit(loads)
+        if any(load.fetched for load in loads):
+            estimate = dataclasses.replace(estimate, rows=streamed_rows, streams=True)
         return Plan(self._assignments(loads, split, estimate.rows), loads, estimate)
+
+    def _streaming_if_it_pays(self, stage: Capabilities, rows: int) -> Capabilities:
+        """It takes the CUDA kernels, and a window that is wider than any of decoding."""
+        if stage.copy_bandwidth and self._dtype == "bfloat16" and rows > ACCELERATOR_DECODE_ROWS:
+            all_in_ram = dataclasses.replace(stage, cpu_experts=self._depth, auto_experts=False)
+            if streaming.pays([self._loads.of(all_in_ram, range(self._depth), 0)], rows, self._config.routing):
+                return stage
+        return dataclasses.replace(stage, copy_bandwidth=0.0)
 
     def _rooms_to_try(self) -> list[int]:
         """The tokens that the pool should hold, best first. A model fits if there is room for the last."""
@@ -298,6 +318,7 @@ class Planner:
     def _assignments(self, loads: Sequence[Load], split: Sequence[int], rows: int) -> list[Assignment]:
         settings = self._settings
         pool = size_pool(self._config, settings, loads, self._context, rows)
+        streamed_prompt = streaming.shortest_streamed(loads, rows, self._config.routing)
         return [
             Assignment(
                 layers=layers,
@@ -314,16 +335,17 @@ class Planner:
                 rows=rows,
                 decode_rows=pool.decode_rows,
                 cpu_experts=load.cpu_experts,
+                streamed_prompt=streamed_prompt if load.fetched else 0,
             )
             for layers, load in zip(_ranges(split), loads, strict=True)
         ]
 
-    def _window_rows(self, stages: Sequence[Capabilities]) -> int:
+    def _window_rows(self, stages: Sequence[Capabilities], widths: Sequence[int] = PREFILL_BUCKETS) -> int:
         """Only matrix units gain from a wider window, and the activations must fit in a frame."""
         if any(stage.platform == "cpu" for stage in stages):
             return CPU_WINDOW_ROWS
-        row_bytes = 4 * self._config.hidden_size + self._running_sum_bytes
-        return max((rows for rows in PREFILL_BUCKETS if rows * row_bytes <= LARGEST_FRAME), default=CPU_WINDOW_ROWS)
+        row_bytes = 4 * max(self._config.hidden_size, self._settings.link_row_width or 0) + self._running_sum_bytes
+        return max((rows for rows in widths if rows * row_bytes <= LARGEST_FRAME), default=CPU_WINDOW_ROWS)
 
     @property
     def _running_sum_bytes(self) -> int:

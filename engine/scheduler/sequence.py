@@ -12,6 +12,7 @@ from engine.speculation.memory import Memories
 from engine.speculation.proposers.head import HeadRecord
 from engine.speculation.proposers.protocol import Proposer
 from engine.speculation.proposers.strategies import proposers_for
+from models.limits import PAGE_SIZE
 
 
 class Move(NamedTuple):
@@ -93,11 +94,13 @@ class Sequence:
     def choose_streamed(self, least: int) -> None:
         """A card and a CPU round differently, so the choice depends on no window: only on how long the prompt is.
 
-        After a pre-emption its own tokens go the way that they went. A cached prefix that is lost may go either way.
+        Its last page is never streamed, since the same prompt sent again would compute that page alone. After a
+        pre-emption its own tokens go the way that they went. A cached prefix that is lost may go either way.
         """
         sent = self.kv.target.sent
-        end = self.prompt_length if self._first_computed is None else self._first_computed
-        if self._first_computed is None:
+        end = self._first_computed
+        if end is None:
+            end = (self.prompt_length - 1) // PAGE_SIZE * PAGE_SIZE
             self._first_computed = sent
         if end - sent >= least:
             self._streamed_end = max(self._streamed_end, end)

@@ -19,7 +19,9 @@ from models.limits import MAX_BIASES, PAGE_SIZE, mask_words
 
 
 class Programs:
-    def __init__(self, models: Sequence[Model], devices: Devices, kernels: Kernels, assignment: Assignment, streams: bool = False) -> None:
+    def __init__(
+        self, models: Sequence[Model], devices: Devices, kernels: Kernels, assignment: Assignment, streams: bool = False
+    ) -> None:
         """`models` has one for each local device."""
         self._model = models[0]
         self._devices = devices

@@ -82,7 +82,9 @@ def linear_case(form: Format, rows: int = 5, padding: int = 3, inputs: int = 256
     return case
 
 
-def moe_case(form: Format, rows: int = 5, padding: int = 3, hidden: int = 256, width: int = 128) -> Case:
+def moe_case(
+    form: Format, rows: int = 5, padding: int = 3, hidden: int = 256, width: int = 128, shared_width: int = 0
+) -> Case:
     """Four experts beside a shared one. The first of the four is held elsewhere."""
 
     def case(kernels: Kernels) -> Array:
@@ -94,7 +96,7 @@ def moe_case(form: Format, rows: int = 5, padding: int = 3, hidden: int = 256, w
             drawn.mlp(form, hidden, width, members=3),
             jnp.int32(rows),
             norm=drawn.norm(hidden),
-            shared=drawn.mlp(form, hidden, width),
+            shared=drawn.mlp(form, hidden, shared_width or width),
             residual=x / 4,
             first_expert=jnp.int32(1),
         )

@@ -23,6 +23,8 @@ STATIC = {"static": True}
 class Layout(Protocol):
     """The order in which a back end keeps a plane's entries. A plane arrives as [outputs, entries]."""
 
+    def __hash__(self) -> int: ...
+
     def plane(self, form: Format, name: str, inputs: int, outputs: int) -> jax.ShapeDtypeStruct:
         """The shape and type of one member's plane."""
 

@@ -35,6 +35,11 @@ def usable_memory() -> int:
     return memory
 
 
+def free_memory() -> int:
+    """Of that, what other programs leave."""
+    return min(usable_memory(), int(psutil.virtual_memory().available))
+
+
 class Turns:
     """A fair lock across the processes that share a cache folder and a set of cores."""
 

@@ -22,7 +22,7 @@ SHARED = PartitionSpec()
 IN_ANY_GRAPH = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL"
 ON_ONE_CARD = f"{IN_ANY_GRAPH},CONDITIONAL,WHILE"
 ON_SEVERAL_CARDS = f"{IN_ANY_GRAPH},COLLECTIVES"
-# XLA counts the KV pool several times over, and would copy small arrays in every layer to save memory that is not short.
+# XLA counts the KV pool several times, and to save memory that is not short would copy small arrays in every layer.
 ON_CARDS = {"xla_gpu_graph_min_graph_size": 1, "xla_disable_hlo_passes": "rematerialization"}
 # Hosts that share XLA's autotuning wait for each other, for ever if one finds the step in its cache. Hosts that
 # tune apart may compile different programs. Our largest products are not XLA's to tune anyway.

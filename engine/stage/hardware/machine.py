@@ -17,7 +17,7 @@ from engine.errors import SettingsError
 from engine.stage.compile_cache import use_compile_cache
 from engine.stage.hardware import card_memory, cards, speed
 from engine.stage.hardware.capabilities import Capabilities
-from engine.stage.hardware.cores import Turns, usable_cores, usable_memory
+from engine.stage.hardware.cores import Turns, free_memory, usable_cores, usable_memory
 from engine.stage.hardware.devices import Device, Devices
 from models.kernels.cpu.library import Library
 from models.kernels.select import EMULATOR, KernelSelector
@@ -112,7 +112,7 @@ class Machine:
             cpu_experts=0 if cpu_experts == "auto" else cpu_experts,
             auto_experts=cpu_experts == "auto" and self.platform != "cpu" and self.library is not None,
             copy_bandwidth=copy_bandwidth,
-            ram=usable_memory() // len(self.local),
+            ram=free_memory() // len(self.local),
             ram_bandwidth=ram_bandwidth,
             ram_matrix_rate=ram_matrix_rate,
             cores=self._turns.name if self._turns else secrets.token_hex(8),

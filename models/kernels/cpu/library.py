@@ -51,7 +51,9 @@ class ExpertServer:
         self._binary.farstage_experts_busy_seconds.restype = ctypes.c_double
         self._handle = ctypes.c_void_p(self._binary.farstage_open_experts())
 
-    def add_layer(self, descriptions: Sequence[np.ndarray], planes: Sequence[np.ndarray], first: int, picks: int) -> None:
+    def add_layer(
+        self, descriptions: Sequence[np.ndarray], planes: Sequence[np.ndarray], first: int, picks: int
+    ) -> None:
         pointers = _pointers(np.stack(descriptions), _addresses(planes))
         self._binary.farstage_add_expert_layer(self._handle, *pointers, len(descriptions), first, picks)
 

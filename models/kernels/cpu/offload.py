@@ -3,7 +3,7 @@
 import logging
 import mmap
 import weakref
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -32,6 +32,12 @@ class Bus(Protocol):
     def can_fetch(self, experts: MlpWeights) -> bool: ...
 
 
+class Pinned(NamedTuple):
+    block: np.ndarray
+    device: Any
+    address: int  # As the device sees it.
+
+
 class RamExperts:
     """One stage's. A step refers to a layer's experts by a ticket, which `mailbox.py` describes.
 
@@ -50,7 +56,7 @@ class RamExperts:
         self._kept: list[MlpWeights] = []
         self._layers = 0
         self._mailboxes: dict[Any, int] = {}
-        self._pinned: dict[int, tuple[np.ndarray, Any, int]] = {}  # By its own address: a block, its device, and theirs.
+        self._pinned: dict[int, Pinned] = {}  # By the block's address on the host.
         weakref.finalize(self, _release, self._server, bus, self._pinned, self._kept).atexit = False
 
     @property
@@ -108,13 +114,11 @@ class RamExperts:
             block = block.base
         start: int = block.ctypes.data
         if start not in self._pinned:
-            self._pinned[start] = block, device, self._bus.pin(block, device)
-        return int(self._pinned[start][2] + array.ctypes.data - start)
+            self._pinned[start] = Pinned(block, device, self._bus.pin(block, device))
+        return int(self._pinned[start].address + array.ctypes.data - start)
 
 
-def _release(
-    server: ExpertServer, bus: Bus | None, pinned: dict[int, tuple[np.ndarray, Any, int]], kept: list[MlpWeights]
-) -> None:
+def _release(server: ExpertServer, bus: Bus | None, pinned: dict[int, Pinned], kept: list[MlpWeights]) -> None:
     """The server's thread must end before the memory that it reads is freed."""
     server.close()
     for block, device, _ in pinned.values():

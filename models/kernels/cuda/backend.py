@@ -127,7 +127,9 @@ class CudaKernels:
         first_expert: Int[Array, ""] | None = None,
     ) -> Hidden:
         products = self._products(len(x), live)
-        mixture = Mixture(products, Lines.of(x, norm), router, shared=shared, residual=residual, first_expert=first_expert)
+        mixture = Mixture(
+            products, Lines.of(x, norm), router, shared=shared, residual=residual, first_expert=first_expert
+        )
         return products.call.run(mixture.on_card(experts))[0]
 
     def offloaded_moe(
@@ -145,7 +147,9 @@ class CudaKernels:
         streamed: Streamed | None = None,
     ) -> Hidden:
         products = self._products(len(x), live)
-        mixture = Mixture(products, Lines.of(x, norm), router, shared=shared, residual=residual, first_expert=first_expert)
+        mixture = Mixture(
+            products, Lines.of(x, norm), router, shared=shared, residual=residual, first_expert=first_expert
+        )
         return products.call.run(mixture.in_ram(experts, streamed))[0]
 
     def attention_metadata(self, rows: Rows, frequencies: np.ndarray, shape: KvShape, heads: int) -> AttentionMetadata:

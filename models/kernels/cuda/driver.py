@@ -28,16 +28,16 @@ def library() -> Any:
 
 def cuda_version() -> int:
     """The newest that the driver supports, with 13.0 as 13000."""
-    return _ask("cuDriverGetVersion", ctypes.c_int)
+    return ask("cuDriverGetVersion", ctypes.c_int)
 
 
 def card_memories() -> list[CardMemory]:
     """Of each card that this process can see."""
     _call("cuInit", 0)
     memories = []
-    for ordinal in range(_ask("cuDeviceGetCount", ctypes.c_int)):
+    for ordinal in range(ask("cuDeviceGetCount", ctypes.c_int)):
         free, total = ctypes.c_size_t(), ctypes.c_size_t()
-        with _context(ordinal):
+        with context(ordinal):
             _call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
         memories.append(CardMemory(free.value, total.value))
     return memories
@@ -45,13 +45,13 @@ def card_memories() -> list[CardMemory]:
 
 def pin(block: np.ndarray, ordinal: int) -> int:
     """Returns the address at which the card sees it. JAX must have started, since it keeps the card's context alive."""
-    with _context(ordinal):
+    with context(ordinal):
         _call("cuMemHostRegister_v2", _address(block), ctypes.c_size_t(block.nbytes), PORTABLE_AND_MAPPED)
-        return _ask("cuMemHostGetDevicePointer_v2", ctypes.c_uint64, _address(block), 0)
+        return ask("cuMemHostGetDevicePointer_v2", ctypes.c_uint64, _address(block), 0)
 
 
 def unpin(block: np.ndarray, ordinal: int) -> None:
-    with contextlib.suppress(DriverError), _context(ordinal):  # A card that has failed refuses everything.
+    with contextlib.suppress(DriverError), context(ordinal):  # A card that has failed refuses everything.
         _call("cuMemHostUnregister", _address(block))
 
 
@@ -60,7 +60,7 @@ def copy_bandwidth(block: np.ndarray, ordinal: int, target: int) -> float:
     times = []
     pin(block, ordinal)
     try:
-        with _context(ordinal):
+        with context(ordinal):
             for _ in range(4):
                 start = time.perf_counter()
                 _call("cuMemcpyHtoD_v2", ctypes.c_uint64(target), _address(block), ctypes.c_size_t(block.nbytes))
@@ -71,15 +71,16 @@ def copy_bandwidth(block: np.ndarray, ordinal: int, target: int) -> float:
 
 
 @contextlib.contextmanager
-def _context(ordinal: int) -> Iterator[None]:
-    device = _ask("cuDeviceGet", ctypes.c_int, ordinal)
-    context = ctypes.c_void_p(_ask("cuDevicePrimaryCtxRetain", ctypes.c_void_p, device))
+def context(ordinal: int) -> Iterator[None]:
+    """The card's primary one, which JAX uses too."""
+    device = ask("cuDeviceGet", ctypes.c_int, ordinal)
+    handle = ctypes.c_void_p(ask("cuDevicePrimaryCtxRetain", ctypes.c_void_p, device))
     try:
-        _call("cuCtxPushCurrent_v2", context)
+        _call("cuCtxPushCurrent_v2", handle)
         try:
             yield
         finally:
-            _ask("cuCtxPopCurrent_v2", ctypes.c_void_p)
+            ask("cuCtxPopCurrent_v2", ctypes.c_void_p)
     finally:
         _call("cuDevicePrimaryCtxRelease_v2", device)
 
@@ -88,7 +89,7 @@ def _address(block: np.ndarray) -> ctypes.c_void_p:
     return ctypes.c_void_p(block.ctypes.data)
 
 
-def _ask(function: str, kind: Any, *arguments: object) -> int:
+def ask(function: str, kind: Any, *arguments: object) -> int:
     """For a function whose first argument receives its answer."""
     answer = kind()
     _call(function, ctypes.byref(answer), *arguments)

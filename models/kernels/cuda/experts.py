@@ -47,7 +47,9 @@ class Mixture:
         """Each row's experts, and their weights."""
         chosen, weights = self._new_picks()
         picker = self._score(self._router.matrix.outputs)
-        self._call.launch("pick_experts", **picker, live=self._products.live, rows=self._rows, chosen=chosen, weights=weights)
+        self._call.launch(
+            "pick_experts", **picker, live=self._products.live, rows=self._rows, chosen=chosen, weights=weights
+        )
         return chosen, weights
 
     def on_card(self, experts: MlpWeights) -> Pointer:
@@ -192,7 +194,8 @@ class Mixture:
 
         count = self._rows * top_k
         tile_lines = self._tile_lines(count / self._router.matrix.outputs)
-        tile_count = min(count, experts.down.members + count // tile_lines)  # An expert has at most one that is not full.
+        # An expert has at most one tile that is not full.
+        tile_count = min(count, experts.down.members + count // tile_lines)
         tiles: Arguments = {
             "tile_count": tile_count,
             "tiles": self._call.new(np.int32, tile_count, TILE_WORDS),

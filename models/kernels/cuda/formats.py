@@ -17,7 +17,12 @@ PLANES = "codes", "high", "signs", "tops", "scales", "minimums", "zeros", "subsc
 def macros(form: Format) -> tuple[str, ...]:
     """The compiler's flags, for `csrc/format.h`. Formats that differ only in their arguments have the same."""
     run_bytes = {name: max(RUN // covers, 1) * dtype.itemsize for name, (covers, dtype) in form.planes().items()}
-    values = {"kind": form.kind, "scale_kind": form.scale_type, "group": form.group, "subscale_bits": form.subscale_bits}
+    values = {
+        "kind": form.kind,
+        "scale_kind": form.scale_type,
+        "group": form.group,
+        "subscale_bits": form.subscale_bits,
+    }
     values |= {name: run_bytes.get(name, 0) for name in PLANES}
     return tuple(f"-DFORMAT_{name.upper()}={value}" for name, value in values.items())
 

@@ -85,6 +85,11 @@ def register(handler: Path, platform: str, products: dict[str, Path] | None = No
     return target
 
 
+def plans_run(handler: Path) -> int:
+    """How often XLA has called it: to run a plan outside a graph, or to record one again."""
+    return int(_open(handler).farstage_plans_run())
+
+
 def load_on_cards(libraries: Collection[Path], ordinals: Sequence[int]) -> None:
     """Before anything runs. It uses a thread of its own, because it changes its thread's current device."""
 

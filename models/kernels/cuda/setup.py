@@ -33,7 +33,9 @@ def checked_kernels(devices: Sequence[Any], dtype: str, workload: Workload, cach
     checks = checks_for(workload)
     faults = find_faults(checks, kernels, library)
     if faults and kernels.can_overlap and not find_faults(checks, kernels.without_overlap()):
-        log.warning("with overlapped launches the CUDA kernels' %s %s; going on without them", *next(iter(faults.items())))
+        log.warning(
+            "with overlapped launches the CUDA kernels' %s %s; going on without them", *next(iter(faults.items()))
+        )
         return kernels.without_overlap()
     if faults:
         name, fault = next(iter(faults.items()))
@@ -84,7 +86,9 @@ def checks_for(workload: Workload) -> dict[str, cases.Case]:
         windows = (cases.linear_case(form, rows, padding=0) for rows in (1, 8, 20, PROMPT_ROWS))
         checks[f"product in {form.name}"] = together(*windows)
         if workload.top_k:
-            checks[f"experts in {form.name}"] = together(*(cases.moe_case(form, rows, padding=0) for rows in (1, 8, 40)))
+            checks[f"experts in {form.name}"] = together(
+                *(cases.moe_case(form, rows, padding=0) for rows in (1, 8, 40))
+            )
     shape = workload.kv_shape
     attention = cases.attention_case(shape, workload.kv_dtype, context=PROMPT_ROWS, group=workload.group)
     checks[

@@ -22,6 +22,7 @@ from models.quant.formats import Format
 from models.quant.matrix import Layout, Matrix
 
 MOST_STRIP_BYTES = 512
+FETCHING_BLOCKS = 16  # Each has 32 kB in flight, which together is several times what a bus needs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +65,7 @@ def _fetch(
         addresses=addresses,
         planes=table,
         plane_count=len(table),
-        blocks=products.tuning.fetching_blocks,
+        blocks=FETCHING_BLOCKS,
         fetched=fetched,
     )
     starts = (fetched.plus(LOAD_BYTES * int(start)) for start in table[:, 0])
@@ -110,5 +111,7 @@ def _strip(layout: Layout, form: Format, name: str) -> Strip:
         return in_order
 
     in_ram = placed(layout, (outputs // source_panel, entries, source_panel))
-    on_card = placed(Fragments(), (outputs // PANEL, entries // part_entries(form, name), PANEL, part_entries(form, name)))
+    on_card = placed(
+        Fragments(), (outputs // PANEL, entries // part_entries(form, name), PANEL, part_entries(form, name))
+    )
     return Strip(outputs, entries, source_panel, tuple(np.argsort(in_ram)[on_card].tolist()))

@@ -17,4 +17,3 @@ class Tuning:
     few_picks: int = 4  # Up to this many picks for each expert, on average, a tile has 8 lines;
     streamed_picks: int = 20  # and up to this many, 32.
     split_attention_rows: int = 64  # Past this, one block takes all the shares of a context.
-    fetching_blocks: int = 16  # That bring experts from RAM.

@@ -16,7 +16,6 @@ from engine.cli import plan as command
 from engine.cluster.activations import DTYPES, decode, encode, encoded_size
 from engine.config.settings import Settings
 from engine.planner.load import Loads
-from engine.planner.outlook import first_token_if_streamed
 from engine.planner.partition import Planner
 from engine.planner.search import best_split
 from engine.planner.sharing import touched
@@ -197,8 +196,31 @@ def test_a_prompt_with_experts_in_ram_goes_at_the_pace_of_the_cpu(planner, minim
     config = minimax.config
     operations = 2 * 8192 * 62 * 8 * 3 * config.hidden_size * config.intermediate_size
     assert 1 < plan.speed.first_token / (operations / 1e12) < 1.5
-    copies = 4 * plan.loads[0].in_ram / 25e9
-    assert 1 < first_token_if_streamed(plan, 25e9) / copies < 1.3
+    assert plan.assignments[0].streamed_prompt == 0
+
+
+def test_experts_are_streamed_where_the_bus_beats_the_cpu(planner, minimax):
+    def planned(copy_gbs, memory=24, planner=planner):
+        rates = {"matrix_rate": 1e14, "ram_matrix_rate": 1e12, "ram_bandwidth": 1e11, "copy_bandwidth": 1e9 * copy_gbs}
+        return planner.plan([gpu(memory, cpu_experts=62, ram=256 * GIB, **rates)])
+
+    fast, slow, slowest, none = planned(50), planned(6), planned(1), planned(0)
+    (own,) = fast.assignments
+    assert 1 < fast.speed.first_token / (8192 / own.rows * fast.loads[0].in_ram / 50e9) < 1.2
+    assert 0 < own.streamed_prompt < slow.assignments[0].streamed_prompt <= own.rows == 4096
+    assert slowest.assignments == none.assignments
+    assert fast.loads[0].spare == none.loads[0].spare - fast.loads[0].in_ram // 62, "the card has room for one layer"
+    assert planned(50, memory=11).assignments[0].streamed_prompt == 0, "rather than not fit"
+    in_float32 = Planner(minimax, Settings(model="MiniMax", dtype="float32"), None)
+    assert planned(50, 48, in_float32).assignments[0].streamed_prompt == 0
+
+
+def test_two_desktops_give_minimax_a_first_token_within_twenty_seconds(minimax):
+    hosts = "--device rtx3090,rtx4090 --ram-gib 64,96 --rtt-ms 25 --link-mbps 100 --quantize int4"
+    text = "\n".join(report(minimax, hosts))
+    assert text.count("streamed for prompts of") == 2
+    assert float(re.search(r"first token: about (\S+) s", text)[1]) < 20
+    assert "these times are estimates" in text
 
 
 def test_auto_keeps_as_few_experts_in_ram_as_will_fit(minimax):
@@ -265,7 +287,7 @@ def report(model, arguments):
 def test_the_command_takes_cards_by_name_and_prints_commands_that_serve_accepts(small_glm):
     lines = report(small_glm, "--device rtx3080,RTX3060 --cpu-experts auto --ram-gib 32 --rtt-ms 25 --concurrency 2")
     text = "\n".join(lines)
-    for words in "of 9.40 GiB", "of 11.3 GiB", "experts in RAM", "the engine does not do that", "draft head: MTP":
+    for words in "of 9.50 GiB", "of 11.3 GiB", "experts in RAM", "the engine does not do that", "draft head: MTP":
         assert words in text
     plain, editing, prose = map(float, re.findall(r"([\d.]+) tok/s", text))
     assert plain < prose <= editing

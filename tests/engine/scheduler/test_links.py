@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from engine.planner.sharing import touched_evenly
 from tests.engine.scheduler.virtual import Circle, Watched, copying, novel, plain
 from transport.emulator import Link, Wire
 
@@ -139,3 +140,20 @@ def test_a_link_that_thins_during_a_prompt_is_noticed():
         world.step()
     assert world.scheduler.costs.link_per_row == pytest.approx(8 * ROW_BYTES / (THIN_MBPS * 1e6), rel=0.2)
     assert longest_wait(world, world.submit([1], 20)) < 1
+
+
+@pytest.mark.parametrize(("model", "least"), [(novel, 0.99), (Circle(0.6), 0.99), (copying, 1.5)])
+@pytest.mark.parametrize(("speculation", "stages"), [("ngram", 1), ("ngram", 2), ("mtp-ngram", 1), ("mtp-ngram", 2)])
+def test_guessing_never_loses_where_each_row_reads_more_experts_from_ram(model, least, speculation, stages):
+    """MiniMax's 130 GB at 50 GB/s, with rows that share no more experts than chance has them, and a poor head."""
+
+    def seconds(strategy):
+        def stage_seconds(rows):
+            return (0.01 + 2.6 * touched_evenly((8, 256), rows)) / stages
+
+        world = Watched(
+            model, stages=stages, stage_seconds=stage_seconds, skill=0.3, pages=400, decode_rows=256, rows=2048
+        )
+        return seconds_for(world, 600, strategy)
+
+    assert seconds("off") / seconds(speculation) > (least if stages > 1 else min(least, 1.0))

@@ -1,9 +1,11 @@
 """The prefix cache, in virtual time. test_scheduler.py's random mixes share prefixes too."""
 
+from unittest import mock
+
 import pytest
 
 from tests.engine.scheduler.virtual import Watched as Simulator
-from tests.engine.scheduler.virtual import forking, novel, plain
+from tests.engine.scheduler.virtual import forking, novel, plain, repetitive
 
 TEXT = [n * n % 23 for n in range(400)]
 
@@ -64,3 +66,41 @@ def test_the_draft_model_does_not_read_a_cached_prefix_again():
     world._drafting._run = lambda window: rows.append(window.segments[0].positions[0]) or run(window)
     cached(world, [*TEXT, 5], 50, "draft")
     assert min(rows) == len(TEXT)
+
+
+def streamed_positions(world):
+    return [
+        position for window in world.windows for own in window.segments for position in own.positions[: own.streamed]
+    ]
+
+
+@pytest.mark.parametrize("speculation", ["off", "ngram"])
+def test_only_a_long_prompts_own_rows_are_streamed_and_they_fill_windows_beside_a_reply(speculation):
+    world = Simulator(repetitive, rows=1024, pages=400, decode_rows=256)
+    world.scheduler.start_over(lanes=4, pages=400, prompt_rows=1024, streamed_prompt=128)
+    world.submit([7] * 23, 300, speculation)
+    while len(world.windows) < 3:
+        world.step()
+    prompt = [position % 19 for position in range(2100)]
+    world.submit(prompt, 20, speculation)
+    assert streamed_positions(world.run()) == list(range(2096))
+    assert sum(window.streams for window in world.windows) == 3
+
+    world.windows.clear()
+    world.submit([*prompt, *[5] * 100], 20, speculation)
+    assert not streamed_positions(world.run()), "little of it is new"
+
+
+def test_after_a_lost_stage_each_row_goes_the_way_that_it_went():
+    world = Simulator(repetitive, rows=1024, pages=400, decode_rows=256)
+    capacity = {"lanes": 4, "pages": 400, "prompt_rows": 1024, "streamed_prompt": 128}
+    world.scheduler.start_over(**capacity)
+    request = world.submit([position % 19 for position in range(200)], 400)
+    while len(world.tokens[request]) < 300:
+        world.step()
+    with mock.patch.object(world.scheduler, "next_window", return_value=None):
+        world.run()
+    world.scheduler.interrupt()
+    world.scheduler.start_over(**capacity)
+    world.windows.clear()
+    assert streamed_positions(world.run()) == list(range(192))

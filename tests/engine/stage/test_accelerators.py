@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -63,24 +64,34 @@ def lowered_for_cuda(traced):
     return traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
-@pytest.mark.parametrize(("model", "form", "launches"), [("minimax-m2.7", "Q4_K", 9), ("glm-4.7-flash", "FP8", 14)])
-def test_a_cuda_layer_is_a_few_launches_with_nothing_of_xlas_between_them(model, form, launches):
+@pytest.mark.parametrize(("model", "form", "launches"), [("minimax-m2.7", "Q4_K", 8), ("glm-4.7-flash", "FP8", 11)])
+@pytest.mark.parametrize("residual", ["float32", "bfloat16"])
+def test_a_cuda_layer_is_a_few_more_launches_of_the_same_call(model, form, launches, residual):
     def step(layers):
-        return lowered_for_cuda(programs_of(jax.devices(), layouts_for("gpu", "bfloat16"), model, form, layers).step(1))
+        kernels = layouts_for("gpu", "bfloat16")
+        return lowered_for_cuda(
+            programs_of(jax.devices(), kernels, model, form, layers, residual_dtype=residual).step(1)
+        )
+
+    def lines(text):
+        return text.count("\\0A") - text.count("\\0Ascratch")
 
     one, two = step(1), step(2)
-    assert two.count("= stablehlo.") - one.count("= stablehlo.") == 4
-    assert two.count("stablehlo.custom_call") - one.count("stablehlo.custom_call") == 4
-    assert two.count("\\0A") - one.count("\\0A") == launches - 4, "line breaks in the four calls' plans"
-    assert two.count("output_operand_alias<") - one.count("output_operand_alias<") == 1, "the pool, in place"
+    assert two.count("= stablehlo.") == one.count("= stablehlo.")
+    assert lines(two) - lines(one) == launches + (residual != "float32")
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"], ids=["cuda", "reference"])
 def test_every_part_of_a_last_stage_lowers_for_cuda_and_never_calls_the_host(dtype):
     programs = programs_of(jax.devices(), layouts_for("gpu", dtype), "glm-4.7", "BF16", last=True, decode_rows=256)
     step, update = map(lowered_for_cuda, (programs.step(2048), programs.update()))
-    assert "tensor<256x151552" in step
-    assert "tensor<2048x151552" not in step, "only the rows that may be sampled get logits"
+    if dtype == "float32":
+        assert "tensor<256x151552" in step
+    else:
+        assert f"size={4 * 256 * 151552}" in step
+    assert not re.search(f"tensor<2048x151552|size={4 * 2048 * 151552}", step), (
+        "only the rows that may be sampled get logits"
+    )
     assert "callback" not in step + update
 
 

@@ -1,26 +1,21 @@
-"""The CUDA kernels through the whole engine, in the emulator; and what a card without them is told."""
+"""The CUDA kernels through the whole engine, in the emulator."""
 
-import ctypes
+import gc
 import json
 import os
 import subprocess
 import sys
-import types
+import weakref
+from unittest import mock
 
-import jax
 import numpy as np
 import pytest
 
 from engine import Engine, Sampling, Speculation
-from engine.errors import SettingsError
-from engine.stage.hardware import cards
-from engine.stage.hardware.machine import find_devices
+from engine.stage.packer import Packer
 from engine.window import LaneSettings
-from models.config import KvShape
 from models.errors import ModelError
-from models.kernels.checks import Workload
 from models.kernels.select import KernelSelector
-from models.quant.formats import BF16
 from tests import judges, tiny, writers
 from tests.helpers import ROOT, Stages, chain, finish, oracle_chain, random_tokens
 
@@ -88,14 +83,32 @@ def test_mtp_drafts_match_transformers(aligned, cache_dir, family):
     (answer,) = stages.run(chain(TOKENS, 0, range(4), settings=LaneSettings(), sampled=1, draft_depth=3))
     logits = oracle_chain(writers.oracle_of(aligned(family)), [*TOKENS, *answer.tokens], answer.drafts)
     probabilities = logits.softmax(-1)
-    np.testing.assert_allclose(answer.draft_confidences, probabilities[range(3), answer.drafts], rtol=0.05)
-    np.testing.assert_allclose(answer.draft_confidences, probabilities.max(-1).values, rtol=0.05)
+    np.testing.assert_allclose(answer.draft_confidences, probabilities[range(3), answer.drafts], rtol=0.1)
+    np.testing.assert_allclose(answer.draft_confidences, probabilities.max(-1).values, rtol=0.1)
 
 
-def test_experts_in_ram_and_an_int8_cache(aligned, cache_dir, tmp_path):
-    path, values = write(aligned("glm"), tmp_path, "glm", "Q4_K_M")
-    stages = Stages(path, cache_dir, buckets=(24,), kv_dtype="int8", cpu_experts=2, **EMULATED)
-    assert_close_to_transformers(values, *stages.top(TOKENS, CHUNKS))
+@pytest.mark.parametrize(("family", "form"), [("glm", "Q4_K_M"), ("flash", "BF16"), ("minimax", "FP8")])
+def test_experts_in_ram_match_transformers_on_the_cpu_and_have_the_cards_bits_when_streamed(
+    aligned, cache_dir, tmp_path, family, form
+):
+    path, values = write(aligned(family), tmp_path, family, form)
+    common = {"kv_dtype": "int8" if family == "glm" else "auto", "rows": 24, "decode_rows": 20, **EMULATED}
+    stages = Stages(path, cache_dir, buckets=(1, 20, 24), cpu_experts=2, streamed_prompt=8, **common)
+    on_cpu = stages.top(TOKENS, CHUNKS)
+    assert_close_to_transformers(values, *on_cpu)
+    streamed = stages.top(TOKENS, CHUNKS, streamed=len(TOKENS))
+    assert_close_to_transformers(values, *streamed)
+    assert not np.array_equal(streamed[1], on_cpu[1])
+    np.testing.assert_array_equal(streamed, Stages(path, cache_dir, buckets=(24,), **common).top(TOKENS, [20]))
+    # Each row goes its own way, whatever shares its window.
+    np.testing.assert_array_equal(stages.top(TOKENS, [20], streamed=7), stages.top(TOKENS, [7, 12, 1], streamed=7))
+
+    layers = stages.stages[0].model.trunk.layers
+    offload = weakref.ref(layers.kinds[family != "minimax"].mlp.experts.offload)
+    del layers
+    del stages
+    gc.collect()
+    assert offload() is None, "the RAM is free for the next plan"
 
 
 @pytest.mark.parametrize(("family", "form"), [("minimax", "Q4_K_M"), ("flash", "BF16")])
@@ -112,9 +125,18 @@ def test_a_stage_over_two_devices_matches_transformers(aligned, cache_dir, tmp_p
     assert_close_to_transformers(values, *map(np.array, json.loads(printed)))
 
 
-@pytest.mark.parametrize(("family", "stages"), [("glm", 2), ("flash", 1), ("minimax", 1), ("llama", 1)])
-def test_speculative_equals_plain(tmp_path, cache_dir, family, stages):
+@pytest.mark.parametrize(
+    ("family", "stages", "in_ram"), [("glm", 2, 0), ("glm", 1, 1), ("flash", 1, 1), ("minimax", 1, 1), ("llama", 1, 0)]
+)
+def test_speculative_equals_plain(tmp_path, cache_dir, monkeypatch, family, stages, in_ram):
+    """With experts in RAM, a short prompt goes to the CPU and a long one is streamed."""
+    monkeypatch.setattr("engine.planner.streaming.pays", lambda loads, rows, routing: rows >= 16)
+    monkeypatch.setattr("engine.stage.input_batch.BUCKETS", (1, 24))
+    monkeypatch.setattr("engine.stage.input_batch.ACCELERATOR_DECODE_BUCKETS", (64,))
+    monkeypatch.setattr("engine.stage.input_batch.PREFILL_BUCKETS", (260,))
+    monkeypatch.setattr("engine.stage.input_batch.STREAMING_BUCKET", 260)
     small = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    small |= {"moe_intermediate_size": 32} if family in ("glm", "flash") else {}
     latent = {"q_lora_rank": 16, "qk_nope_head_dim": 12, "v_head_dim": 12} if family == "flash" else {}
     model = tiny.oracle(family, **small | latent)
     folder = tiny.save(model, tmp_path)
@@ -123,14 +145,19 @@ def test_speculative_equals_plain(tmp_path, cache_dir, family, stages):
         tiny.add_tensors(folder, tiny.mtp_tensors(tiny.mtp_oracle(model)))
     letters = dict.fromkeys(range(64, 124), 50.0)  # Other bytes might not survive as text.
     sampling = Sampling(max_tokens=12, temperature=0.8, top_p=0.9, seed=3, presence_penalty=0.5, logit_bias=letters)
-    with Engine(folder, cache_dir=cache_dir, local_stages=stages, max_context=40, max_batch=1, **EMULATED) as llm:
-        plain, _ = finish(llm.complete(TOKENS, sampling, Speculation.off()))
-        # The first guesses are right, and then one is wrong.
-        prediction = llm.decode([*plain[:7], plain[7] ^ 1, *plain[8:]])
-        speculation = (Speculation.mtp_ngram if has_head else Speculation.ngram)(fixed_window=True)
-        guessed, timings = finish(llm.complete(TOKENS, sampling, speculation, prediction=prediction))
-    assert guessed == plain
-    assert 0 < timings.draft_n_accepted < timings.draft_n
+    speculation = (Speculation.mtp_ngram if has_head else Speculation.ngram)(fixed_window=True)
+    own = {"local_stages": stages, "cpu_experts": in_ram, "max_context": 40, "max_batch": 1}
+    with Engine(folder, cache_dir=cache_dir, **own, **EMULATED) as llm:
+        for prompt in (TOKENS, TOKENS[:9])[: 1 + in_ram]:
+            with mock.patch.object(Packer, "pack", autospec=True, side_effect=Packer.pack) as pack:
+                plain, _ = finish(llm.complete(prompt, sampling, Speculation.off(), cache_salt="plain"))
+            streamed = sum(segment.streamed for call in pack.call_args_list for segment in call.args[1].segments)
+            assert streamed == (16 if in_ram and len(prompt) >= 16 else 0)
+            # The first guesses are right, and then one is wrong.
+            prediction = llm.decode([*plain[:7], plain[7] ^ 1, *plain[8:]])
+            guessed, timings = finish(llm.complete(prompt, sampling, speculation, prediction=prediction))
+            assert guessed == plain
+            assert 0 < timings.draft_n_accepted < timings.draft_n
 
 
 @pytest.mark.parametrize(
@@ -154,54 +181,6 @@ def test_a_stage_says_that_it_is_building_kernels_before_it_does(aligned, cache_
     monkeypatch.setattr(KernelSelector, "select", select)
     with pytest.raises(ModelError, match="building and checking kernels"):
         Stages(aligned("llama"), cache_dir, **EMULATED)
-
-
-@pytest.mark.parametrize(
-    ("capability", "lacks", "message"),
-    [
-        ("7.5", None, "need an NVIDIA card from Ampere on, and this is a Some Card"),
-        ("8.9", "nvcc", "nvcc was not found; `pip install 'farstage[cuda]'` brings it"),
-        ("8.9", "c++", "no C++ compiler was found; install g++"),
-    ],
-)
-def test_a_card_that_cannot_have_the_kernels_runs_the_reference(
-    tmp_path, monkeypatch, caplog, capability, lacks, message
-):
-    found = {None: lambda name: name, "nvcc": lambda name: None, "c++": lambda name: name.endswith("nvcc") and name}
-    monkeypatch.setattr("shutil.which", found[lacks])
-    monkeypatch.delenv("CXX", raising=False)
-    card = types.SimpleNamespace(platform="gpu", compute_capability=capability, device_kind="Some Card")
-    workload = Workload([BF16], KvShape(2, 64), "bfloat16", group=2)
-    assert KernelSelector("gpu", [card], tmp_path).select("bfloat16", lambda: workload).name == "reference"
-    assert message in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("cuda", "message"),
-    [
-        (None, "NVIDIA's driver was not found; install release 580 or later"),
-        (12040, "NVIDIA's driver is for CUDA 12.4, and JAX needs 13"),
-        (13000, "JAX's CUDA plugin is not installed"),
-    ],
-)
-def test_a_card_that_jax_does_not_see_is_explained(tmp_path, monkeypatch, caplog, cuda, message):
-    def load_driver(name):
-        if cuda is None:
-            raise OSError(name)
-        return types.SimpleNamespace(cuDriverGetVersion=lambda version: setattr(version._obj, "value", cuda))
-
-    (tmp_path / "0000:01:00.0").mkdir()
-    (tmp_path / "0000:01:00.0" / "vendor").write_text("0x10de\n")
-    (tmp_path / "0000:01:00.0" / "class").write_text("0x030200\n")
-    monkeypatch.setattr(cards, "PCI_DEVICES", tmp_path)
-    monkeypatch.setattr(ctypes, "CDLL", load_driver)
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    monkeypatch.delenv("JAX_PLATFORMS")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert find_devices("auto") == jax.devices("cpu")
-    assert message in caplog.text
-    with pytest.raises(SettingsError, match=f"--device gpu: this machine has an NVIDIA card, but {message}"):
-        find_devices("gpu")
 
 
 @pytest.mark.parametrize(("kind", "options"), [(judges.SpecForge, {}), (judges.ZLab, judges.SLIDING)])

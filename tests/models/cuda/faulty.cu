@@ -3,7 +3,7 @@
 
 namespace farstage {
 
-enum class Fault { kNone, kUnwritten, kOutOfBounds, kMissedBarrier, kOtherBarrier, kRace, kEarlyWrite };
+enum class Fault { kNone, kUnwritten, kOutOfBounds, kMissedBarrier, kOtherBarrier, kRace, kEarlyWrite, kStaleRead, kNoWait };
 
 template <Fault kFault>
 struct Reverse : Kernel<64> {
@@ -18,6 +18,8 @@ struct Reverse : Kernel<64> {
     const int own = thread_index();
     const bool is_odd_one = own == 40;
     if (kFault == Fault::kEarlyWrite) store(y + own, 0.f);
+    if (kFault == Fault::kNoWait) return;
+    if (kFault == Fault::kStaleRead) see_earlier_launches(), load(y + own);
     await_inputs();
     const float value = load(x + (kFault == Fault::kOutOfBounds ? own + 1 : own));
     if (kFault != Fault::kUnwritten || !is_odd_one) store(shared_memory<float>() + own, value);
@@ -38,6 +40,8 @@ const Catalogue& own_kernels() {
       {"other_barrier", entry_of<Reverse<Fault::kOtherBarrier>>},
       {"race", entry_of<Reverse<Fault::kRace>>},
       {"early_write", entry_of<Reverse<Fault::kEarlyWrite>>},
+      {"stale_read", entry_of<Reverse<Fault::kStaleRead>>},
+      {"no_wait", entry_of<Reverse<Fault::kNoWait>>},
   };
   return all;
 }

@@ -7,18 +7,21 @@ import jax
 import pytest
 
 from bench.card.report import Report
-from bench.card.scale import FLASH, MINIATURE
-from bench.card.serving import serve_and_measure
+from bench.card.scale import MINIATURE
+from bench.card.serving import served
 from bench.card.suite import Suite
 from engine.config.settings import HostSettings
 from engine.errors import SettingsError
+from engine.stage.hardware.machine import Machine
 
 
 def test_serving_leaves_nothing_on_the_device(cache_dir):
     settings = HostSettings(device="cpu", cache_dir=cache_dir)
     gc.collect()
     before = len(jax.live_arrays())
-    serve_and_measure(MINIATURE.models[FLASH], settings, 4 << 30, MINIATURE)
+    with served(Machine(settings), MINIATURE) as server:
+        assert server.check()["speculative_equals_plain"]
+    gc.collect()
     assert len(jax.live_arrays()) <= before
 
 

@@ -67,7 +67,8 @@ def test_experts_equal_the_reference(cuda, name, width):
 
 
 def test_no_choice_of_tiles_changes_a_bit(cuda):
-    one_row = together(cases.linear_case(BF16, 1, 0), cases.moe_case(BF16, 1, 0))
+    unlike_shared = cases.moe_case(FORMATS["Q6_K"], 1, 0, hidden=160, width=96, shared_width=64)
+    one_row = together(cases.linear_case(BF16, 1, 0), cases.moe_case(BF16, 1, 0, width=256), unlike_shared)
     np.testing.assert_array_equal(run_case(one_row, tuned(cuda, fused_rows=0)), run_case(one_row, cuda))
 
     many = cases.moe_case(FORMATS["Q4_K"], rows=37)

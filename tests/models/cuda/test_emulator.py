@@ -20,6 +20,7 @@ def reverse(tmp_path_factory):
     def run(kernel, **more):
         call = Call(target, overlap=False)
         y = call.new(np.float32, 64)
+        call.launch("sound", x=VALUES, y=y)
         call.launch(kernel, x=VALUES, y=y, **more)
         return np.asarray(call.run(y)[0])
 
@@ -35,6 +36,8 @@ def reverse(tmp_path_factory):
         ("other_barrier", "threads wait at different barriers"),
         ("race", "a race with another thread's"),
         ("early_write", "an access to a result before await_inputs"),
+        ("stale_read", "a read of the last launch's result before await_inputs"),
+        ("no_wait", "no thread called await_inputs"),
         ("absent", "there is no such kernel"),
     ],
 )

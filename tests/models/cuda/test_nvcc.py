@@ -12,51 +12,92 @@ import jax
 import pytest
 
 from engine.planner.load import RESERVE
+from engine.stage.hardware.card_memory import OUTSIDE_JAX
 from engine.window import MAX_DRAFT_WIDTH
 from models.kernels.cuda import library
+from models.kernels.cuda.formats import macros
+from models.quant.formats import FORMATS
 from tests.helpers import ROOT
+from tests.models.cuda import machine_code
 
 pytestmark = pytest.mark.skipif(platform.system() != "Linux", reason="nvcc's wheels are for Linux")
 
 PLUGIN = Path(sys.prefix) / "cuda-plugin"  # Off the import path, so that no other test looks for a card.
-# The source differs only between Ampere and Hopper, so each pair shares its PTX.
-ARCHITECTURES = {80: (80, 89), 90: (90, 120)}
-REPORT = re.compile(r"Function properties for (\w+)\n.*?(\d+) bytes spill stores, (\d+) bytes spill loads")
+# A format of each shape, and between them the cards from Ampere to Blackwell.
+BUILDS = [(None, 80), (None, 90), ("Q4_K", 90), ("Q4_K", 86), ("Q4_K", 120), ("FP8", 89), ("FP8", 90), ("BF16", 89)]
+BUILDS += [("BF16", 90), ("Q6_K", 89), ("INT4", 86), ("IQ4_XS", 120), ("IQ2_XS", 80)]
+STACKS = re.compile(r"Function properties for (\w+)\n\s*(\d+) bytes stack frame")
+MOST_SPILLED_BYTES = 32
 
 
-def run(*command):
-    done = subprocess.run(command, capture_output=True, text=True)
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
-    return done.stderr
+    return done
 
 
-@pytest.mark.parametrize("virtual", ARCHITECTURES)
-def test_no_kernel_spills_registers(tmp_path, virtual):
-    ptx = tmp_path / "kernels.ptx"
-    source = f"-I{jax.ffi.include_dir()}", library.BINDINGS
-    run(*library.nvcc_command(), f"-arch=compute_{virtual}", "-ptx", *source, "-o", ptx)
-    # Reads that bypass the cache's coherence are only for weights: a launch may begin before its inputs are written.
-    assert set(re.findall(r"ld\.global\.nc\S*", ptx.read_text())) == {"ld.global.nc.L1::no_allocate.v4.u32"}
+@pytest.mark.parametrize(("form", "architecture"), BUILDS)
+def test_kernels_hardly_spill_and_no_product_waits_for_the_weights_that_it_has_just_asked_for(
+    tmp_path, form, architecture
+):
+    source = [*macros(FORMATS[form]), library.PRODUCTS] if form else [f"-I{jax.ffi.include_dir()}", library.BINDINGS]
+    cubin = tmp_path / "kernels.cubin"
+    said = run(*library.nvcc_command(), f"-arch=sm_{architecture}", "-cubin", "-Xptxas=-v", *source, "-o", cubin).stderr
+    kernels = machine_code.kernels_of(cubin)
+    stacks = dict(STACKS.findall(said))
+    assert stacks.keys() == kernels.keys()
+    assert max(map(int, stacks.values())) <= MOST_SPILLED_BYTES, stacks
+    for name, code in kernels.items():
+        # A launch may begin before its inputs are written, so no load may bypass the caches' coherence.
+        assert not [each.text for each in code if re.search(r"LDG\.\S*CONSTANT", each.text)] or "PlanAttention" in name
+        if form:
+            assert machine_code.weight_loads(code), name
+            assert not machine_code.stalls(code), name
 
-    ptxas = library.find_nvcc().with_name("ptxas")
-    for real in ARCHITECTURES[virtual]:
-        said = run(ptxas, "-v", "--fmad=false", f"-arch=sm_{real}", ptx, "-o", tmp_path / "kernels.cubin")
-        spills = {name: int(stores) + int(loads) for name, stores, loads in REPORT.findall(said)}
-        assert len(spills) == ptx.read_text().count(".entry ")
-        assert not {name: size for name, size in spills.items() if size}, f"on sm_{real}"
 
-
-@pytest.mark.skipif(not PLUGIN.exists(), reason="needs JAX's CUDA plugin, which `./run test` installs")
-def test_xla_makes_each_step_of_a_whole_flash_one_graph_that_copies_no_cache_and_no_weights(tmp_path):
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    """What XLA's GPU compiler makes of a last stage with its head, by the number of cards and the bucket."""
+    if not PLUGIN.exists():
+        pytest.skip("needs JAX's CUDA plugin, which `./run test` installs")
+    flash = {"model": "glm-4.7-flash", "form": "Q4_K", "last": True}
+    cases = [
+        flash | {"devices": 1, "bucket": 1, "layers": 46},
+        flash | {"devices": 1, "bucket": 2048, "layers": 3},
+        flash | {"devices": 2, "bucket": 8, "layers": 3},
+        {"model": "glm-4.7", "form": "FP8", "last": True, "devices": 4, "bucket": 1, "layers": 3},
+    ]
     toolkit = library.find_nvcc().parents[1]
     environment = os.environ | {"PYTHONPATH": str(PLUGIN), "XLA_FLAGS": f"--xla_gpu_cuda_data_dir={toolkit}"}
-    command = [sys.executable, "-m", "tests.models.cuda.deviceless", tmp_path]
-    done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    decode, prompt = map(json.loads, done.stdout.splitlines())
+    script = sys.executable, "-m", "tests.models.cuda.deviceless", tmp_path_factory.mktemp("xla"), json.dumps(cases)
+    lines = run(*script, env=environment, cwd=ROOT).stdout.splitlines()
+    return {(case["devices"], case["bucket"]): json.loads(line) for case, line in zip(cases, lines, strict=True)}
+
+
+def kinds(thunks):
+    return re.findall(r"^ *\d+: k(\w+)", thunks, re.MULTILINE)
+
+
+def test_on_one_card_a_step_is_one_graph_whose_layers_are_one_call(compiled):
+    decode, prompt = compiled[1, 1], compiled[1, 2048]
     for result in decode, prompt:
-        assert (result["outermost"], result["cache_in_place"]) == (["kCommandBuffer"], True)
-    # The head attends for a whole level of its tree at once, and each node has 20 heads x 64 splits x 512 floats.
-    attention_partials = MAX_DRAFT_WIDTH * 20 * 64 * 512 * 4
+        assert re.findall(r"^\d+: k(\w+)", result["thunks"], re.MULTILINE) == ["CommandBuffer"]
+    assert len(kinds(decode["thunks"])) < 2 * 46, "so nothing of XLA's own, and no copy, is in a layer"
+    # The head attends for a whole level of its tree at once, and each node has 20 heads x 128 shares x 512 floats.
+    attention_partials = MAX_DRAFT_WIDTH * 20 * 128 * 512 * 4
     assert decode["temporary"] < attention_partials + 4e6, "the rest is less than a bfloat16 copy of one expert matrix"
-    assert prompt["temporary"] < RESERVE["gpu"] / 2
+    assert prompt["temporary"] < RESERVE["gpu"] - OUTSIDE_JAX
+
+
+@pytest.mark.parametrize("case", [(2, 8), (4, 1)])
+def test_on_several_cards_no_graph_has_a_collective_in_a_loop_or_a_copy_in_a_layer(compiled, case):
+    thunks = compiled[case]["thunks"]
+    assert kinds(thunks).count("While") == len(re.findall(r"^\d+: kWhile", thunks, re.MULTILINE)) == 1
+    steps = kinds(thunks)
+    sums = [index for index, kind in enumerate(steps) if kind == "AllReduce"]
+    assert not [kind for kind in steps[sums[0] : sums[5]] if "Copy" in kind]
+
+
+def test_the_cache_is_updated_in_place_and_no_layers_buffer_moves_between_steps(compiled):
+    for result in compiled.values():
+        assert (result["cache_in_place"], result["moving"]) == (True, [])

@@ -23,7 +23,10 @@ struct ExpertLayer {
     thread_local std::vector<float> gate_up, activated, outputs;
     const Matrix& down = matrices.back();
     const int64_t count = rows * picks, width = down.inputs;
-    const auto room = [](std::vector<float>& buffer, size_t size) { return buffer.resize(std::max(buffer.size(), size)), buffer.data(); };
+    const auto room = [](std::vector<float>& buffer, size_t size) {
+      buffer.resize(std::max(buffer.size(), size));
+      return buffer.data();
+    };
     float* const gate = room(gate_up, 2 * count * width);
     const bool is_joined = matrices.size() == 2;
     float* const up = gate + (is_joined ? 1 : count) * width;

@@ -30,7 +30,8 @@ DEVICE void store_packed(Ptr<u16> line, int input, Floats x) {
 }
 
 // A packed line, with zeros for the runs that its last chunk lacks. So many threads share the work.
-DEVICE void copy_packed(Ptr<u16> to, Ptr<const u16> from, int size, int thread = thread_index(), int threads = kLineThreads) {
+DEVICE void copy_packed(Ptr<u16> to, Ptr<const u16> from, int size, int thread = thread_index(),
+                        int threads = kLineThreads) {
   constexpr int kBatch = 3;  // Loads that are in flight together.
   const int pieces = packed_size(size) / kPiece;
   UNROLL_BY(1) for (int first = thread; first < pieces; first += kBatch * threads) {

@@ -1,8 +1,8 @@
 // From a lane's two runs, as they are stored, to bfloat16 for the tensor cores.
 //
-// A code of up to eight bits, taken as a bfloat16, is a subnormal number or one of the first normal ones: the code times
-// 2^-133. So a mask and one fused multiply-add make two weights. Their scale would overflow at 2^133 times its size, so
-// such weights come out too small by `kResultScale`, which the sums get back.
+// A code of up to eight bits, taken as a bfloat16, is a subnormal number or one of the first normal ones: the code
+// times 2^-133. So a mask and one fused multiply-add make two weights. Their scale would overflow at 2^133 times its
+// size, so such weights come out too small by `kResultScale`, which the sums get back.
 #pragma once
 
 #include "staging.h"
@@ -116,7 +116,8 @@ class Decoder {
     const u32 first = look_up(codes, weights);         // Of codes 0, 4, 1, 5.
     const u32 second = look_up(codes >> 16, weights);  // Of codes 2, 6, 3, 7.
     Words x;
-    UNROLL for (int i = 0; i < 4; ++i) x.w[i] = scaler.bytes(permute_bytes(first, second, i / 2 ? 0x7531 : 0x6420), i % 2);
+    UNROLL for (int i = 0; i < 4; ++i)
+      x.w[i] = scaler.bytes(permute_bytes(first, second, i / 2 ? 0x7531 : 0x6420), i % 2);
     return x;
   }
 

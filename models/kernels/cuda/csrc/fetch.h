@@ -87,7 +87,8 @@ struct FetchExperts : Kernel<128, 4> {
       UNROLL_BY(1) for (u32 own = thread_index(); own < kStagePieces && first + own < pieces; own += kThreads) {
         const Ptr<const uint8_t> strip = cast<const uint8_t>(stage(turn) + (own - in_strip));
         Words moved = {};
-        UNROLL for (int byte = 0; byte < sizeof(Words); ++byte) moved.w[byte / 4] |= u32(load(strip + sources[byte])) << byte % 4 * 8;
+        UNROLL for (int byte = 0; byte < sizeof(Words); ++byte)
+          moved.w[byte / 4] |= u32(load(strip + sources[byte])) << byte % 4 * 8;
         store(to + place(first + own, target_run), moved);
       }
       __syncthreads();

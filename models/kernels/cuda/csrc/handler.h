@@ -43,6 +43,8 @@ inline ffi::Error handle(ffi::RemainingArgs operands, ffi::RemainingRets results
 
 }  // namespace farstage
 
+EXPORT int farstage_plans_run() { return farstage::Runner::shared().plans_run(); }
+
 EXPORT void farstage_add_kernels(const farstage::Catalogue* kernels, const char* suffix) {
   farstage::Runner::shared().add(*kernels, suffix);
 }

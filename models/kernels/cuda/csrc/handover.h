@@ -72,7 +72,8 @@ struct CollectRows : Kernel<1024> {
   ARGUMENTS(mailbox, hidden, shared, residual, y)
 
   dim3 grid() const { return dim3(mailbox.rows); }
-  int threads() const { return std::min(kThreads, round_up(hidden / 4, kWarp)); }  // Each load crosses the bus and back.
+  // As many as there are loads, since each crosses the bus and back.
+  int threads() const { return std::min(kThreads, round_up(hidden / 4, kWarp)); }
   int shared_bytes() const { return kReductionBytes; }
 
   DEVICE void run() const {

@@ -137,7 +137,8 @@ struct StoreGrouped : Kernel<kLineThreads> {
     if (norm_size > size) factor = inverse_rms(projection, norm_size, epsilon);
     else if (norm_size) factor = rsqrtf(warp_sum(add_squares(0, own)) / size + epsilon);
     if (!has_head) return;
-    const Floats features[1] = {is_value ? finite_or_zero(own) : (own * own_factors + partners * partner_factors) * factor};
+    const Floats rotated = (own * own_factors + partners * partner_factors) * factor;
+    const Floats features[1] = {is_value ? finite_or_zero(own) : rotated};
     if (is_query) writer.write_query(row, head, features);
     else writer.write_entry((slot * kv_heads + head) * 2 + is_value, features);
   }
@@ -166,7 +167,8 @@ struct StoreLatent : Kernel<kLineThreads> {
     if (row >= load(writer.rows.live) || head > writer.heads) return leave_idle();
     const bool is_query = head < writer.heads;
     const auto part_of = [&](Ptr<const float> from, int part) {
-      return HeadWriter::first_feature(part) < rank ? load_as<Floats>(from + HeadWriter::first_feature(part)) : Floats{};
+      const int first = HeadWriter::first_feature(part);
+      return first < rank ? load_as<Floats>(from + first) : Floats{};
     };
     Floats gains[kLatentParts] = {};
     UNROLL for (int part = 0; part < kLatentParts; ++part)

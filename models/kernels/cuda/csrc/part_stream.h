@@ -14,8 +14,9 @@ namespace farstage {
 // With more, a consumer card would not hold two blocks, and an H100 not those of two launches.
 constexpr int kStages = std::max((RING_BYTES + kStageBytes / 2) / kStageBytes, 1);
 constexpr int kRingBytes = kStages * kStageBytes;
-constexpr bool kIsLean = run_bytes(kCodes) <= kRun && !run_bytes(kHigh) && kKind != Kind::grid;  // 64 registers suffice.
-constexpr int kStreamingBlocks = kIsLean ? 4 : 3;
+// Whether 64 registers suffice.
+constexpr bool kIsLean = run_bytes(kCodes) <= kRun && !run_bytes(kHigh) && kKind != Kind::grid;
+constexpr int kStreamingBlocks = !kHasLargeSharedMemory ? 2 : kIsLean ? 4 : 3;
 
 // A warp leaves its sums in its ring, as [lines][kSumStride] floats.
 constexpr int kSumStride = kPanel + 4;  // The four more spread them over all the banks.
@@ -42,14 +43,19 @@ class PartStream {
     UNROLL_BY(1) for (int chunk = first_ + kStages; chunk < end; ++chunk) copier_.prefetch(chunk);
   }
 
-  // read_inputs(chunk, octet, x) gives this lane's four pieces of its line. Octets from `octets` on are left out.
-  template <int kOctets, class ReadInputs>
-  DEVICE void multiply(int octets, ReadInputs read_inputs) const {
+  // input(chunk, octet, piece) gives this lane's part of its line. The first kEarlyPieces of those are asked for before
+  // the wait for the weights. Octets from `octets` on are left out.
+  template <int kOctets, int kEarlyPieces, class Input>
+  DEVICE void multiply(int octets, Input input) const {
     float sums[kOctets][4] = {};
     int stage = 0;
     UNROLL_BY(1) for (int chunk = first_; chunk < end_; ++chunk) {
       Words x[kOctets][kPieces];
-      UNROLL for (int octet = 0; octet < kOctets; ++octet) read_inputs(chunk, octet, x[octet]);
+      const auto read_inputs = [&](int first, int end) {
+        UNROLL for (int piece = first; piece < end; ++piece)
+          UNROLL for (int octet = 0; octet < kOctets; ++octet) x[octet][piece] = input(chunk, octet, piece);
+      };
+      read_inputs(0, kEarlyPieces);
       await_copies<kStages - 1>();
       sync_warp();
       const Decoder decoder(own_stage(stage));
@@ -57,6 +63,7 @@ class PartStream {
       refill(stage, chunk + kStages);
       stage = stage == kStages - 1 ? 0 : stage + 1;
       UNROLL for (int piece = 0; piece < kPieces; ++piece) {
+        if (piece + kEarlyPieces < kPieces) read_inputs(piece + kEarlyPieces, piece + kEarlyPieces + 1);
         const Fragments fragments = Fragments::of(decoder, piece, weights_);
         UNROLL for (int octet = 0; octet < kOctets; ++octet)
           if (octet == 0 || octet < octets) fragments.multiply(sums[octet], x[octet][piece]);
@@ -70,9 +77,7 @@ class PartStream {
   // For one line, packed in shared memory with zeros to the end of its last chunk. Every column gets it.
   DEVICE void multiply_line(Ptr<const u16> line) const {
     const Ptr<const Words> own = cast<const Words>(line) + fragment_column();
-    multiply<1>(1, [&](int chunk, int, Words (&x)[kPieces]) {
-      UNROLL for (int piece = 0; piece < kPieces; ++piece) x[piece] = load(own + (chunk * kChunkPieces + 4 * piece));
-    });
+    multiply<1, 1>(1, [&](int chunk, int, int piece) { return load(own + (chunk * kChunkPieces + 4 * piece)); });
   }
 
   // After a barrier: four neighbouring results of one line, from the parts of `split` neighbouring warps.

@@ -10,6 +10,7 @@
 //   join side_launch=0           later launches wait for that one
 #pragma once
 
+#include <atomic>
 #include <mutex>
 #include <sstream>
 #include <vector>
@@ -55,10 +56,14 @@ class Runner {
 
   // Returns what went wrong, or nothing.
   std::string run(std::string_view plan, Launcher& launcher, Buffers& buffers) {
+    ++plans_run_;
     for (const Launch& launch : parsed(plan))
       if (const std::string fault = run(launch, launcher, buffers); !fault.empty()) return launch.kernel + ": " + fault;
     return "";
   }
+
+  // In a step that is replayed from its graph, none is.
+  int plans_run() const { return plans_run_; }
 
  private:
   Runner() : kernels_(own_kernels()) {}
@@ -91,6 +96,7 @@ class Runner {
     return found->second;
   }
 
+  std::atomic<int> plans_run_{0};
   std::mutex mutex_;
   Catalogue kernels_;
   std::map<std::string, std::vector<Launch>, std::less<>> plans_;

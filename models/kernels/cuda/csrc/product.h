@@ -13,7 +13,9 @@ constexpr int kProductWarps = kLineThreads / kWarp;
 constexpr int kOctet = 8;  // The lines that one `mma` multiplies.
 
 // For SwiGLU, a block takes a gate's panel and the matching up panel as neighbours. It is -1 past the last.
-DEVICE int gate_or_up_panel(int index, int panels) { return index < panels ? index / 2 + index % 2 * (panels / 2) : -1; }
+DEVICE int gate_or_up_panel(int index, int panels) {
+  return index < panels ? index / 2 + index % 2 * (panels / 2) : -1;
+}
 
 // Where one of a lane's four sums belongs in a table of [lines][stride] floats.
 DEVICE int place_of_sum(int octet, int sum, int stride) {
@@ -93,10 +95,9 @@ struct Product {
       const int column = place % 4 * 4;
       const int output = panel * kPanel + column;
       const Floats values = sums(index, slot, column);
-      if (activated)
-        store_packed(activated + line * packed_size(weights.outputs / 2), output, swiglu(values, sums(index, slot + 1, column)));
-      else
-        store_outputs(line, output, values);
+      const Ptr<u16> packed_line = activated + line * packed_size(weights.outputs / 2);
+      if (activated) store_packed(packed_line, output, swiglu(values, sums(index, slot + 1, column)));
+      else store_outputs(line, output, values);
     }
   }
 

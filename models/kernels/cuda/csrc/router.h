@@ -8,7 +8,7 @@ namespace farstage {
 // A block has kRows rows and kExperts experts, and its threads share the inputs. The order of a sum depends on neither
 // number. It takes the norm too, and with `packed`, kRows more blocks write the normalised rows for the experts.
 template <int kRows, int kExperts>
-struct ScoreExperts : Kernel<kLineThreads, kRows == 1 ? 3 : 2> {
+struct ScoreExperts : Kernel<kLineThreads, kRows == 1 ? 3 : kExperts == 2 ? 2 : 1> {
   static constexpr int kWarps = kLineThreads / kWarp;
   static constexpr int kSums = kExperts + 1;  // Of a row: its logits, and then its squares.
 
@@ -119,7 +119,8 @@ struct Picker {
     constexpr int kKept = 8;  // A lane keeps so many of its keys in registers, which in most models is all.
     const Ptr<const u64> own_keys = keys + (row * experts + lane_index());
     u64 kept[kKept];
-    UNROLL for (int i = 0; i < kKept; ++i) kept[i] = i * kWarp + lane_index() < experts ? load(own_keys + i * kWarp) : 0;
+    UNROLL for (int i = 0; i < kKept; ++i)
+      kept[i] = i * kWarp + lane_index() < experts ? load(own_keys + i * kWarp) : 0;
     int own = 0;
     u64 last = ~u64(0);
     UNROLL_BY(1) for (int k = 0; k < count; ++k) {

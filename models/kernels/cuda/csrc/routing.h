@@ -82,7 +82,8 @@ struct GroupPicks : Kernel<1024> {
     for (int tile = load(tiles_placed) + thread_index(); tile < tile_count; tile += blockDim.x)
       store(tiles + tile, Tile{});
     for (int pick = thread_index(); pick < all_picks; pick += blockDim.x)
-      if (const int expert = load(picks.chosen + pick); expert >= 0) store(order + atomic_add(counts + expert, 1), pick);
+      if (const int expert = load(picks.chosen + pick); expert >= 0)
+        store(order + atomic_add(counts + expert, 1), pick);
   }
 };
 
@@ -112,8 +113,10 @@ struct MixExperts : Kernel<64> {
     if (shared) prefetch_to_l1(shared + place);
     if (residual) prefetch_to_l1(residual + place);
     Floats total = {};
-    UNROLL_BY(4) for (int64_t pick = row * top_k; pick < (row + 1) * top_k; ++pick)
-      total = Pick{load(chosen + pick), load(weights + pick)}.add(total, load_as<Floats>(outputs + (pick * hidden + feature)));
+    UNROLL_BY(4) for (int64_t pick = row * top_k; pick < (row + 1) * top_k; ++pick) {
+      const Pick own{load(chosen + pick), load(weights + pick)};
+      total = own.add(total, load_as<Floats>(outputs + (pick * hidden + feature)));
+    }
     if (shared) total = total + load_as<Floats>(shared + place);
     store_as(y + place, residual ? total + load_as<Floats>(residual + place) : total);
   }

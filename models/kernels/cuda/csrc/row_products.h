@@ -29,7 +29,8 @@ struct RowProduct : Kernel<kLineThreads, kStreamingBlocks> {
     const Ptr<u16> own = shared_memory<u16>(after_rings(kProductWarps));
     const int line = product.line_of(tile, 0);
     product.prefetch_addends(line, panel);
-    if (product.packed) copy_packed(own, product.packed + line * packed_size(product.weights.inputs), product.weights.inputs);
+    if (product.packed)
+      copy_packed(own, product.packed + line * packed_size(product.weights.inputs), product.weights.inputs);
     else lines.pack(line, own);
     __syncthreads();
     stream.multiply_line(own);
@@ -75,7 +76,9 @@ struct ExpertsUp : Kernel<kLineThreads, kStreamingBlocks> {
     if (member < 0) return;
 
     const int split = experts.split;
-    const auto panel_in = [&](int slot) { return gate_or_up_panel(blockIdx.x * slots() + slot, experts.routed.panels()); };
+    const auto panel_in = [&](int slot) {
+      return gate_or_up_panel(blockIdx.x * slots() + slot, experts.routed.panels());
+    };
     const PartStream stream(experts.of(pick), member, panel_in(warp_index() / split), warp_index() % split, split);
     await_inputs();
     __syncthreads();
@@ -106,7 +109,7 @@ struct ExpertsUp : Kernel<kLineThreads, kStreamingBlocks> {
 };
 
 // A block has one panel of every pick's down projection, and so can mix them as `MixExperts` would.
-struct ExpertsDown : Kernel<kIsLean ? 512 : 384, 2> {
+struct ExpertsDown : Kernel<kStreamingBlocks == 4 ? 512 : 384, 2> {
   RowExperts experts;
   Ptr<const u16> activated;
   Ptr<const float> shared_outputs;  // Of a shared expert that is unlike the others.
@@ -132,7 +135,8 @@ struct ExpertsDown : Kernel<kIsLean ? 512 : 384, 2> {
     const int split = experts.split;
     const int pick = warp_index() / split;
     const int member = pick < top_k ? load(picks + pick).expert : 0;
-    const PartStream stream(experts.of(pick), max(member, 0), member < 0 ? -1 : blockIdx.x, warp_index() % split, split);
+    const PartStream stream(experts.of(pick), max(member, 0), member < 0 ? -1 : blockIdx.x, warp_index() % split,
+                            split);
     stream.prefetch(prefetched_chunks);
     await_inputs();
 
@@ -140,13 +144,16 @@ struct ExpertsDown : Kernel<kIsLean ? 512 : 384, 2> {
     const bool mixes = thread_index() < kPanel / 4 && output < experts.routed.outputs;
     if (mixes && residual) prefetch_to_l1(residual + output);
     const Ptr<u16> own = shared_memory<u16>(after_rings(warps())) + pick * line_size();
-    copy_packed(own, activated + pick * line_size(), experts.routed.inputs, thread_index() % (split * kWarp), split * kWarp);
+    copy_packed(own, activated + pick * line_size(), experts.routed.inputs, thread_index() % (split * kWarp),
+                split * kWarp);
     __syncthreads();
     stream.multiply_line(own);
     __syncthreads();
     if (!mixes) return;
 
-    const auto outputs_of = [&](int index) { return PartStream::add_parts(index * split, split, 0, 4 * thread_index()); };
+    const auto outputs_of = [&](int index) {
+      return PartStream::add_parts(index * split, split, 0, 4 * thread_index());
+    };
     Floats total = {};
     UNROLL_BY(4) for (int index = 0; index < top_k; ++index) total = load(picks + index).add(total, outputs_of(index));
     if (experts.shared.codes) total = total + outputs_of(top_k);

@@ -84,7 +84,8 @@ struct PlanAttention : Kernel<64> {
       const int place = atomic_add(placed, count);
       for (int tile = 0; tile < count; ++tile) {
         const int done = (count - 1 - tile) * tile_queries;  // The last queries see the most, and so start first.
-        store(tiles + (place + tile), QueryTile{first * group + done, min(queries - done, tile_queries), lane, settled});
+        store(tiles + (place + tile),
+              QueryTile{first * group + done, min(queries - done, tile_queries), lane, settled});
       }
     }
     __syncthreads();

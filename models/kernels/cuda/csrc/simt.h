@@ -28,6 +28,11 @@ struct alignas(8) FloatPair {
 
 constexpr int kWarp = 32;
 constexpr int kMostSharedBytes = 99 << 10;  // What a block can have on every card from Ampere on.
+#if __CUDA_ARCH__ == 900 || __CUDA_ARCH__ / 100 == 10
+constexpr bool kHasLargeSharedMemory = true;  // A multiprocessor has over twice that.
+#else
+constexpr bool kHasLargeSharedMemory = false;
+#endif
 constexpr int kCacheLineBytes = 128;
 
 }  // namespace farstage

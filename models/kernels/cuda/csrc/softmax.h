@@ -66,7 +66,8 @@ struct MergeShares : Kernel<128, 8> {
     const Ptr<const float> own = partials.partial_sums + (query * partials.shares * partials.padded_values + feature);
     const Ptr<Softmax> softmaxes = shared_memory<Softmax>();
     const bool has_share = thread_index() < shares;
-    const Softmax of_share = has_share ? load(partials.partial_softmaxes + (query * partials.shares + thread_index())) : Softmax{};
+    const Softmax of_share =
+        has_share ? load(partials.partial_softmaxes + (query * partials.shares + thread_index())) : Softmax{};
     Softmax softmax;
     float total = 0;
     UNROLL_BY(1) for (int first = 0; first < shares; first += kBatch) {

@@ -36,7 +36,9 @@ class ChunkCopier {
   // A run past the matrix's end gets zeros.
   DEVICE void start(Ptr<Words> stage, int chunk) const {
     const Ptr<Words> record = stage + (lane_index() / kLanes * kRecordStride + lane_index() % kLanes);
-    for_each_piece(chunk, [&](int piece, Ptr<const Words> from, bool exists) { copy_async(record + piece, from, exists); });
+    for_each_piece(chunk, [&](int piece, Ptr<const Words> from, bool exists) {
+      copy_async(record + piece, from, exists);
+    });
   }
 
   DEVICE void prefetch(int chunk) const {

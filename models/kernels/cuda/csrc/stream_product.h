@@ -32,10 +32,10 @@ struct StreamProduct : Kernel<kLineThreads, kOctets == 1 ? kStreamingBlocks : kI
     }
     await_inputs();
 
-    stream.multiply<kOctets>(ceil_div(tile.size, kOctet), [&](int chunk, int octet, Words (&x)[kPieces]) {
-      const bool exists = offsets[octet] >= 0 && product.has_run(chunk);
+    constexpr int kEarlyPieces = kOctets == 1 ? kPieces : 1;
+    stream.multiply<kOctets, kEarlyPieces>(ceil_div(tile.size, kOctet), [&](int chunk, int octet, int piece) {
       const Ptr<const Words> own = cast<const Words>(product.packed) + (offsets[octet] + chunk * kChunkPieces);
-      UNROLL for (int piece = 0; piece < kPieces; ++piece) x[piece] = exists ? load(own + 4 * piece) : Words{};
+      return offsets[octet] >= 0 && product.has_run(chunk) ? load(own + 4 * piece) : Words{};
     });
     __syncthreads();
     product.finish(tile, slots, [&](int index, int slot, int column) {

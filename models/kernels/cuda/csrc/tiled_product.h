@@ -1,7 +1,8 @@
 // The product for a prompt, which is bound by arithmetic.
 //
-// A block multiplies 64 lines by 256 outputs. Each warp decodes two panels for all 64 lines, and goes through every part
-// in turn. While it multiplies one chunk from registers, the next chunk's inputs and weights come into shared memory.
+// A block multiplies 64 lines by 256 outputs. Each warp decodes two panels for all 64 lines, and goes through every
+// part in turn. While it multiplies one chunk from registers, the next chunk's inputs and weights come into shared
+// memory.
 #pragma once
 
 #include "product.h"
@@ -23,7 +24,9 @@ struct TiledProduct : Kernel<kLineThreads> {
   ARGUMENTS(product)
 
   dim3 grid() const { return product.grid(kSlots); }
-  int shared_bytes() const { return std::max<int>(kStagesOffset + kSlots * kStageBytes, kLines * kTableStride * sizeof(float)); }
+  int shared_bytes() const {
+    return std::max<int>(kStagesOffset + kSlots * kStageBytes, kLines * kTableStride * sizeof(float));
+  }
 
   DEVICE void run() const {
     await_inputs();
@@ -38,11 +41,9 @@ struct TiledProduct : Kernel<kLineThreads> {
       return ChunkCopier(weights, int64_t(tile.member) * weights.panels() + max(product.panel_in(slot(i), kSlots), 0));
     };
     const ChunkCopier copiers[kWarpPanels] = {copier_of(0), copier_of(1)};
-    const bool has_panels = product.panel_in(slot(0), kSlots) >= 0;
     const auto start = [&](int chunk) {
       copy_inputs(offsets, chunk);
-      UNROLL for (int i = 0; i < kWarpPanels; ++i)
-        if (has_panels) copiers[i].start(stage(i), chunk);
+      UNROLL for (int i = 0; i < kWarpPanels; ++i) copiers[i].start(stage(i), chunk);
       commit_copies();
     };
     start(0);
@@ -55,10 +56,6 @@ struct TiledProduct : Kernel<kLineThreads> {
       UNROLL_BY(1) for (int chunk = first; chunk < min(first + part_chunks, chunks); ++chunk) {
         await_copies();
         __syncthreads();
-        if (!has_panels) {
-          if (chunk + 1 < chunks) start(chunk + 1);
-          continue;
-        }
         const Decoder decoders[kWarpPanels] = {Decoder(stage(0)), Decoder(stage(1))};
         sync_warp();
         if (chunk + 1 < chunks) start(chunk + 1);
@@ -108,9 +105,9 @@ struct TiledProduct : Kernel<kLineThreads> {
     UNROLL for (int piece = 0; piece < kPieces; ++piece) {
       Fragments fragments[kWarpPanels];
       UNROLL for (int i = 0; i < kWarpPanels; ++i) fragments[i] = Fragments::of(decoders[i], piece, product.weights);
-      UNROLL for (int first = 0; first < kOctets; first += kOctets / 2) {
+      UNROLL for (int first = 0; first < kOctets; first += 2) {
         if (first > 0 && kOctet * first >= size) break;  // An expert's last tile is often nearly empty.
-        UNROLL for (int octet = first; octet < first + kOctets / 2; ++octet) {
+        UNROLL for (int octet = first; octet < first + 2; ++octet) {
           const Words x = load(input(chunk, kOctet * octet + fragment_row(), 4 * piece + fragment_column()));
           UNROLL for (int i = 0; i < kWarpPanels; ++i) fragments[i].multiply(sums[i][octet], x);
         }
