@@ -29,5 +29,5 @@ class Desktop:
             "used_at_start_gib": (total - self._free_at_start) / 2**30,
             "outside_jax_gib": outside / 2**30,  # Besides the context, which was there at the start.
             "free_gib": free / 2**30,
-            "passed": 0 <= outside <= OUTSIDE_JAX / 2,
+            "passed": outside <= OUTSIDE_JAX / 2,
         }

@@ -1,5 +1,6 @@
 """Experts in RAM: whether they give what experts on the card give, and what a hand-over to them costs."""
 
+import ctypes
 import dataclasses
 import statistics
 import time
@@ -12,16 +13,19 @@ import numpy as np
 
 from bench.card.layers import CardLayers
 from bench.card.scale import MINIMAX, Scale, Shape
+from bench.fixtures.synthetic import config_of
 from engine.planner.sharing import touched_evenly
 from engine.stage.hardware.devices import Devices
 from engine.stage.hardware.machine import Machine
 from models.checkpoint.loader import Arena
 from models.families import parse_config
+from models.kernels import mailbox
 from models.kernels.build import BuildError
 from models.kernels.cases import Drawn, stacked
 from models.kernels.checks import TOLERANCE
 from models.kernels.cpu.backend import CpuKernels
 from models.kernels.cpu.offload import RamExperts
+from models.kernels.cuda.bus import CudaBus
 from models.kernels.interface import Hidden, Kernels
 from models.kernels.operands import MlpWeights, OffloadedExperts, RouterWeights
 from models.kernels.select import bus_of
@@ -31,6 +35,7 @@ from models.quant.random import random_tensor
 
 LAYERS = 2
 WIDTH = 64
+POSTED, COUNT, ANSWERED, CHOSEN = 0, 2, 32, 64  # Among the words of a `Letter`.
 
 
 def agreement(machine: Machine, kernels: Kernels, form: Format) -> dict[str, bool]:
@@ -39,6 +44,7 @@ def agreement(machine: Machine, kernels: Kernels, form: Format) -> dict[str, boo
 
 def timings(machine: Machine, kernels: Kernels, scale: Scale) -> Iterator[dict[str, Any]]:
     """At MiniMax's dimensions. A host with little RAM gets fewer experts."""
+    yield {"what": "the host's half of a hand-over", **_hosts_half(_cpu(machine))}
     own = machine.capabilities
     devices = machine.devices(1)
     form = scale.main_formats[0]
@@ -60,6 +66,42 @@ def timings(machine: Machine, kernels: Kernels, scale: Scale) -> Iterator[dict[s
             read = touched_evenly(layers.config.routing, rows) * layers.size.experts
             share = {"of_ram_bandwidth": read / seconds / own.ram_bandwidth}
         yield which | {"rows": rows, "microseconds": 1e6 * seconds} | share
+
+
+def _hosts_half(cpu: CpuKernels, trips: int = 2000) -> dict[str, float]:
+    """For one row of MiniMax in Q4_K. This thread plays the card, and picks no expert.
+
+    The experts' own work is then only what surrounds their products: rounding the inputs, SwiGLU and the sum.
+    """
+    config = config_of(MINIMAX)
+    hidden, width, top_k = config.hidden_size, config.intermediate_size, config.routing[0]
+    generator = np.random.default_rng(0)
+    gate_up, down = (
+        stacked(cpu, [random_tensor(FORMATS["Q4_K"], outputs, inputs, generator)])
+        for outputs, inputs in ((2 * width, hidden), (hidden, width))
+    )
+    offload = RamExperts(cpu, top_k, CudaBus(), rows=1)
+    (ticket,) = offload.keep(MlpWeights((gate_up,), down), 1, jax.devices("cpu")[0]).view(np.uint64)
+    memory = (ctypes.c_char * mailbox.letter_bytes(hidden)).from_address(int(ticket[mailbox.MAILBOX]))
+    header = memoryview(memory).cast("B").cast("i")
+    row = np.frombuffer(memory, np.float32, hidden, mailbox.LETTER_HEADER_BYTES)
+    np.asarray(header)[CHOSEN : CHOSEN + top_k] = -1
+    header[COUNT] = 1
+    x = generator.standard_normal(hidden, np.float32)
+    times = []
+    for _ in range(trips):
+        row[:] = x
+        busy = offload.busy_seconds
+        start = time.perf_counter()
+        header[POSTED] = 1
+        while not header[ANSWERED]:
+            pass
+        seconds = time.perf_counter() - start
+        busy = offload.busy_seconds - busy
+        times.append((seconds - busy, busy))
+        header[ANSWERED] = 0
+    handing, around = np.median(times, axis=0).tolist()
+    return {"microseconds": 1e6 * handing, "microseconds_around_products": 1e6 * around}
 
 
 def _cpu(machine: Machine) -> CpuKernels:

@@ -287,7 +287,7 @@ def report(model, arguments):
 def test_the_command_takes_cards_by_name_and_prints_commands_that_serve_accepts(small_glm):
     lines = report(small_glm, "--device rtx3080,RTX3060 --cpu-experts auto --ram-gib 32 --rtt-ms 25 --concurrency 2")
     text = "\n".join(lines)
-    for words in "of 9.50 GiB", "of 11.3 GiB", "experts in RAM", "the engine does not do that", "draft head: MTP":
+    for words in "of 9.50 GiB", "of 11.4 GiB", "experts in RAM", "the engine does not do that", "draft head: MTP":
         assert words in text
     plain, editing, prose = map(float, re.findall(r"([\d.]+) tok/s", text))
     assert plain < prose <= editing

@@ -104,7 +104,7 @@ def test_experts_in_ram_match_transformers_on_the_cpu_and_have_the_cards_bits_wh
     np.testing.assert_array_equal(stages.top(TOKENS, [20], streamed=7), stages.top(TOKENS, [7, 12, 1], streamed=7))
 
     layers = stages.stages[0].model.trunk.layers
-    offload = weakref.ref(layers.kinds[family != "minimax"].mlp.experts.offload)
+    offload = weakref.ref(layers.kinds[0 if family == "minimax" else 1].mlp.experts.offload)
     del layers
     del stages
     gc.collect()

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -37,17 +38,16 @@ class Launcher {
  public:
   Launcher(cudaStream_t stream, bool overlap) : stream_(stream), overlap_(overlap) {}
 
-  // CUDA keeps each of these until the work that uses it is done.
+  // CUDA keeps an event until the work that uses it is done.
   ~Launcher() {
     for (const cudaEvent_t event : events_) cudaEventDestroy(event);
-    if (side_stream_) cudaStreamDestroy(side_stream_);
   }
 
   void on_new_buffer(const Buffer&) {}
 
   // Puts the next launch on a side stream, behind all launches so far.
   std::string fork() {
-    cudaError_t error = side_stream_ ? cudaSuccess : cudaStreamCreateWithFlags(&side_stream_, cudaStreamNonBlocking);
+    cudaError_t error = find_side_stream();
     if (!error) error = record(stream_);
     if (!error) error = cudaStreamWaitEvent(side_stream_, events_.back());
     next_is_aside_ = true;
@@ -100,6 +100,17 @@ class Launcher {
   }
 
  private:
+  // It is never destroyed, because it stays in a graph's capture until XLA ends that. Each thread has its own.
+  cudaError_t find_side_stream() {
+    thread_local std::map<int, cudaStream_t> by_device;
+    int device;
+    if (const cudaError_t error = cudaGetDevice(&device)) return error;
+    cudaStream_t& own = by_device[device];
+    const cudaError_t error = own ? cudaSuccess : cudaStreamCreateWithFlags(&own, cudaStreamNonBlocking);
+    side_stream_ = own;
+    return error;
+  }
+
   cudaError_t record(cudaStream_t stream) {
     cudaEvent_t event;
     if (const cudaError_t error = cudaEventCreateWithFlags(&event, cudaEventDisableTiming)) return error;
