@@ -100,7 +100,7 @@ class Hosts:
             words = ["farstage", "serve", *_spelt(settings, EVERY_HOSTS_SETTINGS), "--device", capabilities.platform]
             if share := self._part_of_cards(host):
                 words += ["--memory-gib", f"{share:g}"]
-            if "cpu_experts" in self._given and capabilities.platform != "cpu":
+            if capabilities.platform != "cpu":  # `serve` has another default, since it knows the RAM.
                 words += ["--cpu-experts", str(self._cpu_experts[host])]
             if settings.speculation.mtp_head:
                 words += ["--draft-head", settings.speculation.mtp_head]

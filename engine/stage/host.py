@@ -1,6 +1,7 @@
 """A machine with its copy of the model, from which it loads whatever it is assigned."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from engine.stage.assignment import Assignment
 from engine.stage.drafters import drafter_for
 from engine.stage.hardware.devices import Device, Devices
 from engine.stage.hardware.machine import Machine, caching_on_every_host
+from engine.stage.hardware.offload_check import check_offload
 from engine.stage.input_batch import buckets_of
 from engine.stage.model_runner import Followers, ModelRunner
 from engine.stage.step import Model
@@ -29,6 +31,7 @@ from models.kernels.cpu.backend import CpuKernels
 from models.kernels.cpu.offload import RamExperts
 from models.kernels.interface import Kernels
 from models.kernels.select import bus_of, layouts_for
+from models.quant.formats import F32
 from models.trunk import Trunk
 
 
@@ -98,15 +101,16 @@ class Host:
         devices = self._devices(assignment, draft_model)
         if self.machine.platform != "cpu":  # A CPU's were built when its `Machine` was made.
             progress("building and checking kernels", 0, 1)
+        workload = functools.cache(lambda: self._workload(assignment, devices, draft_model))
         with caching_on_every_host(), jax.default_device(devices.local[0][1]):
-            kernels = self.machine.selector.select(
-                assignment.dtype, lambda: self._workload(assignment, devices, draft_model)
-            )
-        configs = self._load_configs(kernels, assignment, devices, draft_model)
+            kernels = self.machine.selector.select(assignment.dtype, workload)
+            configs = self._load_configs(kernels, assignment, devices, draft_model)
+            offload = configs[0].offload
+            if isinstance(offload, RamExperts) and bus_of(kernels):
+                _check_bus(offload, kernels, devices.local[0][1], workload())
         places = [(config, device) for config, (_, device) in zip(configs, devices.local, strict=True)]
         try:
             models = self._load_models(self._parts(assignment, draft_model), places, progress)
-            offload = configs[0].offload
             return ModelRunner(
                 models,
                 devices,
@@ -199,3 +203,14 @@ class Host:
         if isinstance(head, PublishedHead):
             return Part(lambda weights: head.build_projection(weights, boundaries, layers), head.store)
         return Part(lambda _: Recorder(boundaries, layers, depth, config.hidden_size), self.checkpoint.tensors)
+
+
+def _check_bus(offload: RamExperts, kernels: Kernels, device: Device, workload: Workload) -> None:
+    """One format will do, since what differs between machines is the bus and its driver."""
+    form = min(workload.formats, key=lambda form: (form == F32, form.name))
+    agreement = check_offload(kernels, offload.kernels, device, form, offload.streams)
+    if not agreement.cpu_is_close:
+        cure = "give --cpu-experts 0, and please send us the result of `farstage gpu`"
+        raise ModelError(f"experts in RAM give wrong results with this card; {cure}")
+    if offload.streams and not all(agreement):
+        offload.stop_streaming("the card failed its check")

@@ -34,6 +34,9 @@ from models.limits import MAX_TOP_LOGPROBS
 log = logging.getLogger(__name__)
 
 TRIAL_RUNS = 3  # XLA runs a program once as it is, and captures its graph in the second run.
+# Left free below the pool. XLA's best fit then puts windows and results there, and not where they would shift a step's
+# temporaries, which makes XLA record the step's graph again.
+GAP_BYTES = 4 << 20
 BRIEF_SECONDS = 0.0005  # A step this short is over before it could gain anything from having the cores to itself.
 MOST_DRAFT_SHARE = 0.9  # Of a step's time that is put down to drafting.
 
@@ -109,7 +112,7 @@ class ModelRunner:
         self._brief_buckets: set[int] = set()  # Those whose last step was brief, which run without a turn.
         self._head_costs = NO_HEAD
         self._models = models
-        self._streams = streams
+        self.streams = streams
         self._is_tried = not devices.are_cards
         self._drafter_timed = self.model.drafter is None
         self._finished = 0.0  # When the device last finished a window.
@@ -169,7 +172,7 @@ class ModelRunner:
 
     def _layout(self, window: PackedWindow) -> BatchLayout:
         rows = window.count
-        if self._streams and window.rows[:, STREAMED].any():
+        if self.streams and window.rows[:, STREAMED].any():
             rows = max(rows, self.assignment.decode_rows + 1)  # Only a prompt's buckets can stream.
         return self._layouts[bisect.bisect_left(self._buckets, rows)]
 
@@ -262,11 +265,13 @@ class ModelRunner:
         devices = self._devices
         self.kernels = launching.kernels
         with caching_on_every_host(), jax.default_device(devices.local[0][1]):
-            programs = Programs(self._models, devices, self.kernels, self.assignment, self._streams)
+            programs = Programs(self._models, devices, self.kernels, self.assignment, self.streams)
             self._weights = programs.weights
             self.cache = None  # The device has no room for two.
+            gap = devices.zeros(jax.ShapeDtypeStruct((GAP_BYTES,), np.uint8)) if devices.are_cards else None
             self.cache = devices.zeros(programs.cache_shapes)
             self._lanes = devices.zeros(programs.lane_shapes)
+            del gap
             self._compiled = compile_all(programs, devices, self._buckets, launching.as_graph, progress)
 
     def _try_buckets(self, progress: Progress) -> None:
@@ -283,9 +288,11 @@ class ModelRunner:
 
     def _first_fault(self) -> Exception | None:
         window = head_timing.one_row(depth=2)
+        ballast = []  # It moves each run's inputs, so that the graph is also updated.
         try:
             for layout in self._layouts:
                 for _ in range(TRIAL_RUNS):
+                    ballast.append(self._devices.share(np.zeros(layout.rows, np.int32)))
                     self.time_step(window, self._any_row(), layout)
         except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises the second for some errors of a handler.
             return error

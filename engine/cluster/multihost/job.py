@@ -44,7 +44,8 @@ class Job:
             raise SettingsError(
                 f"--hosts-per-stage {job.hosts_per_stage} does not divide {self._placement.hosts} hosts"
             )
-        self._checkpoint = Checkpoint(settings.model, prepare_jax(settings), settings.revision)
+        cache_dir = prepare_jax(settings, gpus=self._placement.gpus)
+        self._checkpoint = Checkpoint(settings.model, cache_dir, settings.revision)
         self._rendezvous = Rendezvous(self._placement, self._checkpoint.fingerprint, timeout, read_key(settings))
         self._server: Worker | Follower | None = None
 

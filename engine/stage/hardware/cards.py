@@ -16,6 +16,10 @@ def are_hidden() -> bool:
     return os.environ.get("JAX_PLATFORMS") == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
 
 
+def has_plugin() -> bool:
+    return importlib.util.find_spec("jax_cuda13_plugin") is not None
+
+
 def has_card() -> bool:
     """Not if the user has hidden it."""
     return not are_hidden() and any(
@@ -33,6 +37,6 @@ def what_is_missing() -> str:
     if version < OLDEST_CUDA:
         cuda = f"{version // 1000}.{version % 1000 // 10}"
         return f"NVIDIA's driver is for CUDA {cuda}, and JAX needs 13; install release 580 or later"
-    if not importlib.util.find_spec("jax_cuda13_plugin"):
+    if not has_plugin():
         return "JAX's CUDA plugin is not installed; `pip install 'farstage[cuda]'` brings it"
     return "JAX could not start it; see whether `nvidia-smi` can"

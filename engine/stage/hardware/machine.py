@@ -12,7 +12,7 @@ from pathlib import Path
 import jax
 from jax._src import distributed
 
-from engine.config.settings import HostSettings
+from engine.config.settings import HostSettings, Settings
 from engine.errors import SettingsError
 from engine.stage.compile_cache import use_compile_cache
 from engine.stage.hardware import card_memory, cards, speed
@@ -27,15 +27,19 @@ log = logging.getLogger(__name__)
 EXTRAS = {"gpu": "cuda", "tpu": "tpu"}  # That bring each platform's plugin for JAX.
 
 
-def prepare_jax(settings: HostSettings, stages: int = 1) -> Path:
-    """Must come before JAX first looks for devices, which so many `stages` share."""
+def prepare_jax(settings: HostSettings, stages: int = 1, gpus: Sequence[int] | None = None) -> Path:
+    """Must come before JAX first looks for devices, which so many `stages` share. JAX may be given only some `gpus`."""
     cache_dir = settings.cache_dir.expanduser()
     try:
         (cache_dir / "compiled").mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise SettingsError(f"--cache-dir {cache_dir}: {error.strerror}") from None
     if settings.device in ("auto", "gpu"):
-        card_memory.claim(settings.memory_gib, stages)
+        used = settings.tensor_parallel if isinstance(settings, Settings) else None
+        card_memory.claim(settings.memory_gib, stages, gpus, used)
+    platforms = jax.config.values["jax_platforms"]
+    if platforms and "cpu" not in platforms.split(","):  # The CPU kernels are checked there, for experts in RAM.
+        jax.config.update("jax_platforms", f"{platforms},cpu")
     use_compile_cache(cache_dir / "compiled")
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # Every step's result is needed at once.
     return cache_dir
@@ -99,7 +103,8 @@ class Machine:
             bandwidth = ram_bandwidth if in_ram else speed.bandwidth(self.local[0])
             matrix_rate = ram_matrix_rate if in_ram else speed.matrix_rate(self.local[0])
             copy_bandwidth = 0.0
-            if self.library and self.platform in ("gpu", EMULATOR):
+            # The hosts of one stage must run one program, and so one that could not pin its RAM would stop them all.
+            if self.library and self.platform in ("gpu", EMULATOR) and len(self._hosts) == 1:
                 copy_bandwidth = ram_bandwidth if in_ram else min(speed.copy_bandwidth(self.local[0]), ram_bandwidth)
         cpu_experts = self.settings.cpu_experts
         return Capabilities(

@@ -39,6 +39,7 @@ def ram_bandwidth(library: Library | None, size: int = 128 << 20) -> float:
 
 def bandwidth(device: Device, size: int = 1 << 30) -> float:
     """Bytes per second on an accelerator, read and written, over a copy."""
+    size = min(size, (device.memory_stats() or {}).get("bytes_limit", 2 * size) // 2)
     held = [
         jax.jit(lambda start: start + jnp.arange(size // 4, dtype=jnp.uint32))(jax.device_put(np.uint32(1), device))
     ]

@@ -84,9 +84,18 @@ class RamExperts:
                 for column, plane in enumerate(planes, mailbox.FIRST_PLANE):
                     tickets[:, column] = self._seen_at(plane, device) + np.arange(layers) * (plane.nbytes // layers)
             except MemoryError as error:
-                log.warning("the experts in RAM cannot be streamed (%s), so long prompts will be slow", error)
-                self.streams = False
+                self.stop_streaming(str(error))
         return tickets.view(np.uint32)
+
+    def stop_streaming(self, cause: str) -> None:
+        """Gives back the pins of the experts, since JAX's own transfers draw on the same quota."""
+        assert self._bus
+        log.warning("the experts in RAM cannot be streamed (%s), so long prompts will be slow", cause)
+        self.streams = False
+        for start, (block, device, address) in list(self._pinned.items()):
+            if address not in self._mailboxes.values():
+                self._bus.unpin(block, device)
+                del self._pinned[start]
 
     def __call__(self, ticket: UInt32[Array, "words"], x: Hidden, routing: Routing, live: Live) -> Hidden:
         y: Array = jax.pure_callback(self._run, floats(*x.shape), ticket[2 * mailbox.LAYER], live, x, *routing)

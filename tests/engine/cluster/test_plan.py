@@ -287,7 +287,7 @@ def report(model, arguments):
 def test_the_command_takes_cards_by_name_and_prints_commands_that_serve_accepts(small_glm):
     lines = report(small_glm, "--device rtx3080,RTX3060 --cpu-experts auto --ram-gib 32 --rtt-ms 25 --concurrency 2")
     text = "\n".join(lines)
-    for words in "of 9.50 GiB", "of 11.4 GiB", "experts in RAM", "the engine does not do that", "draft head: MTP":
+    for words in "of 9.50 GiB", "of 11.4 GiB", "experts in RAM", "streamed for prompts of", "draft head: MTP":
         assert words in text
     plain, editing, prose = map(float, re.findall(r"([\d.]+) tok/s", text))
     assert plain < prose <= editing
@@ -301,6 +301,7 @@ def test_the_command_takes_cards_by_name_and_prints_commands_that_serve_accepts(
     first, worker = (flags.read_settings(vars(parser.parse_args(words))) for words in commands)
     assert (first.peers, first.typical_concurrency, first.cpu_experts) == (("HOST1:9000",), 2, "auto")
     assert (worker.model, worker.peers, worker.cpu_experts) == (small_glm.name, (), "auto")
+    assert "--cpu-experts 0" in "\n".join(report(small_glm, "--device h100")), "as it was planned"
 
 
 @pytest.mark.parametrize(
@@ -309,8 +310,8 @@ def test_the_command_takes_cards_by_name_and_prints_commands_that_serve_accepts(
         ("--device h100 --max-context 9000 --reply 1000", "prompt of 8,192 tokens and its reply of 1,000 do not fit"),
         ("--device h100 --max-context 9000 --reply 1000", "after a prompt of 8,000 tokens"),
         ("--device h100 --rtt-ms 25", "there is one host, and so no link"),
-        ("--device h100,h100 --memory-gib 80,30", "--device gpu --memory-gib 30 --listen"),
-        ("--device h100,h100 --memory-gib 80,30", "--device gpu --peers"),
+        ("--device h100,h100 --memory-gib 80,30", "--device gpu --memory-gib 30 --cpu-experts 0 --listen"),
+        ("--device h100,h100 --memory-gib 80,30", "--device gpu --cpu-experts 0 --peers"),
     ],
 )
 def test_the_command_says_what_it_made_of_its_flags(small_glm, arguments, words):

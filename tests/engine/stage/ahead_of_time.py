@@ -1,8 +1,10 @@
 """Builds stages at the released dimensions for devices that are not here. As a script, it compiles for TPU v6e."""
 
+import dataclasses
 import json
 import re
 import sys
+from types import SimpleNamespace
 
 import jax
 
@@ -18,13 +20,14 @@ from models.checkpoint.load_config import LoadConfig
 from models.checkpoint.loader import abstract_init
 from models.checkpoint.weights import bytes_of
 from models.heads.mtp import MtpHead
+from models.kernels.cpu.backend import CpuKernels
 from models.kernels.select import layouts_for
 from models.quant.formats import FORMATS
 from models.trunk import Trunk
 
 
-def programs_of(devices, kernels, model, form, layers=2, last=False, experts=None, pages=8192, **fields):
-    """A middle stage, or the last with any MTP layer."""
+def programs_of(devices, kernels, model, form, layers=2, last=False, experts=None, pages=8192, in_ram=0, **fields):
+    """A middle stage, or the last with any MTP layer. So many layers have their experts `in_ram`, and stream them."""
     config, devices = config_of(model, experts), Devices(devices)
     end, has_head = config.num_hidden_layers - (not last), last and "num_nextn_predict_layers" in RELEASED[model]
 
@@ -34,9 +37,13 @@ def programs_of(devices, kernels, model, form, layers=2, last=False, experts=Non
             return Model(trunk)
         return Model(trunk, drafter_for(MtpHead(weights / f"model.layers.{end}", config)))
 
-    abstract, _ = abstract_init(build, Assumed(FORMATS[form]), LoadConfig(kernels, shard=devices.local[0][0]))
+    load = LoadConfig(kernels, shard=devices.local[0][0])
+    if in_ram:
+        offload = SimpleNamespace(kernels=CpuKernels(SimpleNamespace(vector_width=16), "bfloat16"))
+        load = dataclasses.replace(load, offloaded_layers=in_ram, offload=offload)
+    abstract, _ = abstract_init(build, Assumed(FORMATS[form]), load)
     assignment = Assignment(range(end - layers, end), "bfloat16", pages, 16, 32768, devices=devices.count, **fields)
-    return Programs([abstract], devices, kernels, assignment)
+    return Programs([abstract], devices, kernels, assignment, streams=bool(in_ram))
 
 
 def memory_of(programs, traced, devices):

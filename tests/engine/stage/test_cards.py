@@ -9,12 +9,16 @@ import jax
 import numpy as np
 import pytest
 
+from engine.config.settings import HostSettings
 from engine.errors import SettingsError
-from engine.stage.hardware import card_memory, cards
+from engine.stage.hardware import card_memory, cards, machine
 from engine.stage.hardware.devices import Devices
 from engine.stage.hardware.machine import find_devices
 from models.config import KvShape
+from models.errors import ModelError
 from models.kernels.checks import Workload
+from models.kernels.cpu.library import ExpertServer
+from models.kernels.cpu.offload import RamExperts
 from models.kernels.cuda import driver
 from models.kernels.cuda.bus import CudaBus
 from models.kernels.select import KernelSelector
@@ -63,11 +67,12 @@ class StandInDriver:
 def claimed(monkeypatch):
     """The fraction of each card that JAX is told to take."""
 
-    def claim(memories, memory_gib=None, stages=1, **environment):
+    def claim(memories, memory_gib=None, stages=1, gpus=None, used=None, **environment):
         stand_in = StandInDriver(memories)
         monkeypatch.setattr(driver, "library", lambda: stand_in)
         monkeypatch.setattr(os, "environ", environment)
-        card_memory.claim(memory_gib, stages)
+        monkeypatch.setattr(cards, "has_plugin", lambda: True)
+        card_memory.claim(memory_gib, stages, gpus, used)
         assert (stand_in.retained, stand_in.current) == (0, []), "JAX finds no context of ours"
         assert "XLA_PYTHON_CLIENT_PREALLOCATE" not in environment, "an allocator that grows overshoots"
         return float(environment.get(card_memory.FRACTION, "nan"))
@@ -82,7 +87,26 @@ def test_a_card_that_is_partly_in_use_gives_only_what_is_free(claimed, caplog):
     assert 32 * claimed([(29.6, 32)]) == pytest.approx(29.6 - 0.64 - 1, abs=0.01)
     assert "card 0 has 29.6 of 32.0 GiB free" in caplog.text
     assert 24 * claimed([(23.6, 24), (20, 24)]) == pytest.approx(20 - 0.48 - 1, abs=0.01)
-    assert 0 < claimed([(0.5, 24)]) < 0.01
+
+
+def test_a_card_with_no_room_is_named_unless_the_stage_leaves_it_alone(claimed):
+    with pytest.raises(SettingsError, match=r"card 0 has 1\.5 of 24\.0 GiB free; close .* or give --device cpu"):
+        claimed([(1.5, 24)])
+    with pytest.raises(SettingsError, match=r"card 1 has 0\.5 .* CUDA_VISIBLE_DEVICES"):
+        claimed([(23, 24), (0.5, 24)])
+    with pytest.raises(SettingsError, match=r"--memory-gib 4: .* needs 6 GiB"):
+        claimed([(79, 80)], memory_gib=4, stages=4)
+    assert claimed([(23, 24), (0.5, 24)], used=1) == claimed([(23, 24)])
+    assert claimed([(0.5, 24), (23, 24)], gpus=[1], memory_gib=12) == claimed([(23, 24)], memory_gib=12)
+
+
+def test_the_cpu_stays_beside_the_platform_that_a_user_names(monkeypatch, tmp_path):
+    updates = {}
+    config = types.SimpleNamespace(values={"jax_platforms": "cuda"}, update=updates.__setitem__)
+    monkeypatch.setattr(machine, "jax", types.SimpleNamespace(config=config))
+    monkeypatch.setattr(machine, "use_compile_cache", lambda folder: None)
+    machine.prepare_jax(HostSettings(cache_dir=tmp_path, device="gpu"))
+    assert updates["jax_platforms"] == "cuda,cpu"
 
 
 def test_memory_gib_bounds_all_that_the_hosts_stages_take(claimed):
@@ -122,6 +146,27 @@ def test_experts_that_cannot_be_pinned_stay_on_the_cpu(aligned, cache_dir, monke
     assert "cannot be streamed (no more)" in caplog.text
     tokens = random_tokens(4)
     np.testing.assert_array_equal(stages.top(tokens, [4], streamed=4), stages.top(tokens, [4]))
+
+
+def test_a_card_that_reads_ram_wrongly_is_found_out_at_the_start(aligned, cache_dir, monkeypatch, caplog):
+    def start():
+        return emulated(aligned("minimax"), cache_dir, decode_rows=4, rows=8, cpu_experts=1, streamed_prompt=2)
+
+    elsewhere = np.zeros(64 << 20, np.uint8)
+    with monkeypatch.context() as wrong:
+        seen_at = RamExperts._seen_at
+        wrong.setattr(
+            RamExperts,
+            "_seen_at",
+            lambda self, array, device: elsewhere.ctypes.data if array.ndim > 1 else seen_at(self, array, device),
+        )
+        assert not any(stage.streams for stage in start().stages)
+    assert "cannot be streamed (the card failed its check)" in caplog.text
+
+    add_layer = ExpertServer.add_layer
+    monkeypatch.setattr(ExpertServer, "add_layer", lambda *given, first, picks: add_layer(*given, first=0, picks=picks))
+    with pytest.raises(ModelError, match="experts in RAM give wrong results"):
+        start()
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def test_a_new_page_and_drafts_cost_no_dispatch_and_other_lanes_keep_their_biase
     assert [answer.tokens for answer in stages.run(biased(0, 7), biased(1, 8))] == [[7], [8]]
     assert stages.run(biased(1, 9))[0].tokens == [9]
     for stage in stages.stages:
-        monkeypatch.setattr(stage, "_updater", None)
+        monkeypatch.setattr(stage, "_compiled", stage._compiled._replace(updater=None))
     (answer,) = stages.run(Segment.chain(0, [7], 16, [0, 12], sampled=1, first_page=1, pages=[12], draft_depth=2))
     assert (answer.tokens, answer.drafts) == ([7], [7, 7])
     assert np.asarray(stages.stages[0].cache.block_tables)[0, :2].tolist() == [0, 12]

@@ -11,6 +11,8 @@ from pathlib import Path
 import jax
 import pytest
 
+from bench.card.scale import MINIMAX
+from bench.fixtures.synthetic import config_of
 from engine.planner.load import RESERVE
 from engine.stage.hardware.card_memory import OUTSIDE_JAX
 from engine.window import MAX_DRAFT_WIDTH
@@ -66,6 +68,7 @@ def compiled(tmp_path_factory):
         flash | {"devices": 1, "bucket": 2048, "layers": 3},
         flash | {"devices": 2, "bucket": 8, "layers": 3},
         {"model": "glm-4.7", "form": "FP8", "last": True, "devices": 4, "bucket": 1, "layers": 3},
+        flash | {"model": MINIMAX, "devices": 1, "bucket": 4096, "rows": 4096, "layers": 3, "in_ram": 3},
     ]
     toolkit = library.find_nvcc().parents[1]
     environment = os.environ | {"PYTHONPATH": str(PLUGIN), "XLA_FLAGS": f"--xla_gpu_cuda_data_dir={toolkit}"}
@@ -87,6 +90,13 @@ def test_on_one_card_a_step_is_one_graph_whose_layers_are_one_call(compiled):
     attention_partials = MAX_DRAFT_WIDTH * 20 * 128 * 512 * 4
     assert decode["temporary"] < attention_partials + 4e6, "the rest is less than a bfloat16 copy of one expert matrix"
     assert prompt["temporary"] < RESERVE["gpu"] - OUTSIDE_JAX
+
+
+def test_the_widest_streamed_window_fits_in_what_the_plan_reserves(compiled):
+    config = config_of(MINIMAX)
+    one_layers_experts = config.routing[1] * 3 * config.hidden_size * config.intermediate_size * 144 / 256
+    in_flight = 4 * 4096 * config.hidden_size * 4  # The rows of two windows, in and out.
+    assert 0 < compiled[1, 4096]["temporary"] - one_layers_experts < RESERVE["gpu"] - OUTSIDE_JAX - in_flight
 
 
 @pytest.mark.parametrize("case", [(2, 8), (4, 1)])

@@ -54,6 +54,7 @@ struct PostRows : Kernel<kLineThreads> {
     if (thread_index() == kWarp) {
       store(host_pointer<int>(letter + offsetof(Letter, ticket)), int(load(mailbox.ticket)));
       store(host_pointer<int>(letter + offsetof(Letter, count)), count);
+      store(host_pointer<u32>(letter + offsetof(Letter, answered)), 0u);  // A step that failed may have left it set.
     }
     __syncthreads();
     if (thread_index() > 0) return;

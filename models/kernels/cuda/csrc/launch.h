@@ -106,7 +106,8 @@ class Launcher {
     int device;
     if (const cudaError_t error = cudaGetDevice(&device)) return error;
     cudaStream_t& own = by_device[device];
-    const cudaError_t error = own ? cudaSuccess : cudaStreamCreateWithFlags(&own, cudaStreamNonBlocking);
+    constexpr int kHighest = -100;  // CUDA clamps it. A fetch's few blocks should not queue behind a product's many.
+    const cudaError_t error = own ? cudaSuccess : cudaStreamCreateWithPriority(&own, cudaStreamNonBlocking, kHighest);
     side_stream_ = own;
     return error;
   }
