@@ -5,6 +5,7 @@ much. None ends in an optional part, so a match is the same whatever comes after
 """
 
 import dataclasses
+import re
 
 THINK = "<think>"
 THOUGHT = "</think>"
@@ -18,27 +19,41 @@ _JSON = r"(?P<json>)(?=[{\[])"
 _FENCED_JSON = rf"(?:```(?:json)?{GAP})?{_JSON}"
 _ARGUMENTS = "(?:arguments|parameters)"
 _BARE_JSON = rf"""(?P<json>)(?P<unmarked>)(?=\{{{GAP}["'](?:name|type|{_ARGUMENTS})["'])"""
-# The usual start of a call in JSON, up to its arguments. A call that starts in any other way is not streamed.
+# The usual start of a call in JSON, up to its arguments.
 JSON_HEAD = rf'\{{{GAP}"name"{GAP}:{GAP}"{_NAME}"{GAP},{GAP}"{_ARGUMENTS}"{GAP}:{GAP}(?=\{{)'
-# One piece of what may follow the arguments, and is no part of the text.
-JSON_TAIL = rf'{GAP}(?:,{GAP}"(?:id|type)"{GAP}:{GAP}"{_A_NAME}"|[}}\];]|,(?={GAP}[{{}}<])|```(?={GAP}</))'
+# What may follow a call in JSON, and is no part of the text; and the markup that shows the call to be over.
+JSON_TAIL = rf"(?:{GAP}(?:[}}\];]|,(?={GAP}[{{}}<])|```)){{0,16}}+"
+AFTER_JSON = rf"{GAP}(?:</?tool_call>|<\|python_tag\|>|{_BARE_JSON}|{END})"
+_XML_PARAMETER = r"<parameter(?:\s[^<>\ud800]{0,256}(?<!/))?>"
+_NEVER = "(?!)"
 
 
 @dataclasses.dataclass(frozen=True)
 class TaggedArguments:
     """Each argument has tags of its own, between which a string is bare and any other value is JSON."""
 
-    value_start: str  # A pattern, which is skipped if it is there.
-    # A pattern. A closing tag counts only before what must follow it: a value may hold one too. A `doubtful` match
-    # counts only if the tool has its `key`.
-    value_end: str
+    # Patterns.
+    start: str  # Of a call, as far as its name. It has no group.
+    header: str  # All that comes before a value, with its `key`.
+    opener: str  # Any tag that pairs with the closer.
+    closer: str
+    end: str  # Of a call.
     spelling: tuple[str, str, str]  # Before a value, its closing tag, and what follows that.
+    key_alone: str = _NEVER  # A header that lacks its last tag.
+
+    @property
+    def any_tag(self) -> str:
+        return "|".join([self.closer, self.header, self.opener, self.end, self.start])
+
+    def spelt(self, key: str) -> str:
+        """As the template writes a header, after a closing tag or the call's name."""
+        return self.spelling[2] + self.spelling[0].format(key)
 
 
 @dataclasses.dataclass(frozen=True)
 class Dialect:
-    # Patterns. A match has the `name` of a call, and its first `key` unless the call ends there. Or it has `json`,
-    # and a call in JSON is next; if it has `unmarked` too, that is a call only where it names one of the tools.
+    # Patterns. A match has the `name` of a call. Or it has `json`, and a call in JSON is next. If it has `unmarked`
+    # too, that is a call only where it names one of the tools.
     first_call: str
     next_call: str  # Once there has been a call. A match that has none of those groups is only markup.
     # The text of calls is: opener, call, then (separator, call) for each other, and closer.
@@ -49,35 +64,38 @@ class Dialect:
     tags: tuple[str, ...]  # That a tokenizer may have as special tokens.
     arguments: TaggedArguments | None = None  # With none, they are one JSON object.
     leading_call: str = ""  # A pattern for a call that counts only at the start of the text.
-    parallel: bool = True  # Whether its template can show several calls in one message.
+    short_opener: str = ""  # The end of the opener, if models leave out the rest.
     described: bool = False  # The template knows no tools, so we describe them, and a grammar holds every call.
 
     @property
     def text_in_grammar(self) -> bool:
         """No token of its own opens a call, so only a grammar that reads the text too can tell where one starts."""
-        return self.described or not self.opener
+        return self.described or not self.opener or bool(self.short_opener)
+
+
+def _unnamed(pattern: str) -> str:
+    return re.sub(r"\(\?P<\w+>", "(?:", pattern)
 
 
 def _glm(newline: str) -> Dialect:
-    key = rf"<arg_key>{_KEY}(?:</arg_key>|(?=<arg_value>))"
-    key_or_end = rf"{GAP}(?:{key}|</tool_call>)"
-    unclosed = rf"{GAP}(?=<tool_call>|{END})"
-    call = rf"<tool_call>(?:{GAP}{_NAME}{key_or_end}|{_NAME}{unclosed}|{GAP}{_JSON})"
-    another_call = rf"<tool_call>{_A_NAME}{GAP}<arg_key>{_A_KEY}</arg_key>"
-    after_call = rf"{GAP}(?={END}|{another_call}|<tool_call>{_A_NAME}{GAP}</tool_call>)"
-    # What ends a value whose closing tag was left out.
-    lost_end = rf"\n?(?:<arg_key>{_KEY}</arg_key>|</tool_call>{after_call}|(?={another_call}))"
+    key = rf"<arg_key>{_KEY}"
+    key_or_end = _unnamed(rf"{GAP}(?:{key}(?:</arg_key>|<arg_value>)|</tool_call>)")
+    call = rf"<tool_call>(?:{GAP}{_NAME}(?={key_or_end})|{_NAME}(?={GAP}(?:<tool_call>|{END})))"
     return Dialect(
-        first_call=call,
-        next_call=call + "|</tool_call>",
+        first_call=rf"{call}|<tool_call>{GAP}{_JSON}",
+        next_call=rf"{call}|<tool_call>{GAP}{_JSON}|</tool_call>",
         opener="<tool_call>",
         call=("{}" + newline, "</tool_call>"),
         separator=newline + "<tool_call>",
         closer="",
         tags=tuple(f"<{slash}{name}>" for name in ("tool_call", "arg_key", "arg_value") for slash in ("", "/")),
         arguments=TaggedArguments(
-            value_start=rf"{GAP}<arg_value>",
-            value_end=rf"</arg_value>(?:{key_or_end}|{unclosed})|{lost_end}",
+            start=_unnamed(call),
+            header=rf"{key}(?:</arg_key>{GAP})?<arg_value>",
+            key_alone=rf"{key}</arg_key>",
+            opener="<arg_value>",
+            closer="</arg_value>",
+            end="</tool_call>",
             spelling=("<arg_key>{}</arg_key>" + newline + "<arg_value>", "</arg_value>", newline),
         ),
     )
@@ -86,12 +104,10 @@ def _glm(newline: str) -> Dialect:
 def _minimax() -> Dialect:
     opener = "<minimax:tool_call>"
     closer = "</minimax:tool_call>"
-    key = rf"""<parameter name=(?:'{_KEY}'|"?{_KEY}"?)>"""
-    another_call = rf"(?=(?:{opener}{GAP})?<invoke name=)"
-    key_or_end = rf"{GAP}(?:{key}|</invoke>|{closer}|{another_call})"
-    call = rf"""<invoke name=(?:'{_NAME}'|"?{GAP}{_NAME}{GAP}"?)>{key_or_end}"""
-    after_call = rf"{GAP}(?:(?:{closer}{GAP})?{END}|{another_call})"
-    lost_end = rf"\n?(?:(?P<doubtful>{key})|</invoke>{after_call}|{closer}{GAP}{END})"  # Any XML may hold such a key.
+    header = rf"""<parameter name=(?:'{_KEY}'|"?{_KEY}"?)>"""
+    end = f"</invoke>|{closer}"
+    key_or_end = _unnamed(rf"{GAP}(?:{header}|{end}|(?:{opener}{GAP})?<invoke name=)")
+    call = rf"""<invoke name=(?:'{_NAME}'|"?{GAP}{_NAME}{GAP}"?)>(?={key_or_end})"""
     return Dialect(
         first_call=rf"{opener}{GAP}{call}",
         next_call=rf"(?:{opener}{GAP})?{call}|{closer}",
@@ -101,9 +117,36 @@ def _minimax() -> Dialect:
         closer="\n" + closer,
         tags=(opener, closer),
         arguments=TaggedArguments(
-            value_start="",
-            value_end=rf"</parameter>(?:{key_or_end}|{GAP}{END})|{lost_end}",
+            start=_unnamed(rf"(?:{opener}{GAP})?{call}"),
+            header=header,
+            opener=_XML_PARAMETER,
+            closer="</parameter>",
+            end=end,
             spelling=('<parameter name="{}">', "</parameter>", "\n"),
+        ),
+    )
+
+
+def _qwen3_coder() -> Dialect:
+    end = "</function>|</tool_call>"
+    key_or_end = rf"{GAP}(?:<parameter={_A_KEY}>|{end})"
+    call = rf"(?:<tool_call>{GAP}|(?P<unmarked>))<function={_NAME}>(?={key_or_end})"
+    return Dialect(
+        first_call=rf"{call}|<tool_call>{GAP}{_JSON}",
+        next_call=rf"{call}|<tool_call>{GAP}{_JSON}|</tool_call>",
+        opener="<tool_call>\n<function=",
+        short_opener="<function=",
+        call=("{}>\n", "</function>\n</tool_call>"),
+        separator="\n<tool_call>\n<function=",
+        closer="",
+        tags=("<tool_call>", "</tool_call>"),
+        arguments=TaggedArguments(
+            start=_unnamed(call),
+            header=rf"<parameter={_KEY}>(?:\n|(?=[^\n]))",
+            opener=_XML_PARAMETER,
+            closer=r"\n?</parameter>",
+            end=end,
+            spelling=("<parameter={}>\n", "\n</parameter>", "\n"),
         ),
     )
 
@@ -111,6 +154,7 @@ def _minimax() -> Dialect:
 GLM_47 = _glm("")
 GLM_45 = _glm("\n")
 MINIMAX = _minimax()
+QWEN3_CODER = _qwen3_coder()
 HERMES = Dialect(  # Granite and Qwen write the same.
     first_call=rf"<tool_call>{GAP}{_FENCED_JSON}",
     next_call=rf"<tool_call>{GAP}{_FENCED_JSON}|{_BARE_JSON}|</tool_call>",
@@ -129,7 +173,6 @@ LLAMA_3 = Dialect(
     separator="; ",
     closer="",
     tags=("<|python_tag|>",),
-    parallel=False,
 )
 DESCRIBED = dataclasses.replace(HERMES, described=True)
 
@@ -140,6 +183,8 @@ def dialect_of(template: str) -> Dialect:
         return MINIMAX
     if "<arg_key>" in template:
         return GLM_47 if "</arg_key><arg_value>" in template else GLM_45
+    if all(tag in template for tag in ("<tool_call>", "<function=", "<parameter=")):
+        return QWEN3_CODER
     if HERMES.opener in template and "<function=" not in template:
         return HERMES
     if "ipython" in template and "parameters" in template:

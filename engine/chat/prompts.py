@@ -117,7 +117,7 @@ class Prompter:
         tools = read_tools(chat.tools)
         form = only_form(form_of(chat.response_format), chat.form)
         offered, required, single = offer_of(tools, chat.tool_choice)
-        parallel = chat.parallel_tool_calls and not single and dialect.parallel
+        parallel = chat.parallel_tool_calls and not single
         if required:
             form = None
         _check_form(form)

@@ -93,6 +93,16 @@ class Shape:
                 schemas.append(branch["additionalProperties"])
         return self._shape_of(schemas)
 
+    def allows(self, key: str) -> bool:
+        """Whether the schema describes this member, or describes none."""
+        named = [branch["properties"] for branch in self._branches if isinstance(branch.get("properties"), Mapping)]
+        is_open = any(branch.get("additionalProperties") or "patternProperties" in branch for branch in self._branches)
+        return is_open or not any(named) or any(key in names for names in named)
+
+    def requires(self, key: str) -> bool:
+        lists = [branch.get("required") for branch in self._branches]
+        return bool(lists) and all(isinstance(keys, list) and key in keys for keys in lists)
+
     def item(self, index: int) -> "Shape":
         schemas = []
         for branch in self._branches:

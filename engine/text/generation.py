@@ -5,7 +5,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from engine.chat.parser import ReplyParser, ReplyPart
+from engine.chat.parser import ReplyParser
+from engine.chat.reply_parts import ReplyPart
 from engine.errors import ReplyError, RequestError, StageError
 from engine.scheduler.request import Request, Update
 from engine.text.stream import TextStream

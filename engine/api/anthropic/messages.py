@@ -11,8 +11,8 @@ from engine.api.bodies import Body, Events, Items, Json, Texts, event, new_id, t
 from engine.api.errors import anthropic_error
 from engine.chat.forms import JsonForm, only_form
 from engine.chat.messages import BILLING_LINE, MAX_MESSAGES, read_arguments
-from engine.chat.parser import Kind, ReplyPart
 from engine.chat.prompts import Chat, Prompt, Prompter
+from engine.chat.reply_parts import Kind, ReplyPart
 from engine.config.sampling import Sampling, Stops
 from engine.text.generation import Piece
 from engine.text.tokenizer import Tokenizer

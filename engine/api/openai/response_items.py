@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from engine.api.bodies import Events, Json, event, new_id
 from engine.api.errors import openai_error
 from engine.chat.messages import read_arguments
-from engine.chat.parser import ReplyPart
+from engine.chat.reply_parts import ReplyPart
 from engine.text.generation import Piece
 
 SEALED = "farstage-1:"  # Starts an `encrypted_content`, which is the reasoning in base64: the client has it anyway.

@@ -30,7 +30,9 @@ JSON_TEMPLATES = {
     "llama-3": "{# ipython, parameters #}" + _PLAIN,
     "described": "<s>{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}<|assistant|>",
 }
-ALL_TEMPLATES = TEMPLATES | JSON_TEMPLATES
+QWEN3_CODER = {"qwen3-coder": "{# <tool_call> <function= <parameter= #}" + _PLAIN}
+TAGGED = [*TEMPLATES, *QWEN3_CODER]
+ALL_TEMPLATES = TEMPLATES | JSON_TEMPLATES | QWEN3_CODER
 
 
 def written(family, calls):
@@ -45,6 +47,10 @@ def written(family, calls):
     if family in JSON_TEMPLATES:
         texts = (json.dumps({"name": name, "arguments": values}, ensure_ascii=False) for name, values in calls)
         return "\n".join(f"<tool_call>\n{text}\n</tool_call>" for text in texts)
+    if family == "qwen3-coder":
+        form = "<parameter={}>\n{}\n</parameter>\n"
+        functions = (f"<function={name}>\n{arguments(form, values)}</function>" for name, values in calls)
+        return "".join(f"\n<tool_call>\n{function}\n</tool_call>" for function in functions)
     if family == "minimax":
         form = '<parameter name="{}">{}</parameter>\n'
         invokes = "".join(f'<invoke name="{name}">\n{arguments(form, values)}</invoke>\n' for name, values in calls)

@@ -5,11 +5,11 @@ import random
 
 import pytest
 
-from engine.chat.dialects import END
-from engine.chat.mending import JsonMender
+from engine.chat.arguments import typed
+from engine.chat.loose_json import read_all
 from engine.chat.tools import UNKNOWN
-from tests.engine.chat.formats import ALL_TEMPLATES, TEMPLATES, tool, written
-from tests.engine.chat.parsing import parser_of, parts_of
+from tests.engine.chat.formats import ALL_TEMPLATES, TAGGED, TEMPLATES, tool, written
+from tests.engine.chat.parsing import calls_of, parser_of, parts_of
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 EDIT = {"type": "object", "properties": {"line": INTEGER, "new": STRING}}
@@ -21,7 +21,7 @@ SCHEMAS = {
     "either": {"type": ["integer", "string"]},
 }
 SCHEMAS |= {"names": {"type": "array", "items": STRING}, "edits": {"type": "array", "items": EDIT}}
-TOOLS = [tool("run", **SCHEMAS), tool("status")]
+TOOLS = [tool("run", **SCHEMAS), tool("status"), tool("write", ["path", "content"], path=STRING, content=STRING)]
 LS, STATUS = ("run", {"cmd": "ls"}), ("status", {})
 LONG = [f"file number {number}" for number in range(20)]
 
@@ -30,10 +30,8 @@ def read(family, text, thinking="closed", end="whole"):
     """Reasoning, text and calls."""
     parts = parts_of(parser_of(family, TOOLS, thinking), [text], end)
     assert parts == parts_of(parser_of(family, TOOLS, thinking), text, end)
-    names = [text for kind, text in parts if kind == "call"]
-    arguments = [json.loads(text, parse_constant=pytest.fail) for kind, text in parts if kind == "arguments"]
     reasoning, said = ("".join(text for kind, text in parts if kind == wanted) for wanted in ("reasoning", "text"))
-    return reasoning, said, list(zip(names, arguments, strict=True))
+    return reasoning, said, calls_of(parts)
 
 
 @pytest.mark.parametrize("family", [*TEMPLATES, "hermes"])
@@ -51,14 +49,48 @@ def test_reasoning_that_is_never_closed_is_the_answer(family):
     assert read(family, "Oslo.", "open", "cut") == ("Oslo.", "", [])
 
 
-@pytest.mark.parametrize("family", [*TEMPLATES, "hermes"])
-def test_no_closing_tag_is_needed(family):
+def without_each(text, *tags):
+    return [text[:at] + text[at + len(tag) :] for tag in tags for at in range(len(text)) if text.startswith(tag, at)]
+
+
+@pytest.mark.parametrize("family", [*TAGGED, "hermes"])
+def test_no_closing_tag_of_a_key_or_a_call_is_needed(family):
     calls = [("run", {"cmd": "ls", "wait": 5}), STATUS, LS, LS]
-    text = written(family, calls)
-    for tag in "</arg_value>", "</arg_key>", "</tool_call>", "</parameter>", "</invoke>", "</minimax:tool_call>":
-        places = [at for at in range(len(text)) if text.startswith(tag, at)]
-        for at in places:
-            assert read(family, text[:at] + text[at + len(tag) :]) == ("", "", calls), (tag, at)
+    tags = "</arg_key>", "</tool_call>", "</invoke>", "</minimax:tool_call>", "</function>"
+    for text in without_each(written(family, calls), *tags):
+        assert read(family, text) == ("", "", calls), text
+
+
+@pytest.mark.parametrize("family", TAGGED)
+def test_a_values_closing_tag_is_not_needed_where_the_call_has_no_reading_without_it(family):
+    closer = {"minimax": "</parameter>", "qwen3-coder": "\n</parameter>"}.get(family, "</arg_value>")
+    for call in ("write", {"path": "a", "content": "b\n"}), ("run", {"wait": 5, "names": ["a"], "cmd": "ls"}):
+        for text in without_each(written(family, [call]), closer):
+            assert read(family, text) == ("", "", [call]), text
+
+
+@pytest.mark.parametrize("family", TAGGED)
+def test_space_between_tags_is_free(family):
+    calls = [("run", {"cmd": "ls", "wait": 5, "either": "x"}), LS]
+    for tags in ("<parameter",), ("<arg_key>", "<arg_value>"), ("</invoke>", "</function>", "</tool_call>"):
+        text = written(family, calls)
+        for tag in tags:
+            text = text.replace(tag, f"\n  {tag}")
+        assert read(family, text) == ("", "", calls), text
+
+
+@pytest.mark.parametrize("family", ALL_TEMPLATES)
+def test_an_argument_that_the_schema_lacks_is_passed_on(family):
+    calls = [("run", {"cmd": "ls", "why": "to see", "wait": 5}), ("status", {"a": "x", "b": "y"})]
+    assert read(family, written(family, calls)) == ("", "", calls)
+
+
+def test_qwen3_coder_may_leave_out_its_outer_tags():
+    text = written("qwen3-coder", [LS, STATUS]).replace("<tool_call>", "").replace("</tool_call>", "")
+    assert read("qwen3-coder", f"So.{text}") == ("", "So.", [LS, STATUS])
+    assert read("qwen3-coder", "<function=run><parameter=cmd>ls</parameter></function>") == ("", "", [LS])
+    unknown = "Write <function=f>\n</function> for it."
+    assert read("qwen3-coder", unknown) == ("", unknown, [])
 
 
 @pytest.mark.parametrize(
@@ -88,18 +120,13 @@ def test_a_call_in_json_of_any_shape(text):
     )
 
 
-@pytest.mark.parametrize("family", [*TEMPLATES, "hermes"])
+@pytest.mark.parametrize("family", [*TAGGED, "hermes"])
 def test_wherever_calls_are_cut_no_piece_of_a_tag_is_taken_for_text_or_a_value(family):
     text = written(family, [("run", {"cmd": "ls", "wait": 5}), STATUS, LS])
     for length in range(text.index("ls"), len(text)):
         parts = parts_of(parser_of(family, TOOLS, "closed"), [text[:length]], "cut")
         assert not [part for kind, part in parts if kind == "text" or "<" in part], text[:length]
     assert read(family, "1 <", end="cut") == ("", "1 <", [])
-
-
-def test_minimax_may_write_xml_that_looks_like_its_own():
-    calls = [("run", {"cmd": '<job>\n<parameter name="size">3</parameter>\n</job>'})]
-    assert read("minimax", written("minimax", calls)) == ("", "", calls)
 
 
 def test_glm_may_fall_back_on_json():
@@ -128,7 +155,7 @@ def test_llama_may_mark_its_call():
 
 def call_with(family, key, value):
     """A call whose one value is written just so."""
-    placeholder = "@" if family in TEMPLATES else '"@"'
+    placeholder = "@" if family in TAGGED else '"@"'
     return written(family, [("run", {key: "@"})]).replace(placeholder, value)
 
 
@@ -203,10 +230,4 @@ def test_well_formed_json_keeps_its_meaning():
     for _ in range(500):
         value = {"a": invented(3), "": invented(1)}
         text = json.dumps(value, ensure_ascii=choose.random() < 0.5, indent=choose.choice([None, 2]))
-        assert JsonMender(UNKNOWN, enclosed=False).add(text + END) == json.dumps(value, ensure_ascii=False)
-
-
-def test_arguments_in_json_are_streamed():
-    parser = parser_of("hermes", TOOLS, "never")
-    text = written("hermes", [("run", {"cmd": "line\n" * 200, "names": LONG})])
-    assert max(len(part.text) for letter in text for part in parser.add(letter)) < 20
+        assert typed(read_all(text), UNKNOWN) == json.dumps(value, ensure_ascii=False)

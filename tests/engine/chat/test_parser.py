@@ -6,8 +6,8 @@ import pytest
 from engine.chat.dialects import dialect_of
 from engine.chat.parser import ReplyParser
 from engine.chat.tools import Tool, read_tools
-from tests.engine.chat.formats import ALL_TEMPLATES, TEMPLATES, tool, written
-from tests.engine.chat.parsing import parts_of
+from tests.engine.chat.formats import ALL_TEMPLATES, TAGGED, tool, written
+from tests.engine.chat.parsing import cut_at_random, parts_of
 
 SCHEMAS = {
     "text": {"type": "string"},
@@ -43,8 +43,7 @@ def test_calls_cut_anywhere_come_back_the_same(family):
         said = choose.choice(["", "I will <b>look</b>.", "  a <tool_call> is markup"])
         said = "" if family == "llama-3" else said
         text = choose.choice(["", "<think>", "\n<think>\n"]) + f"a < b\n</think>\n\n{said}{written(family, calls)}\n"
-        cuts = sorted(choose.choices(range(len(text)), k=choose.choice([2, len(text) // 4, 3 * len(text)])))
-        parts = parse(family, [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)])
+        parts = parse(family, cut_at_random(text, choose))
         assert parts == parse(family, [text])
         expected = [("reasoning", "a < b"), *[("text", said)] * bool(said)]
         expected += [part for name, values in calls for part in [("call", name), ("arguments", values)]]
@@ -61,10 +60,10 @@ def test_damaged_calls_do_not_depend_on_their_cuts_either(family):
         assert parse(family, text, "closed", end) == parse(family, [text], "closed", end)
 
 
-@pytest.mark.parametrize("value", ["line\n" * 200, [{"old": "a" * 20}] * 50])
-def test_a_long_value_is_streamed(value):
-    parser = ReplyParser("closed", dialect_of(TEMPLATES["glm-4.7"]), TOOLS)
-    text = written("glm-4.7", [("write", {"text" if isinstance(value, str) else "list": value})])
+@pytest.mark.parametrize("family", TAGGED)
+def test_a_long_string_is_streamed(family):
+    parser = ReplyParser("closed", dialect_of(ALL_TEMPLATES[family]), TOOLS)
+    text = written(family, [("write", {"count": 1, "text": "<li>line</li>\n" * 200, "linked": "a" * 400})] * 2)
     assert max(len(part.text) for letter in text for part in parser.add(letter)) < 300
 
 
