@@ -30,6 +30,14 @@ def test_frames_cross_an_emulated_link_whole_and_in_order(address):
         stream.receive(30)
 
 
+def test_a_name_that_only_the_systems_resolver_knows_is_dialled(address):
+    """The C library takes `127.1` for loopback, and asks no server. To c-ares it is no address."""
+    stream, _ = dial(address.replace("127.0.0.1", "127.1"), Open(protocol=PROTOCOL, fingerprint="ours"), 10)
+    stream.send(frame := Frame(work=Work(activations=b"here")))
+    assert stream.receive(30) == frame
+    stream.close()
+
+
 @pytest.mark.parametrize(
     ("opening", "words"),
     [
