@@ -114,7 +114,9 @@ def open_published_head(location: str, files: Files, choice: str, trunk: Checkpo
         if not holds_head(files, choice):
             return None
         tensors = gguf = GgufHead(files, choice)
-        config = _config_for(trunk, parse_json(gguf.text("config.json"), gguf.origin), location, gguf.origin)
+        fields = parse_json(gguf.text("config.json"), gguf.origin)
+        fields["vocab_size"] = gguf.vocab_size(of_trunk=trunk.config.vocab_size)
+        config = _config_for(trunk, fields, location, gguf.origin)
         draft_tokens = gguf.draft_tokens() if gguf.has("d2t") else None
     else:
         fields = read_json(files, "config.json")

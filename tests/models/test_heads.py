@@ -181,7 +181,7 @@ GGUF_NAMES = {
 }
 
 
-def as_gguf(source, architecture, boundaries):
+def as_gguf(source, architecture, boundaries, tokens=tiny.VOCAB):
     """With the keys, names and order of rows that llama.cpp's converter gives a head."""
     config = json.loads((source / "config.json").read_text())
     writer = gguf.GGUFWriter(source / "head.gguf", architecture)
@@ -200,7 +200,7 @@ def as_gguf(source, architecture, boundaries):
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_parameters"]["rope_theta"])
     writer.add_array(f"{architecture}.target_layers", boundaries)
-    writer.add_token_list([str(token) for token in range(tiny.VOCAB)])
+    writer.add_token_list([str(token) for token in range(tokens)])
     writer.add_mask_token_id(299)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 2)
     for name, x in safetensors.numpy.load_file(source / "model.safetensors").items():
@@ -217,18 +217,26 @@ def as_gguf(source, architecture, boundaries):
 
 
 @pytest.mark.parametrize(("kind", "architecture"), [(SpecForge, "eagle3"), (ZLab, "dflash")])
-def test_a_gguf_reads_as_the_head_that_it_was_made_from(llama, tmp_path, kind, architecture):
+@pytest.mark.parametrize("padding", [0, 9])
+def test_a_gguf_reads_as_the_head_that_it_was_made_from(llama, tmp_path, kind, architecture, padding):
+    """MiniMax's DFlash lists nine tokens fewer than its model has rows, and borrows that model's matrices."""
     model, folder = llama
     judge = kind.write(model, tmp_path)
     trunk = Checkpoint(str(folder), tmp_path)
     original = find_head(trunk, str(tmp_path), tmp_path)
-    converted = find_head(trunk, str(as_gguf(tmp_path, architecture, judge.boundaries)), tmp_path)
+    converted = find_head(trunk, str(as_gguf(tmp_path, architecture, judge.boundaries, tiny.VOCAB - padding)), tmp_path)
     unused = {"dtype", "model_type"}
     assert converted.config.model_dump(exclude=unused) == original.config.model_dump(exclude=unused)
     names = tensors_of(original.build, original.store)
     assert tensors_of(converted.build, converted.store) == names
     for name in [*names, "fc.weight"]:
         np.testing.assert_array_equal(converted.store.values(name), original.store.values(name))
+
+
+def test_a_gguf_with_another_vocabulary_is_refused(llama, tmp_path):
+    path = as_gguf(tmp_path, "dflash", ZLab.write(llama[0], tmp_path).boundaries, tokens=2000)
+    with pytest.raises(ModelError, match="its vocabulary has 2000 tokens, not 300"):
+        find_head(Checkpoint(str(llama[1]), tmp_path), str(path), tmp_path)
 
 
 LAYER = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -15,6 +15,7 @@ from models.errors import ModelError
 
 ARCHITECTURES = ("eagle3", "dflash")
 INTEGERS = {"I32": "<i4", "I64": "<i8"}
+MOST_PADDING = 1024  # Rows beyond the tokenizer's. MiniMax has 9, and Qwen up to about 400.
 SETTINGS = {
     "block_count": "num_hidden_layers",
     "target_hidden_size": "target_hidden_size",
@@ -48,6 +49,15 @@ class GgufHead(Gguf):
         """The converter has turned `d2t`'s offsets into the trunk's ids."""
         entry = self._entries["d2t"]
         return entry.lines(self._files, range(entry.shape[0])).ravel().view(INTEGERS[entry.dtype])
+
+    def vocab_size(self, of_trunk: int) -> int:
+        """The file lists its tokenizer's tokens, and may leave out the rows that only pad the trunk's matrices."""
+        if self.has("embed_tokens.weight"):
+            return self._entries["embed_tokens.weight"].shape[0]
+        if self.has("lm_head.weight") and not self.has("d2t"):
+            return self._entries["lm_head.weight"].shape[0]
+        listed = len(self._metadata["tokenizer.ggml.tokens"])
+        return of_trunk if abs(of_trunk - listed) < MOST_PADDING else listed
 
     def _fields(self) -> dict[str, Any]:
         prefix = f"{self._architecture}."
