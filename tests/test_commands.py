@@ -92,7 +92,7 @@ def once(url, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_once_sends_a_file_as_one_message_and_prints_only_the_reply(once, encoding, line_end):
     text = "  café\n\n/clear\nend\n"
@@ -107,9 +107,9 @@ def test_once_sends_a_file_as_one_message_and_prints_only_the_reply(once, encodi
     [
         (b"", "empty"),
         (b"\xef\xbb\xbf\r\n", "empty"),
-        ("one\ncafé".encode("cp1252"), "the input, line 2: not UTF-8"),
-        (b"Read:\n" + "one".encode("utf-16"), "the input, line 2: not UTF-8"),
-        (b"PK\x03\x04\0\0", "the input is not a text file"),
+        ("one\ncafé".encode("cp1252"), "the input is not UTF-8 text; save it as UTF-8"),
+        (b"Read:\n" + "one".encode("utf-16"), "the input is not UTF-8 text; save it as UTF-8"),
+        (b"PK\x03\x04\0\0", "the input has zero bytes"),
         (b"long" * 99, "maximum context length"),
     ],
     ids=["empty", "blank", "cp1252", "mixed", "binary", "long"],

@@ -2,7 +2,6 @@
 
 import dataclasses
 import datetime
-import json
 import re
 from pathlib import Path
 
@@ -44,10 +43,13 @@ class ClusterKey:
         from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat, load_pem_private_key
 
         try:
-            data = path.expanduser().read_bytes()
+            text = path.expanduser().read_text(encoding="utf-8-sig")
         except OSError as error:
             raise ValueError(str(error.strerror).lower()) from None
-        text = data.decode(json.detect_encoding(data), errors="replace")
+        except UnicodeDecodeError:
+            raise ValueError("it is not UTF-8 text; save it as UTF-8, or copy it again") from None
+        if "\0" in text:
+            raise ValueError("it has zero bytes, so it is not UTF-8 text; save it as UTF-8, or copy it again")
         if not (heading := re.search(rf"{HEADING} (\d+)", text)):
             raise ValueError("it is not a cluster key; make one with `python -m engine.keygen`")
         if int(heading[1]) != FORMAT:

@@ -17,7 +17,6 @@ from engine.errors import SettingsError
 from engine.stage.hardware.machine import Machine
 from engine.text.tokenizer import Tokenizer
 from models.checkpoint.checkpoint import Checkpoint
-from models.checkpoint.files import decode_text
 from models.checkpoint.load_config import LoadConfig
 from models.checkpoint.loader import abstract_init, load
 from models.checkpoint.weights import Weights
@@ -63,7 +62,7 @@ def main() -> None:
         variants = VARIANTS
         scored = slice(None)
         if "like_llama_cpp" in given:  # The file as it is, and only the second half of each stretch.
-            text = decode_text(given["corpus"].read_bytes())
+            text = given["corpus"].read_text(encoding="utf-8-sig")
             variants = {"as it is": {}}
             scored = slice(LENGTH // 2, -1)
         tokens = Tokenizer(model).encode(text, add_special_tokens=False)[: given["tokens"] + 1]

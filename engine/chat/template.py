@@ -16,7 +16,6 @@ from engine.chat.dialects import THINK, THOUGHT, dialect_of
 from engine.chat.messages import plain_messages, with_one_system
 from engine.errors import RequestError
 from models.checkpoint.checkpoint import Checkpoint
-from models.checkpoint.files import decode_text
 from models.errors import ModelError
 
 
@@ -125,7 +124,7 @@ def _special_tokens(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _read(file: Path) -> str:
     try:
-        return decode_text(file.expanduser().read_bytes())
+        return file.expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise ModelError(f"--chat-template {file}: {getattr(error, 'strerror', None) or 'it is not text'}") from None
 

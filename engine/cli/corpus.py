@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from engine.chat.messages import plain_messages
-from engine.cli.decoding import decode_text
 from engine.errors import RequestError, SettingsError
 
 Conversation = list[dict[str, Any]]
@@ -26,7 +25,7 @@ def read_corpus(path: Path, keep_answers: bool = False) -> list[Conversation]:
 
     With `keep_answers`, it goes on to the recorded answer, where there is one.
     """
-    text = _decoded(path)
+    text = _read(path)
     lines = _lines(text)
     named_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
     if not named_json and _is_table(path, lines):
@@ -56,12 +55,17 @@ def _lines(text: str) -> list[tuple[int, str]]:
     return [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
 
 
-def _decoded(path: Path) -> str:
+def _read(path: Path) -> str:
     try:
-        data = path.read_bytes()
+        text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise SettingsError(f"{path}: {error.strerror}") from None
-    return decode_text(data, str(path))
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise SettingsError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
+    if "\0" in text:
+        raise SettingsError(f"{path} has zero bytes, so it is not UTF-8 text; save the file as UTF-8")
+    return text.replace("\n\ufeff", "\n")  # Files that have been joined have a byte-order mark at each seam.
 
 
 def _is_table(path: Path, lines: list[tuple[int, str]]) -> bool:
@@ -71,7 +75,7 @@ def _is_table(path: Path, lines: list[tuple[int, str]]) -> bool:
         return True
     if not lines or lines[0][1].startswith(("{", "[")):
         return False
-    delimiters = "\t" if suffix == ".txt" else DELIMITERS  # Which is how Excel saves "Unicode text".
+    delimiters = "\t" if suffix == ".txt" else DELIMITERS  # Excel saves a table as .txt with tabs.
     cells = re.split(f"[{delimiters}]", lines[0][1])
     return "prompt" in [cell.strip('" ').lower() for cell in cells]
 

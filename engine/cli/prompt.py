@@ -13,7 +13,6 @@ from rich.console import Console
 
 from engine.cli import flags
 from engine.cli.client import API_KEYS, Connection, Json
-from engine.cli.decoding import decode_text
 from engine.config.speculation import Strategy
 from engine.errors import SettingsError
 
@@ -63,7 +62,12 @@ def _answer_once(server: Connection, start: list[Json], fields: Json) -> None:
 def _read_message() -> str:
     if sys.stdin.isatty():
         log.info("Type the message, and end it with Ctrl-D.")
-    message = decode_text(sys.stdin.buffer.read(), "the input")
+    try:
+        message = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise SettingsError("the input is not UTF-8 text; save it as UTF-8") from None
+    if "\0" in message:
+        raise SettingsError("the input has zero bytes, so it is not UTF-8 text; save it as UTF-8")
     if not message.strip():
         raise SettingsError("--once takes its message from standard input, which is empty")
     return message

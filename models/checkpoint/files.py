@@ -1,6 +1,7 @@
 """A checkpoint's files, wherever they are."""
 
 import contextlib
+import io
 import json
 import logging
 import os
@@ -153,23 +154,19 @@ def read_lines(path: Path, start: int, count: int, line: int, columns: range) ->
         raise ModelError(f"{path}: {error.strerror}") from None
 
 
-def decode_text(data: bytes) -> str:
-    """However an editor saved it."""
-    return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
-
-
 def read_text(files: Files, name: str) -> str | None:
     """A text file, read as transformers reads it, with any byte-order mark dropped."""
     if (data := files.small(name)) is None:
         return None
     if data.startswith(b"version https://git-lfs"):
         refuse_pointer(data, files.origin(name))
-    if bytes(8) in data:  # No encoding has so many in a row.
-        raise ModelError(f"{files.origin(name)} is damaged: it has zeros in place of text")
+    if b"\0" in data:
+        causes = "is damaged, or is not UTF-8 text: it has zero bytes"
+        raise ModelError(f"{files.origin(name)} {causes}; copy it again, or save it as UTF-8")
     try:
-        return decode_text(data)
-    except UnicodeDecodeError as error:
-        raise ModelError(f"{files.origin(name)} is not UTF-8 text: {error.reason}") from None
+        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise ModelError(f"{files.origin(name)} is not UTF-8 text; save it as UTF-8") from None
 
 
 def read_json(files: Files, name: str) -> dict[str, Any]:

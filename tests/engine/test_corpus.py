@@ -22,9 +22,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("name", FORMS)
-@pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
-)
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\r")])
 def test_every_form_reads_alike(tmp_path, name, encoding, newline):
     (tmp_path / name).write_text(FORMS[name], encoding, newline=newline)
     assert read_corpus(tmp_path / name) == [[{"role": "user", "content": text}] for text in ("Café?", "a\u2028b", "c")]
@@ -78,3 +76,12 @@ def test_a_bad_table_is_refused_with_the_cause(tmp_path, text, message):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(SettingsError, match=message):
         read_corpus(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl"])
+def test_another_encoding_is_refused_with_the_cure(tmp_path, name, encoding):
+    text = FORMS[name].replace("\u2028", " ")
+    (tmp_path / name).write_text(text if encoding == "cp1252" else text.replace("é", "e"), encoding)
+    with pytest.raises(SettingsError, match="not UTF-8 text; save the file as UTF-8"):
+        read_corpus(tmp_path / name)

@@ -36,11 +36,14 @@ def test_a_stage_needs_only_its_own_files(copy, tmp_path):
     assert len(load_layers(copy, range(1, 2), tmp_path).layers.kinds) == 1
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_reads_the_same_however_it_was_saved(copy, tmp_path, encoding):
-    before = Checkpoint(str(copy), tmp_path).fingerprint
-    (copy / "config.json").write_text((copy / "config.json").read_text(), encoding, newline="\r\n")
+def test_a_config_reads_as_windows_saves_it_and_another_encoding_is_named(copy, tmp_path):
+    before, text = Checkpoint(str(copy), tmp_path).fingerprint, (copy / "config.json").read_text()
+    (copy / "config.json").write_text(text, "utf-8-sig", newline="\r\n")
     assert Checkpoint(str(copy), tmp_path).fingerprint == before
+    for encoding in "utf-16", "utf-16-le", "cp1252":
+        (copy / "config.json").write_text(text.replace("{", '{"_name_or_path": "é",', 1), encoding)
+        with pytest.raises(ModelError, match=r"config\.json .*not UTF-8 text.*save it as UTF-8"):
+            Checkpoint(str(copy), tmp_path)
 
 
 def test_minimax_rotary_dim_is_honoured(copy, tmp_path):

@@ -44,9 +44,12 @@ def test_a_key_is_its_owners_alone_and_is_never_overwritten(key_file):
 
 def test_a_key_reads_however_it_was_pasted_and_a_damaged_one_is_named(key_file, tmp_path):
     text, copy = key_file.read_text(), tmp_path / "copy"
-    for encoding in "utf-8-sig", "utf-16":
-        copy.write_text(text.replace("\n", " \r\n  "), encoding)
-        assert ClusterKey.read(copy) == ClusterKey.read(key_file)
+    copy.write_text(text.replace("\n", " \r\n  "), "utf-8-sig")
+    assert ClusterKey.read(copy) == ClusterKey.read(key_file)
+    for encoding in "utf-16", "utf-16-le":
+        copy.write_text(text, encoding)
+        with pytest.raises(ValueError, match="not UTF-8 text; save it as UTF-8"):
+            ClusterKey.read(copy)
     mixed = ClusterKey(ClusterKey.read(key_file).certificate, ClusterKey.generate().private).text
     for damaged, words in (
         (text[:-99], "damaged"),
