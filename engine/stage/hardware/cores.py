@@ -16,23 +16,18 @@ from pathlib import Path
 
 import psutil
 
+from engine.stage.hardware.cgroups import cpu_limit, memory_limit
+
 TURN_TIMEOUT = 5.0  # Seconds to wait for a turn. Whoever holds it may have been suspended.
 
 
 def usable_cores() -> int:
-    """Physical cores, within this process's affinity and its container's quota."""
-    cores = min(len(_affinity()), max(psutil.cpu_count(logical=False) or 1, 2))
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
+    """Physical cores, within this process's affinity and its control groups' quotas."""
+    return math.ceil(min(len(_affinity()), max(psutil.cpu_count(logical=False) or 1, 2), cpu_limit()))
 
 
 def usable_memory() -> int:
-    memory: int = psutil.virtual_memory().total
-    with contextlib.suppress(OSError, ValueError):
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return memory
+    return int(min(psutil.virtual_memory().total, memory_limit()))
 
 
 def free_memory() -> int:
