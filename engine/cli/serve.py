@@ -6,11 +6,13 @@ import math
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from engine.cli import flags
 from engine.cli.client import API_KEYS
+from engine.cli.stopping import stoppable
 from engine.config.settings import EndpointSettings, HostSettings, JobSettings, Settings, claim_platform, flag, read_key
 from engine.errors import SettingsError
 from transport.address import WORKER_ID, is_loopback, listen_on, parse_address
@@ -51,8 +53,7 @@ def main() -> None:
     parser.add_argument("--download-only", action="store_true", help="have every stage download its layers, then exit")
     flags.add_speculation_flags(parser)
     given = vars(parser.parse_args())
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with flags.command():
+    with flags.command(), stoppable():
         own = flags.read(HostSettings, given)
         claim_platform(own)
         if read_key(own) and own.cluster_key and own.cluster_key.expanduser().stat().st_mode & 0o077:
@@ -143,7 +144,7 @@ def _be_worker(given: dict[str, Any], host: "Host") -> None:
     from engine.cluster.worker_id import kept_worker_id
     from transport.stream import LinkError
 
-    terminated = threading.Event()
+    terminations: list[int] = []  # Not an Event, whose lock the interrupted thread might hold.
     with contextlib.ExitStack() as stack:
         try:
             if "join" in given:
@@ -154,13 +155,14 @@ def _be_worker(given: dict[str, Any], host: "Host") -> None:
         except LinkError as error:
             raise SettingsError(str(error)) from None
         stack.callback(worker.close)
-        signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+        stop_at_once = signal.signal(signal.SIGTERM, lambda number, _: terminations.append(number))
         if "listen" in given:
             log.info("worker listening on %s, waiting for stage 0", worker.address)
-        while not terminated.wait(LOOK_SECONDS):
+        while not terminations:
+            time.sleep(LOOK_SECONDS)
             if worker.fatal:
                 raise SettingsError(str(worker.fatal))
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, stop_at_once)
         log.info("shutting down once stage 0 has finished its replies")
         worker.drain(host.machine.settings.drain_timeout)
 
