@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 
 from engine.speculation.library import Library
-from models.kernels.build import BuildError, build_for_host, native_compiler
+from models.kernels.build import BuildError, advice_for, build_for_host, native_compiler
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ def speculation_library(cache_dir: Path) -> Library | None:
     try:
         return _open(build_for_host(native_compiler(), BINDINGS, cache_dir, what="the draft trees", flags=["-O2"]))
     except (BuildError, OSError) as error:
-        log.warning("%s; no tokens will be guessed, so each takes a whole trip. Install GCC or clang.", error)
+        log.warning("%s; no tokens will be guessed, so each takes a whole trip%s", error, advice_for(error))
         return None
 
 

@@ -24,6 +24,7 @@ class CompileCache:
 
     def __init__(self, folder: Path) -> None:
         self._path = folder
+        self._warned = False
 
     def get(self, key: str) -> bytes | None:
         path = self._path / f"{key}{SUFFIX}"
@@ -40,9 +41,14 @@ class CompileCache:
         return program
 
     def put(self, key: str, value: bytes) -> None:
-        with replacing(self._path / f"{key}{SUFFIX}") as write:
-            write(hashlib.sha256(value).digest())
-            write(value)
+        try:
+            with replacing(self._path / f"{key}{SUFFIX}") as write:
+                write(hashlib.sha256(value).digest())
+                write(value)
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                log.warning("cannot write to %s: %s; each start will compile again", self._path, error.strerror)
 
 
 def use_compile_cache(folder: Path) -> None:

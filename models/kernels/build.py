@@ -1,5 +1,8 @@
 """Compiles kernels once, into the cache folder."""
 
+import atexit
+import errno
+import functools
 import hashlib
 import logging
 import os
@@ -7,6 +10,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +18,7 @@ import jax
 import jaxlib
 
 from models.checkpoint import checksums
+from models.checkpoint.files import read_chunks
 from models.kernels.build_lock import FOLDER, build_lock
 
 log = logging.getLogger(__name__)
@@ -21,11 +26,21 @@ log = logging.getLogger(__name__)
 # Implicit fused multiply-adds would let the compiler round a loop's body and its tail differently.
 FLAGS = ("-std=c++17", "-O3", "-ffp-contract=off", "-fno-math-errno", "-pthread", "-w")
 LIBRARY_FLAGS = ("-shared", "-fPIC", "-fvisibility=hidden", "-DNDEBUG")
+LEAST_ROOM = 1 << 20  # Free bytes in the cache. With fewer, a build for it would only have to be repeated.
 SHARED_HEADERS = Path(__file__).parent / "csrc"
 
 
 class BuildError(Exception):
     """The kernels cannot be built or used here."""
+
+
+class NoCompilerError(BuildError):
+    """The one failure that installing a compiler cures."""
+
+
+def advice_for(error: Exception) -> str:
+    """The end of a warning about it."""
+    return ". Install GCC or clang." if isinstance(error, NoCompilerError) else ""
 
 
 def native_compiler() -> list[str]:
@@ -34,7 +49,7 @@ def native_compiler() -> list[str]:
     for command in [named] if named else [["c++"], ["g++"], ["clang++"]]:
         if shutil.which(command[0]):
             return [*command, "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"]
-    raise BuildError(f"the C++ compiler {named[0]} was not found" if named else "no C++ compiler was found")
+    raise NoCompilerError(f"the C++ compiler {named[0]} was not found" if named else "no C++ compiler was found")
 
 
 def build_for_host(
@@ -51,10 +66,26 @@ def build(command: Sequence[str], source: Path, cache_dir: Path, *, what: str, t
     for file in source, *sorted(source.parent.rglob("*")), *sorted(SHARED_HEADERS.iterdir()):
         if file.is_file():
             digest.update(file.read_bytes())
-    library = cache_dir / FOLDER / f"{digest.hexdigest()[:16]}.so"
+    name = f"{digest.hexdigest()[:16]}.so"
+    command = [*command, f"-I{jax.ffi.include_dir()}", str(source)]
+    try:
+        return _keep(cache_dir / FOLDER / name, command, what)
+    except OSError as error:
+        obstacle = f"--cache-dir {cache_dir} cannot hold {what}: {error.strerror}"
+    try:
+        _check_executable(Path(tempfile.gettempdir()))
+        log.warning("%s; building them in a temporary folder, as each start will", obstacle)
+        return _build_for_this_process(name, tuple(command))
+    except OSError as error:
+        raise BuildError(f"{obstacle}, and nor can the temporary folder: {error.strerror}") from None
+
+
+def _keep(library: Path, command: Sequence[str], what: str) -> Path:
+    """Builds it unless it is there. A folder that already has it need not be writable."""
     library.parent.mkdir(parents=True, exist_ok=True)
-    if os.statvfs(library.parent).f_flag & getattr(os, "ST_NOEXEC", 0):
-        raise BuildError(f"{cache_dir} is mounted noexec, so {what} cannot load from it; give another --cache-dir")
+    _check_executable(library.parent)
+    if checksums.is_intact(library):
+        return library
     with build_lock(library):
         if checksums.is_intact(library):
             return library
@@ -64,16 +95,39 @@ def build(command: Sequence[str], source: Path, cache_dir: Path, *, what: str, t
             log.info("building %s, once for this machine", what)
         for stale in library, *library.parent.glob(f"{library.stem}.*.checked"):
             stale.unlink(missing_ok=True)
-        partial = library.with_suffix(".partial")
-        run([*command, f"-I{jax.ffi.include_dir()}", str(source), "-o", str(partial)])
-        checksums.record(library, checksums.checksum_of(partial))
-        partial.rename(library)
+        if shutil.disk_usage(library.parent).free < LEAST_ROOM:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        # The compiler writes elsewhere, so that a fault of the cache is our OSError and not a failure of the linker's.
+        with tempfile.TemporaryDirectory(prefix="farstage-") as folder:
+            checksums.write_checked(library, read_chunks(_compile(command, Path(folder, library.name))))
     return library
 
 
+@functools.cache
+def _build_for_this_process(name: str, command: tuple[str, ...]) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="farstage-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return _compile(command, folder / name)
+
+
+def _compile(command: Sequence[str], library: Path) -> Path:
+    run([*command, "-o", str(library)])
+    return library
+
+
+def _check_executable(folder: Path) -> None:
+    if os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):
+        raise OSError(errno.EPERM, "it is mounted noexec")
+
+
 def run(command: Sequence[str]) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    except OSError as error:
+        raise BuildError(f"{command[0]} cannot be run: {error.strerror}") from None
     if done.returncode:
+        if os.strerror(errno.ENOSPC) in done.stderr:
+            raise BuildError(f"{command[0]} failed: the disk of {tempfile.gettempdir()} is full")
         lines = done.stderr.splitlines()
         cause = next((line for line in lines if "error" in line), lines[0] if lines else f"status {done.returncode}")
         raise BuildError(f"{command[0]} failed: {cause}")

@@ -1,6 +1,7 @@
 """What the cache folder holds beside downloads, which `tests/models/test_hub.py` covers."""
 
 import ctypes
+import errno
 import os
 import subprocess
 import sys
@@ -9,8 +10,10 @@ import types
 import pytest
 
 from engine.planner.splits import LastSplit
+from engine.speculation.build import speculation_library
 from engine.stage.compile_cache import CompileCache
 from models.kernels.build import BuildError, build_for_host, native_compiler
+from models.kernels.cpu.setup import native_library
 from tests.damage import DAMAGES, delete, zero
 from tests.helpers import ROOT
 
@@ -85,3 +88,36 @@ def test_a_damaged_split_is_planned_again(tmp_path, damage):
     assert last.read() == [1, 3]
     damage(*tmp_path.glob("splits-v1/*.json"))
     assert last.read() == []
+
+
+@pytest.mark.parametrize("number", [errno.EROFS, errno.ENOSPC])
+def test_a_cache_that_cannot_be_written_is_named_and_the_kernels_still_run(build, monkeypatch, caplog, number):
+    def refuse(*_):
+        raise OSError(number, os.strerror(number))
+
+    with monkeypatch.context() as patch:
+        patch.setattr("models.kernels.build.build_lock" if number == errno.EROFS else "os.replace", refuse)
+        assert ctypes.CDLL(str(build())).answer() == 42
+    assert f"cannot hold the answer: {os.strerror(number)}" in caplog.text
+    assert "GCC" not in caplog.text
+    kept = build()
+    caplog.clear()
+    monkeypatch.setattr("models.kernels.build.build_lock", refuse)
+    assert (build(), caplog.text) == (kept, "")
+
+
+def test_only_a_missing_compiler_is_cured_by_installing_one(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(os, "statvfs", lambda _: types.SimpleNamespace(f_flag=os.ST_NOEXEC))
+    assert (native_library(tmp_path), speculation_library(tmp_path)) == (None, None)
+    assert (caplog.text.count("noexec;"), caplog.text.count("Install GCC")) == (2, 0)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert (native_library(tmp_path), speculation_library(tmp_path)) == (None, None)
+    assert caplog.text.count("Install GCC") == 2
+
+
+def test_programs_that_cannot_be_kept_are_one_warning(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    cache = CompileCache(tmp_path / "file" / "compiled")
+    for key in "one", "two":
+        cache.put(key, b"a program")
+    assert caplog.text.count("Not a directory; each start will compile again") == 1

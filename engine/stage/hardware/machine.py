@@ -82,7 +82,7 @@ class Machine:
             raise SettingsError(f"{flag} needs the tuned CPU kernels, which are not in use")
         # Hosts of one stage wait for each other inside a step, and so cannot take turns.
         takes_turns = on_cpu and len(hosts) < 2 and 2 * threads > usable_cores()
-        self._turns = Turns(self.cache_dir) if takes_turns else None
+        self._turns = _turns_in(self.cache_dir) if takes_turns else None
         self.memory = self._memory(stages)
 
     def devices(self, count: int) -> Devices:
@@ -132,6 +132,15 @@ class Machine:
             found = stages * (found + card_memory.OUTSIDE_JAX)
         bound = int((self.settings.memory_gib or 0) * 2**30) // len(self.local)
         return int(min(found, bound or found))
+
+
+def _turns_in(cache_dir: Path) -> Turns | None:
+    try:
+        return Turns(cache_dir)
+    except OSError as error:
+        message = "cannot write to --cache-dir %s: %s; stages on these cores will not take turns"
+        log.warning(message, cache_dir, error.strerror)
+        return None
 
 
 def compile_alike_on_every_host() -> None:

@@ -8,7 +8,7 @@ import jax
 
 from models.config import KvShape
 from models.kernels import cases
-from models.kernels.build import BuildError, build_for_host, native_compiler
+from models.kernels.build import BuildError, advice_for, build_for_host, native_compiler
 from models.kernels.checks import find_faults
 from models.kernels.cpu.backend import CpuKernels
 from models.kernels.cpu.library import Library, open_library
@@ -34,10 +34,18 @@ def native_library(cache_dir: Path) -> Library | None:
     try:
         library = build_library(native_compiler(), cache_dir)
         with jax.default_device(jax.local_devices(backend="cpu")[0]):
-            faults = find_faults(CHECKS, CpuKernels(library, "bfloat16"), library.path)
+            faults = _faults_of(library)
         if faults:
             raise BuildError("; ".join(f"the CPU's {name} kernel {fault}" for name, fault in faults.items()))
     except (BuildError, OSError) as error:
-        log.warning("%s; using the plain JAX kernels, which are several times slower. Install GCC or clang.", error)
+        log.warning("%s; using the plain JAX kernels, which are several times slower%s", error, advice_for(error))
         return None
     return library
+
+
+def _faults_of(library: Library) -> dict[str, str]:
+    kernels = CpuKernels(library, "bfloat16")
+    try:
+        return find_faults(CHECKS, kernels, library.path)
+    except OSError:  # The cache cannot take the mark of a check that has passed, so every start runs them all.
+        return find_faults(CHECKS, kernels)
