@@ -13,6 +13,7 @@ from engine.cli import flags
 from engine.cli.corpus import read_corpus
 from engine.config.settings import claim_platform
 from engine.errors import SettingsError
+from engine.training.folder import LOCK, has_run, open_run_folder
 from engine.training.prompts import built_in
 
 log = logging.getLogger(__name__)
@@ -69,13 +70,13 @@ def _train(given: dict[str, Any]) -> None:
     corpus = read_corpus(given["data"], keep_answers=is_eagle3) if "data" in given else built_in()
     claim_platform(settings)
     from engine.stage.host import Host
-    from engine.training.run import JOURNAL, TrainingRun
+    from engine.training.run import TrainingRun
     from models.checkpoint.heads import MANIFEST
     from models.checkpoint.published_head import PublishedHead
     from models.checkpoint.safetensors import SINGLE
 
     holds_weights = any((out / name).exists() for name in (MANIFEST, "config.json", SINGLE))
-    if holds_weights and not (out / "training" / JOURNAL).exists():
+    if holds_weights and not has_run(out):
         cure = "choose another --out. To tune an MTP head, give it as --draft-head"
         raise SettingsError(f"{out} holds a model or a finished head, which would be overwritten; {cure}")
     host = Host(settings, given.get("start"), stages=settings.local_stages or 1)
@@ -90,8 +91,7 @@ def _train(given: dict[str, Any]) -> None:
         interrupted.set()
 
     try:
-        (out / "training").mkdir(parents=True, exist_ok=True)
-        with FileLock(out / "training" / "lock", timeout=0):
+        with FileLock(open_run_folder(out) / LOCK, timeout=0):
             run = TrainingRun(host.checkpoint, out, 60 * given["minutes"], interrupted, boundaries)
             for number in signal.SIGINT, signal.SIGTERM:
                 signal.signal(number, interrupt)

@@ -1,6 +1,6 @@
 """One training run: gather, then teach, within a budget of minutes that spans any number of interrupts.
 
-All that is needed to resume is under `OUT/training`, which can be deleted once the head is good enough.
+All that is needed to resume is under `OUT.training`, which can be deleted once the head is good enough.
 """
 
 import dataclasses
@@ -23,6 +23,7 @@ from engine.core.service import Service
 from engine.errors import SettingsError
 from engine.stage.host import Host
 from engine.training.eagle3 import Eagle3Recipe
+from engine.training.folder import JOURNAL, open_run_folder
 from engine.training.gather import Gatherer
 from engine.training.mtp import MtpRecipe, starting_point
 from engine.training.recipe import Recipe
@@ -36,7 +37,6 @@ from models.checkpoint.heads import NativeHead, TrainedHead, identify
 
 log = logging.getLogger(__name__)
 
-JOURNAL = "journal.json"
 GATHERING_SHARE = 0.5
 WARM_UP_STEPS = 20
 DECAY_SHARE = 0.7
@@ -70,9 +70,8 @@ class TrainingRun:
     boundaries: tuple[int, ...] = ()  # With any, it trains an EAGLE-3 head; otherwise an MTP head.
 
     def __post_init__(self) -> None:
-        self._folder = self.out / "training"
+        self._folder = open_run_folder(self.out)
         self._bars = Bars()
-        self._folder.mkdir(parents=True, exist_ok=True)
         self.journal = self._read_journal()
         width = (1 + len(self.boundaries)) * self.trunk.config.hidden_size
         train_size, held_out_size = self.journal.sizes

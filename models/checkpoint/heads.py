@@ -7,6 +7,7 @@ names of GLM's MTP layer, plus `draft_head.weight` and `draft_tokens`.
 import contextlib
 import functools
 import hashlib
+import logging
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,6 +29,8 @@ from models.errors import ModelError
 from models.heads.mtp import MtpHead
 from models.heads.vocabulary import DRAFT_TOKENS
 from models.quant.policy import Catalogue
+
+log = logging.getLogger(__name__)
 
 MANIFEST = "head.json"
 
@@ -145,6 +148,9 @@ def find_head(trunk: Checkpoint, location: str | None, cache_dir: Path) -> Head 
         own = NativeHead(trunk)
         return own if own.exists() else None
     files, choice = find_files(location, cache_dir, revision=None)
+    if "training/journal.json" in files.names():  # Release 0.2.0 trained there.
+        message = "%s holds the prompts that the head was trained on; move it out before you share the head"
+        log.warning(message, files.origin("training"))
     if MANIFEST in files.names() and not choice:
         return TrainedHead(files, trunk)
     if "config.json" not in files.names() and not is_gguf(files, choice):

@@ -5,18 +5,20 @@ import json
 import re
 import shutil
 import signal
+import stat
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from engine import Engine, ModelError, Sampling, Speculation
+from engine import Engine, ModelError, Sampling, SettingsError, Speculation
 from engine.cli import train_mtp
+from engine.training.folder import open_run_folder
 from engine.training.run import WARM_UP_STEPS
 from engine.training.student import Student
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.files import Folder
-from models.checkpoint.heads import TrainedHead
+from models.checkpoint.heads import TrainedHead, find_head
 from tests import judges, tiny
 from tests.helpers import Stages, chain, finish
 from tests.in_process import buckets, run_main
@@ -37,7 +39,7 @@ def training(tmp_path_factory, cache_dir):
     """A MiniMax that repeats the alphabet, and the two halves of a run that trains a head for it through a worker."""
     folder, out = tmp_path_factory.mktemp("minimax"), tmp_path_factory.mktemp("head")
     tiny.save(tiny.successor_model(dict(itertools.pairwise(LETTERS)), "minimax"), folder)
-    data = out / "prompts.txt"
+    data = tmp_path_factory.mktemp("data") / "prompts.txt"
     data.write_text("long " * 200 + "\none\ntwo")
     real_step, steps = Student.step, itertools.count(1)
 
@@ -73,6 +75,30 @@ def test_an_interrupted_run_saves_its_step_and_the_same_command_resumes(training
 def test_a_run_tells_its_progress_and_the_prompts_that_it_left_out(training):
     assert "training: step" in training.interrupted.stderr
     assert "prompts left out: 1; the first because of messages: this model's maximum" in training.interrupted.stderr
+
+
+def test_the_heads_folder_holds_no_prompts_and_the_runs_is_its_owners_alone(training):
+    assert sorted(path.name.partition("-")[0] for path in training.out.iterdir()) == ["head.json", "weights"]
+    private = training.out.with_name(f"{training.out.name}.training")
+    assert (private / "train" / "tokens").is_dir()
+    assert stat.S_IMODE(private.stat().st_mode) == 0o700
+
+
+def test_a_run_inside_a_heads_folder_is_warned_of_and_then_moved_out(training, tmp_path, caplog):
+    out = shutil.copytree(training.out, tmp_path / "head")
+    shutil.copytree(f"{training.out}.training", out / "training").chmod(0o755)
+    find_head(Checkpoint(str(training.model), tmp_path), str(out), tmp_path)
+    assert "holds the prompts that the head was trained on" in caplog.text
+    private = open_run_folder(out)
+    assert (private, stat.S_IMODE(private.stat().st_mode)) == (tmp_path / "head.training", 0o700)
+    assert ((private / "journal.json").exists(), (out / "training").exists()) == (True, False)
+
+
+def test_a_new_head_does_not_learn_from_the_prompts_of_a_deleted_one(tmp_path):
+    (open_run_folder(tmp_path / "head") / "journal.json").touch()
+    (tmp_path / "head").rmdir()
+    with pytest.raises(SettingsError, match=r"head\.training still holds its run; delete that too"):
+        open_run_folder(tmp_path / "head")
 
 
 def test_a_trained_head_saves_trips_and_changes_nothing(training, cache_dir):
