@@ -44,6 +44,8 @@ class Frame(_message.Message):
     CALL_FIELD_NUMBER: _builtins.int
     REACH_FIELD_NUMBER: _builtins.int
     REACHED_FIELD_NUMBER: _builtins.int
+    SAMPLE_FIELD_NUMBER: _builtins.int
+    SAMPLED_FIELD_NUMBER: _builtins.int
     call: _builtins.int
     """On a JOIN stream: the ticket with which the worker is to open a CALLBACK stream."""
     @_builtins.property
@@ -80,6 +82,10 @@ class Frame(_message.Message):
     def reach(self) -> Global___Reach: ...
     @_builtins.property
     def reached(self) -> Global___Reached: ...
+    @_builtins.property
+    def sample(self) -> Global___Sample: ...
+    @_builtins.property
+    def sampled(self) -> Global___Sampled: ...
     def __init__(
         self,
         *,
@@ -100,12 +106,14 @@ class Frame(_message.Message):
         call: _builtins.int = ...,
         reach: Global___Reach | None = ...,
         reached: Global___Reached | None = ...,
+        sample: Global___Sample | None = ...,
+        sampled: Global___Sampled | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "call", b"call", "cancelled", b"cancelled", "failure", b"failure", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "open", b"open", "ping", b"ping", "progress", b"progress", "reach", b"reach", "reached", b"reached", "reply", b"reply", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "call", b"call", "cancelled", b"cancelled", "failure", b"failure", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "open", b"open", "ping", b"ping", "progress", b"progress", "reach", b"reach", "reached", b"reached", "reply", b"reply", "sample", b"sample", "sampled", b"sampled", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "call", b"call", "cancelled", b"cancelled", "failure", b"failure", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "open", b"open", "ping", b"ping", "progress", b"progress", "reach", b"reach", "reached", b"reached", "reply", b"reply", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "call", b"call", "cancelled", b"cancelled", "failure", b"failure", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "open", b"open", "ping", b"ping", "progress", b"progress", "reach", b"reach", "reached", b"reached", "reply", b"reply", "sample", b"sample", "sampled", b"sampled", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "failure", "welcome", "assign", "progress", "loaded", "work", "reply", "ping", "member", "members", "farewell", "cancelled", "heartbeat", "call", "reach", "reached"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "failure", "welcome", "assign", "progress", "loaded", "work", "reply", "ping", "member", "members", "farewell", "cancelled", "heartbeat", "call", "reach", "reached", "sample", "sampled"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -564,25 +572,111 @@ Global___Progress: _TypeAlias = Progress  # noqa: Y015
 class Loaded(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    DIGEST_FIELD_NUMBER: _builtins.int
+    @_typing.final
+    class SamplesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     CACHE_FIELD_NUMBER: _builtins.int
-    digest: _builtins.str
-    """Of the stage's first layer, to tell apart models of one shape."""
+    SAMPLES_FIELD_NUMBER: _builtins.int
     cache: _builtins.int
     """The same for as long as the stage holds the KV that this stage 0 has put there."""
+    @_builtins.property
+    def samples(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Of its weights, as `models/checkpoint/comparing.py` reports them."""
+
     def __init__(
         self,
         *,
-        digest: _builtins.str = ...,
         cache: _builtins.int = ...,
+        samples: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "digest", b"digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "samples", b"samples"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Loaded: _TypeAlias = Loaded  # noqa: Y015
+
+@_typing.final
+class Sample(_message.Message):
+    """After Loaded, a host may be asked what its copy of the model has where another host has zeros."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEYS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        keys: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Sample: _TypeAlias = Sample  # noqa: Y015
+
+@_typing.final
+class Sampled(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class SamplesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def samples(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Those that it can read."""
+
+    def __init__(
+        self,
+        *,
+        samples: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["samples", b"samples"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Sampled: _TypeAlias = Sampled  # noqa: Y015
 
 @_typing.final
 class Work(_message.Message):

@@ -17,11 +17,14 @@ from transport.stage_pb2 import Frame, Nothing, Open, Welcome
 from transport.stream import HandshakeError, LinkError, Stream
 from transport.tcp import tune_connections
 
-PROTOCOL = 7
+PROTOCOL = 8
 SERVICE = "farstage.Stage"
 OPEN_SECONDS = 10.0  # For the other side's first frame.
 DIAGNOSIS_SECONDS = 3.0  # For each look at a port on which a handshake has failed.
 SILENCE_SECONDS = 6.0  # After which a stream between serving stages is given up and dialled again.
+# The same while a stage loads, when a download may hold up its heartbeats. It is under OPEN_SECONDS, so that stage 0
+# names a frozen worker before the stage that dials it reports a failure of its own.
+LOADING_SILENCE_SECONDS = 8.0
 GRACE_SECONDS = 1.0  # For which a host that sees another's death lets stage 0 see it first, and so name the right one.
 OPTIONS = (
     ("grpc.max_receive_message_length", 64 << 20),

@@ -11,8 +11,8 @@ from engine.stage.replies import PackedReply
 from transport import stage_pb2 as pb
 from transport.stream import LinkError, Stream
 
-# A worker's reply or its word that it has loaded, the end of its link, or what stage 0's own device has done.
-News = pb.Reply | pb.Loaded | LinkError | PackedReply | Exception
+# A frame from a worker, the end of its link, or what stage 0's own device has done.
+News = pb.Reply | pb.Loaded | pb.Sampled | LinkError | PackedReply | Exception
 
 
 class Arrival(NamedTuple):
@@ -32,6 +32,7 @@ class Arrivals:
         self._wake = wake
         self._queue: queue.SimpleQueue[Arrival] = queue.SimpleQueue()
         self.progressed = 0.0  # When a worker last reported that its loading had advanced.
+        self._first_loss: Arrival | None = None  # Of the latest epoch in which a stream has ended.
 
     def is_empty(self) -> bool:
         return self._queue.empty()
@@ -47,6 +48,11 @@ class Arrivals:
             arrival = self._queue.get(timeout=timeout)
         return arrival
 
+    def loss_in(self, epoch: int) -> Arrival | None:
+        """The first end of a stream, for a taker who is too busy to take. It stays in the queue."""
+        loss = self._first_loss
+        return loss if loss and loss.epoch == epoch else None
+
     def listen(
         self, epoch: int, stage: int, stream: Stream, grace: float = 0.0, relay_to: Stream | None = None
     ) -> None:
@@ -61,6 +67,8 @@ class Arrivals:
                         self._hear(epoch, stage, stream.receive())
             except LinkError as error:
                 time.sleep(grace)
+                if not self._first_loss or epoch > self._first_loss.epoch:
+                    self._first_loss = Arrival(epoch, stage, error, time.monotonic())
                 self.announce(epoch, stage, error)
 
         threading.Thread(target=listen, name=f"stage {stage}", daemon=True).start()
@@ -71,5 +79,7 @@ class Arrivals:
         elif frame.HasField("progress"):
             self.progressed = time.monotonic()
             self._bars.of(f"stage {stage}")(frame.progress.activity, frame.progress.done, frame.progress.total)
+        elif frame.HasField("sampled"):
+            self.announce(epoch, stage, frame.sampled)
         else:
             self.announce(epoch, stage, frame.loaded)

@@ -11,6 +11,7 @@ from engine.cluster.membership import Membership, Proposal
 from engine.cluster.peers import Peers
 from engine.cluster.remote import Remote, connect
 from engine.cluster.stage_loader import StageLoader
+from engine.cluster.weight_check import check_report
 from engine.errors import SettingsError, StageError, log_fault
 from engine.planner.load import RAM_RESERVE
 from engine.planner.partition import Plan
@@ -165,7 +166,7 @@ class Growth:
             answer = remote.control.receive(STUCK_SECONDS)
             while answer.HasField("progress"):
                 answer = remote.control.receive(STUCK_SECONDS)
-            self._membership.check_weights(answer.loaded, assignment)
+            check_report(self._host.checkpoint, answer.loaded.samples)
         except LinkError as error:
             raise StageError(f"{remote.address}: {error}") from None
         threading.Thread(target=self._watch, args=(remote,), daemon=True).start()

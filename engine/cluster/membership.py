@@ -15,7 +15,6 @@ from engine.planner.splits import LastSplit
 from engine.stage.assignment import Assignment
 from engine.stage.hardware.capabilities import Capabilities
 from engine.stage.host import Host
-from models.checkpoint.samples import find_difference
 from transport import stage_pb2 as pb
 from transport.emulator import Link
 from transport.stream import LinkError
@@ -158,10 +157,6 @@ class Membership:
             request_seconds=plan.seconds,
         )
 
-    def check_weights(self, loaded: pb.Loaded, assignment: Assignment) -> None:
-        if place := find_difference(self._host.checkpoint, assignment.layers, loaded.digest):
-            raise LinkError(f"its weights are not ours, in {place}; give every host the same --model", permanent=True)
-
     def _kept_split(self, addresses: Sequence[str]) -> list[int]:
         last_split = self._last_split(addresses)
         return last_split.read() if last_split else []
@@ -174,7 +169,10 @@ class Membership:
     def _adopt(self, proposal: Proposal) -> None:
         last_split = self._last_split(proposal.addresses)
         if last_split:
-            last_split.write(proposal.plan.split)
+            try:
+                last_split.write(proposal.plan.split)
+            except OSError as error:
+                log.warning("cannot keep the split in --cache-dir %s: %s", self._host.cache_dir, error.strerror)
         before = self.current
         if before and _covers(proposal.plan, before.plan.assignments):
             proposal = dataclasses.replace(proposal, plan=before.plan)

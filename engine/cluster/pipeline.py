@@ -16,6 +16,7 @@ from engine.cluster.membership import Membership, Proposal
 from engine.cluster.peers import Peers
 from engine.cluster.remote import Dialer, Remote
 from engine.cluster.stage_loader import StageLoader
+from engine.cluster.weight_check import Doubts, check_report
 from engine.config.settings import Settings
 from engine.errors import DeviceError, StageError
 from engine.planner.partition import Planner
@@ -27,6 +28,7 @@ from engine.stage.packer import Packer, SentWindow
 from engine.stage.replies import MalformedReplyError, PackedReply, check_values, unpack_reply
 from engine.stage.step_queue import StepQueue
 from engine.window import CancelledRows, Reply, Window
+from models.checkpoint.comparing import Report
 from models.checkpoint.files import Progress
 from transport import stage_pb2 as pb
 from transport.joining import Lobby
@@ -98,11 +100,12 @@ class Pipeline:
         waited: float = 0.0,
         download_only: bool = False,
         proposal: Proposal | None = None,
+        gathered: Callable[[], None] = lambda: None,
     ) -> bool:
         """Starts a new epoch, and returns when every stage has loaded its layers, or only downloaded them.
 
         It says whether they all still hold the KV of the last epoch. A stage was lost `waited` seconds ago.
-        With a `proposal`, the pipeline is that one or none.
+        With a `proposal`, the pipeline is that one or none. `gathered` is called once every worker has answered.
         """
         self.leave()
         self._finish_steps()
@@ -113,6 +116,9 @@ class Pipeline:
             self.remotes = self._membership.gather_proposed(proposal, self._opening)
         else:
             self.remotes = self._membership.gather(peers, self._opening, waited)
+        gathered()
+        if waited and not self._host.followers:  # They could not be told to stop.
+            progress = self._until_a_loss(progress)
         round_trips = [remote.round_trip for remote in self.remotes]
         self._encoding = codec.choose_encoding(self._settings, self._host.checkpoint.config.hidden_size, round_trips)
         load_timeout = max(self._settings.stage_timeout, STUCK_SECONDS) if waited else None
@@ -271,10 +277,22 @@ class Pipeline:
             self._host.download(self.assignments[0], progress)
         else:
             own_cache = self._load_own(progress)
-        caches = [own_cache, *self._await_loading(load_timeout)]
+        caches, unread = self._await_loading(load_timeout)
         if self.remotes:
+            self._check_zeros(unread)
             self._open_activations()
-        return caches
+        return [own_cache, *caches]
+
+    def _until_a_loss(self, progress: Progress) -> Progress:
+        """While requests wait, stage 0 does not go on loading for a pipeline that has lost a worker."""
+
+        def report(activity: str, done: int, total: int) -> None:
+            loss = self._arrivals.loss_in(self._opening.epoch)
+            if loss and isinstance(loss.news, LinkError):
+                raise self._error(loss.stage, loss.news)
+            progress(activity, done, total)
+
+        return report
 
     def _load_own(self, progress: Progress) -> int:
         """Returns stage 0's cache."""
@@ -288,8 +306,12 @@ class Pipeline:
         self._loader.drop()  # Even if the epoch ends before anyone receives this.
         self._arrivals.announce(epoch, 0, error)
 
-    def _await_loading(self, timeout: float | None) -> list[int]:
-        """With a `timeout`, for requests that are waiting, loading must make some progress in that time."""
+    def _await_loading(self, timeout: float | None) -> tuple[list[int], dict[int, Report]]:
+        """Returns each worker's cache, and by stage the samples that stage 0 could not compare.
+
+        With a `timeout`, for requests that are waiting, loading must make some progress in that time.
+        """
+        unread: dict[int, Report] = {}
         caches = [0] * len(self.remotes)
         self._arrivals.progressed = time.monotonic()
         while not all(caches):
@@ -307,11 +329,33 @@ class Pipeline:
             if not isinstance(arrival.news, pb.Loaded):
                 raise self._error(stage, LinkError("it replied before it had loaded"))
             try:
-                self._membership.check_weights(arrival.news, self.assignments[stage])
+                unread[stage] = check_report(self._host.checkpoint, arrival.news.samples)
             except LinkError as error:
                 raise self._error(stage, error) from None
             caches[stage - 1] = arrival.news.cache or 1
-        return caches
+        return caches, unread
+
+    def _check_zeros(self, unread: dict[int, Report]) -> None:
+        """Most models have no long runs of zeros, and then no worker is asked."""
+        doubts = Doubts(self._host.checkpoint, [assignment.layers for assignment in self.assignments], unread)
+        for stage, remote in enumerate(self.remotes, 1):
+            if keys := doubts.questions_for(stage):
+                remote.control.send(pb.Frame(sample=pb.Sample(keys=keys)))
+                if damage := doubts.damage_shown_by(stage, self._await_samples(stage)):
+                    damaged, cause = damage
+                    if not damaged:
+                        raise StageError(f"stage 0: {cause}", permanent=True)
+                    raise self._error(damaged, LinkError(cause, permanent=True))
+        doubts.warn_of_the_rest()
+
+    def _await_samples(self, stage: int) -> Report:
+        try:
+            arrival = self._next(STUCK_SECONDS)
+        except queue.Empty:
+            raise self._error(stage, LinkError(f"it sent no samples of its weights in {STUCK_SECONDS:g} s")) from None
+        if arrival.stage != stage or not isinstance(arrival.news, pb.Sampled):
+            raise self._error(arrival.stage, LinkError("it sent an unexpected frame"))
+        return arrival.news.samples
 
     def _open_activations(self) -> None:
         silence = min(self._settings.stage_timeout, SILENCE_SECONDS)

@@ -9,7 +9,7 @@ from transport.address import WORKER_ID
 from transport.credentials import ClusterKey
 from transport.joining import Lobby
 from transport.stream import LinkError, Stream
-from transport.streams import OPEN_SECONDS, dial, ping
+from transport.streams import LOADING_SILENCE_SECONDS, OPEN_SECONDS, dial, ping
 
 
 def has_joined(address: str) -> bool:
@@ -52,7 +52,7 @@ class Remote:
 
         self.control.send(frame)
         self.control.on_heartbeat = hear
-        self.control.beat(frame.assign.timeout)
+        self.control.beat(min(frame.assign.timeout, LOADING_SILENCE_SECONDS))
 
 
 def connect(

@@ -26,7 +26,7 @@ class StageLoader:
             self._ahead = None
             if not self._current or self._current.assignment != assignment:
                 self._current = None
-                self._current = self._host.load(assignment, progress)
+                self._current = self._read(assignment, progress)
             return self._current
 
     def prepare(self, assignment: Assignment, progress: Progress, download_only: bool) -> None:
@@ -36,7 +36,7 @@ class StageLoader:
             if download_only:
                 self._host.download(assignment, progress)
             elif not self._current or self._current.assignment != assignment:
-                self._ahead = self._host.load(assignment, progress)
+                self._ahead = self._read(assignment, progress)
 
     def drop_prepared(self) -> None:
         self._ahead = None
@@ -44,3 +44,7 @@ class StageLoader:
     def drop(self) -> None:
         """The next `load` starts afresh."""
         self._current = None
+
+    def _read(self, assignment: Assignment, progress: Progress) -> ModelRunner:
+        self._host.checkpoint.reports.clear()  # The files may have changed since those were made.
+        return self._host.load(assignment, progress)

@@ -24,8 +24,9 @@ from engine.stage.stale import StaleRows
 from engine.stage.step_queue import StepQueue
 from engine.stage.window_checker import WindowChecker
 from engine.window import CancelledRows
+from models.checkpoint.checkpoint import Checkpoint
+from models.checkpoint.comparing import read_samples, report_weights
 from models.checkpoint.files import Progress
-from models.checkpoint.samples import report_weights
 from models.errors import ModelError
 from transport import stage_pb2 as pb
 from transport.joining import Joiner
@@ -114,7 +115,7 @@ class Worker:
             if stream is epoch.control:
                 stream.beat(ABANDONED_SECONDS, lambda: self._heartbeat(epoch))
                 self._take_assignment(epoch)
-                _hear_cancelled_rows(epoch)
+                _hear_stage_0(epoch, self._host.checkpoint)
             if stream is epoch.onward:
                 stream.beat(ABANDONED_SECONDS)
                 _receive(stream, "to stage 0's relay")
@@ -255,8 +256,8 @@ class Worker:
         log.info("%s layers %d to %d", done, assignment.layers[0], assignment.layers[-1])
 
     def _loaded_frame(self, assignment: Assignment, cache: int) -> pb.Frame:
-        digest = report_weights(self._host.checkpoint, assignment.layers)
-        return pb.Frame(loaded=pb.Loaded(digest=digest, cache=cache))
+        samples = report_weights(self._host.checkpoint, assignment.layers)
+        return pb.Frame(loaded=pb.Loaded(samples=samples, cache=cache))
 
     def _finish_steps(self) -> None:
         if self._steps:
@@ -344,13 +345,16 @@ def _pass_on(epoch: Epoch, rows: codec.RowFormat, encoding: codec.Encoding, outp
         epoch.window = output.id
 
 
-def _hear_cancelled_rows(epoch: Epoch) -> None:
+def _hear_stage_0(epoch: Epoch, checkpoint: Checkpoint) -> None:
     """Until the control stream ends."""
     while True:
         frame = epoch.control.receive()
-        if not frame.HasField("cancelled"):
+        if frame.HasField("cancelled"):
+            epoch.stale.hear(CancelledRows(frame.cancelled.windows, frame.cancelled.slots))
+        elif frame.HasField("sample"):
+            epoch.control.send(pb.Frame(sampled=pb.Sampled(samples=read_samples(checkpoint, frame.sample.keys))))
+        else:
             raise LinkError("it got an unexpected frame on its control stream")
-        epoch.stale.hear(CancelledRows(frame.cancelled.windows, frame.cancelled.slots))
 
 
 def _receive(stream: Stream, whither: str) -> pb.Frame:

@@ -99,6 +99,7 @@ class Supervisor:
         self.fatal: Exception | None = None
 
         self._unreachable_since: float | None = None
+        self._outage: Exception | None = None  # The last cause that was logged, until the stages serve again.
         self._fruitless_losses = 0
         self._caches_kept = False  # Whether every KV cache is as the scheduler left it.
         self._measured_on: object = None  # The workers, assignments and relays on which the costs were measured.
@@ -192,7 +193,7 @@ class Supervisor:
             passing = isinstance(error, StageError) and not error.permanent
             if self.state is not SupervisorState.RECOVERING and not passing:
                 raise
-            if not isinstance(error, EXPLAINED_ERRORS) and str(error) != self.trouble:
+            if not isinstance(error, EXPLAINED_ERRORS) and self._is_news(error):
                 log_fault("the stages could not be joined", error)
             self._unreachable_since = self._unreachable_since or time.monotonic()
             self._report_outage(self.state, error)
@@ -213,7 +214,7 @@ class Supervisor:
     def _join(self, peers: Peers, proposal: Proposal | None) -> None:
         """Ends in SERVING only once a token has crossed every stage."""
         stages_kept_caches = self.pipeline.join(
-            peers, self._progress("stage 0"), self._seconds_since_loss(), proposal=proposal
+            peers, self._progress("stage 0"), self._seconds_since_loss(), proposal=proposal, gathered=self._gathered
         )
         if not stages_kept_caches:
             self._caches_kept = False
@@ -229,9 +230,20 @@ class Supervisor:
         else:
             self.scheduler = self._new_scheduler(self._measure_costs(peers))
         self._unreachable_since = None
+        self._outage = None
         self._caches_kept = True
         self.requests.accept()
         self._enter(SupervisorState.SERVING)
+
+    def _gathered(self) -> None:
+        """Every worker answers, so a lost one is no longer the trouble. A refusal stands until they have loaded."""
+        outage = self._outage
+        if isinstance(outage, StageError) and not outage.permanent:
+            workers = ", ".join(remote.address for remote in self.pipeline.remotes)
+            self._enter(self.state, f"the model is loading{f' here and on {workers}' if workers else ''}")
+
+    def _is_news(self, error: Exception) -> bool:
+        return self._outage is None or str(error) != str(self._outage)
 
     def _resume(self, scheduler: Scheduler, peers: Peers) -> None:
         if not self._caches_kept:
@@ -304,8 +316,9 @@ class Supervisor:
         self._bars.close()
         if self.state is SupervisorState.CLOSED:
             return
-        if str(error) != self.trouble:
+        if self._is_news(error):
             log.warning("%s; trying again", error)
+        self._outage = error
         self._enter(state, str(error))
         if state is SupervisorState.STARTING or self._seconds_since_loss() >= self._settings.stage_timeout:
             self.requests.refuse(str(error))

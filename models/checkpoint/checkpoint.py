@@ -9,7 +9,7 @@ import numpy as np
 
 from models.checkpoint import package
 from models.checkpoint.assumed import Assumed
-from models.checkpoint.files import Files, Folder, parse_json, read_text
+from models.checkpoint.files import Files, Folder, doubting_headers, parse_json, read_text
 from models.checkpoint.int4 import open_safetensors
 from models.checkpoint.store import Store
 from models.config import ModelConfig
@@ -30,7 +30,7 @@ class Checkpoint:
     def __init__(self, model: str, cache_dir: Path, revision: str | None = None) -> None:
         self.name = model
         self.files, choice = find_files(model, cache_dir, revision)
-        self.reports: dict[range, str] = {}  # Of its layers, for other hosts. `samples.py` makes them.
+        self.reports: dict[range, dict[str, str]] = {}  # Of its layers, for other hosts. `comparing.py` makes them.
         self._gguf = None
         if is_gguf(self.files, choice):
             from models.checkpoint.gguf.store import Gguf  # Slow to import.
@@ -39,7 +39,8 @@ class Checkpoint:
         self.fields, origin = self.json("config.json"), self.origin("config.json")
         if not self.fields:
             raise ModelError(f"{origin} is missing or empty")
-        self.config: ModelConfig = parse_config(self.fields, origin)
+        with doubting_headers(self.files, self._gguf.shards if self._gguf else ()):
+            self.config: ModelConfig = parse_config(self.fields, origin)
         if self._gguf:
             return
         if package.MANIFEST in self.files.names():
@@ -58,8 +59,8 @@ class Checkpoint:
         if isinstance(self.tensors, package.Package):
             return self.tensors.manifest.digests[layer]
         outputs, inputs = self.tensors.describe(name := _digested(layer))[1]
-        values = self.tensors.read(name, range(min(outputs, -(-DIGESTED_VALUES // inputs))), range(inputs)).values()
-        return digest_of(values)
+        rows = range(min(outputs, -(-DIGESTED_VALUES // inputs)))
+        return digest_of(self.tensors.read(name, rows, range(min(inputs, DIGESTED_VALUES))).values())
 
     @property
     def quantised(self) -> bool:

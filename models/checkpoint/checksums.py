@@ -37,16 +37,19 @@ def checksum_of(path: Path, start: int = 0, most: int = sys.maxsize) -> Checksum
 
 def recorded(path: Path) -> Checksum | None:
     """None if there is no record, or if the record is itself damaged."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        fields = json.loads(_record_path(path).read_bytes())
-        if fields["format"] == FORMAT:
-            return Checksum(size=fields["size"], crc32=fields["crc32"])
-    return None
+    fields = _read_record(path)
+    return Checksum(size=fields["size"], crc32=fields["crc32"]) if fields else None
 
 
-def record(path: Path, checksum: Checksum) -> None:
+def is_verified(path: Path) -> bool:
+    """Whether the recorded checksum is of bytes that matched their file's published hash."""
+    return _read_record(path).get("verified") is True
+
+
+def record(path: Path, checksum: Checksum, verified: bool = False) -> None:
+    fields = {"format": FORMAT, **checksum._asdict()} | ({"verified": True} if verified else {})
     with replacing(_record_path(path)) as write:
-        write(json.dumps({"format": FORMAT, **checksum._asdict()}).encode())
+        write(json.dumps(fields).encode())
 
 
 def is_intact(path: Path) -> bool:
@@ -62,7 +65,8 @@ def write_checked(path: Path, chunks: Iterable[bytes]) -> None:
         for chunk in chunks:
             write(chunk)
             checksum = checksum.extended(chunk)
-        record(path, checksum)
+        if recorded(path) != checksum:  # Bytes that were verified, lost and written again are still verified.
+            record(path, checksum)
 
 
 def read_checked(path: Path, parse: Callable[[bytes], Value], cure: str) -> Value | None:
@@ -88,6 +92,14 @@ def read_checked(path: Path, parse: Callable[[bytes], Value], cure: str) -> Valu
 def remove(path: Path) -> None:
     path.unlink(missing_ok=True)
     _record_path(path).unlink(missing_ok=True)
+
+
+def _read_record(path: Path) -> dict[str, int]:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        fields: dict[str, int] = json.loads(_record_path(path).read_bytes())
+        if fields["format"] == FORMAT and fields.keys() >= set(Checksum._fields):
+            return fields
+    return {}
 
 
 def _record_path(path: Path) -> Path:

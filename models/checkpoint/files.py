@@ -3,31 +3,23 @@
 import contextlib
 import io
 import json
-import logging
 import os
 import secrets
 import sys
-import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path, PurePosixPath
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 
-from models.errors import ModelError
-
-log = logging.getLogger(__name__)
+from models.errors import DownloadError, ModelError
 
 Progress = Callable[[str, int, int], None]  # The activity, how much of it is done, and its total.
 Span = tuple[int, int]  # A first byte, and a number of bytes.
 Advance = Callable[[int], None]  # So many more bytes are done. It raises if the work has been abandoned.
-Task = TypeVar("Task")
 DOWNLOADS = 8  # Connections at once.
 CHUNK = 1 << 20
-CHECK_BATCH = 256 << 20  # Bytes that one thread checks before it takes more.
-LEAST_SUSPECT = 1 << 20  # A smaller tensor, such as a bias, may well be all zeros.
 
 
 class Files(Protocol):
@@ -42,6 +34,9 @@ class Files(Protocol):
     def head(self, name: str, most: int) -> bytes:
         """The first bytes of a file, or all of a shorter one."""
 
+    def header(self, name: str, span: Span) -> bytes:
+        """Bytes that say how to read the rest. Like `head`'s, they are used before the file can be verified."""
+
     def locate(self, name: str, tensor: Span, part: Span) -> tuple[Path, int]:
         """Where on this machine a part of a tensor starts. If the tensor is not here, only the part is fetched."""
 
@@ -49,7 +44,10 @@ class Files(Protocol):
         """The spans of which this machine has no sound copy."""
 
     def without_waiting(self) -> AbstractContextManager[None]:
-        """Within it, a download that meets an outage fails at once."""
+        """Within it, a download of this thread's that meets an outage fails at once."""
+
+    def afresh(self) -> AbstractContextManager[None]:
+        """Within it, this thread's `locate` downloads again a part that no hash has verified."""
 
     def check_room(self, in_whole_files: int, in_spans: int) -> None:
         """Raises ModelError if a download of so many bytes would fill the disk."""
@@ -57,11 +55,19 @@ class Files(Protocol):
     def fetch(self, name: str, spans: Sequence[Span], whole: bool, advance: Advance) -> None:
         """Brings spans to this machine. `whole` says that they are all of the file's tensors."""
 
+    def cost_to_verify(self, name: str, spans: Collection[Span], end: int) -> int | None:
+        """The bytes before `end` that `verify` would read from the hub. None if there is nothing to verify."""
+
+    def verify(self, name: str, spans: Collection[Span], waits: bool, advance: Advance) -> bool:
+        """Holds spans that are here against the file's published hash. If they fail, they are deleted."""
+
+    def forget(self, name: str, spans: Collection[Span] = ()) -> None:
+        """Deletes the downloads of the file's header and of these spans, unless a hash has verified them."""
+
 
 class Folder:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._suspects: set[str] = set()
 
     def origin(self, name: str) -> str:
         return str(self._path / name)
@@ -82,20 +88,20 @@ class Folder:
         except OSError as error:
             raise ModelError(f"{self.origin(name)}: {error.strerror}") from None
 
+    def header(self, name: str, span: Span) -> bytes:
+        return read_lines(self._path / name, span[0], 1, span[1], range(span[1])).tobytes()
+
     def locate(self, name: str, tensor: Span, part: Span) -> tuple[Path, int]:
         return self._path / name, part[0]
 
     def missing(self, name: str, spans: Sequence[Span], advance: Advance) -> list[Span]:
-        path = self._path / name
-        check_length(path, max(map(sum, spans)))
-        # The user's files have no checksums. But a copy that was broken off often has its length, and ends in zeros.
-        large = [span for span in spans if span[1] >= LEAST_SUSPECT]
-        if large and name not in self._suspects and _is_zeroed(path, max(large)):
-            self._suspects.add(name)
-            log.warning("%s may be damaged: the whole tensor at byte %d is zeros", path, max(large)[0])
+        check_length(self._path / name, max(map(sum, spans)))
         return []
 
     def without_waiting(self) -> AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def afresh(self) -> AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def check_room(self, in_whole_files: int, in_spans: int) -> None:
@@ -103,6 +109,27 @@ class Folder:
 
     def fetch(self, name: str, spans: Sequence[Span], whole: bool, advance: Advance) -> None:
         raise AssertionError("a folder misses nothing")
+
+    def cost_to_verify(self, name: str, spans: Collection[Span], end: int) -> int | None:
+        return None
+
+    def verify(self, name: str, spans: Collection[Span], waits: bool, advance: Advance) -> bool:
+        raise AssertionError("a folder has no hashes")
+
+    def forget(self, name: str, spans: Collection[Span] = ()) -> None:
+        """The user's files are never changed."""
+
+
+@contextlib.contextmanager
+def doubting_headers(files: Files, names: Collection[str]) -> Iterator[None]:
+    """A header that makes no sense may have been damaged on its way here, so the next try downloads it again."""
+    try:
+        yield
+    except ModelError as error:
+        if not isinstance(error, DownloadError):
+            for name in names:
+                files.forget(name)
+        raise
 
 
 def unreported(size: int) -> None:
@@ -115,13 +142,6 @@ def read_chunks(path: Path, start: int = 0, most: int = sys.maxsize) -> Iterator
         while chunk := file.read(min(most, CHUNK)):
             most -= len(chunk)
             yield chunk
-
-
-def _is_zeroed(path: Path, span: Span) -> bool:
-    try:
-        return not any(np.frombuffer(chunk, np.uint8).any() for chunk in read_chunks(path, *span))
-    except OSError as error:
-        raise ModelError(f"{path}: {error.strerror}") from None
 
 
 def check_length(path: Path, needed: int) -> None:
@@ -182,84 +202,6 @@ def parse_json(text: str | None, origin: str) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise ModelError(f"{origin} is not a JSON object")
     return fields
-
-
-def find_missing(files: Files, wanted: Mapping[str, Collection[Span]], progress: Progress) -> dict[str, list[Span]]:
-    """For each file, the spans of which this machine has no sound copy, if there are any."""
-    batches = [(file, batch) for file, spans in wanted.items() for batch in _batches_of(spans)]
-    missing: dict[str, list[Span]] = {file: [] for file in wanted}
-
-    def check(task: tuple[str, list[Span]], advance: Advance) -> None:
-        file, batch = task
-        missing[file].extend(files.missing(file, batch, advance))
-
-    total = sum(size for spans in wanted.values() for _, size in spans)
-    in_parallel(check, batches, _reporter(progress, "checking", total))
-    return {file: sorted(spans) for file, spans in missing.items() if spans}
-
-
-def download(files: Files, missing: Mapping[str, Sequence[Span]], whole: Collection[str], progress: Progress) -> None:
-    """Whole files come several at a time. Any other has all the connections to itself."""
-    sizes = {file: sum(size for _, size in spans) for file, spans in missing.items()}
-    total = sum(sizes.values())
-    in_whole = sum(sizes[file] for file in whole)
-    files.check_room(in_whole, total - in_whole)
-
-    def fetch(file: str, advance: Advance) -> None:
-        files.fetch(file, missing[file], whole=file in whole, advance=advance)
-
-    advance = _reporter(progress, "downloading", total)
-    in_parallel(fetch, whole, advance)
-    for file in missing:
-        if file not in whole:
-            fetch(file, advance)
-
-
-def in_parallel(work: Callable[[Task, Advance], None], tasks: Iterable[Task], advance: Advance) -> None:
-    """The first failure, or an interrupt, stops the other tasks when they next advance."""
-    abandoned = threading.Event()
-
-    def advance_unless_abandoned(size: int) -> None:
-        if abandoned.is_set():
-            raise ModelError("the download was abandoned")
-        advance(size)
-
-    threads = ThreadPoolExecutor(DOWNLOADS)
-    try:
-        for future in as_completed([threads.submit(work, task, advance_unless_abandoned) for task in tasks]):
-            future.result()
-    finally:
-        abandoned.set()
-        threads.shutdown(cancel_futures=True)
-
-
-def _reporter(progress: Progress, activity: str, total: int) -> Advance:
-    """Reports about each megabyte: bytes arrive a few kilobytes at a time. Waiting is not progress."""
-    done = 0
-    reported = 0
-    lock = threading.Lock()
-
-    def advance(size: int) -> None:
-        nonlocal done, reported
-        with lock:
-            done += size
-            if size and (done - reported >= min(total // 1000, CHUNK) or done >= total):
-                reported = done
-                progress(activity, min(done, total), total)
-
-    return advance
-
-
-def _batches_of(spans: Collection[Span]) -> list[list[Span]]:
-    batches: list[list[Span]] = []
-    held = CHECK_BATCH
-    for span in sorted(spans):
-        if held >= CHECK_BATCH:
-            batches.append([])
-            held = 0
-        batches[-1].append(span)
-        held += span[1]
-    return batches
 
 
 @contextlib.contextmanager

@@ -6,24 +6,30 @@ The commit that a name first gave is kept there too, so that a later start needs
 """
 
 import contextlib
+import contextvars
 import json
-import re
+import logging
 import shutil
 import urllib.parse
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 import huggingface_hub as hub
-from huggingface_hub import errors
 from huggingface_hub.utils import validate_repo_id
 
-from models.checkpoint.checksums import read_checked, write_checked
+from models.checkpoint.checksums import Checksum, read_checked, recorded, write_checked
+from models.checkpoint.fetching import CountedOnce
 from models.checkpoint.files import Advance, Span, read_chunks, unreported
-from models.checkpoint.hub_client import HubClient, is_passing
+from models.checkpoint.hub_cache import cached_commit, cached_names, remove_copy
+from models.checkpoint.hub_client import COMMIT, HubClient
+from models.checkpoint.hub_errors import is_unanswered
 from models.checkpoint.hub_file import ENTIRE, HubFile, Piece
 from models.checkpoint.hub_spans import SpanDownload
-from models.errors import ModelError
+from models.checkpoint.hub_verify import Verification
+from models.errors import DownloadError, ModelError
+
+log = logging.getLogger(__name__)
 
 DEFAULT_MARK = "@default"  # An empty file in the folder of the commit that the name alone stands for.
 
@@ -33,6 +39,8 @@ class Repository:
         self._repo = repo
         self._client = HubClient(repo)
         self._files: dict[str, HubFile] = {}
+        self._afresh = contextvars.ContextVar("afresh", default=False)
+        self._warned_unverified = False
         folder = cache_dir / "hub-v1" / repo.replace("/", "--")
         with self._client.explained(""):
             validate_repo_id(repo)
@@ -52,25 +60,41 @@ class Repository:
     def without_waiting(self) -> AbstractContextManager[None]:
         return self._client.without_waiting()
 
+    @contextlib.contextmanager
+    def afresh(self) -> Iterator[None]:
+        before = self._afresh.set(True)
+        try:
+            yield
+        finally:
+            self._afresh.reset(before)
+
     def small(self, name: str) -> bytes | None:
         if name not in self._names:
             return None
         file = self._file(name)
         with self._client.explained(name):
-            if not file.whole() and not file.find_own(ENTIRE):
+            # A damaged copy in the Hugging Face cache stays, since the damage may be its owner's edit.
+            if not file.find(ENTIRE) and not file.whole():
                 file.download_whole([ENTIRE], unreported)
-        return self._first_bytes(name, ENTIRE)
+            return (file.find(ENTIRE) or file.download_small()).path.read_bytes()
 
     def head(self, name: str, most: int) -> bytes:
-        return self._first_bytes(name, Piece.head(most))
+        return self._header(name, Piece.head(most))
+
+    def header(self, name: str, span: Span) -> bytes:
+        return self._header(name, Piece.of(span))
 
     def locate(self, name: str, tensor: Span, part: Span) -> tuple[Path, int]:
         file = self._file(name)
+        piece = Piece.of(part)
+        if self._afresh.get() and file.find_own(piece) and not file.is_verified(piece):
+            with self._client.explained(name):
+                file.keep(piece, file.read(range(part[0], sum(part))))
         if place := file.find(Piece.of(tensor)):
             return place.path, place.offset + part[0] - tensor[0]
-        if not file.find_own(Piece.of(part)):
+        if not file.find_own(piece):
             self.fetch(name, [part], whole=False, advance=unreported)
-        return file.folder / Piece.of(part).name, 0
+        return file.folder / piece.name, 0
 
     def check_room(self, in_whole_files: int, in_spans: int) -> None:
         places = [Path(hub.constants.HF_HUB_CACHE), self._folder]
@@ -91,11 +115,46 @@ class Repository:
         return missing
 
     def fetch(self, name: str, spans: Sequence[Span], whole: bool, advance: Advance) -> None:
+        file = self._file(name)
+        counted = CountedOnce(advance)
         with self._client.explained(name):
-            if whole:
-                self._file(name).download_whole(map(Piece.of, spans), advance)
-            else:
-                SpanDownload(self._file(name), spans).run(advance)
+            if not whole or not file.download_whole(map(Piece.of, spans), counted):
+                counted.restart()
+                SpanDownload(file, spans).run(counted)
+
+    def cost_to_verify(self, name: str, spans: Collection[Span], end: int) -> int | None:
+        file = self._file(name)
+        _check_headers(file)
+        verification = Verification(file, spans)
+        return verification.cost(end) if verification.is_needed() else None
+
+    def verify(self, name: str, spans: Collection[Span], waits: bool, advance: Advance) -> bool:
+        file = self._file(name)
+        try:
+            with self._client.explained(name), contextlib.nullcontext() if waits else self.without_waiting():
+                sound = Verification(file, spans).run(advance)
+        except DownloadError as error:
+            if waits:
+                raise
+            if not self._warned_unverified:
+                self._warned_unverified = True
+                log.warning("%s; what is cached will be verified at a start when Hugging Face answers", error)
+            return True
+        if not sound:
+            log.warning("%s does not match its published hash; deleting what was downloaded of it", file.origin)
+        _check_headers(file)
+        return sound
+
+    def forget(self, name: str, spans: Collection[Span] = ()) -> None:
+        if not (file := self._files.get(name)):
+            return
+        for piece in [*file.headers, *map(Piece.of, spans)]:
+            if not file.is_verified(piece):
+                file.forget(piece)
+        file.headers.clear()
+        whole = file.whole()
+        if spans and whole and not file.hash_verdict(whole):
+            remove_copy(whole)
 
     def _file(self, name: str) -> HubFile:
         if name not in self._files:
@@ -105,11 +164,15 @@ class Repository:
             self._files.setdefault(name, file)
         return self._files[name]
 
-    def _first_bytes(self, name: str, piece: Piece) -> bytes:
+    def _header(self, name: str, piece: Piece) -> bytes:
         file = self._file(name)
         with self._client.explained(name):
-            place = file.find(piece) or file.keep(piece, file.read(range(piece.size)))
-            return b"".join(read_chunks(place.path, 0, piece.size))
+            place = file.find(piece) or file.keep(piece, file.read(range(piece.start, piece.start + piece.size)))
+            data = b"".join(read_chunks(place.path, place.offset, piece.size))
+        file.headers[piece] = Checksum().extended(data)
+        if len(data) < piece.size and not piece.may_be_shorter:
+            raise ModelError(f"{file.origin} is truncated on Hugging Face: it ends inside its header")
+        return data
 
     def _resolve(self, revision: str | None, folder: Path) -> str:
         """Without --revision the first commit stays: an edit to a model's card must not cost a hundred gigabytes."""
@@ -121,32 +184,45 @@ class Repository:
         try:
             commit = marks[0].parent.name if marks else str(self._client.describe(revision).sha)
         except Exception as error:
-            if not is_passing(error) and not isinstance(error, errors.OfflineModeIsEnabled):
+            known = kept or cached_commit(self._repo, revision)
+            if not known or not is_unanswered(error):
                 raise
-            if kept:
-                return kept
-            if not isinstance(config := hub.try_to_load_from_cache(self._repo, "config.json", revision=revision), str):
-                raise
-            return Path(config).parent.name
+            return known
         if commit != kept:
-            write_checked(path, [commit.encode()])
+            _keep(path, commit)
         return commit
 
     def _list(self, revision: str | None) -> set[str]:
         path = self._folder / "files.json"
         if kept := read_checked(path, _parse_names, cure="listing the files again"):
             return kept
-        if hub.is_offline_mode():
-            config = hub.try_to_load_from_cache(self._repo, "config.json", revision=self._commit)
-            if isinstance(config, str):
-                return {file.name for file in Path(config).parent.iterdir()}
-        names = self._client.names(revision, self._commit)
-        write_checked(path, [json.dumps(names).encode()])
+        cached = cached_names(self._repo, self._commit)
+        try:
+            with self.without_waiting() if cached else contextlib.nullcontext():
+                names = self._client.names(revision, self._commit)
+        except DownloadError as error:
+            if not cached:
+                raise
+            log.warning("%s; using the files that the Hugging Face cache has", error)
+            return cached
+        _keep(path, json.dumps(names))
         return set(names)
 
 
+def _keep(path: Path, text: str) -> None:
+    with contextlib.suppress(OSError):  # A model that the Hugging Face cache holds needs no room in ours.
+        write_checked(path, [text.encode()])
+
+
+def _check_headers(file: HubFile) -> None:
+    """The tensors were found by the header as it was first read, so nothing in this process can mend a wrong one."""
+    for piece, checksum in list(file.headers.items()):
+        if file.is_verified(piece) and recorded(file.folder / piece.name) != checksum:
+            raise DownloadError(f"the header of {file.origin} was damaged when it was first read; start again")
+
+
 def _parse_commit(data: bytes) -> str:
-    if not re.fullmatch(b"[0-9a-f]{40}", data):
+    if not COMMIT.fullmatch(data.decode()):
         raise ValueError("it is not a commit")
     return data.decode()
 

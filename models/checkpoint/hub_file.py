@@ -2,13 +2,11 @@
 
 A span of the file is in our cache as `START+SIZE`, or inside a copy of the whole file in the Hugging Face cache.
 Either way its checksum is `START+SIZE.sum`. So a start checks only the bytes that it needs, and mends only those.
+A checksum also says whether its bytes are *verified*: whether they were part of a file that matched its published hash.
 """
 
 import contextlib
-import hashlib
 import logging
-import os
-import re
 import threading
 from collections.abc import Generator, Iterable
 from pathlib import Path
@@ -18,9 +16,13 @@ import huggingface_hub as hub
 import numpy as np
 
 from models.checkpoint import checksums
+from models.checkpoint.checksums import Checksum
+from models.checkpoint.fetching import TRIES, CountedOnce, failed_hash
 from models.checkpoint.files import Advance, Span, read_chunks, unreported
+from models.checkpoint.hub_cache import blob_of, has_blob, has_other_commit, remove_copy
 from models.checkpoint.hub_client import HubClient
-from models.errors import ModelError
+from models.checkpoint.hub_hash import Published
+from models.errors import DownloadError
 
 log = logging.getLogger(__name__)
 
@@ -55,12 +57,15 @@ class HubFile:
     def __init__(self, client: HubClient, commit: str, name: str, folder: Path) -> None:
         self.origin = client.origin(name)
         self.folder = folder
+        self.headers: dict[Piece, Checksum] = {}  # As this process read them, perhaps before they were verified.
         self._client = client
         self._commit = commit
         self._name = name
         self._verdicts: dict[tuple[Piece, Path], tuple[tuple[int, ...], bool]] = {}
         self._hash_verdicts: dict[tuple[int, ...], bool | None] = {}  # By the version of the whole file.
         self._hashing = threading.Lock()
+        self._linking = threading.Lock()
+        self._may_be_in_another_commit = True
         self._warned: set[str] = set()
 
     def whole(self) -> Path | None:
@@ -72,7 +77,7 @@ class HubFile:
         """A sound copy."""
         if own := self.find_own(piece):
             return own
-        whole = self.whole()
+        whole = self.whole() or self._link_from_another_commit()
         if whole and self._is_sound(piece, Place(whole, piece.start)):
             return Place(whole, piece.start)
         return None
@@ -92,18 +97,95 @@ class HubFile:
             self._verdicts[piece, path] = (_version_of(path), True)
         return Place(path, 0)
 
-    def download_whole(self, pieces: Iterable[Piece], advance: Advance) -> Path:
-        """Into the Hugging Face cache, in place of any copy there. Records the checksums of these pieces."""
-        replaces = self.whole() is not None
-        path = self._client.download(self._name, self._commit, advance, force=replaces)
-        if not replaces and _matches_its_hash(path) is False:  # The library may have linked a damaged file that it had.
-            self._warn("%s is damaged; downloading it again", path)
-            path = self._client.download(self._name, self._commit, advance, force=True)
-        for piece in pieces:
+    def is_verified(self, piece: Piece) -> bool:
+        return checksums.is_verified(self.folder / piece.name)
+
+    def mark_verified(self, piece: Piece, checksum: Checksum) -> None:
+        """`checksum` is of the published bytes, so a copy that has others will be found damaged."""
+        if checksums.recorded(self.folder / piece.name) != checksum:
+            self._forget_verdicts(piece)
+        with contextlib.suppress(OSError):  # A cache that cannot be written still serves.
+            checksums.record(self.folder / piece.name, checksum, verified=True)
+
+    def forget(self, piece: Piece) -> None:
+        with contextlib.suppress(OSError):
             checksums.remove(self.folder / piece.name)
-            checksums.record(self.folder / piece.name, checksums.checksum_of(path, piece.start, piece.size))
+        self._forget_verdicts(piece)
+
+    def published(self) -> Published | None:
+        return self._client.published(self._name, self._commit)
+
+    def download_whole(self, pieces: Iterable[Piece], advance: Advance) -> bool:
+        """Into the Hugging Face cache, in place of any copy there. False if it must come as byte ranges instead."""
+        counted = CountedOnce(advance)
+        for attempt in range(TRIES):
+            counted.restart()
+            # The first try may only link a file that the library already has.
+            path = self._client.download(self._name, self._commit, counted, force=bool(attempt or self.whole()))
+            if not path:
+                return False
+            matches = self._matches_hash(path)
+            if matches is not False:
+                self._record_whole(path, pieces, verified=bool(matches))
+                return True
+            remove_copy(path)
+            self._warn("%s does not match its published hash; downloading it again", self.origin)
+        raise failed_hash(self.origin)
+
+    def download_small(self) -> Place:
+        """All of it, into our cache."""
+        for _ in range(TRIES):
+            data = b"".join(self.read(range(ENTIRE.size)))
+            published = self.published()
+            if not published or published.matches([data], len(data)):
+                place = self.keep(ENTIRE, [data])
+                if published:
+                    self.mark_verified(ENTIRE, Checksum().extended(data))
+                return place
+        raise failed_hash(self.origin)
+
+    def hash_verdict(self, path: Path) -> bool | None:
+        """Of a copy of all of it. None if it has no published hash, or the hub does not say at once what that is."""
+        try:
+            with self._client.without_waiting():
+                return self._matches_hash(path)
+        except DownloadError:
+            return None
+
+    def _matches_hash(self, path: Path) -> bool | None:
+        """A file is hashed once for all its spans."""
+        version = _version_of(path)
+        with self._hashing:
+            if version not in self._hash_verdicts:
+                blob = blob_of(path)
+                published = Published.of(blob.name) if blob else self.published()
+                self._hash_verdicts[version] = published.matches_file(path) if published else None
+            return self._hash_verdicts[version]
+
+    def _forget_verdicts(self, piece: Piece) -> None:
+        for path in filter(None, [self.folder / piece.name, self.whole()]):
+            self._verdicts.pop((piece, path), None)
+
+    def _record_whole(self, path: Path, pieces: Iterable[Piece], verified: bool) -> None:
+        for piece in {*pieces, *self.headers}:
+            checksum = checksums.checksum_of(path, piece.start, piece.size)
+            with contextlib.suppress(OSError):  # A cache that cannot be written still serves.
+                checksums.remove(self.folder / piece.name)
+                checksums.record(self.folder / piece.name, checksum, verified)
             self._verdicts[piece, path] = (_version_of(path), True)
-        return path
+
+    def _link_from_another_commit(self) -> Path | None:
+        """Most commits change only a model's card, and the Hugging Face cache keeps a file once for all of them."""
+        with self._linking:
+            if self._may_be_in_another_commit and has_other_commit(self._client.repo, self._commit):
+                with contextlib.suppress(DownloadError), self._client.without_waiting():
+                    published = self.published()
+                    self._may_be_in_another_commit = False
+                    if published and has_blob(self._client.repo, published.digest):
+                        self._client.download(self._name, self._commit, unreported, force=False)
+            else:
+                self._may_be_in_another_commit = False
+        return self.whole()
 
     def _is_sound(self, piece: Piece, place: Place) -> bool:
         """The bytes are read again only if their file has been written since."""
@@ -124,26 +206,29 @@ class HubFile:
 
     def _check(self, piece: Piece, place: Place) -> bool:
         found = checksums.checksum_of(place.path, place.offset, piece.size)
-        if expected := checksums.recorded(self.folder / piece.name):
+        path = self.folder / piece.name
+        expected = checksums.recorded(path)
+        if expected and self.is_verified(piece):
+            return found == expected
+        is_cut_short = found.size < piece.size and not piece.may_be_shorter
+        holds_all = place.path != path or piece == ENTIRE
+        if holds_all and (matches := self.hash_verdict(place.path)) is not None:
+            if matches and not is_cut_short:
+                self.mark_verified(piece, found)
+            return matches and not is_cut_short
+        if expected:
             return found == expected
         try:
-            sound = self._can_adopt(piece, place, found.size)
-        except ModelError:  # It is in doubt, and the hub does not answer. The next start asks again.
+            sound = not is_cut_short and self._can_adopt(piece, place, found.size)
+        except DownloadError:  # It is in doubt, and the hub does not answer. The next start asks again.
             return self._is_plausible(place, found.size)
         if sound:
             with contextlib.suppress(OSError):  # A cache that cannot be written still serves.
-                checksums.record(self.folder / piece.name, found)
+                checksums.record(path, found)
         return sound
 
     def _can_adopt(self, piece: Piece, place: Place, size: int) -> bool:
-        """Bytes with no checksum are as sound as their file, if its hash is known.
-
-        Others are taken as they are, unless they look cut short or zeroed and the hub's differ.
-        """
-        if size < piece.size and not piece.may_be_shorter:
-            return False
-        if (matches := self._hash_verdict(place.path)) is not None:
-            return matches
+        """Bytes with no checksum are taken as they are, unless they look cut short or zeroed and the hub's differ."""
         if size < piece.size and self._probe(range(size, size + 1)):
             return False
         zeroed = _zeroed_sectors(place, size)
@@ -153,16 +238,6 @@ class HubFile:
             if any(self._probe(range(start, start + min(SECTOR, size - offset)))):
                 return False
         return True
-
-    def _hash_verdict(self, path: Path) -> bool | None:
-        """A file is hashed once for all its spans."""
-        if not path.is_symlink():
-            return None
-        version = _version_of(path)
-        with self._hashing:
-            if version not in self._hash_verdicts:
-                self._hash_verdicts[version] = _matches_its_hash(path)
-            return self._hash_verdicts[version]
 
     def _is_plausible(self, place: Place, size: int) -> bool:
         """Real tensors have runs of zeros, such as an embedding's padding, but few have nothing else."""
@@ -174,7 +249,8 @@ class HubFile:
         return True
 
     def _probe(self, wanted: range) -> bytes:
-        return b"".join(self._client.read(self._name, self._commit, wanted, waits=False))
+        with self._client.without_waiting():
+            return b"".join(self.read(wanted))
 
     def _warn(self, message: str, *arguments: object) -> None:
         """Once for each file on the hub, which may have thousands of spans."""
@@ -197,17 +273,3 @@ def _zeroed_sectors(place: Place, size: int) -> np.ndarray:
     for chunk in read_chunks(place.path, place.offset, size - size % SECTOR):
         zeroed.append(~np.frombuffer(chunk, np.uint64).reshape(-1, SECTOR // 8).any(axis=1))
     return np.flatnonzero(np.concatenate(zeroed)) * SECTOR
-
-
-def _matches_its_hash(path: Path) -> bool | None:
-    """The Hugging Face cache links each file to a blob that is named by its SHA-256, or by Git's SHA-1. Else None."""
-    name = Path(os.readlink(path)).name if path.is_symlink() else ""
-    if re.fullmatch("[0-9a-f]{64}", name):
-        digest = hashlib.sha256()
-    elif re.fullmatch("[0-9a-f]{40}", name):
-        digest = hashlib.sha1(b"blob %d\0" % path.stat().st_size, usedforsecurity=False)
-    else:
-        return None
-    for chunk in read_chunks(path):
-        digest.update(chunk)
-    return digest.hexdigest() == name

@@ -12,7 +12,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from models.checkpoint import checksums
-from models.checkpoint.files import DOWNLOADS, Advance, Span, in_parallel, read_chunks
+from models.checkpoint.fetching import in_parallel
+from models.checkpoint.files import DOWNLOADS, Advance, Span, read_chunks
 from models.checkpoint.hub_file import HubFile, Piece
 from models.errors import ModelError
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from models.checkpoint.files import Files, Progress
+from models.checkpoint.files import Files
 from models.checkpoint.quantization_config import Int4, parse_quantisation
 from models.checkpoint.safetensors import ALL_DTYPES, Safetensors
 from models.checkpoint.store import Entry
@@ -110,12 +110,6 @@ class Int4Safetensors(Safetensors):
         if not form.quantised:
             return Tensor.of((codes.astype(np.float32) - zeros) * scales.astype(np.float32))
         return Tensor(form, len(columns), pack_codes(codes, 4) | {"scales": scales.view(np.uint16), "zeros": zeros})
-
-    def fetch(self, names: Collection[str], progress: Progress) -> None:
-        super().fetch(self._stored(names), progress)
-
-    def stored_bytes(self, names: Collection[str]) -> int:
-        return super().stored_bytes(self._stored(names))
 
     def _stored(self, names: Collection[str]) -> set[str]:
         stored: set[str] = set()

@@ -8,14 +8,15 @@ plane of each tensor. The manifest has each file's SHA-256, and each chunk carri
 import dataclasses
 import hashlib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import AfterValidator, BaseModel, NonNegativeInt, PositiveInt
 
-from models.checkpoint.files import Files, Progress, download, find_missing, is_inside, read_text, unreported
+from models.checkpoint.fetching import Want, bring
+from models.checkpoint.files import Files, Progress, is_inside, read_text, unreported
 from models.checkpoint.manifest import parse_manifest
 from models.checkpoint.store import Store
 from models.errors import ModelError
@@ -60,6 +61,7 @@ class Manifest(BaseModel):
     complete: bool = False
     digests: dict[int, str] = {}  # Of each layer, so that stage 0 can compare weights that it does not have.
     samples: dict[str, str] = {}  # Likewise of every kind of tensor in each part. Older packages have none.
+    zeroed_rows: dict[str, list[NonNegativeInt]] = {}  # By tensor. Each of these rows is among the samples.
     parts: dict[Name, Part] = {}
 
 
@@ -117,17 +119,19 @@ class Package(Store):
                 )
                 planes[plane] = np.asarray(array.result()[rows.start : rows.stop].read().result())
         except (ValueError, IndexError, OSError) as error:
-            self._verify(part, self.manifest.parts[part].files)
+            self._verify(self._files_of([part]))
             raise ModelError(f"{self._files.origin(part)}: {name} cannot be read: {str(error)[:120]}") from None
         return Tensor(form, shape[1] if len(shape) > 1 else 1, planes).columns(columns)
 
     def fetch(self, names: Collection[str], progress: Progress) -> None:
-        parts = sorted({part_of(name) for name in names})
-        wanted = {f"{part}/{name}": file for part in parts for name, file in self.manifest.parts[part].files.items()}
-        missing = find_missing(self._files, {name: [(0, file.size)] for name, file in wanted.items()}, progress)
-        download(self._files, missing, missing.keys(), progress)
-        for part in parts:
-            self._verify(part, [name for name in self.manifest.parts[part].files if f"{part}/{name}" in missing])
+        wanted = self._files_of(sorted({part_of(name) for name in names}))
+        wants = {name: Want([(0, file.size)], end=file.size, whole=True) for name, file in wanted.items()}
+        downloaded = bring(self._files, wants, progress)
+        self._verify({name: wanted[name] for name in downloaded})
+
+    def zeroed_rows(self, name: str) -> list[int]:
+        """Those of its source, since its own chunks have checksums."""
+        return self.manifest.zeroed_rows.get(name, [])
 
     def check_present(self, name: str) -> None:
         """Raises ModelError unless the tensor can be read with no download."""
@@ -140,7 +144,18 @@ class Package(Store):
         span = 0, self.manifest.parts[part].files[name].size
         return self._files.locate(f"{part}/{name}", span, span)[0]
 
-    def _verify(self, part: str, names: Collection[str]) -> None:
-        for name in names:
-            if sha256_of(path := self._path(part, name)) != self.manifest.parts[part].files[name].sha256:
-                raise ModelError(f"{path} does not match its checksum; delete it, and copy or download it again")
+    def _files_of(self, parts: Iterable[str]) -> dict[str, File]:
+        return {f"{part}/{name}": file for part in parts for name, file in self.manifest.parts[part].files.items()}
+
+    def _verify(self, files: Mapping[str, File]) -> None:
+        """Every download that fails is deleted, so that the next try fetches it again."""
+        failed = []
+        for name, file in files.items():
+            span = 0, file.size
+            if sha256_of(self._files.locate(name, span, span)[0]) != file.sha256:
+                self._files.forget(name, [span])
+                failed.append(name)
+        if failed:
+            raise ModelError(
+                f"{self._files.origin(min(failed))} does not match its checksum; copy or download it again"
+            )

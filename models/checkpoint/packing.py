@@ -3,7 +3,7 @@
 import collections
 import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from models.checkpoint.load_config import LoadConfig
 from models.checkpoint.loader import THREADS, abstract_init, chunk_rows
 from models.checkpoint.manifest import parse_manifest
 from models.checkpoint.package import MANIFEST, File, Listed, Manifest, Part, open_database, part_of, sha256_of
-from models.checkpoint.samples import choose_samples, sample_of
+from models.checkpoint.samples import Sample, choose_samples
 from models.errors import ModelError
 from models.quant.formats import Format
 from models.quant.policy import Slice
@@ -59,12 +59,12 @@ def write_package(source: Checkpoint, out: Path, quantize: str, progress: Progre
     for name in TEXTS:
         if (text := source.text(name)) is not None:
             (out / name).write_text(text, encoding="utf-8")
+    # All at once, since only a file that is wanted nearly whole can be held against its hash.
+    source.tensors.fetch([tensor for name in parts.keys() - manifest.parts.keys() for tensor in parts[name]], progress)
     for name, tensors in parts.items():
         progress("packing", sum(sizes[done] for done in manifest.parts), sum(sizes.values()))
         if name not in manifest.parts:
-            source.tensors.fetch(tensors, progress)
-            for tensor in choose_samples(tensors):
-                manifest.samples[tensor] = sample_of(source.tensors, tensor, converted_to=formats[tensor])
+            _note_samples(source, tensors, formats, manifest)
             manifest.parts[name] = Part(
                 tensors=tensors, files=_write_part(source, out / name, tensors, formats, manifest)
             )
@@ -72,6 +72,17 @@ def write_package(source: Checkpoint, out: Path, quantize: str, progress: Progre
     manifest.complete = True
     _save(manifest, out)
     return manifest
+
+
+def _note_samples(source: Checkpoint, names: Collection[str], formats: dict[str, Format], manifest: Manifest) -> None:
+    samples = [Sample(name) for name in choose_samples(names)]
+    for name in names:
+        manifest.zeroed_rows.pop(name, None)
+        if rows := source.tensors.zeroed_rows(name):
+            manifest.zeroed_rows[name] = rows
+            samples += [Sample(name, row) for row in rows]
+    for sample in samples:
+        manifest.samples[sample.key] = sample.hash_in(source.tensors, converted_to=formats[sample.name])
 
 
 def _may_quantise(part: Slice) -> bool:
@@ -101,7 +112,7 @@ def _resume(source: Checkpoint, out: Path, quantize: str) -> Manifest:
 def _check_same_weights(source: Checkpoint, out: Path, manifest: Manifest, formats: dict[str, Format]) -> None:
     """A fine-tune may share the manifest's `source` with its base, and must not finish the base's package."""
     for name in choose_samples(manifest.samples.keys() & formats.keys()):
-        if sample_of(source.tensors, name, converted_to=formats[name]) != manifest.samples[name]:
+        if Sample(name).hash_in(source.tensors, converted_to=formats[name]) != manifest.samples[name]:
             raise ModelError(f"{out} holds a package of {manifest.model}, whose {name} differs; choose another --out")
 
 

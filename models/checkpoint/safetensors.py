@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import ml_dtypes
 import numpy as np
 
-from models.checkpoint.files import DOWNLOADS, Files, Progress, is_inside, read_json, refuse_pointer
+from models.checkpoint.files import DOWNLOADS, Files, Progress, doubting_headers, is_inside, read_json, refuse_pointer
 from models.checkpoint.stacked import parts_of, pattern_of, unstack
-from models.checkpoint.store import Entry, Store, fetch_entries
+from models.checkpoint.store import Entry, Store, fetch_entries, zeroed_rows_of
 from models.errors import ModelError
 from models.quant.formats import F32, FORMATS, FP8, NUMBERS, WORD, Format, pack_codes
 from models.quant.policy import Shape
@@ -77,17 +77,27 @@ class Safetensors(Store):
         return entry.lines(self._files, range(entry.shape[0])).ravel().view(dtype)
 
     def fetch(self, names: Collection[str], progress: Progress) -> None:
+        names = self._stored(names)
         with ThreadPoolExecutor(DOWNLOADS) as threads:
             list(threads.map(self._header, {self._file_of(name) for name in names}))
-        entries = [self._entry(name) for name in self.with_scales(names)]
-        fetch_entries(self._files, entries, {file: len(header) for file, header in self._headers.items()}, progress)
+        entries = {name: self._entry(name) for name in self.with_scales(names)}
+        every = [entry for file in {entry.file for entry in entries.values()} for entry in self._header(file).values()]
+        fetch_entries(self._files, entries, every, progress)
+
+    def zeroed_rows(self, name: str) -> list[int]:
+        entries = map(self._entry, self.with_scales(self._stored([name])))
+        return zeroed_rows_of(self._files, entries, outputs=self.describe(name)[1][0])
 
     def stored_bytes(self, names: Collection[str]) -> int:
-        return sum(self._entry(name).size for name in self.with_scales(names))
+        return sum(self._entry(name).size for name in self.with_scales(self._stored(names)))
 
     def with_scales(self, names: Collection[str]) -> list[str]:
         """Every tensor that is read for these."""
         return [*names, *(self._scale_name(name) for name in names if self._entry(name).dtype == "F8_E4M3")]
+
+    def _stored(self, names: Collection[str]) -> Collection[str]:
+        """The names under which the files hold these."""
+        return names
 
     def _scale_name(self, name: str) -> str:
         for suffix in "_scale_inv", "_scale":  # Both multiply.
@@ -108,7 +118,16 @@ class Safetensors(Store):
 
     def _entry(self, name: str) -> Entry:
         file = self._file_of(name)
-        if (entry := self._header(file).get(name)) is None:
+        header = self._header(file)
+        try:
+            return self._checked_entry(name, file, header.get(name))
+        except ModelError:  # The header may have been damaged on its way here, so the next try reads it again.
+            self._files.forget(file)
+            self._headers.pop(file, None)
+            raise
+
+    def _checked_entry(self, name: str, file: str, entry: Entry | None) -> Entry:
+        if entry is None:
             raise ModelError(f"{self._files.origin(file)} has no tensor {name}{self._hint_for(name)}")
         if entry.dtype not in ALL_DTYPES:
             raise _unsupported(self._files.origin(file), name, entry)
@@ -144,8 +163,9 @@ class Safetensors(Store):
     def _header(self, file: str) -> dict[str, Entry]:
         if file not in self._headers:
             entries: dict[str, Entry] = {}
-            for stored, entry in _read_header(self._files, file).items():
-                entries |= unstack(entry, parts_of(stored), self._files.origin(file))
+            with doubting_headers(self._files, [file]):
+                for stored, entry in _read_header(self._files, file).items():
+                    entries |= unstack(entry, parts_of(stored), self._files.origin(file))
             self._headers[file] = entries
         return self._headers[file]
 
@@ -155,15 +175,12 @@ def _unsupported(origin: str, name: str, entry: Entry) -> ModelError:
 
 
 def _read_header(files: Files, file: str) -> dict[str, Entry]:
-    def read(start: int, size: int) -> bytes:
-        return Entry(file, "", (1,), start, size).lines(files, range(1)).tobytes()
-
-    refuse_pointer(prefix := read(0, 8), files.origin(file))
+    refuse_pointer(prefix := files.header(file, (0, 8)), files.origin(file))
     length = int.from_bytes(prefix, "little")
     try:
         if not 0 < length <= LARGEST_HEADER:
             raise ValueError
-        listed = json.loads(read(8, length))
+        listed = json.loads(files.header(file, (8, length)))
         listed.pop("__metadata__", None)
         entries = {}
         for name, entry in listed.items():

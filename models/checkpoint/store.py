@@ -1,19 +1,30 @@
 """What every kind of checkpoint offers, and what those that keep each tensor as a run of a file's bytes share."""
 
 import dataclasses
+import logging
 import math
+import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
 
-from models.checkpoint.files import Files, Progress, Span, download, find_missing, read_lines
+from models.checkpoint.fetching import Want, bring
+from models.checkpoint.files import DOWNLOADS, Files, Folder, Progress, Span, read_lines, unreported
+from models.checkpoint.zeros import PAGE, zero_runs
 from models.errors import ModelError
 from models.quant.formats import Format
 from models.quant.policy import Shape
 from models.quant.tensor import Tensor, float_format
 
+log = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+LEAST_SUSPECT = 1 << 20  # Zero bytes in a row. Fewer, such as a whole bias, may well belong.
+MOST_IN_RUN = 16  # Rows that stand for one run of zeros.
 LARGEST_WHOLE = 2 << 30  # An interrupted download of a whole file starts again, so a larger one goes by tensors.
 
 
@@ -33,6 +44,10 @@ class Store(ABC):
     @abstractmethod
     def fetch(self, names: Collection[str], progress: Progress) -> None:
         """Downloads those of these tensors that are not on this machine, or are damaged there."""
+
+    def zeroed_rows(self, name: str) -> list[int]:
+        """Rows that stand for each long run of zero bytes in a tensor, if it is on this machine."""
+        return []
 
     def format(self, name: str, shape: Shape) -> Format:
         form, found, origin = self.describe(name)
@@ -89,12 +104,64 @@ class Entry:
         )
         return read_lines(path, start, len(rows), line, columns or range(line))
 
+    def zero_runs(self, files: Files) -> list[list[int]]:
+        """None are found in a tensor that has not been downloaded."""
+        span = self.start, self.size
+        if not self.size or files.missing(self.file, [span], unreported):
+            return []
+        path, start = files.locate(self.file, span, span)
+        return zero_runs(path, (start, self.size))
 
-def fetch_entries(files: Files, entries: Iterable[Entry], counts: Mapping[str, int], progress: Progress) -> None:
-    """`counts` has the number of entries in each file: a file that is wanted whole is fetched whole."""
-    wanted: dict[str, set[Span]] = defaultdict(set)
+
+def zeroed_rows_of(files: Files, entries: Iterable[Entry], outputs: int) -> list[int]:
+    """For a matrix that these entries hold between them.
+
+    An entry that is laid out by outputs has a row's bytes in proportion to its number. In one that is laid out by
+    inputs, as AWQ's are, a long run crosses every row, so that any will do.
+    """
+    rows: set[int] = set()
     for entry in entries:
-        wanted[entry.file].add((entry.start, entry.size))
-    missing = find_missing(files, wanted, progress)
-    small = {file for file, spans in missing.items() if sum(size for _, size in spans) <= LARGEST_WHOLE}
-    download(files, missing, {file for file in small if len(missing[file]) == counts[file]}, progress)
+        for run in entry.zero_runs(files):
+            rows.update(outputs * offset // entry.size for offset in spread(run, MOST_IN_RUN))
+    return sorted(rows)
+
+
+def spread(items: Sequence[Item], most: int) -> list[Item]:
+    """Evenly spaced, with the first and the last."""
+    return [items[place] for place in np.linspace(0, len(items) - 1, min(len(items), most), dtype=int)]
+
+
+def fetch_entries(files: Files, entries: Mapping[str, Entry], every: Iterable[Entry], progress: Progress) -> None:
+    """`every` has all the entries of the files that `entries` are in."""
+    held = _spans_by_file(every)
+    wanted = {}
+    for file, spans in _spans_by_file(entries.values()).items():
+        whole = spans == held[file] and sum(size for _, size in spans) <= LARGEST_WHOLE
+        wanted[file] = Want(spans, end=max(map(sum, held[file])), whole=whole)
+    bring(files, wanted, progress)
+    if isinstance(files, Folder):
+        _warn_of_zeros(files, entries)
+
+
+def _warn_of_zeros(folder: Folder, entries: Mapping[str, Entry]) -> None:
+    """The user's files have no hash, and a host may have no other to compare with. Once for each file."""
+
+    def is_suspect(name: str) -> bool:
+        entry = entries[name]
+        # An embedding, an output matrix or a draft head may be padded, so it must be zeros throughout.
+        is_unpadded = name.startswith("model.layers.") and not re.search("embed_tokens|shared_head", name)
+        least = LEAST_SUSPECT if is_unpadded else max(entry.size, LEAST_SUSPECT)
+        return entry.size >= least and any(run[-1] - run[0] + PAGE >= least for run in entry.zero_runs(folder))
+
+    names = sorted(entries, key=lambda name: (entries[name].file, entries[name].start))
+    with ThreadPoolExecutor(DOWNLOADS) as threads:
+        suspects = [name for name, suspect in zip(names, threads.map(is_suspect, names), strict=True) if suspect]
+    for file, name in {entries[name].file: name for name in reversed(suspects)}.items():
+        log.warning("%s may be damaged: %s has a long run of zeros", folder.origin(file), name)
+
+
+def _spans_by_file(entries: Iterable[Entry]) -> dict[str, set[Span]]:
+    spans = defaultdict(set)
+    for entry in entries:
+        spans[entry.file].add((entry.start, entry.size))
+    return spans

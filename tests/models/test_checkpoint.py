@@ -7,8 +7,8 @@ import pytest
 from engine import Engine
 from engine.errors import StageError
 from models.checkpoint.checkpoint import Checkpoint
+from models.checkpoint.comparing import compare, report_weights
 from models.checkpoint.packing import write_package
-from models.checkpoint.samples import find_difference, report_weights
 from models.checkpoint.store import Arrays
 from models.errors import ModelError
 from tests import writers
@@ -82,7 +82,7 @@ def test_damage_is_named(copy, tmp_path, damage, message):
 
 
 def test_weights_that_end_in_zeros_are_named_once(copy, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("models.checkpoint.files.LEAST_SUSPECT", 1000)
+    monkeypatch.setattr("models.checkpoint.store.LEAST_SUSPECT", 1000)
     load_layers(copy, range(4), tmp_path)
     assert not caplog.text
     shard = min(copy.glob("*.safetensors"))
@@ -104,17 +104,17 @@ def test_a_gguf_is_known_by_its_first_bytes(aligned, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "flash"])
-def test_a_change_to_any_kind_of_tensor_is_told_from_the_base(checkpoint, tmp_path, family):
+def test_a_change_to_any_kind_of_tensor_in_a_middle_layer_is_told_from_the_base(checkpoint, tmp_path, family):
     folder = checkpoint(family)[1]
     base = Checkpoint(str(folder), tmp_path)
     tensors = writers.tensors_in(folder)
     kinds = {name: re.sub(r"\.\d+\.", ".N.", name) for name in tensors if ".layers.4." not in name}
     for kind in sorted(set(kinds.values())):
-        changed = {name: tensor + 0.5 for name, tensor in tensors.items() if kinds.get(name) == kind}
+        names = [name for name in kinds if kinds[name] == kind]
+        changed = {name: tensors[name] + 0.5 for name in [name for name in names if ".layers.2." in name] or names}
         tuned = Checkpoint(str(folder), tmp_path)
         tuned.tensors = Arrays({name: tensor.numpy() for name, tensor in (tensors | changed).items()}, "tuned")
-        place = find_difference(base, range(4), report_weights(tuned, range(4)))
-        assert place in (["layer 0"] if "o_proj" in kind else changed), kind
+        assert compare(base, report_weights(tuned, range(4))).difference in changed, kind
 
 
 def test_a_worker_with_a_merged_lora_is_refused(checkpoint, cache_dir, tmp_path):
@@ -126,7 +126,7 @@ def test_a_worker_with_a_merged_lora_is_refused(checkpoint, cache_dir, tmp_path)
         Engine(folder, cache_dir=cache_dir, peers=[worker])
 
 
-def test_a_package_is_compared_without_its_parts_and_an_older_one_by_those_here(checkpoint, tmp_path, caplog):
+def test_a_package_is_compared_without_its_parts_and_an_older_one_by_those_here(checkpoint, tmp_path):
     folder, out, layers = checkpoint("llama")[1], tmp_path / "package", range(1, 3)
     name = "model.layers.2.self_attn.v_proj.weight"
     tensors = writers.tensors_in(folder)
@@ -137,9 +137,9 @@ def test_a_package_is_compared_without_its_parts_and_an_older_one_by_those_here(
     for samples in manifest.samples, {}:
         (out / "farstage.json").write_text(manifest.model_copy(update={"samples": samples}).model_dump_json())
         package = Checkpoint(str(out), tmp_path)
-        assert find_difference(package, layers, report_weights(base, layers)) is None
-        assert find_difference(package, layers, report_weights(tuned, layers)) == name
-        assert ("are not compared" in caplog.text) == (not samples)
+        difference, unread = compare(package, report_weights(base, layers))
+        assert (difference, bool(unread)) == (None, not samples)
+        assert compare(package, report_weights(tuned, layers)).difference == name
 
 
 def test_only_an_unknown_field_is_warned_of(checkpoint, copy, tmp_path, caplog):

@@ -18,9 +18,9 @@ import pytest
 from engine import Engine, Sampling, Speculation
 from models.checkpoint import hub_client, hub_spans
 from models.checkpoint.checkpoint import Checkpoint
+from models.checkpoint.comparing import compare, report_weights
 from models.checkpoint.loader import tensors_of
 from models.checkpoint.packing import write_package
-from models.checkpoint.samples import find_difference, report_weights
 from models.errors import ModelError
 from models.trunk import Trunk
 from tests import writers
@@ -55,6 +55,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
         else:
             data = files[name].read_bytes()
             headers["ETag"] = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+            headers |= server.headers_for(name, data)
+            data = server.spoil(name, data)
             status = 200
             if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
                 start, end = int(span[1]), min(int(span[2]) + 1, len(data))
@@ -83,7 +85,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.sent, server.commit, server.folder = [], "a" * 40, tmp_path
-        server.drops = 0
+        server.drops, server.spoil, server.headers_for = 0, lambda name, data: data, lambda name, data: {}
         endpoint, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
         monkeypatch.setattr(
             constants,
@@ -336,7 +338,8 @@ def test_a_lost_commit_is_not_traded_for_a_newer_one(hub, served, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["ranges", "shards", "package"])
-def test_a_cache_with_no_checksums_is_adopted_with_no_request(hub, served, tmp_path, form):
+def test_a_cache_with_no_checksums_is_adopted_with_no_request(hub, served, tmp_path, monkeypatch, form):
+    monkeypatch.setattr("models.checkpoint.fetching.EXTRA_SHARE", 0)  # Verifying a shard would read its other tensors.
     served(form)
     expected = start(tmp_path)
     files = cached_files(tmp_path)
@@ -372,20 +375,18 @@ def test_zeros_that_belong_are_adopted(hub, checkpoint, tmp_path, clock, caplog)
     assert 0 < bytes_sent(hub) <= 8 * 512
 
 
-def test_comparing_weights_downloads_only_samples_and_never_waits(hub, aligned, tmp_path, clock, caplog):
+def test_comparing_weights_downloads_only_samples_and_never_waits(hub, aligned, tmp_path, clock):
     hub.folder = aligned("llama")
     theirs = Checkpoint(str(hub.folder), tmp_path)
     report = report_weights(theirs, LAYERS)
     ours = Checkpoint("example/tiny", tmp_path)
     ours.layer_digest(LAYERS[0])
     hub.trouble = lambda: 503
-    assert find_difference(ours, LAYERS, report) is None
-    assert "are not compared" in caplog.text
+    difference, unread = compare(ours, report)
+    assert (difference, bool(unread)) == (None, True)
     assert clock.now == 0
     hub.sent, hub.trouble = [], quiet
-    caplog.clear()
-    assert find_difference(Checkpoint("example/tiny", tmp_path), LAYERS, report) is None
-    assert not caplog.text
+    assert compare(Checkpoint("example/tiny", tmp_path), report) == (None, {})
     assert 0 < max(size for _, size in hub.sent) <= 2 * 1024 * 4
     assert bytes_sent(hub) < own_bytes(hub.folder, tmp_path) / 20
 

@@ -12,7 +12,16 @@ from engine.stage.host import Host
 from engine.stage.model_runner import ModelRunner, Submitted
 from engine.stage.packed_window import PackedWindow
 from engine.stage.window_checker import WindowChecker
-from models.checkpoint.samples import find_difference, report_weights
+from models.checkpoint.comparing import (
+    Report,
+    compare,
+    first_difference,
+    read_samples,
+    refusal,
+    report_weights,
+    zeros_in,
+)
+from models.checkpoint.samples import Sample
 from models.errors import ModelError
 from transport import stage_pb2 as pb
 from transport.stream import LinkError, Stream
@@ -40,10 +49,7 @@ class TensorParallelGroup:
         for number, answer in answers.items():
             if isinstance(answer, LinkError):
                 raise ModelError(f"host {number}: {answer}")
-            if place := find_difference(self._host.checkpoint, assignment.layers, answer.digest):
-                raise ModelError(
-                    f"host {number}: its weights are not ours, in {place}; give every host the same --model"
-                )
+            self._check_weights(number, answer.samples, assignment.layers)
 
     def submit(self, window: PackedWindow, x: np.ndarray | None) -> None:
         if x is None:
@@ -52,6 +58,22 @@ class TensorParallelGroup:
 
     def abandon(self, error: Exception) -> None:
         self._end(f"the step failed: {type(error).__name__}: {error}".splitlines()[0])
+
+    def _check_weights(self, number: int, report: Report, layers: range) -> None:
+        """The leader has the same layers, so it can read every sample."""
+        checkpoint = self._host.checkpoint
+        if zeros := zeros_in(report_weights(checkpoint, layers)):
+            stream = self._streams[number]
+            stream.send(pb.Frame(sample=pb.Sample(keys=zeros)))
+            try:
+                key = first_difference(zeros, stream.receive().sampled.samples)
+            except LinkError as error:
+                raise ModelError(f"host {number}: {error}") from None
+            if key:
+                damage = f"{Sample.of(key).name} has a long run of zeros, and host {number}'s copy has not"
+                raise ModelError(f"the leader's {damage}; copy its files again")
+        if key := compare(checkpoint, report).difference:
+            raise ModelError(f"host {number}: {refusal(key)}")
 
     def _tell(self, frame: pb.Frame) -> None:
         for stream in self._streams.values():
@@ -87,6 +109,9 @@ class Follower:
             try:
                 if frame.HasField("assign"):
                     stream.send(self._load(frame.assign))
+                elif frame.HasField("sample"):
+                    samples = read_samples(self._host.checkpoint, frame.sample.keys)
+                    stream.send(pb.Frame(sampled=pb.Sampled(samples=samples)))
                 else:
                     self._step(frame.work)
             except Exception as error:
@@ -103,7 +128,7 @@ class Follower:
                 self._stage = None  # Frees the old weights first.
                 self._stage = self._host.load(assignment, lambda *_: None)
                 self._checker = WindowChecker(assignment, self._stage.config.vocab_size)
-            return pb.Frame(loaded=pb.Loaded(digest=report_weights(self._host.checkpoint, assignment.layers)))
+            return pb.Frame(loaded=pb.Loaded(samples=report_weights(self._host.checkpoint, assignment.layers)))
         except ModelError as error:
             return pb.Frame(failure=pb.Failure(reason=str(error)))
 

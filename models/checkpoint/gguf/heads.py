@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from models.checkpoint.files import Files
+from models.checkpoint.files import Files, doubting_headers
 from models.checkpoint.gguf import names
 from models.checkpoint.gguf.header import read_header
 from models.checkpoint.gguf.store import Gguf, choose_shards
@@ -31,13 +31,15 @@ SETTINGS = {
 
 
 def holds_head(files: Files, choice: str) -> bool:
-    return read_header(files, choose_shards(files, choice)[0]).metadata.get("general.architecture") in ARCHITECTURES
+    first = choose_shards(files, choice)[0]
+    with doubting_headers(files, [first]):
+        return read_header(files, first).metadata.get("general.architecture") in ARCHITECTURES
 
 
 class GgufHead(Gguf):
     architectures = ARCHITECTURES
 
-    def text(self, name: str) -> str | None:
+    def _text(self, name: str) -> str | None:
         try:
             return json.dumps(self._fields()) if name == "config.json" else None
         except KeyError as error:
@@ -68,7 +70,7 @@ class GgufHead(Gguf):
         if own.get("rope.scaling.type", "none") != "none":
             fields["rope_scaling"] = names.rope_scaling({key: own[key] for key in names.YARN if key in own})
         if self.has("rope_freqs.weight"):
-            fields["rope_scaling"] = {"divisors": self.values("rope_freqs.weight").tolist()}
+            fields["rope_scaling"] = {"divisors": self._rope_divisors()}
         if isinstance(pattern := own.get("attention.sliding_window_pattern"), list):
             fields["layer_types"] = ["sliding_attention" if slides else "full_attention" for slides in pattern]
         if self._architecture == "eagle3":

@@ -1,6 +1,5 @@
 """A set of GGUF files as a store of tensors."""
 
-import collections
 import json
 import math
 import re
@@ -10,12 +9,12 @@ from pathlib import PurePosixPath
 
 import numpy as np
 
-from models.checkpoint.files import DOWNLOADS, Files, Folder, Progress
+from models.checkpoint.files import DOWNLOADS, Files, Folder, Progress, doubting_headers
 from models.checkpoint.gguf import names, vocabulary
 from models.checkpoint.gguf.blocks import TYPES, read_blocks
 from models.checkpoint.gguf.header import read_header
 from models.checkpoint.stacked import unstack
-from models.checkpoint.store import Entry, Store, fetch_entries
+from models.checkpoint.store import Entry, Store, fetch_entries, zeroed_rows_of
 from models.errors import ModelError
 from models.quant.formats import FORMATS, Format
 from models.quant.policy import Shape
@@ -31,8 +30,12 @@ class Gguf(Store):
 
     def __init__(self, files: Files, choice: str) -> None:
         self._files = files
-        shards = choose_shards(files, choice)
-        self.origin = files.origin(shards[0])
+        self.shards = choose_shards(files, choice)
+        self.origin = files.origin(self.shards[0])
+        with doubting_headers(files, self.shards):
+            self._read_headers(files, self.shards)
+
+    def _read_headers(self, files: Files, shards: list[str]) -> None:
         with ThreadPoolExecutor(DOWNLOADS) as threads:
             headers = list(threads.map(lambda shard: read_header(files, shard), shards))
         self._metadata = metadata = headers[0].metadata
@@ -46,16 +49,19 @@ class Gguf(Store):
         for header in headers:
             for name, entry in header.entries.items():
                 self._add(name, entry)
-        self._counts = collections.Counter(entry.file for entry in self._entries.values())
 
     def text(self, name: str) -> str | None:
         """The file of this name that the original checkpoint would have."""
+        with doubting_headers(self._files, self.shards):
+            return self._text(name)
+
+    def _text(self, name: str) -> str | None:
         try:
             match name:
                 case "config.json":
                     fields = names.config_of(self._metadata, self._entries)
                     if self.has("rope_freqs.weight"):
-                        divisors = {"divisors": self.values("rope_freqs.weight").tolist()}
+                        divisors = {"divisors": self._rope_divisors()}
                         fields["rope_scaling"] = fields.get("rope_scaling", {}) | divisors
                     return json.dumps(fields)
                 case "tokenizer.json":
@@ -97,10 +103,23 @@ class Gguf(Store):
         return read_blocks(data, entry.dtype, (end - first) * block).columns(range(start, start + len(columns)))
 
     def fetch(self, names: Collection[str], progress: Progress) -> None:
-        fetch_entries(self._files, [self._entries[name] for name in names], self._counts, progress)
+        fetch_entries(self._files, {name: self._entries[name] for name in names}, self._entries.values(), progress)
+
+    def zeroed_rows(self, name: str) -> list[int]:
+        entry = self._entries[name]
+        head = self._interleaved_head(name)
+        stored = zeroed_rows_of(self._files, [entry], outputs=entry.shape[0])
+        return [row - row % head + row % head // 2 + row % 2 * (head // 2) for row in stored]
 
     def stored_bytes(self, names: Collection[str]) -> int:
         return sum(self._entries[name].size for name in names)
+
+    def _rope_divisors(self) -> list[float]:
+        """They are part of the config, so they are used as early as the header, and verified with it."""
+        entry = self._entries["rope_freqs.weight"]
+        self._files.header(entry.file, (entry.start, entry.size))
+        divisors: list[float] = self.values("rope_freqs.weight").tolist()
+        return divisors
 
     def _add(self, name: str, entry: Entry) -> None:
         origin = self._files.origin(entry.file)

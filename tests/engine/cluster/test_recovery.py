@@ -6,15 +6,18 @@ Most tests have fake stages in this process. The last few signal processes that 
 import contextlib
 import itertools
 import signal
+import threading
 import time
 
 import httpx
 import openai
 import pytest
 
+from engine.cluster.stage_loader import StageLoader
+from engine.stage.host import Host
 from tests import tiny
 from tests.clusters import COUNT, GUESSING, PROMPT, Cluster, Worker, tokens_of
-from tests.helpers import Process, free_port, health, metric, served, wait_for
+from tests.helpers import PATIENCE, Process, free_port, health, metric, served, wait_for
 from tests.workers import fake_stages, worker_here
 
 
@@ -113,6 +116,56 @@ def test_a_spare_that_cannot_serve_gives_way_to_the_worker_that_returns(fake, sa
     wait_for(lambda: httpx.post(f"{cluster.url}/v1/completions", json={}).status_code == 503)
     cluster.workers[0].start()
     wait_for(lambda: health(cluster.url).is_success)
+    assert cluster.reply()[0] == expected
+
+
+def test_a_spare_that_freezes_while_it_loads_gives_way_to_the_worker_that_wakes(
+    fake, model, says, expected, monkeypatch
+):
+    cluster = fake([1, 3], spare_model=model, stage_timeout=10 * PATIENCE)
+    worker, spare = cluster.workers
+    first, stream = cluster.caught(worker, "decode")
+    load, loading, thawed = Host.load, threading.Event(), threading.Event()
+
+    def load_slowly_once(*arguments):
+        if not loading.is_set():
+            loading.set()
+            thawed.wait(2 * PATIENCE)
+        return load(*arguments)
+
+    Host.load = load_slowly_once  # Not by `monkeypatch`, which would put the fake back after `fake` has ended.
+    monkeypatch.setattr("engine.cluster.remote.LOADING_SILENCE_SECONDS", 3)
+    try:
+        worker.kill()
+        assert loading.wait(PATIENCE)
+        trouble = health(cluster.url).text
+        assert (spare.address in trouble, worker.address in trouble) == (True, False)
+        spare.link.flowing.clear()
+        worker.start()
+        says(rf"stage 1 \({spare.address}\): nothing heard")
+        assert first + tokens_of(stream) == expected
+    finally:
+        Host.load = load
+        thawed.set()
+        spare.link.flowing.set()
+
+
+def test_stage_0_stops_loading_for_a_pipeline_that_has_lost_a_worker(fake, says, expected, monkeypatch):
+    cluster = fake([2, 2])
+    (worker,) = cluster.workers
+    load, loading = StageLoader.load, threading.Event()
+
+    def load_for_ever_once(loader, assignment, progress):
+        if not assignment.layers.start and not loading.is_set():
+            loading.set()
+            wait_for(lambda: progress("loading", 0, 1))
+        return load(loader, assignment, progress)
+
+    monkeypatch.setattr(StageLoader, "load", load_for_ever_once)
+    worker.link.cut()
+    assert loading.wait(PATIENCE)
+    worker.link.cut()
+    says("every stage is back")
     assert cluster.reply()[0] == expected
 
 
