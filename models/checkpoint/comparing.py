@@ -14,7 +14,7 @@ from models.checkpoint.files import DOWNLOADS
 from models.checkpoint.loader import tensors_of
 from models.checkpoint.package import Package
 from models.checkpoint.samples import LAYER_KEY, Sample, choose_samples, hash_of, is_known
-from models.checkpoint.store import spread
+from models.checkpoint.zeros import spread
 from models.errors import ModelError
 from models.trunk import Trunk
 

@@ -169,7 +169,9 @@ class HubClient:
             if response.status_code != HTTPStatus.PARTIAL_CONTENT or not served or int(served[1]) != wanted.start:
                 if "html" in response.headers.get("Content-Type", ""):
                     raise StrangerError
-                raise DownloadError(f"{self.origin(name)}: the server does not serve byte ranges")
+                raise DownloadError(
+                    f"{self.origin(name)}: the server, or a proxy before it, does not serve byte ranges"
+                )
             yield response.iter_bytes(), wanted.stop if served[2] == "*" else int(served[2])
 
     def _retried(

@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator
+from urllib.request import getproxies
 
 from huggingface_hub import errors
 from huggingface_hub.utils import get_session, httpx
@@ -12,6 +13,7 @@ from models.errors import DownloadError
 PASSING_STATUSES = (408, 429)  # And every 5xx but the next.
 SIGN_IN_STATUS = 511  # A captive portal's.
 REFUSALS = (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError)  # Final answers.
+PROXY_VARIABLES = "ALL_PROXY, HTTPS_PROXY or HTTP_PROXY"
 NOT_THE_HUB = "something else answers in Hugging Face's place, such as a network's sign-in page or a proxy"
 
 
@@ -27,7 +29,7 @@ def session() -> httpx.Client:
     try:
         return get_session()
     except (ImportError, ValueError, httpx.InvalidURL) as error:
-        raise OSError(f"the proxy in ALL_PROXY, HTTPS_PROXY or HTTP_PROXY cannot be used: {cause_of(error)}") from None
+        raise OSError(f"the proxy in {PROXY_VARIABLES} cannot be used: {cause_of(error)}") from None
 
 
 @contextlib.contextmanager
@@ -38,10 +40,6 @@ def requesting() -> Iterator[None]:
         yield
     except (json.JSONDecodeError, UnicodeDecodeError, errors.FileMetadataError, httpx.TooManyRedirects):
         raise StrangerError from None
-    except Exception as error:
-        if type(error).__module__.startswith("socksio"):  # httpcore lets these through.
-            raise httpx.ProxyError(f"the SOCKS proxy does not answer as one: {error}") from None
-        raise
 
 
 @contextlib.contextmanager
@@ -76,4 +74,7 @@ def is_passing(error: Exception) -> bool:
 def cause_of(error: Exception) -> str:
     if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == SIGN_IN_STATUS:
         return NOT_THE_HUB
-    return next((line for line in str(error).splitlines() if line), type(error).__name__)
+    cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
+    if isinstance(error, httpx.TransportError) and getproxies().keys() & {"all", "http", "https"}:
+        return f"{cause} ({PROXY_VARIABLES} names a proxy)"
+    return cause

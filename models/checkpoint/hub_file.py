@@ -13,20 +13,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 import huggingface_hub as hub
-import numpy as np
 
 from models.checkpoint import checksums
 from models.checkpoint.checksums import Checksum
 from models.checkpoint.fetching import TRIES, CountedOnce, failed_hash
-from models.checkpoint.files import Advance, Span, read_chunks, unreported
+from models.checkpoint.files import Advance, Span, unreported
 from models.checkpoint.hub_cache import blob_of, has_blob, has_other_commit, remove_copy
 from models.checkpoint.hub_client import HubClient
 from models.checkpoint.hub_hash import Published
+from models.checkpoint.zeros import SECTOR, spread, zeroed_sectors
 from models.errors import DownloadError
 
 log = logging.getLogger(__name__)
 
-SECTOR = 512  # A disk loses at least this much.
 MOST_PROBES = 8  # Sectors of zeros in a span that are compared with the hub's.
 
 
@@ -231,9 +230,7 @@ class HubFile:
         """Bytes with no checksum are taken as they are, unless they look cut short or zeroed and the hub's differ."""
         if size < piece.size and self._probe(range(size, size + 1)):
             return False
-        zeroed = _zeroed_sectors(place, size)
-        chosen = np.linspace(0, len(zeroed) - 1, min(len(zeroed), MOST_PROBES), dtype=int)
-        for offset in zeroed[chosen].tolist():
+        for offset in spread(zeroed_sectors(place.path, (place.offset, size)), MOST_PROBES):
             start = piece.start + offset
             if any(self._probe(range(start, start + min(SECTOR, size - offset)))):
                 return False
@@ -241,7 +238,7 @@ class HubFile:
 
     def _is_plausible(self, place: Place, size: int) -> bool:
         """Real tensors have runs of zeros, such as an embedding's padding, but few have nothing else."""
-        zeroed = len(_zeroed_sectors(place, size))
+        zeroed = len(zeroed_sectors(place.path, (place.offset, size)))
         if zeroed >= max(size // SECTOR, 1) or not size:
             return False
         if zeroed:
@@ -262,14 +259,3 @@ class HubFile:
 def _version_of(path: Path) -> tuple[int, ...]:
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def _zeroed_sectors(place: Place, size: int) -> np.ndarray:
-    """Where they start, from the place. A last, shorter sector counts only if it is the only one."""
-    if size < SECTOR:
-        has_data = any(b"".join(read_chunks(place.path, place.offset, size)))
-        return np.array([] if has_data or not size else [0], int)
-    zeroed = []
-    for chunk in read_chunks(place.path, place.offset, size - size % SECTOR):
-        zeroed.append(~np.frombuffer(chunk, np.uint64).reshape(-1, SECTOR // 8).any(axis=1))
-    return np.flatnonzero(np.concatenate(zeroed)) * SECTOR

@@ -6,15 +6,14 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import numpy as np
 
 from models.checkpoint.fetching import Want, bring
 from models.checkpoint.files import DOWNLOADS, Files, Folder, Progress, Span, read_lines, unreported
-from models.checkpoint.zeros import PAGE, zero_runs
+from models.checkpoint.zeros import PAGE, spread, zero_runs
 from models.errors import ModelError
 from models.quant.formats import Format
 from models.quant.policy import Shape
@@ -22,7 +21,6 @@ from models.quant.tensor import Tensor, float_format
 
 log = logging.getLogger(__name__)
 
-Item = TypeVar("Item")
 LEAST_SUSPECT = 1 << 20  # Zero bytes in a row. Fewer, such as a whole bias, may well belong.
 MOST_IN_RUN = 16  # Rows that stand for one run of zeros.
 LARGEST_WHOLE = 2 << 30  # An interrupted download of a whole file starts again, so a larger one goes by tensors.
@@ -124,11 +122,6 @@ def zeroed_rows_of(files: Files, entries: Iterable[Entry], outputs: int) -> list
         for run in entry.zero_runs(files):
             rows.update(outputs * offset // entry.size for offset in spread(run, MOST_IN_RUN))
     return sorted(rows)
-
-
-def spread(items: Sequence[Item], most: int) -> list[Item]:
-    """Evenly spaced, with the first and the last."""
-    return [items[place] for place in np.linspace(0, len(items) - 1, min(len(items), most), dtype=int)]
 
 
 def fetch_entries(files: Files, entries: Mapping[str, Entry], every: Iterable[Entry], progress: Progress) -> None:

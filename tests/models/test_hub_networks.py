@@ -13,7 +13,7 @@ from models.checkpoint import hub_client
 from models.checkpoint.checkpoint import Checkpoint
 from models.errors import ModelError
 from tests import writers
-from tests.helpers import PATIENCE, free_port, quiet
+from tests.helpers import PATIENCE, free_port
 from tests.models import test_hub
 from tests.models.test_hub import start
 
@@ -151,8 +151,9 @@ def test_behind_a_portal_or_a_bad_proxy_a_cached_model_starts_and_any_other_is_o
     assert start(tmp_path) == expected
     assert Checkpoint("example/tiny", tmp_path, "a" * 40).fingerprint == expected[0]
     for cache_dir in tmp_path / "empty", tmp_path / "unfinished":
-        with pytest.raises(ModelError, match=r"\A(cannot download )?example/tiny.*\Z"):
+        with pytest.raises(ModelError, match=r"\A(cannot download )?example/tiny.*\Z") as refusal:
             start(cache_dir)
+        assert "proxy" in str(refusal.value)
 
 
 @pytest.mark.parametrize("obstacle", ["page", "511", "socks5", "offline", "down"])
@@ -204,7 +205,7 @@ def test_one_threads_haste_is_not_anothers(hub, served, clock):
         try:
             assert read() == b"{"
             with client.without_waiting():
-                quiet()
+                assert read() == b"{"
         finally:
             clock.now = 0
             finished.set()

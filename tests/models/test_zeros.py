@@ -1,15 +1,21 @@
 """Copies that were broken off: they have their full length, and holes of zeros that the usual samples miss."""
 
+import contextlib
 import shutil
 
 import pytest
 
 from engine import Engine
+from engine.cluster.multihost.tensor_parallel_group import Follower, TensorParallelGroup
+from engine.config.settings import HostSettings
 from engine.errors import StageError
+from engine.stage.assignment import Assignment
+from engine.stage.host import Host
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.comparing import compare, report_weights, zeros_in
 from models.checkpoint.packing import write_package
 from models.checkpoint.zeros import PAGE, STRIDE, zero_runs
+from models.errors import ModelError
 from tests import int4_writers, writers
 from tests.helpers import quiet
 from tests.workers import fake_stages, worker_here
@@ -109,6 +115,23 @@ def test_another_worker_judges_a_hole_in_a_file_that_stage_0_lacks(aligned, serv
     (partial / Checkpoint(str(whole), tmp_path).tensors._entry(up_proj(2)).file).write_bytes(b"")
     with pytest.raises(StageError, match=rf"^stage 2 .*{up_proj(2)} has a long run of zeros, and stage 1's copy"):
         serve(partial, whole, with_hole(whole, tmp_path / "holed", up_proj(2)))
+
+
+@pytest.mark.parametrize("damaged", ["the leader's", "host 1: "])
+def test_the_hosts_of_one_stage_compare_their_holes(aligned, cache_dir, tmp_path, damaged):
+    copies = [with_hole(aligned("llama"), tmp_path / "holed", up_proj(2)), aligned("llama")]
+    ordered = copies if "leader" in damaged else copies[::-1]
+    with contextlib.ExitStack() as stack:
+        leader, other = (
+            stack.enter_context(contextlib.closing(Host(HostSettings(model=copy, cache_dir=cache_dir), None)))
+            for copy in ordered
+        )
+        follower = Follower(other, "127.0.0.1:0", quiet)
+        stack.callback(follower._listener.close)
+        group = TensorParallelGroup({1: follower.address}, leader, quiet)
+        refusal = pytest.raises(ModelError, match=rf"^{damaged}.*{up_proj(2)}.* a long run of zeros")
+        with refusal, group.loading(Assignment(LAYERS, "float32", 4, 1, 64), download_only=True):
+            pass
 
 
 def test_a_lone_host_is_warned_of_a_hole_and_not_of_padding(aligned, tmp_path, caplog, monkeypatch):
