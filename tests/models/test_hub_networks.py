@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
 import pytest
+from huggingface_hub.utils._xet import abort_xet_session
 
 from models.checkpoint import hub_client
 from models.checkpoint.checkpoint import Checkpoint
@@ -66,7 +67,9 @@ def xet(hub, served, tmp_path, monkeypatch):
     stored = {"X-Xet-Hash": "1" * 64, "X-Xet-Refresh-Route": f"{huggingface_hub.constants.ENDPOINT}/xet/token"}
     hub.headers_for = lambda name, data: stored | {"ETag": hashlib.sha256(data).hexdigest()} if name == WEIGHTS else {}
     hub.RequestHandlerClass, hub.fault = XetHub, None
-    return served("ranges")
+    abort_xet_session()  # A session reads those variables once, and the process shares it.
+    yield served("ranges")
+    abort_xet_session()
 
 
 @pytest.mark.parametrize("fault", [None, 503, 429, "dropped"])
