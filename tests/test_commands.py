@@ -76,7 +76,7 @@ def once(url, monkeypatch, capsys):
     """Pipes bytes into `prompt --once`. The result also has the messages of each request, as `sent`."""
     chat = Connection.chat
 
-    def run(data):
+    def run(data, limit=("--max-tokens=6",)):
         def watched(connection, body):
             sent.append(body["messages"])
             return chat(connection, body)
@@ -84,7 +84,7 @@ def once(url, monkeypatch, capsys):
         sent = []
         monkeypatch.setattr(Connection, "chat", watched)
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data), encoding="ascii", newline="\n"))
-        done = run_main(prompt.main, "--once", "--url", url, "--api-key=key", "--max-tokens=6")
+        done = run_main(prompt.main, "--once", "--url", url, "--api-key=key", *limit)
         done.stdout = capsys.readouterr().out
         done.sent = sent
         return done
@@ -118,6 +118,13 @@ def test_once_says_why_it_fails_and_prints_nothing(once, data, words):
     done = once(data)
     assert (done.returncode, done.stdout) == (1, "")
     assert words in done.stderr.partition("error: ")[2]
+
+
+@pytest.mark.parametrize("limit", [(), ("--max-tokens=100000",)])
+def test_once_fails_if_the_context_ends_its_reply(once, limit):
+    done = once(b"one", limit)
+    assert (done.returncode, done.stdout.startswith(SAYING[1:])) == (1, True)
+    assert "by the end of the server's context" in done.stderr
 
 
 def test_once_writes_a_file_in_utf_8_whatever_the_locale(once, monkeypatch):

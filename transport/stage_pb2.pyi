@@ -594,8 +594,11 @@ class Loaded(_message.Message):
 
     CACHE_FIELD_NUMBER: _builtins.int
     SAMPLES_FIELD_NUMBER: _builtins.int
+    STREAMS_FIELD_NUMBER: _builtins.int
     cache: _builtins.int
     """The same for as long as the stage holds the KV that this stage 0 has put there."""
+    streams: _builtins.bool
+    """Whether it can bring its experts from RAM to its card."""
     @_builtins.property
     def samples(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Of its weights, as `models/checkpoint/comparing.py` reports them."""
@@ -605,10 +608,11 @@ class Loaded(_message.Message):
         *,
         cache: _builtins.int = ...,
         samples: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        streams: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "samples", b"samples"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "samples", b"samples", "streams", b"streams"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -46,6 +46,18 @@ class Reading(NamedTuple):
     rest: str | None  # The reply after the call. None if it ended within the last value.
 
 
+class Stop(NamedTuple):
+    """Of a value."""
+
+    end: int
+    after: int  # Where the next value starts, or the text after the call.
+    key: str | None  # The next value's.
+
+
+class GuessError(Exception):
+    """The call has more than one reading."""
+
+
 class Verdict(enum.Enum):
     BOUNDARY = enum.auto()
     TEXT = enum.auto()
@@ -64,25 +76,22 @@ class Boundaries:
         self._ends = [place for place, tag in enumerate(self._tags) if tag.ends_call]
         self._by_key: dict[bool, dict[str, list[int]]] = {}  # For loose calls, and for others: the closers before each.
 
-    def read(self, remaining: int, known: Known) -> Reading | None:
-        """From a value that starts so many characters before the end. None if that would take a guess."""
+    def read(self, remaining: int, known: Known) -> Reading:
+        """From a value that starts so many characters before the end. Raises GuessError."""
         known = known._replace(keys=list(known.keys))
         start = len(self._text) - remaining
         values = []
-        while found := self._after_json(start, known.value) or self._after_text(start, known):
-            if found is Verdict.GUESS:
-                return None
-            end, start_after, key = found
-            values.append((known.keys[-1], self._text[start:end]))
-            if key is None:
-                return Reading(values, self._text[start_after:])
-            if key.strip() in known.keys:
-                return None
-            known.keys.append(key.strip())
-            start = start_after
+        while stop := self._after_json(start, known.value) or self._after_text(start, known):
+            values.append((known.keys[-1], self._text[start : stop.end]))
+            if stop.key is None:
+                return Reading(values, self._text[stop.after :])
+            if stop.key.strip() in known.keys:
+                raise GuessError
+            known.keys.append(stop.key.strip())
+            start = stop.after
         return Reading([*values, (known.keys[-1], self._text[start:].removesuffix(END))], None)
 
-    def _after_json(self, start: int, shape: Shape) -> tuple[int, int, str | None] | None:
+    def _after_json(self, start: int, shape: Shape) -> Stop | None:
         """JSON shows where it ends. Tags in its strings are text, and it needs no closer unless it may be a string."""
         value, end = json_at(self._text, start)
         if isinstance(value, str) or TYPES[type(value)] not in shape.types:
@@ -93,18 +102,18 @@ class Boundaries:
             return None
         following = f"{closer}{GAP}(?:{tags.header}|{tags.key_alone}|{tags.end}|(?={tags.start}))"
         match = compiled(following).match(self._text, end)
-        return (end, match.end(), match["key"]) if match else None
+        return Stop(end, match.end(), match["key"]) if match else None
 
-    def _after_text(self, start: int, known: Known) -> tuple[int, int, str | None] | Verdict | None:
+    def _after_text(self, start: int, known: Known) -> Stop | None:
         first = bisect.bisect_right(self._tags, start, key=lambda tag: tag.match.end())
         opened = Opened()
         for index in range(first, len(self._tags)):
             tag = self._tags[index]
             verdict = self._judge_closer(index, known, opened) if tag.closes else self._judge_opener(index, known)
             if verdict is Verdict.BOUNDARY:
-                return tag.match.start(), tag.after, tag.key
+                return Stop(tag.match.start(), tag.after, tag.key)
             if verdict is Verdict.GUESS:
-                return verdict
+                raise GuessError
             opened.add(tag)
         return self._unclosed(start, has_tags=first < len(self._tags))
 
@@ -171,14 +180,16 @@ class Boundaries:
                 break
         return False
 
-    def _unclosed(self, start: int, has_tags: bool) -> tuple[int, int, None] | Verdict | None:
+    def _unclosed(self, start: int, has_tags: bool) -> Stop | None:
         """The last value has no closing tag. If the model went on to end the call, only that tag is lost."""
         tags = self._spelling
         space = regex.escape(tags.spelling[2])
         match = compiled(f"(?:{space})?(?:{tags.end})(?:{GAP}(?:{tags.end}))?{GAP}(?={END})").search(self._text, start)
         if not match:
             return None
-        return Verdict.GUESS if has_tags else (match.start(), match.end(), None)
+        if has_tags:
+            raise GuessError
+        return Stop(match.start(), match.end(), None)
 
 
 def _next_after(places: list[int], index: int) -> float:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import llguidance
 
 from engine.chat.schema_limits import check_limits, check_literals
-from engine.chat.schemas import SchemaError, check, check_size, json_rule, without_patterns
+from engine.chat.schemas import SchemaError, check_size, json_rule, lenient_rule
 from engine.chat.tools import Schema
 from engine.errors import RequestError
 
@@ -35,14 +35,7 @@ class JsonForm:
         check_limits(self.schema)
 
     def rule(self) -> str:
-        rule = json_rule(self.schema, self.lenient)
-        if not self.lenient:
-            return rule
-        try:
-            check(f"start: json\njson: {rule}")
-        except SchemaError:  # Even leniently, llguidance refuses a pattern that looks ahead or behind.
-            return json_rule(without_patterns(self.schema), lenient=True)
-        return rule
+        return lenient_rule(self.schema) if self.lenient else json_rule(self.schema)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,13 +1,13 @@
 """Grammars, in llguidance's Lark, for a reply that must be JSON or well-formed calls."""
 
+import itertools
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import llguidance
 
 from engine.chat.dialects import Dialect, TaggedArguments
-from engine.chat.schemas import SchemaError, check, check_size, json_rule
+from engine.chat.schemas import SchemaError, check, check_size, is_enforceable, json_rule, lenient_rule, standing_alone
 from engine.chat.tools import ANY, Schema, Tool, types_of
 
 ANYTHING = "/(?s:.*)/"
@@ -64,26 +64,30 @@ def reply_grammar(
 
 def _text_rules(dialect: Dialect) -> list[str]:
     """Text is whatever the parser will not read as a call."""
-    if dialect.opener:
-        return [
-            f"TEXT: {SOMETHING} & {_without(dialect.opener)}",
-            f"TEXT_AND_OPENER: {_bare([ANYTHING], dialect.opener)}",
-        ]
+    if opener := dialect.short_opener or dialect.opener:
+        return [f"TEXT: {SOMETHING} & {_without(opener)}", f"TEXT_AND_OPENER: {_bare([ANYTHING], opener)}"]
     limits = [SOMETHING, f"~/{BARE_CALL}/", *map(_without, dialect.tags)]
     return [f"TEXT: {' & '.join(limits)}"]
 
 
 def call_rules(number: int, tool: Tool, dialect: Dialect, typed: bool) -> str:
-    """If `typed`, its arguments follow the schema, in the schema's order. Otherwise only its form is fixed."""
+    """If `typed`, its arguments follow the schema, in the schema's order. Otherwise only its form is fixed.
+
+    Unless the tool is strict, a keyword that cannot be enforced is left out.
+    """
     if dialect.arguments:
         arguments, rules = _tagged_arguments(number, tool, dialect.arguments, typed)
     else:
         arguments = [f"arguments_{number}"]
-        rules = [f"arguments_{number}: {json_rule(_object_schema(tool) if typed else {'type': 'object'})}"]
+        rules = [f"arguments_{number}: {_json(tool, _object_schema(tool) if typed else {'type': 'object'})}"]
     call = " ".join([_text(dialect.call[0].format(tool.name)), *arguments, _text(dialect.call[1])])
     text = "\n".join([f"call_{number}: {call}", *rules])
     check(f"start: call_{number}\n{text}")
     return text
+
+
+def _json(tool: Tool, schema: Schema) -> str:
+    return json_rule(schema) if tool.strict else lenient_rule(schema)
 
 
 def _object_schema(tool: Tool) -> Schema:
@@ -100,10 +104,13 @@ def _tagged_arguments(number: int, tool: Tool, tagged: TaggedArguments, typed: b
     before, tag, after = tagged.spelling
     rules = list[str]()
     arguments = []
-    properties = tool.parameters.get("properties") or {}
-    required = tool.parameters.get("required") or []
+    whole = list(itertools.islice(tool.branches(tool.parameters), 2))
+    top = whole[0] if len(whole) == 1 else tool.parameters
+    properties = top.get("properties") or {}
+    required = top.get("required") or []
     if typed:
-        if keyword := next((name for name in _UNSPELLED if name in tool.parameters), None):
+        keyword = next((name for name in _UNSPELLED if name in top), None)
+        if keyword and (tool.strict or len(whole) != 1):
             raise SchemaError(f"{keyword} is not supported at the top of a tool's parameters")
         if not isinstance(properties, Mapping) or not isinstance(required, list):
             raise SchemaError("properties must be an object, and required a list")
@@ -129,14 +136,25 @@ def _value(name: str, tool: Tool, schema: object, tag: str, rules: list[str]) ->
     for place, branch in enumerate(tool.branches(schema)):
         values = [branch["const"]] if "const" in branch else branch.get("enum")
         if "string" not in types_of(branch):
-            rules.append(f"value_{name}_{place}: {json_rule(_standing_alone(branch, tool))}")
+            rules.append(f"value_{name}_{place}: {_json(tool, standing_alone(branch, tool.parameters))}")
             choices.append(f"value_{name}_{place} {_text(tag)}")
         elif isinstance(values, list):
             choices += [_text((each if isinstance(each, str) else json.dumps(each)) + tag) for each in values]
         else:
-            rules.append(f"VALUE_{name}_{place}: {_bare([ANYTHING, *_string_limits(branch), *lookalikes], tag)}")
+            limits = _string_limits(branch if tool.strict else _spellable(branch))
+            rules.append(f"VALUE_{name}_{place}: {_bare([ANYTHING, *limits, *lookalikes], tag)}")
             choices.append(f"VALUE_{name}_{place}")
     return f"({' | '.join(choices)})"
+
+
+def _spellable(schema: Schema) -> Schema:
+    """Of a bare string's keywords, those that can be enforced."""
+    kept = {name: schema[name] for name in ("minLength", "maxLength") if type(schema.get(name)) is int}
+    if "pattern" in schema and is_enforceable(schema["pattern"]):
+        kept["pattern"] = schema["pattern"]
+    if str(schema.get("format")) in FORMATS:
+        kept["format"] = schema["format"]
+    return kept
 
 
 def _string_limits(schema: Schema) -> list[str]:
@@ -176,35 +194,6 @@ def _bare(limits: Sequence[str], tag: str) -> str:
 
 def _without(tag: str) -> str:
     return f"~({ANYTHING} {_text(tag)} {ANYTHING})"
-
-
-def _standing_alone(schema: Schema, tool: Tool) -> Schema:
-    """A part of a tool's schema, with whatever other parts it refers to."""
-    names: dict[str, str] = {}
-    targets: list[Schema] = []
-
-    def moved(value: Any) -> Any:
-        if isinstance(value, list):
-            return [moved(each) for each in value]
-        if not isinstance(value, Mapping):
-            return value
-        inner = {name: moved(each) for name, each in value.items() if name not in ("$defs", "definitions")}
-        reference = value.get("$ref")
-        if not isinstance(reference, str):
-            return inner
-        target = tool.follow(reference)
-        if target is None:
-            return inner
-        if reference not in names:
-            names[reference] = str(len(targets))
-            targets.append(target)
-        return inner | {"$ref": f"#/$defs/{names[reference]}"}
-
-    own = moved(schema)
-    definitions = {}
-    for number, target in enumerate(targets):  # `moved` appends the targets that these refer to in turn.
-        definitions[str(number)] = moved(target)
-    return {**own, "$defs": definitions}
 
 
 def _text(text: str) -> str:

@@ -1,5 +1,6 @@
 """Checks OpenAI's messages, and brings them to the one form that chat templates expect."""
 
+import collections
 import itertools
 import json
 import math
@@ -78,6 +79,22 @@ def with_one_system(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     text = "\n\n".join(message["content"] for message in messages[:leading])
     rest = [message | {"role": "user"} if message["role"] == "system" else message for message in messages[leading:]]
     return [messages[0] | {"content": text}, *rest] if leading else rest
+
+
+def with_one_call_each(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For a template that shows only one call in a message. Each call gets a message, which its result follows."""
+    split = list[dict[str, Any]]()
+    waiting = collections.deque[dict[str, Any]]()
+    for message in messages:
+        if message["role"] != "tool":
+            split += waiting
+            waiting.clear()
+        first, *others = message.get("tool_calls") or [None]
+        split.append(message | {"tool_calls": [first]} if others else message)
+        if message["role"] == "tool" and waiting:
+            split.append(waiting.popleft())
+        waiting += ({"role": "assistant", "content": "", "tool_calls": [call]} for call in others)
+    return [*split, *waiting]
 
 
 def read_arguments(text: str) -> dict[str, Any]:

@@ -130,6 +130,8 @@ class Prompter:
         holds_calls = is_narrowed or any(tool.strict or dialect.described for tool in offered.values())
         or_text = holds_calls and dialect.text_in_grammar and not required and form is None
         held = required or form is not None or or_text  # From the end of the reasoning, and not only within a call.
+        if held and thinking == "possible" and not self._template.expects_reasoning:
+            thinking = "never"
         if held and thinking == "possible":
             text = f"{text}\n{THINK}"
             thinking = "open"  # As the model would begin, if the grammar let it.
@@ -141,7 +143,7 @@ class Prompter:
             write = functools.partial(chat_grammar, form, dialect, list(tools), offered, **options)
             free = _free(thinking, held, dialect if offered else None)
             grammar = Recipe(form.field if form else "tools", write, free)
-        opener_token = self._tokenizer.token_id(dialect.opener) if tools and not offered else None
+        opener_token = self._tokenizer.token_id(dialect.tags[0]) if tools and not offered else None
         return Prompt(
             tokens,
             field="messages",

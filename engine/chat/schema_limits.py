@@ -1,12 +1,11 @@
 """What a schema that is to be enforced may hold. The check takes one pass, and comes before any compiling."""
 
 import json
-import urllib.parse
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from engine.chat.schemas import MAPS_OF_SCHEMAS, ONE_OR_MORE_SCHEMAS, SchemaError, check_size
-from engine.chat.tools import Schema
+from engine.chat.tools import Schema, follow
 
 MAX_REFERENCE_DEPTH = 128
 MAX_PROPERTIES = 10_000
@@ -73,15 +72,6 @@ def _check_references(root: Schema, schema: Schema, depth: int, seen: set[int]) 
     _check(depth, MAX_REFERENCE_DEPTH, "references in a chain")
     seen.add(id(schema))
     for part in _parts(schema, with_definitions=False):
-        target = _follow(root, part.get("$ref"))
+        target = follow(root, part.get("$ref"))
         if target and id(target) not in seen:
             _check_references(root, target, depth + 1, seen)
-
-
-def _follow(root: Schema, reference: object) -> Schema | None:
-    if not isinstance(reference, str) or not reference.startswith("#"):
-        return None
-    found: Any = root
-    for step in urllib.parse.unquote(reference).split("/")[1:]:
-        found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, Mapping) else None
-    return found if isinstance(found, Mapping) else None

@@ -6,7 +6,7 @@ from typing import Any
 
 import llguidance
 
-from engine.chat.tools import Schema
+from engine.chat.tools import Schema, follow
 
 MAX_SCHEMA = 1 << 20  # Characters, over all that one request has enforced.
 # Spaced as the templates write JSON. Free whitespace would let a model go on with it for ever.
@@ -21,7 +21,6 @@ IDLE_VALUES: dict[str, tuple[Any, ...]] = {
     "unevaluatedProperties": (True,),
     "unevaluatedItems": (True,),
 }
-PATTERNS = "pattern", "patternProperties"
 # Keywords whose values hold schemas.
 MAPS_OF_SCHEMAS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
 ONE_OR_MORE_SCHEMAS = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "items", "prefixItems", "contains"}
@@ -35,12 +34,60 @@ class SchemaError(ValueError):
 
 def json_rule(schema: Schema, lenient: bool = False) -> str:
     """The right-hand side of a rule that matches JSON of this schema. A `lenient` one skips keywords that it lacks."""
-    enforced = _rewritten(schema, _tidied if lenient else _enforceable)
+    enforced = _rewritten(schema, _loosened if lenient else _enforceable)
     return "%json " + json.dumps({**enforced, "x-guidance": SPACING | {"lenient": lenient}})
 
 
-def without_patterns(schema: Schema) -> Schema:
-    return _rewritten(schema, lambda part: {name: value for name, value in part.items() if name not in PATTERNS})
+def standing_alone(schema: Schema, root: Schema) -> Schema:
+    """A part of the `root`, with whatever other parts it refers to as its own definitions."""
+    names: dict[int, str] = {}
+    targets: list[Schema] = []
+
+    def moved(part: Schema) -> Schema:
+        own = {name: value for name, value in part.items() if name not in ("$defs", "definitions", "$id")}
+        reference = part.get("$ref")
+        if not isinstance(reference, str):
+            return own
+        target = follow(root, reference)
+        if target is None:
+            raise SchemaError(f"the $ref {reference[:80]} is no JSON pointer into the schema")
+        if id(target) not in names:
+            names[id(target)] = str(len(targets))
+            targets.append(target)
+        return own | {"$ref": f"#/$defs/{names[id(target)]}"}
+
+    result = _rewritten(schema, moved)
+    # `moved` appends the targets that these refer to in turn.
+    return {**result, "$defs": {str(number): _rewritten(target, moved) for number, target in enumerate(targets)}}
+
+
+def lenient_rule(schema: Schema) -> str:
+    """It leaves out what cannot be enforced, and nothing else."""
+    rule = json_rule(schema, lenient=True)
+    try:
+        check(f"start: json\njson: {rule}")
+    except SchemaError:  # Even leniently, llguidance refuses a pattern that looks ahead or behind.
+        return json_rule(_rewritten(standing_alone(schema, schema), _without_bad_patterns), lenient=True)
+    return rule
+
+
+def is_enforceable(pattern: object) -> bool:
+    try:
+        check(f"start: {json_rule({'type': 'string', 'pattern': pattern})}")
+    except SchemaError:
+        return False
+    return True
+
+
+def _without_bad_patterns(part: Schema) -> Schema:
+    dropped = set()
+    if "pattern" in part and not is_enforceable(part["pattern"]):
+        dropped.add("pattern")
+    by_pattern = part.get("patternProperties")
+    if isinstance(by_pattern, Mapping) and not all(map(is_enforceable, by_pattern)):
+        part = {**part, "patternProperties": {key: each for key, each in by_pattern.items() if is_enforceable(key)}}
+        dropped.add("additionalProperties")  # It would now cover the members that the pattern did.
+    return {name: value for name, value in part.items() if name not in dropped}
 
 
 def _rewritten(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
@@ -59,11 +106,19 @@ def _rewritten(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
 
 
 def _enforceable(part: Schema) -> Schema:
-    values = part["enum"] if isinstance(part.get("enum"), list) else []
-    for value in (*values, part.get("const")):
-        if type(value) is int and abs(value) > EXACT_INTEGERS:
-            raise SchemaError("an integer in enum or const is past 2**53, and could not be written exactly")
+    if _has_inexact_literal(part):
+        raise SchemaError("an integer in enum or const is past 2**53, and could not be written exactly")
     return _tidied(part)
+
+
+def _loosened(part: Schema) -> Schema:
+    dropped = ("enum", "const") if _has_inexact_literal(part) else ()
+    return _tidied({name: value for name, value in part.items() if name not in dropped})
+
+
+def _has_inexact_literal(part: Schema) -> bool:
+    values = part["enum"] if isinstance(part.get("enum"), list) else []
+    return any(type(value) is int and abs(value) > EXACT_INTEGERS for value in (*values, part.get("const")))
 
 
 def _tidied(part: Schema) -> Schema:

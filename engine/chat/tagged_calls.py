@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 import regex
 
 from engine.chat.arguments import as_json, escaped, quoted
-from engine.chat.boundaries import Boundaries, Known
+from engine.chat.boundaries import Boundaries, GuessError, Known
 from engine.chat.dialects import END, GAP, TaggedArguments
 from engine.chat.loose_json import is_well_formed
 from engine.chat.reply_parts import Parts, Unread
@@ -110,8 +110,9 @@ class TaggedCalls:
             return False
         text = "".join(self._value)
         self._boundaries = self._boundaries or Boundaries(text, self._tags, functools.cache(self._is_ever_json))
-        reading = self._boundaries.read(len(text), self._known)
-        if reading is None:
+        try:
+            reading = self._boundaries.read(len(text), self._known)
+        except GuessError:
             self._give_as_text(text)
             return True
         for place, (key, value) in enumerate(reading.values):

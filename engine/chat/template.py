@@ -13,10 +13,14 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from engine.chat.described import with_tools_described
 from engine.chat.dialects import THINK, THOUGHT, dialect_of
-from engine.chat.messages import plain_messages, with_one_system
+from engine.chat.messages import plain_messages, with_one_call_each, with_one_system
 from engine.errors import RequestError
 from models.checkpoint.checkpoint import Checkpoint
 from models.errors import ModelError
+
+_ASKING = {"role": "user", "content": "?"}
+_PROBED_CALLS = "call_0001", "call_0002"
+_PROBED_TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {"properties": {}}}}
 
 
 class ChatTemplate:
@@ -37,7 +41,12 @@ class ChatTemplate:
             raise ModelError(f"the chat template of {origin}, line {error.lineno}: {error.message}") from None
         self.dialect = dialect_of(str(with_tools))
         self.reasons = THOUGHT in str(plain)
-        self._keeps_later_system = self._probe()
+        roles = "user", "assistant", "system", "user"
+        self._keeps_later_system = "(system)" in self._probe([{"role": role, "content": f"({role})"} for role in roles])
+        # Many a template mentions reasoning only to strip it from old turns. One that can switch it off expects it.
+        self.expects_reasoning = self._probe([_ASKING], enable_thinking=False).rstrip().endswith(THOUGHT)
+        shown = self._probe([_ASKING, _calling(*_PROBED_CALLS)], [_PROBED_TOOL])
+        self._shows_several_calls = self.dialect.described or all(name in shown for name in _PROBED_CALLS)
 
     @property
     def exists(self) -> bool:
@@ -61,6 +70,8 @@ class ChatTemplate:
         if self.dialect.described:
             plain = with_tools_described(plain, tools)
             tools = ()
+        if not self._shows_several_calls:
+            plain = with_one_call_each(plain)
         if not self._keeps_later_system:
             plain = with_one_system(plain)
         if continues:
@@ -103,12 +114,16 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and fails as any program does.
             raise RequestError("messages", f"the model's chat template refused them: {error}") from None
 
-    def _probe(self) -> bool:
-        roles = "user", "assistant", "system", "user"
+    def _probe(self, messages: list[dict[str, Any]], tools: Sequence[Mapping[str, Any]] = (), **variables: Any) -> str:
         try:
-            return "(system)" in self._render([{"role": role, "content": f"({role})"} for role in roles], {}, ())
+            return self._render(messages, variables, tools)
         except RequestError:
-            return False
+            return ""
+
+
+def _calling(*names: str) -> dict[str, Any]:
+    calls = [{"id": name, "type": "function", "function": {"name": name, "arguments": {}}} for name in names]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
 def _special_tokens(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -126,7 +141,8 @@ def _read(file: Path) -> str:
     try:
         return file.expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise ModelError(f"--chat-template {file}: {getattr(error, 'strerror', None) or 'it is not text'}") from None
+        cause = error.strerror if isinstance(error, OSError) else "it is not text; save it as UTF-8"
+        raise ModelError(f"--chat-template {file}: {cause}") from None
 
 
 def _compile(source: str) -> jinja2.Template:

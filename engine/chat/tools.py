@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import re
+import urllib.parse
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -48,12 +49,12 @@ class Tool:
 
     def _expand(self, schema: Schema) -> list[Schema] | None:
         """Its alternatives once one reference, combination or list of types is taken apart. None if it has none."""
-        reference = schema.get("$ref")
-        target = self.follow(reference) if isinstance(reference, str) else None
-        if target:
+        target = follow(self.parameters, schema.get("$ref"))
+        if target is not None:
             return [_both(target, _less(schema, "$ref"))]
         if isinstance(schema.get("allOf"), list):
-            return [functools.reduce(_both, schema["allOf"], _less(schema, "allOf"))]
+            parts = (part for each in schema["allOf"] for part in self._with_target(each))
+            return [functools.reduce(_both, parts, _less(schema, "allOf"))]
         for keyword in "anyOf", "oneOf":
             if isinstance(schema.get(keyword), list):
                 return [_both(_less(schema, keyword), option) for option in schema[keyword]]
@@ -61,12 +62,30 @@ class Tool:
             return [{**schema, "type": kind} for kind in schema["type"]]
         return None
 
-    def follow(self, reference: str) -> Schema | None:
-        root, *steps = reference.split("/")
-        found: Any = self.parameters if root == "#" else None
-        for step in steps:
-            found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, Mapping) else None
-        return found if isinstance(found, Mapping) else None
+    def _with_target(self, part: object) -> list[object]:
+        """Of several parts that each have a `$ref`, merging would keep only the last one's."""
+        if not isinstance(part, Mapping) or (target := follow(self.parameters, part.get("$ref"))) is None:
+            return [part]
+        return [target, _less(part, "$ref")]
+
+
+def follow(root: Schema, reference: object) -> Schema | None:
+    """The part of a schema that a `$ref` points to, if it is a JSON pointer into that schema."""
+    if not isinstance(reference, str):
+        return None
+    document, _, fragment = reference.partition("#")
+    first, *steps = urllib.parse.unquote(fragment).split("/")
+    if first or document not in ("", str(root.get("$id", "")).removesuffix("#")):
+        return None
+    found: Any = root
+    for step in steps:
+        if isinstance(found, Mapping):
+            found = found.get(step.replace("~1", "/").replace("~0", "~"))
+        elif isinstance(found, list) and re.fullmatch("[0-9]{1,9}", step) and int(step) < len(found):
+            found = found[int(step)]
+        else:
+            return None
+    return found if isinstance(found, Mapping) else {} if found is True else None
 
 
 class Shape:

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import io
 import logging
+import math
 import os
 import re
 import sys
@@ -48,15 +49,18 @@ def _answer_once(server: Connection, start: list[Json], fields: Json) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # As the input is, whatever the locale.
     try:
-        finish_reason = _print_content(server, {"messages": messages, **fields})
+        body = {"messages": messages, "stream_options": {"include_usage": True}, **fields}
+        finish_reason, tokens = _print_content(server, body)
     except BrokenPipeError:
         # The reader has had enough, as `head` does. Python's last flush must not fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return
     if finish_reason is None:
         raise SettingsError(f"{server.url} hung up before the reply ended")
+    if finish_reason == "length" and tokens < fields.get("max_tokens", math.inf):
+        raise SettingsError(f"the reply was cut short after {tokens:,} tokens, by the end of the server's context")
     if finish_reason == "length":
-        log.warning("warning: the reply was cut short, by --max-tokens or by the end of the context")
+        log.warning("warning: the reply was cut short by --max-tokens")
 
 
 def _read_message() -> str:
@@ -73,12 +77,14 @@ def _read_message() -> str:
     return message
 
 
-def _print_content(server: Connection, body: Json) -> str | None:
-    """Prints the reply without its reasoning, and ends its last line. Returns why it finished."""
+def _print_content(server: Connection, body: Json) -> tuple[str | None, int]:
+    """Prints the reply without its reasoning, and ends its last line. Returns why it finished, and its tokens."""
     finish_reason = None
+    tokens = 0
     line_is_open = False
     try:
         for chunk in server.chat(body):
+            tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
             for choice in chunk.get("choices") or ():
                 finish_reason = choice.get("finish_reason") or finish_reason
                 if text := choice["delta"].get("content"):
@@ -87,7 +93,7 @@ def _print_content(server: Connection, body: Json) -> str | None:
     finally:
         if line_is_open:
             print(flush=True)
-    return finish_reason
+    return finish_reason, tokens
 
 
 def _converse(server: Connection, start: list[Json], fields: Json) -> None:

@@ -69,6 +69,7 @@ class Pipeline:
         self._encoding = codec.EXACT
         self._streams: list[Stream] = []  # That carry activations: that one, and both legs of each relay.
         self._caches: list[int] = []
+        self._streaming: dict[int, bool] = {}  # By stage, whether it can bring its experts from RAM to its card.
         self._blamed = ""  # The worker that the last error named.
         self.remotes: list[Remote] = []
         self._membership = Membership(host, settings, planner, Dialer(host.key, lobby))
@@ -135,6 +136,12 @@ class Pipeline:
         kept = caches == self._caches
         self._caches = caches
         return kept
+
+    @property
+    def streamed_prompt(self) -> int:
+        """As in `Assignment`. One stage that turns out unable to stream would run the widest windows on its CPU."""
+        planned = {stage: own.streamed_prompt for stage, own in enumerate(self.assignments) if own.streamed_prompt}
+        return max(planned.values(), default=0) if all(map(self._streaming.get, planned)) else 0
 
     def growth(self, peers: Peers) -> Growth:
         """Starts looking for workers to add to this epoch's."""
@@ -300,6 +307,7 @@ class Pipeline:
         stage = self._loader.load(assignment, progress)
         self._packer = Packer(assignment, stage.config.vocab_size)
         self._steps = StepQueue(stage, failed=functools.partial(self._step_failed, self._opening.epoch))
+        self._streaming[0] = stage.streams
         return stage.identity
 
     def _step_failed(self, epoch: int, error: Exception) -> None:
@@ -333,6 +341,7 @@ class Pipeline:
             except LinkError as error:
                 raise self._error(stage, error) from None
             caches[stage - 1] = arrival.news.cache or 1
+            self._streaming[stage] = arrival.news.streams
         return caches, unread
 
     def _check_zeros(self, unread: dict[int, Report]) -> None:

@@ -181,7 +181,7 @@ class Worker:
             assignment = checked_assignment(message, self._host.checkpoint.config, self._capabilities)
             with self._reporting_progress(stream, while_open=True) as progress:
                 self._prepare(assignment, progress, message.download_only)
-            stream.send(self._loaded_frame(assignment, cache=0))
+            stream.send(self._loaded_frame(assignment, stage=None))
             stream.receive()  # Stage 0 closes the stream once it has switched, or has given that up.
         except Exception as error:
             raise _as_link_error(error) from None
@@ -236,7 +236,7 @@ class Worker:
         message = self._await_assignment(epoch.opening, epoch.control)
         assignment = checked_assignment(message, self._host.checkpoint.config, self._capabilities)
         serving = None
-        cache = 0
+        stage = None
         with self._device, self._reporting_progress(epoch.control) as progress:
             self._finish_steps()
             if message.download_only:
@@ -247,17 +247,19 @@ class Worker:
                 checker = WindowChecker(assignment, stage.config.vocab_size)
                 rows = codec.RowFormat.of(assignment, stage.config.hidden_size)
                 serving = Serving(rows, stage.input_width, checker, self._steps)
-                cache = stage.identity
         if message.next_address:
             self._dial_onward(epoch, message)
         epoch.serving = serving
-        epoch.control.send(self._loaded_frame(assignment, cache))
+        epoch.control.send(self._loaded_frame(assignment, stage))
         done = "serving" if serving else "downloaded"
         log.info("%s layers %d to %d", done, assignment.layers[0], assignment.layers[-1])
 
-    def _loaded_frame(self, assignment: Assignment, cache: int) -> pb.Frame:
-        samples = report_weights(self._host.checkpoint, assignment.layers)
-        return pb.Frame(loaded=pb.Loaded(samples=samples, cache=cache))
+    def _loaded_frame(self, assignment: Assignment, stage: ModelRunner | None) -> pb.Frame:
+        loaded = pb.Loaded(samples=report_weights(self._host.checkpoint, assignment.layers))
+        if stage:
+            loaded.cache = stage.identity
+            loaded.streams = stage.streams
+        return pb.Frame(loaded=loaded)
 
     def _finish_steps(self) -> None:
         if self._steps:

@@ -281,7 +281,7 @@ class Supervisor:
             "lanes": first_stage.lanes,
             "pages": first_stage.pages,
             "prompt_rows": first_stage.rows,
-            "streamed_prompt": max(stage.streamed_prompt for stage in self.pipeline.assignments),
+            "streamed_prompt": self.pipeline.streamed_prompt,
         }
 
     def _new_scheduler(self, costs: CostModel) -> Scheduler:

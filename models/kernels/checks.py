@@ -1,5 +1,6 @@
 """At start-up, tuned kernels are held against the reference on small inputs. One that fails is not used."""
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Collection, Mapping, Sequence
@@ -75,7 +76,8 @@ def find_faults(cases: Mapping[str, Case], kernels: Kernels, library: Path | Non
         if fault := _fault(case, kernels):
             faults[name] = fault
         elif passed:
-            passed.touch()
+            with contextlib.suppress(OSError):  # With a cache that takes no mark, every start runs the checks.
+                passed.touch()
     return faults
 
 

@@ -34,18 +34,10 @@ def native_library(cache_dir: Path) -> Library | None:
     try:
         library = build_library(native_compiler(), cache_dir)
         with jax.default_device(jax.local_devices(backend="cpu")[0]):
-            faults = _faults_of(library)
+            faults = find_faults(CHECKS, CpuKernels(library, "bfloat16"), library.path)
         if faults:
             raise BuildError("; ".join(f"the CPU's {name} kernel {fault}" for name, fault in faults.items()))
     except (BuildError, OSError) as error:
         log.warning("%s; using the plain JAX kernels, which are several times slower%s", error, advice_for(error))
         return None
     return library
-
-
-def _faults_of(library: Library) -> dict[str, str]:
-    kernels = CpuKernels(library, "bfloat16")
-    try:
-        return find_faults(CHECKS, kernels, library.path)
-    except OSError:  # The cache cannot take the mark of a check that has passed, so every start runs them all.
-        return find_faults(CHECKS, kernels)

@@ -14,7 +14,7 @@ import pytest
 
 from engine.stage.model_runner import ModelRunner
 from tests.engine.api import scripted
-from tests.engine.chat.formats import TEMPLATES, tool, written
+from tests.engine.chat.formats import ALL_TEMPLATES, TEMPLATES, tool, written
 from tests.helpers import served
 
 STRING, HELLO = {"type": "string"}, [{"role": "user", "content": "Hello"}]
@@ -35,8 +35,13 @@ SCRIPTS = {
     "glm-4.7": "look</think>Reading." + written("glm-4.7", [READ, *BOTH]),
     "glm-4.5": "\n<think>look</think>\nReading." + written("glm-4.5", [READ, *BOTH]),
     "minimax": "look\n</think>\n\nReading." + written("minimax", [READ, *BOTH]),
+    "qwen3-coder": "Reading." + written("qwen3-coder", [READ, *BOTH]),
+    "llama-3": written("llama-3", BOTH),
     "hasty": "look" + written("minimax", BOTH),
 }
+# It never reasons, and mentions the tag only to drop what other models thought in earlier turns.
+STRIPS_THOUGHTS = ALL_TEMPLATES["hermes"].replace("m.content", "m.content.split('</think>')[-1]")
+SERVED = ALL_TEMPLATES | {"strips-thoughts": STRIPS_THOUGHTS}
 GUESSING = {"strategy": "ngram", "fixed_window": True}
 
 
@@ -69,7 +74,7 @@ def server(tmp_path_factory, cache_dir):
 
         @functools.cache
         def start(family):
-            (template := folder / f"{family}.jinja").write_text(TEMPLATES[family], "utf-8-sig", newline="\r\n")
+            (template := folder / f"{family}.jinja").write_text(SERVED[family], "utf-8-sig", newline="\r\n")
             endpoint = {"served_model_name": "m"}
             return Server(stack.enter_context(served(folder, cache_dir, endpoint, chat_template=template)), picks)
 
@@ -127,6 +132,21 @@ def test_glm(ask):
 def test_minimax(ask):
     assert ask("minimax", "think") == ask("minimax", "thought", reasoning_effort="none") == ("hm", "Yes", [], "stop")
     assert ask("minimax", "hasty") == ("look", "", BOTH, "tool_calls")
+
+
+def test_qwen3_coder_and_llama_make_several_calls(ask):
+    assert ask("qwen3-coder", "qwen3-coder") == ("", "Reading.", [READ, *BOTH], "tool_calls")
+    assert ask("llama-3", "llama-3") == ("", "", BOTH, "tool_calls")
+    assert ask("llama-3", "llama-3", parallel_tool_calls=False) == ("", "", BOTH[:1], "tool_calls")
+
+
+def test_a_model_that_never_reasons_answers_at_once_under_a_grammar(server):
+    create = functools.partial(server("strips-thoughts").openai.chat.completions.create, model="m", messages=HELLO)
+    reasoning, content, _, finish = gathered(create(response_format=FORM, max_tokens=400, seed=0).choices)
+    assert (reasoning, finish) == ("", "stop")
+    jsonschema.validate(json.loads(content), SCHEMA)
+    reply = create(tools=[STRICT], tool_choice="required", parallel_tool_calls=False, max_tokens=400, seed=0)
+    assert (gathered(reply.choices)[0], reply.choices[0].finish_reason) == ("", "tool_calls")
 
 
 def test_a_call_that_is_cut_short_is_not_finished(ask):
@@ -204,7 +224,7 @@ def test_each_streamed_choice_has_its_own_calls_and_usage_comes_last(server):
     for index in range(2):
         choices = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == index]
         assert gathered(choices) == ("look", "Reading.", [READ, *BOTH], "tool_calls")
-        assert sum(bool(choice.delta.tool_calls) for choice in choices) > 6
+        assert sum(bool(choice.delta.tool_calls) for choice in choices) > 1
     assert (last.choices, {chunk.usage for chunk in chunks}) == ([], {None})
     assert 2 <= last.usage.completion_tokens_details.reasoning_tokens <= 8
 

@@ -56,3 +56,15 @@ def test_parts_and_developer_messages_are_plain_ones(smol):
 def test_a_part_of_no_known_kind_is_refused_by_name(smol):
     with pytest.raises(RequestError, match=r"messages\.0\.content\.0.*txet"):
         ChatTemplate(smol).render([{"role": "user", "content": [{"type": "txet", "text": ""}]}], {})
+
+
+@pytest.mark.parametrize("refusal", ["", "{{ raise_exception('one call') if m.tool_calls | length > 1 }}"])
+def test_a_template_that_shows_one_call_in_a_message_gets_them_all_in_turn(smol, tmp_path, refusal):
+    shown = "{{ m.tool_calls[0].function.name if m.tool_calls else m.content }};"
+    file = tmp_path / "template.jinja"
+    file.write_text("{# ipython, parameters #}{% for m in messages %}" + refusal + shown + "{% endfor %}")
+    calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in "abc"]
+    results = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in "bac"]
+    messages = [MESSAGES[-1], {"role": "assistant", "tool_calls": calls}, *results, MESSAGES[-1]]
+    assert ChatTemplate(smol, file).render(messages, {}) == "More;a;A;b;B;c;C;More;"
+    assert ChatTemplate(smol, file).render(messages[:2], {}) == "More;a;b;c;"

@@ -214,3 +214,21 @@ def test_a_device_that_fails_after_submit_is_named_and_loaded_again(checkpoint, 
         assert not rejoin()
         device.finished.release()
         assert pipeline.trip(dataclasses.replace(window(1), id=2))[0].id == 2
+
+
+@pytest.mark.parametrize(("workers_stream", "expected"), [(True, 8), (False, 0)])
+def test_prompts_are_streamed_only_if_every_stage_that_was_planned_to_can(
+    checkpoint, cache_dir, monkeypatch, workers_stream, expected
+):
+    def load(self, *given, **options):
+        stage = plain_load(self, *given, **options)
+        stage.streams = stage.first or workers_stream
+        return stage
+
+    plain_load = Host.load
+    monkeypatch.setattr(Host, "load", load)
+    with joined(checkpoint.name, cache_dir, stages=2) as pipeline:
+        assert pipeline.streamed_prompt == 0
+        planned = [dataclasses.replace(own, streamed_prompt=8) for own in pipeline.assignments]
+        monkeypatch.setattr(Pipeline, "assignments", planned)
+        assert pipeline.streamed_prompt == expected
