@@ -10,7 +10,7 @@ from models.errors import ModelError
 if TYPE_CHECKING:
     from engine.core.llm import Engine
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "BusyError",
     "Engine",

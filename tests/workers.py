@@ -44,6 +44,7 @@ class FakeStage:
         self.assignment = assignment
         self.input_width = config.hidden_size
         self.identity = secrets.randbits(64)
+        self.streams = False
         self._kv = np.zeros((assignment.pages * PAGE_SIZE, len(assignment.layers)), int).tolist()
 
     def submit(self, window, x, seconds=()):

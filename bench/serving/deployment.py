@@ -31,7 +31,7 @@ def deployed(setup: Setup, given: Given) -> Iterator[Deployment]:
             yield Deployment(server, client)
         return
 
-    locations = [setup.model, *(given[name] for name in ("mtp_head", "draft_model") if name in given)]
+    locations = [setup.model, *(given[name] for name in ("draft_head", "draft_model") if name in given)]
     if not all(Path(location).expanduser().exists() for location in locations):
         download(setup.model_arguments(given))  # A private network cannot reach the Hub.
     with contextlib.ExitStack() as held:

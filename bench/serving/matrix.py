@@ -19,7 +19,7 @@ from engine.window import MAX_WINDOW_DRAFTS
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SERVER_FLAGS = (
     "dtype",
-    "mtp_head",
+    "draft_head",
     "draft_boundaries",
     "draft_model",
     "cache_dir",
@@ -32,7 +32,7 @@ SERVER_FLAGS = (
     "link_row_width",
 )
 LINK_FLAGS = ("wire_dtype", "link_mbps", "link_row_width")
-WORKER_FLAGS = ("mtp_head", "cache_dir", "threads")
+WORKER_FLAGS = ("draft_head", "cache_dir", "threads")
 MOST_TCP_STAGES = 64
 MOST_LONG_PROMPT = 1_000_000
 Given = dict[str, Any]
@@ -118,8 +118,7 @@ def add_flags(parser: flags.Parser) -> None:
     add("--out", type=flags.path, default=Path("bench-results"), metavar="DIR", help="default: bench-results")
     add = parser.add_argument_group("as for engine.serve").add_argument
     for name in SERVER_FLAGS:
-        spellings = ["--draft-head", "--mtp-head"] if name == "mtp_head" else [flag(name)]
-        add(*spellings, dest=name)
+        add(flag(name), dest=name)
 
 
 def setups(given: Given) -> list[Setup]:

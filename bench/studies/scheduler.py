@@ -24,7 +24,7 @@ def main() -> None:
     parser = flags.Parser("bench.scheduler", __doc__)
     add = parser.add_argument
     add("--corpus", type=flags.path, required=True, metavar="FILE", help='"messages" records, with their answers')
-    add("--against", type=flags.path, metavar="DIR", help="another checkout, from release 0.2.0 on, to interleave with")
+    add("--against", type=flags.path, metavar="DIR", help="another checkout, to interleave with")
     add("--repeats", type=flags.positive, default=5, metavar="N", help="default: 5")
     given = vars(parser.parse_args())
     with flags.command():

@@ -1,16 +1,20 @@
-"""Times the scheduler of the checkout that it is run in, which may be release 0.2.0.
+"""Times the scheduler of the checkout that it is run in.
 
 `scheduler.py` runs it by its path. It reads turns as JSON, and prints what one replay of them took.
 """
 
 import gc
-import importlib
 import json
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
+
+from bench.simulator import replay
+from engine import Speculation
+from engine.scheduler.scheduler import Scheduler
+from engine.window import HeadCosts
+from transport.emulator import Link
 
 STAGE_SECONDS = 0.003
 HEAD_STEP_SECONDS = 0.0003
@@ -28,7 +32,7 @@ class Stopwatch:
 
     def timed(self, method: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(scheduler: Any, *arguments: Any) -> Any:
-            queues = getattr(scheduler, "roster", None) or scheduler.queues
+            queues = scheduler.queues
             counts = not queues.waiting and all(sequence.decoding for sequence in queues.running)
             start = time.perf_counter()
             result = method(scheduler, *arguments)
@@ -44,20 +48,11 @@ class Stopwatch:
 
 def main() -> None:
     given = json.load(sys.stdin)
-    is_release = Path("bench/world.py").exists()
-    replay = importlib.import_module("bench.replay" if is_release else "bench.simulator.replay")
-    scheduler = importlib.import_module("engine.scheduler.scheduler").Scheduler
-    from engine import Speculation
-    from transport.emulator import Link
-
     stopwatch = Stopwatch()
-    for name in "next_window", "on_reply", "notice" if is_release else "cancelled_rows":
-        setattr(scheduler, name, stopwatch.timed(getattr(scheduler, name)))
-    if is_release:
-        head: dict[str, Any] = {"mtp_step": HEAD_STEP_SECONDS}
-    else:
-        head = {"head": importlib.import_module("engine.window").HeadCosts(level=HEAD_STEP_SECONDS)}
-    hosts = replay.Hosts([lambda window: STAGE_SECONDS] * 2, Link(RTT_MS), ROW_BYTES, **head)
+    for name in "next_window", "on_reply", "cancelled_rows":
+        setattr(Scheduler, name, stopwatch.timed(getattr(Scheduler, name)))
+    head = HeadCosts(level=HEAD_STEP_SECONDS)
+    hosts = replay.Hosts([lambda window: STAGE_SECONDS] * 2, Link(RTT_MS), ROW_BYTES, head=head)
     turns = [replay.Turn(*turn) for turn in given["turns"]]
     gc.freeze()  # As the server does once it is ready.
     outcome = replay.replay(hosts, turns, Speculation(strategy=given["strategy"]), given["requests"], True)

@@ -166,8 +166,6 @@ def add_speculation_flags(parser: Parser) -> None:
 def add_head_flags(add: Callable[..., Any]) -> None:
     add(
         "--draft-head",
-        "--mtp-head",
-        dest="mtp_head",
         metavar="HEAD",
         help="an MTP, EAGLE-3 or DFlash head: a folder, a Hugging Face id or a GGUF file; on every host",
     )

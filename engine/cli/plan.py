@@ -71,7 +71,7 @@ def _open(settings: Settings) -> tuple["Planner", "Head | None"]:
     check_split(model.config, settings)
     native = NativeHead(model)
     head = None
-    if location := settings.speculation.mtp_head:
+    if location := settings.speculation.draft_head:
         head = find_head(model, location, settings.cache_dir.expanduser())
     elif native.is_expected():
         head = native

@@ -102,8 +102,8 @@ class Hosts:
                 words += ["--memory-gib", f"{share:g}"]
             if capabilities.platform != "cpu":  # `serve` has another default, since it knows the RAM.
                 words += ["--cpu-experts", str(self._cpu_experts[host])]
-            if settings.speculation.mtp_head:
-                words += ["--draft-head", settings.speculation.mtp_head]
+            if settings.speculation.draft_head:
+                words += ["--draft-head", settings.speculation.draft_head]
             if host:
                 words += ["--listen", f"0.0.0.0:{PORT}"]
             else:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-WORKER_FLAGS = {*HostSettings.model_fields, "listen", "join", "worker_id", "insecure", "mtp_head"}
+WORKER_FLAGS = {*HostSettings.model_fields, "listen", "join", "worker_id", "insecure", "draft_head"}
 LOOK_SECONDS = 0.2  # Between a worker's looks at whether it can go on.
 
 
@@ -66,7 +66,7 @@ def main() -> None:
             _check_worker(given, WORKER_FLAGS)
             from engine.stage.host import Host
 
-            _be_worker(given, Host(own, given.get("mtp_head")))
+            _be_worker(given, Host(own, given.get("draft_head")))
         else:
             settings = flags.read_settings(given)
             if settings.cluster_key and settings.stages < 2:
@@ -185,7 +185,7 @@ def _be_in_job(given: dict[str, Any], own: HostSettings) -> None:
     job = Job(job_settings, own, early.stage_timeout, insecure)
     serves_http = job.first and not is_worker
     with job.membership(), _http_server(given, own) if serves_http else contextlib.nullcontext() as http:
-        host, stages = job.form(given.get("mtp_head"), one_stage=is_worker)
+        host, stages = job.form(given.get("draft_head"), one_stage=is_worker)
         if not job.first:
             threading.Event().wait()
         elif is_worker:

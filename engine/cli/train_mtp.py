@@ -46,7 +46,6 @@ def main() -> None:
     )
     add(
         "--draft-head",
-        "--mtp-head",
         dest="start",
         metavar="DIR",
         help="the MTP head to start from (default: the model's own, or a new one)",

@@ -19,7 +19,7 @@ class LocalStages:
         own = settings.model_dump_json(include=set(HostSettings.model_fields))
         # -P keeps the current folder off the child's path, which then finds the same code as we did.
         stages = settings.local_stages or 1
-        self._command = [sys.executable, "-P", "-m", __name__, own, settings.speculation.mtp_head or "", str(stages)]
+        self._command = [sys.executable, "-P", "-m", __name__, own, settings.speculation.draft_head or "", str(stages)]
         paths = [str(Path(__file__).parents[2])]
         if os.environ.get("PYTHONPATH"):
             paths.append(os.environ["PYTHONPATH"])

@@ -31,13 +31,13 @@ class Policy:
 
 def resolve(server: Speculation, has_mtp: bool, request: Speculation | None = None) -> Policy:
     """Raises ValueError, in words, for what the server cannot do."""
-    if request and (request.mtp_head or request.draft_model or request.draft_boundaries):
+    if request and (request.draft_head or request.draft_model or request.draft_boundaries):
         raise ValueError(
             "draft heads, their boundaries and draft models are set at start-up, and a request cannot name them"
         )
     strategy = server.strategy if request is None or "strategy" not in request.model_fields_set else request.strategy
     if strategy == "auto":
-        prefers_draft = server.draft_model and not server.mtp_head
+        prefers_draft = server.draft_model and not server.draft_head
         strategy = "draft" if prefers_draft else "mtp-ngram" if has_mtp else "ngram"
     if strategy == "draft" and not server.draft_model:
         raise ValueError("the strategy draft needs a draft model, and the server has no --draft-model")

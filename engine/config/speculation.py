@@ -18,7 +18,7 @@ DEFAULTS = {
     "ngram_min_match": 1,
 }
 _WINDOW = {"window", "fixed_window"}
-_HEAD = {"mtp_head", "draft_boundaries"}
+_HEAD = {"draft_head", "draft_boundaries"}
 _NGRAM = {"max_in_flight", "ngram_size", "ngram_min_match"}
 KNOBS: dict[Strategy, set[str]] = {
     "auto": _WINDOW | _NGRAM | _HEAD | {"draft_model"},
@@ -41,7 +41,7 @@ class Speculation(BaseModel):
     max_in_flight: int | None = Field(default=None, ge=1, le=64)  # Windows, for each sequence.
     ngram_size: int | None = Field(default=None, ge=1, le=1024)  # The longest suffix matched.
     ngram_min_match: int | None = Field(default=None, ge=1)
-    mtp_head: Location | None = None  # A draft head of any kind. `draft_head` is its other name.
+    draft_head: Location | None = None
     draft_boundaries: tuple[NonNegativeInt, ...] | None = Field(default=None, min_length=1)
     draft_model: Location | None = None
 
@@ -58,12 +58,12 @@ class Speculation(BaseModel):
         return cls(strategy="ngram", **knobs)
 
     @classmethod
-    def mtp(cls, mtp_head: str | os.PathLike[str] | None = None, **knobs: Any) -> Self:
-        return cls.model_validate({"strategy": "mtp", "mtp_head": mtp_head, **knobs})
+    def mtp(cls, draft_head: str | os.PathLike[str] | None = None, **knobs: Any) -> Self:
+        return cls.model_validate({"strategy": "mtp", "draft_head": draft_head, **knobs})
 
     @classmethod
-    def mtp_ngram(cls, mtp_head: str | os.PathLike[str] | None = None, **knobs: Any) -> Self:
-        return cls.model_validate({"strategy": "mtp-ngram", "mtp_head": mtp_head, **knobs})
+    def mtp_ngram(cls, draft_head: str | os.PathLike[str] | None = None, **knobs: Any) -> Self:
+        return cls.model_validate({"strategy": "mtp-ngram", "draft_head": draft_head, **knobs})
 
     @classmethod
     def draft(cls, draft_model: str | os.PathLike[str] | None = None, **knobs: Any) -> Self:
@@ -72,15 +72,7 @@ class Speculation(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, given: Any) -> Any:
-        if isinstance(given, str):
-            return {"strategy": given}
-        if not isinstance(given, dict) or "draft_head" not in given:
-            return given
-        if given.get("mtp_head") is not None:
-            raise ValueError("draft_head and mtp_head are two names for one setting; give one")
-        return {name: value for name, value in given.items() if name != "draft_head"} | {
-            "mtp_head": given["draft_head"]
-        }
+        return {"strategy": given} if isinstance(given, str) else given
 
     @field_validator("window")
     @classmethod

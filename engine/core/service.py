@@ -50,7 +50,7 @@ class Service:
         self.settings = settings
         speculation = settings.speculation
         with contextlib.ExitStack() as undo:
-            self.host = host or Host(settings, speculation.mtp_head, stages=settings.local_stages or 1)
+            self.host = host or Host(settings, speculation.draft_head, stages=settings.local_stages or 1)
             undo.callback(self.host.close)
             self.checkpoint = checkpoint = self.host.checkpoint
             check_split(checkpoint.config, settings)

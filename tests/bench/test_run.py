@@ -3,7 +3,7 @@ import xml.etree.ElementTree
 
 import pytest
 
-from bench.studies.check import Difference, differences
+from bench.check import Difference, differences
 from engine.text.generation import Logprob, Piece
 from tests.helpers import Process, run_module, served
 

@@ -4,14 +4,10 @@
 tiny tokenizer, so they read stored files as any other program would.
 """
 
-import argparse
 import hashlib
 import json
 import math
-import runpy
-import sys
 import zlib
-from unittest import mock
 
 import httpx
 import ml_dtypes
@@ -105,28 +101,6 @@ def tensors_digest(store, manifest):
     """Of the values of every tensor that a package lists."""
     names = sorted(name for part in manifest["parts"].values() for name in part["tensors"])
     return digest(*(store.values(name).astype(np.float32).tobytes() for name in names))
-
-
-def flags_of(module):
-    """Each flag that `python -m module` takes, with its kind of action and any choices."""
-
-    class Parsing(BaseException):
-        pass
-
-    def stop(parser, *_):
-        raise Parsing(parser)
-
-    with mock.patch.object(argparse.ArgumentParser, "parse_args", stop), mock.patch.object(sys, "argv", [module]):
-        try:
-            runpy.run_module(module, run_name="__main__")
-        except Parsing as parsing:
-            (parser,) = parsing.args
-    facts = []
-    for action in parser._actions:
-        for flag in action.option_strings or [action.dest]:
-            facts.append(f"{flag} {type(action).__name__.strip('_').removesuffix('Action')}")
-            facts += [f"{flag}={choice}" for choice in action.choices or ()]
-    return sorted(facts)
 
 
 def answers_of(url):

@@ -20,11 +20,6 @@ from pathlib import Path
 STORED = Path(__file__).parent / "stored"
 CACHE = Path("cache")
 MODEL = "--model=tiny", f"--cache-dir={CACHE}"
-COMMANDS = [
-    *(f"engine.{name}" for name in ("serve", "prompt", "plan", "pack", "train_mtp", "keygen")),
-    *(f"bench.{name}" for name in ("run", "check", "simulate", "roofline", "agents", "link", "loading")),
-    *(f"bench.{name}" for name in ("perplexity", "race", "random_gguf", "soak", "windows")),
-]
 
 # Hugging Face's client reads its address when it is imported.
 hub = http.server.ThreadingHTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler)
@@ -117,7 +112,6 @@ def record_caches():
 
 
 def record_interface():
-    keep("flags", {module: recipes.flags_of(module) for module in COMMANDS})
     with served("tiny", CACHE, {"served_model_name": "tiny"}, local_stages=2) as url:
         keep("routes", recipes.answers_of(url))
         metrics = recipes.metrics_of(url)

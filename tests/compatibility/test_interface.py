@@ -1,4 +1,4 @@
-"""Every import, command, flag, metric and route of release 0.2.0 (commit 7524062) is still there. More may be."""
+"""Every import, command, metric and route of release 0.2.0 (commit 7524062) is still there. More may be."""
 
 import pytest
 
@@ -28,12 +28,6 @@ def test_imports(stored):
 def test_subcommands(stored):
     modules = {name: module for name, (module, _) in COMMANDS.items()}
     assert modules.items() >= stored("names")["subcommands"].items()
-
-
-@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
-def test_commands_and_their_flags(stored):
-    lost = {module: set(flags) - set(recipes.flags_of(module)) for module, flags in stored("flags").items()}
-    assert {module: flags for module, flags in lost.items() if flags} == {}
 
 
 def test_routes_answer_with_the_same_status_and_fields(stored, url):

@@ -76,7 +76,7 @@ def test_a_head_drafts_for_a_package_and_the_text_is_the_releases(stored, trunk,
     package = rebuild_package(stored("packages")["none"], trunk, tmp_path / "package")
     head = rebuild_head(released, tmp_path / "head")
     assert find_head(trunk, str(head), cache_dir).tensors().keys() == released["shapes"].keys()
-    speculation = Speculation.mtp(mtp_head=str(head), fixed_window=True)
+    speculation = Speculation.mtp(draft_head=str(head), fixed_window=True)
     with Engine(package, cache_dir=cache_dir, dtype="float32", speculation=speculation, max_batch=1) as llm:
         tokens, timings = finish(llm.complete("Hello", Sampling(temperature=0, max_tokens=12)))
     assert tokens == released["tokens after Hello"]

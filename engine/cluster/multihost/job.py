@@ -62,7 +62,7 @@ class Job:
             self._end(str(error))
         self._end(None)
 
-    def form(self, mtp_head: str | None, one_stage: bool) -> tuple[Host, list[str]]:
+    def form(self, draft_head: str | None, one_stage: bool) -> tuple[Host, list[str]]:
         """Joins the hosts. Returns this one, and the addresses of the stages after the first."""
         hosts = self._placement.hosts
         own = self._placement.host
@@ -73,7 +73,7 @@ class Job:
         stage = own // size
         group = range(stage * size, (stage + 1) * size)
         leads = own == group[0]
-        host = Host(self._settings, mtp_head, self._checkpoint, hosts=[members[n].process for n in group])
+        host = Host(self._settings, draft_head, self._checkpoint, hosts=[members[n].process for n in group])
 
         member = pb.Member(memory=host.machine.memory, cpu_experts=str(self._settings.cpu_experts))
         members = self._rendezvous.gather(member)

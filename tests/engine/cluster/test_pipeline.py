@@ -227,7 +227,7 @@ def test_prompts_are_streamed_only_if_every_stage_that_was_planned_to_can(
 
     plain_load = Host.load
     monkeypatch.setattr(Host, "load", load)
-    with joined(checkpoint.name, cache_dir, stages=2) as pipeline:
+    with joined(str(checkpoint("llama")[1]), cache_dir, stages=2) as (pipeline, _):
         assert pipeline.streamed_prompt == 0
         planned = [dataclasses.replace(own, streamed_prompt=8) for own in pipeline.assignments]
         monkeypatch.setattr(Pipeline, "assignments", planned)

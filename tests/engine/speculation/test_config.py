@@ -26,7 +26,7 @@ def test_flags_requests_and_python_build_the_same_configuration():
         ("--speculative-window 64", "--speculative-window: the widest compiled window holds 63"),
         ("--speculation mtp --ngram-size 4", "the strategy mtp has no ngram_size"),
         ("--speculation off --fixed-window", "the strategy off has no fixed_window"),
-        ("--speculation ngram --mtp-head x", "the strategy ngram has no mtp_head"),
+        ("--speculation ngram --draft-head x", "the strategy ngram has no draft_head"),
         ("--speculation draft", "needs a --draft-model"),
         ("--ngram-size 2 --ngram-min-match 3", "is above ngram_size"),
         ("--max-in-flight 0", "--max-in-flight: input should be greater"),
