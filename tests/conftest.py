@@ -1,6 +1,7 @@
 import functools
 import importlib.metadata
 import os
+from pathlib import Path
 
 # Before JAX is imported, and for every process that a test starts. Compiling is most of the tests' time, and
 # the tuned kernels are not XLA's to optimise.
@@ -75,3 +76,19 @@ def alphabet_model(tmp_path_factory):
     folder = tiny.save(model, tmp_path_factory.mktemp("alphabet"))
     tiny.add_tensors(folder, tiny.mtp_tensors(tiny.echoing_mtp(model)))
     return folder
+
+
+def pytest_addoption(parser):
+    parser.addoption("--allowed-skips", type=Path, help="a file of reasons, one a line; any other skip is a failure")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    allowed = item.config.getoption("--allowed-skips")
+    if allowed and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if not any(reason.startswith(line) for line in allowed.read_text().splitlines() if line[:1] not in "#"):
+            report.outcome = "failed"
+            report.longrepr = f"it was skipped, which {allowed} does not allow: {reason}"
+    return report

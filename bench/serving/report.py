@@ -1,5 +1,6 @@
 """A result as people read it: a table in the terminal and in Markdown, and its comparison with another."""
 
+import importlib.util
 import json
 import logging
 import re
@@ -23,8 +24,6 @@ Cells = list[dict[str, str]]  # Each row's, by heading.
 
 
 def publish(folder: Path, result: Json) -> None:
-    from bench.serving.plot import plot
-
     (folder / "driver-result.json").write_text(json.dumps(result, indent=2) + "\n", encoding="utf-8")
     tables = [_cells(result["rows"])]
     if result["long_prompts"]:
@@ -36,10 +35,15 @@ def publish(folder: Path, result: Json) -> None:
         print(caption)
         parts.append(caption + "\n")
     (folder / "results.md").write_text("\n".join(parts), encoding="utf-8")
-    plot(result["rows"], folder / "speed.svg", caption)
     if any(row["same_text_as_plain"] is False for row in result["rows"]):
         log.warning("warning: a strategy changed the text; `python -m bench.check` shows where, and by what margin")
-    log.info("wrote driver-result.json, results.md and speed.svg in %s", folder)
+    if importlib.util.find_spec("matplotlib"):
+        from bench.serving.plot import plot
+
+        plot(result["rows"], folder / "speed.svg", caption)
+        log.info("wrote driver-result.json, results.md and speed.svg in %s", folder)
+    else:
+        log.info("wrote driver-result.json and results.md in %s; speed.svg needs `farstage[plot]`", folder)
 
 
 def show(cells: Cells) -> None:

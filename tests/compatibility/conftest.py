@@ -8,7 +8,7 @@ from tests.compatibility import recipes
 
 @pytest.fixture(scope="session")
 def stored_folder():
-    """What `record.py` wrote when it ran release 0.2.0 (commit 7524062)."""
+    """What `record.py` and `record_f64db5b.py` wrote when they ran those releases."""
     return Path(__file__).parent / "stored"
 
 

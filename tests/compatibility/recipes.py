@@ -83,6 +83,14 @@ def head_tensors(shapes):
     return tensors | {"draft_tokens": np.arange(VOCAB, dtype=np.int32)}
 
 
+def write_eagle3(folder, released):
+    tensors = {name: values(name, shape).astype(ml_dtypes.bfloat16) for name, shape in released["shapes"].items()}
+    folder.mkdir(parents=True, exist_ok=True)
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "config.json").write_text(released["config"])
+    return folder
+
+
 def digest(*chunks):
     return f"{zlib.crc32(b''.join(chunks)):08x}"
 

@@ -1,4 +1,4 @@
-"""What release 0.2.0 (commit 7524062) stored opens whole. Weights and secrets are rebuilt around what it wrote."""
+"""What commits 7524062 and f64db5b stored opens whole. Weights and secrets are rebuilt around what they wrote."""
 
 import json
 import threading
@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import orbax.checkpoint as orbax
 import pytest
+import safetensors.numpy
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
@@ -19,6 +20,7 @@ from bench import simulate
 from bench.serving import results
 from engine import Engine, Sampling, Speculation
 from engine.cluster.worker import Worker
+from engine.cluster.worker_id import kept_worker_id
 from engine.config.settings import HostSettings
 from engine.planner.splits import LastSplit
 from engine.stage.host import Host
@@ -58,6 +60,20 @@ def rebuild_head(released, folder):
     return folder
 
 
+def save_checkpoint(folder, arrays):
+    """From each array with its path. Returns the head's tensors."""
+    state = {}
+    for (*parents, name), array in arrays:
+        node = state
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[name] = jax.numpy.asarray(np.int32(20) if name == "count" else array)
+    moments = (None, state["1"]["1"], {"inner_state": None})  # Of Optax's three transforms, only Adam has a state.
+    with orbax.CheckpointManager(folder / "checkpoints") as checkpoints:
+        checkpoints.save(20, args=orbax.args.StandardSave((state["0"], moments)))
+    return state["0"]
+
+
 @pytest.fixture
 def trunk(recipe_model, cache_dir):
     return Checkpoint(str(recipe_model), cache_dir)
@@ -91,15 +107,7 @@ def test_a_training_run_resumes_from_its_journal_states_and_checkpoint(stored, t
     facts = np.array([(line, line, line > 9) for line in range(256)], "<i4")  # Token, position, and who wrote it.
     write_files(folder, {"train/states/c/0/0": states.tobytes(), "train/tokens/c/0/0": facts.tobytes()})
     tensors = recipes.head_tensors(stored("head")["shapes"])
-    state = {}
-    for *parents, name in released["checkpoint"]:
-        node = state
-        for parent in parents:
-            node = node.setdefault(parent, {})
-        node[name] = jax.numpy.asarray(np.int32(20) if name == "count" else tensors[name])
-    moments = (None, state["1"]["1"], {"inner_state": None})  # Of Optax's three transforms, only Adam has a state.
-    with orbax.CheckpointManager(folder / "checkpoints") as checkpoints:
-        checkpoints.save(20, args=orbax.args.StandardSave((state["0"], moments)))
+    resumed_from = save_checkpoint(folder, [(path, tensors.get(path[-1])) for path in released["checkpoint"]])
 
     interrupted = threading.Event()
     interrupted.set()  # It saves the head that it resumed from, and takes no step.
@@ -110,8 +118,45 @@ def test_a_training_run_resumes_from_its_journal_states_and_checkpoint(stored, t
     np.testing.assert_array_equal(np.stack([lines.tokens[0], lines.positions[0], lines.replied[0]], axis=1), facts)
     run.teach(None)
     resumed = find_head(trunk, str(tmp_path), cache_dir).tensors()
-    for name in state["0"]:
+    for name in resumed_from:
         np.testing.assert_array_equal(resumed[name], tensors[name])
+
+
+def test_an_eagle3_head_drafts_and_the_text_is_the_releases(stored, recipe_model, tmp_path, cache_dir):
+    released = stored("eagle3")
+    speculation = Speculation.mtp(draft_head=recipes.write_eagle3(tmp_path, released), fixed_window=True)
+    with Engine(recipe_model, cache_dir=cache_dir, dtype="float32", speculation=speculation, max_batch=1) as llm:
+        tokens, timings = finish(llm.complete("Hello", Sampling(temperature=0, max_tokens=12)))
+    assert tokens == released["tokens after Hello"]
+    assert timings.draft_n > 0
+
+
+def test_an_eagle3_run_resumes_from_its_journal_states_and_checkpoint(stored, trunk, tmp_path):
+    released = stored("training-v2")
+    journal = json.loads(released["files"]["journal.json"])
+    out = tmp_path / "head"
+    write_files(out / "training", released["files"])
+    width = (1 + len(journal["boundaries"])) * recipes.HIDDEN
+    states = recipes.values("states", (256, width)).astype(ml_dtypes.bfloat16)
+    facts = np.array([(line, line, line > 9) for line in range(256)], "<i4")
+    write_files(out / "training", {"train/states/c/0/0": states.tobytes(), "train/tokens/c/0/0": facts.tobytes()})
+    arrays = [(path, recipes.values(path[-1], shape)) for path, shape in released["checkpoint"]]
+    tensors = save_checkpoint(out / "training", arrays)
+
+    interrupted = threading.Event()
+    interrupted.set()
+    run = TrainingRun(trunk, out, 60, interrupted, tuple(journal["boundaries"]))
+    assert run.journal.model_dump(mode="json").items() >= journal.items()
+    np.testing.assert_array_equal(run._train.read([0], 256).states[0], states)
+    run.teach(None)
+    saved = safetensors.numpy.load_file(out / "model.safetensors")
+    np.testing.assert_array_equal(saved["layers.0.mlp.down_proj.weight"].astype(np.float32), tensors["down"])
+
+
+def test_a_worker_keeps_its_id(stored, tmp_path):
+    write_files(tmp_path, stored("worker-ids")["files"])
+    with kept_worker_id(tmp_path) as worker:
+        assert worker == stored("worker-ids")["id"]
 
 
 def test_a_key_joins_two_stages(stored_folder, recipe_model, tmp_path, cache_dir):

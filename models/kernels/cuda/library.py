@@ -22,6 +22,7 @@ PRODUCTS = SOURCES / "products.cu"
 NVCC_FLAGS = ("-std=c++17", "-O3", "--fmad=false", "--expt-relaxed-constexpr", "-DNDEBUG", "-w")
 # A fortified `longjmp` refuses to jump between the stacks of the emulator's coroutines.
 EMULATOR_FLAGS = ("-O1", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-x", "c++")
+WITH_LARGE_SHARED_MEMORY = 90, 100, 103  # Data-centre cards from Hopper on: 228 kB for each multiprocessor.
 MOST_BUILDS = 8  # At once.
 
 Builder = Callable[[Path, Sequence[str], str], Path]  # From a source, its flags, and what to call it in messages.
@@ -48,11 +49,15 @@ def nvcc_command() -> list[str]:
     return [str(nvcc), *NVCC_FLAGS, "-ccbin", host_compiler, f"-L{nvcc.parents[1] / 'lib'}"]
 
 
+def card_macros(architecture: int) -> list[str]:
+    return ["-DLARGE_SHARED_MEMORY"] if architecture in WITH_LARGE_SHARED_MEMORY else []
+
+
 def card_builder(architecture: int, cache_dir: Path) -> Builder:
     """`architecture` is as in sm_90. It gets machine code and no PTX, which a driver older than nvcc would refuse."""
     nvcc = nvcc_command()
     command = [*nvcc, f"-gencode=arch=compute_{architecture},code=sm_{architecture}"]
-    command += ["-shared", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+    command += [*card_macros(architecture), "-shared", "-Xcompiler=-fPIC,-fvisibility=hidden"]
     version = run([nvcc[0], "--version"])
     return lambda source, flags, what: build([*command, *flags], source, cache_dir, what=what, toolchain=version)
 

@@ -12,7 +12,7 @@ class Tuning:
     # These only choose between kernels that give the same bits.
     overlap: bool = True  # Whether a launch may begin before the one before it ends, on cards that allow it.
     fused_rows: int = 1  # 1 if a lone row has kernels of its own, which fold in the small launches.
-    prefetched_mib: int = 16  # Of its weights, that a product asks L2 for while the launch before it runs.
+    prefetched_mib: int = 0  # Of its weights, that a product asks L2 for while the launch before it runs.
     streamed_rows: int = 128  # Past this, a dense product is tiled.
     few_picks: int = 4  # Up to this many picks for each expert, on average, a tile has 8 lines;
     streamed_picks: int = 20  # and up to this many, 32.

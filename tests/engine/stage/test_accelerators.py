@@ -1,4 +1,7 @@
-"""Stages at the released dimensions: compiled for four TPU v6e chips, and lowered for CUDA. Nothing here runs one."""
+"""Stages at the released dimensions: lowered for a TPU v6e and for CUDA, and compiled for four v6e chips.
+
+Nothing here runs one.
+"""
 
 import json
 import os
@@ -9,6 +12,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 from bench.fixtures.synthetic import config_of
 from models.checkpoint.assumed import Assumed
@@ -17,17 +21,33 @@ from models.checkpoint.loader import abstract_init
 from models.families import family_of
 from models.kernels.select import layouts_for
 from models.quant.formats import FORMATS
-from models.sharding import Shard
+from models.sharding import MESH_AXIS, Shard
 from tests.engine.stage.ahead_of_time import programs_of
 from tests.helpers import ROOT
 
 # `./run test` keeps it off the import path: wherever JAX can import it, it asks a cloud metadata address for a TPU.
 LIBTPU = Path(sys.prefix) / "libtpu"
+ATTENTION, GROUPED_MATMUL = "ragged_paged_attention_kernel", "kernel"  # As JAX names its own.
 CASES = [
     {"model": "glm-4.7", "form": "Q4_K"},
     {"model": "minimax-m2.7", "form": "FP8"},
     {"model": "glm-4.7-flash", "form": "BF16", "kv_dtype": "int8"},
 ]
+
+
+@pytest.mark.parametrize(
+    ("case", "kernels"),
+    list(zip(CASES, [{"matmul_Q4_K", ATTENTION}, {"matmul_FP8", ATTENTION}, {GROUPED_MATMUL}], strict=True)),
+    ids=[case["model"] for case in CASES],
+)
+def test_stages_lower_to_mosaic_with_no_libtpu(case, kernels):
+    chip = AbstractDevice(device_kind="TPU v6 lite", num_cores=1, platform="tpu")
+    with use_abstract_mesh(AbstractMesh((1,), (MESH_AXIS,), abstract_device=chip)):  # From which Pallas learns it.
+        programs = programs_of(jax.devices(), layouts_for("tpu", "bfloat16"), last=True, **case)
+        traced = programs.step(8), programs.update()
+        step, update = (each.lower(lowering_platforms=("tpu",)).as_text() for each in traced)
+    assert set(re.findall(r'@tpu_custom_call.*kernel_name = "(\w+)"', step)) >= kernels
+    assert "callback" not in step + update
 
 
 @pytest.mark.skipif(not LIBTPU.exists(), reason="needs libtpu, which `./run test` installs on x86-64 Linux")

@@ -43,6 +43,7 @@ def test_kernels_hardly_spill_and_no_product_waits_for_the_weights_that_it_has_j
     tmp_path, form, architecture
 ):
     source = [*macros(FORMATS[form]), library.PRODUCTS] if form else [f"-I{jax.ffi.include_dir()}", library.BINDINGS]
+    source = [*library.card_macros(architecture), *source]
     cubin = tmp_path / "kernels.cubin"
     said = run(*library.nvcc_command(), f"-arch=sm_{architecture}", "-cubin", "-Xptxas=-v", *source, "-o", cubin).stderr
     kernels = machine_code.kernels_of(cubin)

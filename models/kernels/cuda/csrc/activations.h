@@ -84,14 +84,40 @@ struct Lines {
   template <class Use>
   DEVICE void read(int line, int end, Use use) const {
     const Ptr<const float> from = x + (int64_t(line / lines_per_row) * row_stride + line % lines_per_row * line_stride);
-    prefetch_all_to_l1(from, size);
-    if (gain) prefetch_all_to_l1(gain, size);
-    const float factor = gain ? inverse_rms(from, size, epsilon) : 1;
-    UNROLL_BY(1) for (int i = 4 * thread_index(); i < end; i += 4 * kLineThreads) {
-      Floats values = i < size ? load_as<Floats>(from + i) : Floats{};
-      if (i < size && gated) values = swiglu(values, load_as<Floats>(from + size + i));
-      if (i < size && gain) values = values * factor * load_as<Floats>(gain + i);
-      use(i, values);
+    // A load from L2 takes a third of a microsecond, so a thread has a batch in flight. The first is asked for before
+    // the norm's sum. A batch is of values and their gains or up values, or else of twice as many values.
+    constexpr int kBatch = 3;
+    constexpr int kStep = 4 * kLineThreads;
+    const bool is_paired = gain || gated;
+    const Ptr<const float> second = gain ? gain : gated ? from + size : from;
+    const int skip = is_paired ? 0 : kBatch * kStep;
+    Floats values[2][kBatch];
+    const auto fetch = [&](int first) {
+      UNROLL for (int i = 0; i < kBatch; ++i) {
+        const int at = first + i * kStep;
+        values[0][i] = at < size ? load_as<Floats>(from + at) : Floats{};
+        values[1][i] = at + skip < size ? load_as<Floats>(second + (at + skip)) : Floats{};
+      }
+    };
+    fetch(4 * thread_index());
+    float factor = 1;
+    if (gain) {
+      float squares = 0;
+      UNROLL for (int i = 0; i < kBatch; ++i) squares = add_squares(squares, values[0][i]);
+      UNROLL_BY(3) for (int at = 4 * thread_index() + kBatch * kStep; at < size; at += kStep)
+        squares = add_squares(squares, load_as<Floats>(from + at));
+      factor = rsqrtf(block_sum(squares) / size + epsilon);
+    }
+    UNROLL_BY(1) for (int first = 4 * thread_index(); first < end; first += kBatch * kStep + skip) {
+      if (first >= kStep) fetch(first);
+      UNROLL for (int i = 0; i < kBatch; ++i) {
+        const int at = first + i * kStep;
+        Floats own = values[0][i];
+        if (gain) own = own * factor * values[1][i];
+        else if (gated) own = swiglu(own, values[1][i]);
+        if (at < end) use(at, own);
+        if (!is_paired && at + skip < end) use(at + skip, values[1][i]);
+      }
     }
   }
 

@@ -9,18 +9,21 @@
 namespace farstage {
 
 #ifndef RING_BYTES
-#define RING_BYTES 4500
+#define RING_BYTES 7400
 #endif
-// With more, a consumer card would not hold two blocks, and an H100 not those of two launches.
-constexpr int kStages = std::max((RING_BYTES + kStageBytes / 2) / kStageBytes, 1);
+#ifndef BLOCKS
+#define BLOCKS 3
+#endif
+// With a larger ring, a multiprocessor would not hold `kStreamingBlocks`.
+constexpr int kStages = std::max(((kHasLargeSharedMemory ? RING_BYTES : 4500) + kStageBytes / 2) / kStageBytes, 1);
 constexpr int kRingBytes = kStages * kStageBytes;
-// Whether 64 registers suffice.
+constexpr int kStreamingBlocks = kHasLargeSharedMemory ? BLOCKS : 2;
+// Whether its decoder needs few registers.
 constexpr bool kIsLean = run_bytes(kCodes) <= kRun && !run_bytes(kHigh) && kKind != Kind::grid;
-constexpr int kStreamingBlocks = !kHasLargeSharedMemory ? 2 : kIsLean ? 4 : 3;
 
 // A warp leaves its sums in its ring, as [lines][kSumStride] floats.
 constexpr int kSumStride = kPanel + 4;  // The four more spread them over all the banks.
-static_assert(RING_BYTES != 4500 || kRingBytes <= 5800, "experts.py counts on this");
+static_assert(kHasLargeSharedMemory || kRingBytes <= 5800, "experts.py counts on this");
 static_assert(4 * kOctet * kSumStride * sizeof(float) <= kRingBytes);
 
 DEVICE Ptr<Words> ring_of(int warp) { return shared_memory<Words>(kReductionBytes + warp * kRingBytes); }
@@ -74,10 +77,16 @@ class PartStream {
       UNROLL for (int i = 0; i < 4; ++i) store(table + place_of_sum(octet, i, kSumStride), sums[octet][i]);
   }
 
-  // For one line, packed in shared memory with zeros to the end of its last chunk. Every column gets it.
+  // For one line, packed in shared memory with zeros to the end of its last chunk. Only the first column gets it,
+  // since four lanes' load takes a quarter of the time of a whole warp's.
   DEVICE void multiply_line(Ptr<const u16> line) const {
     const Ptr<const Words> own = cast<const Words>(line) + fragment_column();
-    multiply<1, 1>(1, [&](int chunk, int, int piece) { return load(own + (chunk * kChunkPieces + 4 * piece)); });
+    multiply<1, 1>(1, [&](int chunk, int, int piece) {
+#ifdef ALL_COLUMNS
+      return load(own + (chunk * kChunkPieces + 4 * piece));
+#endif
+      return fragment_row() == 0 ? load(own + (chunk * kChunkPieces + 4 * piece)) : Words{};
+    });
   }
 
   // After a barrier: four neighbouring results of one line, from the parts of `split` neighbouring warps.

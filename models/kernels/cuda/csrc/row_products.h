@@ -109,7 +109,7 @@ struct ExpertsUp : Kernel<kLineThreads, kStreamingBlocks> {
 };
 
 // A block has one panel of every pick's down projection, and so can mix them as `MixExperts` would.
-struct ExpertsDown : Kernel<kStreamingBlocks == 4 ? 512 : 384, 2> {
+struct ExpertsDown : Kernel<384, 2> {
   RowExperts experts;
   Ptr<const u16> activated;
   Ptr<const float> shared_outputs;  // Of a shared expert that is unlike the others.

@@ -27,12 +27,12 @@ struct alignas(8) FloatPair {
 };
 
 constexpr int kWarp = 32;
-constexpr int kMostSharedBytes = 99 << 10;  // What a block can have on every card from Ampere on.
-#if __CUDA_ARCH__ == 900 || __CUDA_ARCH__ / 100 == 10
-constexpr bool kHasLargeSharedMemory = true;  // A multiprocessor has over twice that.
+#ifdef LARGE_SHARED_MEMORY  // `library.py` knows which cards have it.
+constexpr bool kHasLargeSharedMemory = true;
 #else
 constexpr bool kHasLargeSharedMemory = false;
 #endif
+constexpr int kMostSharedBytes = (kHasLargeSharedMemory ? 227 : 99) << 10;  // That a block can have.
 constexpr int kCacheLineBytes = 128;
 
 }  // namespace farstage

@@ -20,14 +20,15 @@ constexpr int kRecordStride = round_up(kRecordPieces - 2, 4) + 2;  // Twice an o
 constexpr int kStagePieces = 4 * kRecordStride;
 constexpr int kStageBytes = kStagePieces * sizeof(Words);
 
-// Copies chunks of one panel. Eight lanes share a record.
+// Copies chunks of one panel. Eight lanes share a record. The memory system takes eight neighbouring lanes at a time,
+// and they should touch few lines: so for codes they have one run, and for the small planes two pieces of every run.
 class ChunkCopier {
  public:
   // Panels are numbered through the layer's members.
   DEVICE ChunkCopier(const Weights& weights, int64_t panel) : runs_(weights.runs()) {
     codes_ = weights.codes + (panel * runs_ * run_bytes(kCodes) + lane_index() % kLanes);
     UNROLL for (int copy = 0; copy < kMixedCopies; ++copy) {
-      const int piece = (kCodeCopies + copy) * kLanes + lane_index() % kLanes;
+      const int piece = (kCodeCopies + copy) * kLanes + mixed_lane();
       Source& source = mixed_[copy] = source_of<kPlanes - 1>(weights, piece);
       source.first = source.first + panel * source.offset(runs_);
     }
@@ -35,9 +36,8 @@ class ChunkCopier {
 
   // A run past the matrix's end gets zeros.
   DEVICE void start(Ptr<Words> stage, int chunk) const {
-    const Ptr<Words> record = stage + (lane_index() / kLanes * kRecordStride + lane_index() % kLanes);
-    for_each_piece(chunk, [&](int piece, Ptr<const Words> from, bool exists) {
-      copy_async(record + piece, from, exists);
+    for_each_piece(chunk, [&](int place, Ptr<const Words> from, bool exists) {
+      copy_async(stage + place, from, exists);
     });
   }
 
@@ -69,16 +69,28 @@ class ChunkCopier {
     return {weights.plane<kPlane>() + (piece - kRecordOffset<kPlane>), weights.entries_per_run(kPlane), kBytes};
   }
 
+#ifdef BY_RUN
+  static DEVICE int mixed_lane() { return lane_index() % kLanes; }
+  static DEVICE int mixed_run() { return lane_index() / kLanes; }
+#else
+  static DEVICE int mixed_lane() { return lane_index() / 4; }
+  static DEVICE int mixed_run() { return lane_index() % 4; }
+#endif
+
+  // use(place in the stage, source, whether its run exists)
   template <class Use>
   DEVICE void for_each_piece(int chunk, Use use) const {
-    const u32 run = 4 * chunk + lane_index() / kLanes;
-    const bool exists = run < runs_;
-    const Ptr<const Words> codes = codes_ + run * run_bytes(kCodes);
-    UNROLL for (int copy = 0; copy < kCodeCopies; ++copy) use(copy * kLanes, codes + copy * kLanes, exists);
+    const u32 code_run = 4 * chunk + lane_index() / kLanes;
+    const Ptr<const Words> codes = codes_ + code_run * run_bytes(kCodes);
+    const int place = lane_index() / kLanes * kRecordStride + lane_index() % kLanes;
+    UNROLL for (int copy = 0; copy < kCodeCopies; ++copy)
+      use(place + copy * kLanes, codes + copy * kLanes, code_run < runs_);
+    const u32 run = 4 * chunk + mixed_run();
     UNROLL for (int copy = 0; copy < kMixedCopies; ++copy) {
-      const int piece = (kCodeCopies + copy) * kLanes;
-      if (piece + kLanes <= kRecordPieces || piece + lane_index() % kLanes < kRecordPieces)
-        use(piece, mixed_[copy].first + mixed_[copy].offset(run), exists);
+      const int first = (kCodeCopies + copy) * kLanes;
+      if (first + kLanes <= kRecordPieces || first + mixed_lane() < kRecordPieces)
+        use(mixed_run() * kRecordStride + mixed_lane() + first, mixed_[copy].first + mixed_[copy].offset(run),
+            run < runs_);
     }
   }
 
