@@ -15,13 +15,13 @@ STRETCH = 1 << 17  # Bytes that are looked at in one go.
 
 def read_fields(data: bytes | bytearray) -> Json:
     """A field that is null is left out."""
+    if b"\0" in data[:4]:  # JSON starts with ASCII, which UTF-16 and UTF-32 pad with zeros.
+        raise RequestError(None, "the body is UTF-16 or UTF-32; send it as UTF-8")
+    _check_counts(data)
     try:
-        if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
-            data = data.decode(encoding).encode()
-        _check_counts(data)
-        fields = json.loads(data)
-    except RequestError:
-        raise
+        fields = json.loads(data.decode("utf-8-sig", "surrogatepass"))
+    except UnicodeDecodeError as error:
+        raise RequestError(None, f"the body is not UTF-8, at byte {error.start}") from None
     except (ValueError, RecursionError) as error:
         raise RequestError(None, f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):

@@ -130,7 +130,15 @@ def test_what_is_within_strings_counts_toward_no_limit(monkeypatch, shift):
     texts = [" " * shift + '\\\\"{{{{:\\', '"[[[[[\\"\\\\', "{{{{{"]
     assert reading.read_fields(json.dumps({"a": [texts]}).encode()) == {"a": [texts]}
     with pytest.raises(RequestError, match="objects, arrays and keys"):
-        reading.read_fields(json.dumps({"a": [texts, {}]}).encode("utf-16"))
+        reading.read_fields(json.dumps({"a": [texts, {}]}).encode())
+
+
+def test_a_body_is_utf_8_and_any_other_is_refused_by_name():
+    body = '{"a": "é"}'
+    assert reading.read_fields(body.encode("utf-8-sig")) == {"a": "é"}
+    for encoding, words in ("utf-16", "is UTF-16"), ("utf-16-be", "is UTF-16"), ("cp1252", "not UTF-8, at byte 7"):
+        with pytest.raises(RequestError, match=words):
+            reading.read_fields(body.encode(encoding))
 
 
 def test_a_prediction_past_the_models_vocabulary_fails_alone(asker, monkeypatch):
