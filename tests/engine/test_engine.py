@@ -131,15 +131,16 @@ def test_batched_equals_alone_and_nothing_compiles(glm):
     compiles = []
     jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compiles.append(event))
 
-    def reply(number):
+    def reply(salt, number):
         sampling = SEEDED.model_copy(update={"seed": number, "logprobs": 2, "logit_bias": {number: 1.0}})
-        pieces = glm.complete(
-            random_tokens(5 + 9 * number, number), sampling, Speculation(strategy=STRATEGIES[number % 4])
-        )
+        prompt = random_tokens(5 + 9 * number, number)
+        pieces = list(glm.complete(prompt, sampling, STRATEGIES[number % 4], cache_salt=salt))
+        assert pieces[-1].timings.cache_n == 0
         return [(entry.token_id, entry.logprob, entry.top) for piece in pieces for entry in piece.logprobs]
 
     with concurrent.futures.ThreadPoolExecutor(20) as threads:
-        assert list(threads.map(reply, range(20))) == list(map(reply, range(20)))
+        batched = list(threads.map(functools.partial(reply, "batched"), range(20)))
+    assert batched == [reply("alone", number) for number in range(20)]
     assert not compiles
     jax.jit(lambda x: x + 1)(1)
     assert compiles, "the listener would have heard a compile"
