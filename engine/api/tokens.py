@@ -23,7 +23,8 @@ class TokenizeBody(Parsed):
         if self.messages is not None:
             variables = {"add_generation_prompt": self.add_generation_prompt, **self.chat_template_kwargs}
             chat = Chat(self.messages, variables, self.tools, continues=self.continue_final_message)
-            tokens = service.prompter.chat(chat).tokens
+            prompt = service.prompter.chat(chat)
+            tokens = (service.prompter.with_special_tokens(prompt) if self.add_special else prompt).tokens
         elif text is not None:
             special = self.add_special
             if special is None:

@@ -98,16 +98,24 @@ class Prompter:
         if estimate > 3 * context:
             raise ContextError(field, estimate, context)
 
-    def text(self, prompt: str | Sequence[int]) -> Prompt:
+    def text(self, prompt: str | Sequence[int], add_special_tokens: bool = True) -> Prompt:
+        """Token ids are taken as they are."""
         if isinstance(prompt, str):
-            return Prompt(self.encode(prompt, "prompt", add_special_tokens=True))
+            return Prompt(self.encode(prompt, "prompt", add_special_tokens))
         return Prompt(list(prompt))
 
-    def texts(self, prompts: Sequence[str | Sequence[int]], form: Form | None) -> list[Prompt]:
+    def texts(
+        self, prompts: Sequence[str | Sequence[int]], form: Form | None, add_special_tokens: bool
+    ) -> list[Prompt]:
         """They share one grammar."""
         _check_form(form)
         grammar = Recipe(form.field, functools.partial(text_grammar, form)) if form else None
-        return [dataclasses.replace(self.text(prompt), grammar=grammar) for prompt in prompts]
+        return [dataclasses.replace(self.text(prompt, add_special_tokens), grammar=grammar) for prompt in prompts]
+
+    def with_special_tokens(self, prompt: Prompt) -> Prompt:
+        """Within the tokens that plain text gets, such as a BOS."""
+        first, last = self._tokenizer.around_text
+        return dataclasses.replace(prompt, tokens=[*first, *prompt.tokens, *last])
 
     def chat(self, chat: Chat) -> Prompt:
         dialect = self._template.dialect

@@ -34,7 +34,7 @@ from engine.scheduler.request import Request
 from engine.stage.host import Host
 from engine.text.generation import Generation
 from engine.text.tokenizer import Tokenizer
-from engine.text.turns import ends_of_turn
+from engine.text.turns import end_tokens
 from models.checkpoint.checkpoint import Checkpoint
 from models.errors import ModelError
 from models.limits import MAX_BIASES, PAGE_SIZE
@@ -57,7 +57,8 @@ class Service:
             check_workload(settings)
             self.tokenizer = Tokenizer(checkpoint)
             self.template = ChatTemplate(checkpoint, settings.chat_template)
-            self._defaults, self._stop_tokens = self._read_generation_config()
+            self._defaults = self._read_defaults()
+            self._stop_tokens = end_tokens(checkpoint, self.tokenizer, self.template.special_tokens.get("eos_token"))
             self.prompter = Prompter(
                 self.tokenizer, self.template, checkpoint.config.vocab_size, self._stop_tokens, lambda: self.max_context
             )
@@ -236,19 +237,13 @@ class Service:
         self.check_ids(prompt.tokens, prompt.field)
         return self.max_context - len(prompt.tokens)
 
-    def _read_generation_config(self) -> tuple[Sampling, frozenset[int]]:
+    def _read_defaults(self) -> Sampling:
         fields = self.checkpoint.json("generation_config.json")
-        origin = self.checkpoint.origin
         try:
-            defaults = Sampling(**{name: fields[name] for name in NEUTRAL if name in fields})
+            return Sampling(**{name: fields[name] for name in NEUTRAL if name in fields})
         except ValidationError as error:
-            raise ModelError(f"{origin('generation_config.json')}: {': '.join(first_fault(error))}") from None
-        stops = fields.get("eos_token_id", self.checkpoint.fields.get("eos_token_id"))
-        listed = stops if isinstance(stops, list) else [stops]
-        if name := self.template.special_tokens.get("eos_token"):
-            listed.append(self.tokenizer.token_id(name))
-        listed += ends_of_turn(self.tokenizer)
-        return defaults, frozenset(token for token in listed if isinstance(token, int))
+            origin = self.checkpoint.origin("generation_config.json")
+            raise ModelError(f"{origin}: {': '.join(first_fault(error))}") from None
 
     def _choose_head(self) -> str:
         """The identity of the draft head that the last stage should load, if any."""

@@ -77,6 +77,13 @@ class Tokenizer:
         ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
+    @functools.cached_property
+    def around_text(self) -> tuple[list[int], list[int]]:
+        """The tokens that `add_special_tokens` puts before a text, and after it."""
+        encoding = self._inner.encode("a", add_special_tokens=True)
+        own = [place for place, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
+
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
 

@@ -52,6 +52,7 @@ class ChatBody(CompletionBody):
     parallel_tool_calls: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    add_special_tokens: bool = False  # A template writes its own.
     max_completion_tokens: Limit = None
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
@@ -68,7 +69,8 @@ class ChatBody(CompletionBody):
             form=self.form(),
             continues=self.continue_final_message,
         )
-        return [prompter.chat(chat)]
+        prompt = prompter.chat(chat)
+        return [prompter.with_special_tokens(prompt) if self.add_special_tokens else prompt]
 
     def writer(self, model: str, prompts: Sequence[Prompt], tokenizer: Tokenizer) -> "ChatWriter":
         kind = "chat.completion.chunk" if self.stream else "chat.completion"
@@ -89,6 +91,7 @@ class TextBody(CompletionBody):
 
     prompt: list[str | list[StrictInt]]
     echo: bool = False
+    add_special_tokens: bool = True
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -103,7 +106,7 @@ class TextBody(CompletionBody):
     def prompts(self, prompter: Prompter) -> list[Prompt]:
         if len(self.prompt) * self.n > MAX_REPLIES:
             raise RequestError("prompt", f"the prompts times n may be at most {MAX_REPLIES}")
-        return prompter.texts(self.prompt, self.form())
+        return prompter.texts(self.prompt, self.form(), self.add_special_tokens)
 
     def writer(self, model: str, prompts: Sequence[Prompt], tokenizer: Tokenizer) -> "TextWriter":
         heading = {"id": new_id("cmpl-"), "object": "text_completion", "model": model}

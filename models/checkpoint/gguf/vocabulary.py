@@ -33,6 +33,7 @@ SPLITTERS = {
     "deepseek-r1-qwen": ([_QWEN_2], False),
 }
 COMPOSING = "qwen2", "deepseek-r1-qwen"  # Their text is brought to Unicode's NFC first.
+OPENING = "llama-bpe", "llama3"  # llama.cpp gives their text a BOS unless the file says not to.
 
 
 def tokenizer_of(metadata: Mapping[str, Any]) -> str:
@@ -53,13 +54,24 @@ def tokenizer_of(metadata: Mapping[str, Any]) -> str:
     tokenizer.decoder = decoders.ByteLevel()
     added = [(token, kind) for token, kind in zip(tokens, kinds, strict=True) if kind in (CONTROL, USER_DEFINED)]
     tokenizer.add_tokens([AddedToken(token, normalized=False, special=kind == CONTROL) for token, kind in added])
-    # The other families' templates write their own opening, which some files would have doubled.
-    if metadata["general.architecture"] == "llama" and metadata.get("tokenizer.ggml.add_bos_token"):
-        first = metadata["tokenizer.ggml.bos_token_id"]
-        opening = {"id": "bos", "ids": [first], "tokens": [tokens[first]]}
-        tokenizer.post_processor = processors.TemplateProcessing(single="bos $A", special_tokens=[opening])
+    first = _added_to_text(metadata, "bos", by_default=splitter in OPENING)
+    last = _added_to_text(metadata, "eos", by_default=False)
+    if first or last:
+        template = [*(each["id"] for each in first), "$A", *(each["id"] for each in last)]
+        tokenizer.post_processor = processors.TemplateProcessing(single=template, special_tokens=first + last)
     text: str = tokenizer.to_str()
     return text
+
+
+def _added_to_text(metadata: Mapping[str, Any], name: str, by_default: bool) -> list[dict[str, Any]]:
+    """The BOS or the EOS, if a plain prompt gets it, as `TemplateProcessing` takes a token."""
+    key = f"tokenizer.ggml.{name}_token_id"
+    if key not in metadata or not metadata.get(f"tokenizer.ggml.add_{name}_token", by_default):
+        return []
+    tokens = metadata["tokenizer.ggml.tokens"]
+    if not 0 <= metadata[key] < len(tokens):
+        raise ValueError(f"its {key} is {metadata[key]}, and it has {len(tokens)} tokens")
+    return [{"id": name, "ids": [metadata[key]], "tokens": [tokens[metadata[key]]]}]
 
 
 def tokenizer_config_of(metadata: Mapping[str, Any]) -> dict[str, Any]:
