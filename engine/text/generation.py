@@ -1,5 +1,7 @@
 """One reply as its reader sees it: pieces of reasoning, text and tool calls, and why and how fast it ended."""
 
+import codecs
+import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
@@ -81,13 +83,18 @@ class Generation:
     ) -> None:
         self.request = request
         self._spell = spell
-        self._text = TextStream(stops)
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._length = 0  # Characters of the whole reply, its reasoning and markup included.
+        self._answer = TextStream(stops)
         self._parser = parser or ReplyParser("never", None, {})
         self._token_count = 0
         self._accepted_count = 0
         self._reasoning_count = 0
+        self._has_called = False
         self._first_at = 0.0
-        self._held_logprobs: list[Logprob] = []
+        # Each logprob waits with the length that the answer had before its token.
+        self._held_logprobs = collections.deque[tuple[int, Logprob]]()
+        self._logprobs: list[Logprob] = []  # For the next piece.
         self.states = bytearray()  # Each position's, if the request wants them.
 
     def advance(self, update: Update, arrived: float) -> Piece | None:
@@ -116,7 +123,7 @@ class Generation:
         for token in update.tokens:
             tokens.append(token)
             parts += self._add(token)
-            if self._text.stop or self._parser.satisfied:
+            if self._answer.stop or self._parser.satisfied:
                 finish = "stop"
                 break
         timings = None
@@ -124,53 +131,73 @@ class Generation:
             parts += self._flush(finish)
             finish = self._reported_reason(finish)
             timings = self._timings(update, arrived)
+        logprobs, self._logprobs = self._logprobs, []
         return Piece(
             text="".join([part.text for part in parts if part.kind == "text"]),
             token_ids=[token.id for token in tokens],
-            logprobs=self._release_logprobs(finished=finish is not None),
+            logprobs=logprobs,
             finish_reason=finish,
             timings=timings,
             parts=_merged(parts),
             sources=[token.source for token in tokens],
-            stop=self._text.stop,
+            stop=self._answer.stop,
         )
 
     def _add(self, token: Token) -> list[ReplyPart]:
         if self.request.settings.logprobs:
-            self._held_logprobs.append(Logprob(token.id, token.logprob, token.top, self._text.length))
+            self._held_logprobs.append((self._answer.length, Logprob(token.id, token.logprob, token.top, self._length)))
         self._token_count += 1
         if token.source is not None:
             self._accepted_count += 1
-        self._text.add(self._spell(token.id), may_stop=self._token_count > self.request.min_tokens)
+        text = self._decoder.decode(self._spell(token.id))
+        self._length += len(text)
         was_reasoning = self._parser.reasoning
-        parts = self._parser.add(self._text.take(final=False))
+        parts = self._up_to_stop(self._parser.add(text))
         if was_reasoning or self._parser.reasoning:
             self._reasoning_count += 1
+        if self._held_logprobs:
+            self._release_logprobs(every=was_reasoning or any(part.kind != "text" for part in parts))
+        return parts
+
+    def _up_to_stop(self, parsed: Sequence[ReplyPart]) -> list[ReplyPart]:
+        """Stop strings see the answer alone. They neither end the reasoning nor cut a call."""
+        parts = []
+        for part in parsed:
+            is_answer = part.kind == "text"
+            if is_answer:
+                self._answer.add(part.text, may_stop=self._token_count > self.request.min_tokens)
+            if text := self._answer.take(final=not is_answer):
+                parts.append(ReplyPart("text", text))
+            if self._answer.stop:
+                break
+            if not is_answer:
+                self._has_called |= part.kind == "call"
+                parts.append(part)
         return parts
 
     def _flush(self, finish: FinishReason) -> list[ReplyPart]:
         """What was held back in case more followed."""
-        text = self._text.take(final=True)
-        cut_short = finish == "length" or self._text.stop is not None
-        return self._parser.add(text, "cut" if cut_short else "whole")
+        if self._answer.stop:
+            return []
+        rest = self._decoder.decode(b"", final=True)
+        parts = self._up_to_stop(self._parser.add(rest, "cut" if finish == "length" else "whole"))
+        if text := self._answer.take(final=True):
+            parts.append(ReplyPart("text", text))
+        self._release_logprobs(every=True)
+        return parts
 
     def _reported_reason(self, finish: FinishReason) -> FinishReason:
-        if self._parser.in_call:
+        if self._answer.stop:
+            finish = "stop"  # The parser may have read past it, into a call that is not sent.
+        elif self._parser.in_call:
             return "length"  # Whatever ended a reply inside a call, clients must not take that call for whole.
-        if finish == "stop" and self._parser.calls:
-            return "tool_calls"
-        return finish
+        return "tool_calls" if finish == "stop" and self._has_called else finish
 
-    def _release_logprobs(self, finished: bool) -> list[Logprob]:
+    def _release_logprobs(self, every: bool) -> None:
         """A logprob spells its token, so it waits for that text, and a stop string's are never sent."""
-        if not self._held_logprobs:
-            return []
-        if finished and not self._text.stop:
-            released = list(self._held_logprobs)
-        else:
-            released = [entry for entry in self._held_logprobs if entry.offset < self._text.taken]
-        del self._held_logprobs[: len(released)]
-        return released
+        held = self._held_logprobs
+        while held and (held[0][0] < self._answer.taken or (every and not self._answer.stop)):
+            self._logprobs.append(held.popleft()[1])
 
     def _timings(self, update: Update, last_at: float) -> Timings:
         seconds = last_at - self._first_at

@@ -1,30 +1,26 @@
-"""Turns tokens into text that is safe to send: whole characters, and nothing that may begin a stop string."""
+"""An answer's text as it is safe to send: up to the first stop string, less whatever may yet begin one."""
 
-import codecs
 from collections.abc import Sequence
 
 
 class TextStream:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._pending = ""
         self.stop: str | None = None  # The one that was met.
         self.length = 0  # Characters so far, sent or not.
         self.taken = 0
 
-    def add(self, data: bytes, final: bool = False, may_stop: bool = True) -> None:
-        text = self._decoder.decode(data, final)
+    def add(self, text: str, may_stop: bool) -> None:
         self._pending += text
         self.length += len(text)
         if self._stops and may_stop:
             self._cut_at_stop()
 
     def take(self, final: bool) -> str:
-        if final and not self.stop:
-            self.add(b"", final=True)
+        """`final` says that nothing will continue the pending text."""
         end = len(self._pending)
-        if self._stops and not final:
+        if self._stops and not final and not self.stop:
             end = min(self._could_start(stop) for stop in self._stops)
         text = self._pending[:end]
         self._pending = self._pending[end:]

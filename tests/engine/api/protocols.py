@@ -24,6 +24,7 @@ TEMPLATE = """<s>{% if tools %}<|system|>{{ tools | map(attribute='function.name
 SCRIPTS = {
     "plain": "Yes; and green.",
     "thought": "one, two, three, four, five</think>",
+    "paragraphs": "First this.\n\nThen that.</think>\n\nIt is blue.\n\nAnything else?",
     "call": written("glm-4.7", [("late", {"q": "x"})]),
     "search": "Looking." + written("glm-4.7", [("tool_search", {"query": "mail"})]),
 }

@@ -132,7 +132,6 @@ def test_minimax(ask):
 def test_a_call_that_is_cut_short_is_not_finished(ask):
     *_, calls, finish = ask("glm-4.7", "glm-4.7", max_tokens=13)
     assert (finish, len(calls), json.dumps(READ[1], ensure_ascii=False).startswith(calls[0][1])) == ("length", 1, True)
-    assert ask("glm-4.7", "glm-4.7", stop="pass")[2:] == ([("read", '{"path": "\\t')], "length")
 
 
 def test_with_no_choice_of_tool_there_is_no_call(ask):

@@ -181,6 +181,16 @@ def test_where_a_reply_ends(asker, speculation):
     assert (cut.text, cut.tokens) == (asker(max_tokens=1).text, 2)
 
 
+def test_stop_strings_apply_to_the_answer_alone(asker):
+    for tools in [], [asker.tool("late")]:
+        reply = asker(script="paragraphs", enable_thinking=True, stop=["\n\n", "that"], tools=tools)
+        assert (reply.reasoning, reply.text) == ("First this.\n\nThen that.", "It is blue.")
+    assert asker(script="call", tools=tools, stop=["x", "<"]).calls == CALLED
+    search = {"script": "search", "tools": [asker.tool("tool_search")]}
+    assert asker(**search, stop=[".!"])[:3] == ("Looking.", "", [("tool_search", {"query": "mail"})])
+    assert asker(**search, stop=["."])[:3] == ("Looking", "", [])
+
+
 def test_reasoning_can_be_switched_off_or_limited(asker):
     assert asker(enable_thinking=None, reasoning={"enabled": False}).text == PLAIN
     assert asker.text_of_prompt().endswith("</think>")

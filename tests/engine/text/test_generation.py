@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from engine.chat.parser import ReplyParser
 from engine.scheduler.request import Request, Token, Update
 from engine.text.generation import Generation
 from engine.window import LaneSettings
@@ -16,9 +17,9 @@ def spell(token):
     return b"" if token == EOS else token
 
 
-def read(windows, stops=(), finish="length"):
+def read(windows, stops=(), finish="length", parser=None):
     request, pieces = Request([1], 99, frozenset([EOS]), LaneSettings(logprobs=True), None), []
-    generation = Generation(request, stops, spell)
+    generation = Generation(request, stops, spell, parser)
     for number, window in enumerate(windows, 1):
         tokens = [Token(token, "ngram", -1.0, ()) for token in window]
         update = Update(request, tokens, finish if number == len(windows) else None, 0, 0, 0, (0, b""))
@@ -38,6 +39,13 @@ def test_nothing_past_a_stop_is_sent_or_counted():
 def test_the_start_of_a_stop_is_never_streamed():
     pieces = read([[b"x", b"EN"], [b"D", b"y"]], ["END"])
     assert [(piece.text, len(piece.logprobs)) for piece in pieces] == [("x", 1), ("", 0)]
+
+
+def test_the_reasonings_logprobs_are_sent_and_a_stops_are_not():
+    tokens = [b"a", b";", b"b", b"</think>", b"c", b";", b"d"]
+    pieces = read([[token] for token in tokens], [";"], parser=ReplyParser("open", None, {}))
+    assert [entry.token_id for piece in pieces for entry in piece.logprobs] == tokens[:5]
+    assert (pieces[-1].finish_reason, pieces[-1].stop) == ("stop", ";")
 
 
 def test_a_false_start_is_released():
