@@ -3,6 +3,7 @@
 import dataclasses
 
 from engine.config.settings import Settings
+from engine.core.draft_vocabulary import readable, sendable
 from engine.errors import DeviceError, StageError
 from engine.planner.load import storage_dtype
 from engine.speculation.cost_model import CostModel
@@ -10,6 +11,7 @@ from engine.speculation.probes import measure
 from engine.stage.assignment import Assignment
 from engine.stage.host import Host
 from engine.stage.model_runner import ModelRunner
+from engine.stage.packed_window import MalformedWindowError
 from engine.window import DRAFT_MODEL_ROWS, Reply, Window
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.files import Progress
@@ -42,9 +44,22 @@ class DraftModel:
         self._runner = None
 
     def run(self, window: Window) -> Reply:
+        own_size = self._checkpoint.config.vocab_size
+        target_size = self._host.checkpoint.config.vocab_size
+        if own_size < target_size:
+            window = dataclasses.replace(window, segments=[readable(segment, own_size) for segment in window.segments])
+        reply = self._reply(window)
+        if own_size > target_size:
+            reply = dataclasses.replace(reply, answers=[sendable(answer, target_size) for answer in reply.answers])
+        return reply
+
+    def _reply(self, window: Window) -> Reply:
         assert self._runner
         try:
             return self._runner.reply(window, None)
+        except MalformedWindowError as error:
+            lanes = self._runner.faulty_lanes(window)
+            raise StageError(f"the draft model: {error}", permanent=True, lanes=lanes) from None
         except DeviceError as error:
             self._runner = None  # A failed step may have consumed the donated cache.
             raise StageError(f"the draft model: {error}", permanent=True) from None

@@ -22,6 +22,7 @@ from engine.config.sampling import NEUTRAL, Sampling
 from engine.config.settings import Settings
 from engine.config.speculation import Speculation
 from engine.core.draft_model import DraftModel
+from engine.core.draft_vocabulary import have_same_tokens
 from engine.core.replies import Replies
 from engine.core.request_queue import Post
 from engine.core.snapshot import Snapshot
@@ -264,8 +265,7 @@ class Service:
 
     def _open_draft_model(self, location: str) -> Checkpoint:
         drafter = Checkpoint(location, self.host.cache_dir)
-        same_size = drafter.config.vocab_size == self.checkpoint.config.vocab_size
-        if not same_size or Tokenizer(drafter).vocabulary() != self.tokenizer.vocabulary():
+        if not have_same_tokens(Tokenizer(drafter), self.tokenizer):
             raise SettingsError(f"--draft-model {location} has another vocabulary than {self.settings.model}")
         return drafter
 

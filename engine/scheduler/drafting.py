@@ -51,7 +51,7 @@ class Drafting:
         if not wanted:
             wanted, free_rows = self._prompts_to_read()
         for sequence, node_ids in wanted.items():
-            if free_rows and (share := self._share_of(sequence, node_ids, free_rows)):
+            if free_rows and (share := self._add_rows(sequence, node_ids, free_rows)):
                 shares.append(share)
                 free_rows -= len(share.segment.tokens)
         if not shares:
@@ -65,8 +65,11 @@ class Drafting:
             Load(window.rows, window.context), reply.seconds, all_sampled=sampled == window.rows
         )
         for share, answer in zip(shares, reply.answers, strict=True):
-            if share.nodes:
-                _guesses(share.sequence).hear([node.id for node in share.nodes], distributions_of_rows(answer))
+            try:
+                if share.nodes:
+                    _guesses(share.sequence).hear([node.id for node in share.nodes], distributions_of_rows(answer))
+            except Exception as error:
+                self._scheduler.fail(share.sequence.request, error)
         return "guessed" if sampled else "read"
 
     def _wanted(self) -> dict[Sequence, list[int]]:
@@ -175,6 +178,13 @@ class Drafting:
     def _until_next_reply(self) -> float:
         flights = self._scheduler.flights
         return flights[0].sent_at + flights[0].latency - self._scheduler.clock() if flights else 0.0
+
+    def _add_rows(self, sequence: Sequence, node_ids: abc.Sequence[int], most_rows: int) -> Share | None:
+        try:
+            return self._share_of(sequence, node_ids, most_rows)
+        except Exception as error:
+            self._scheduler.fail(sequence.request, error)
+            return None
 
     def _share_of(self, sequence: Sequence, node_ids: abc.Sequence[int], most_rows: int) -> Share | None:
         """Brings the model's cache up to these nodes, or `most_rows` nearer."""

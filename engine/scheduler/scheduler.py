@@ -77,6 +77,14 @@ class Scheduler:
             self._collect_stale_rows(sequence)
             sequence.finish()
 
+    def fail(self, request: Request, error: Exception) -> None:
+        """Ends a request in whose rows a bug has struck."""
+        log_fault("a request failed in the scheduler", error)
+        if sequence := self._sequences.pop(request, None):
+            self.queues.remove(sequence, is_sound=False)
+        fault = type(error).__name__
+        self._failures.append(Update(request, (), "error", started=self.clock(), drafted=0, trips=0, fault=fault))
+
     def take_failures(self) -> list[Update]:
         """Requests that an error has ended since the last call. It ended no other."""
         failures = self._failures
@@ -174,7 +182,7 @@ class Scheduler:
                 if update := self._settle(share, answer, reply.id):
                     updates.append(update)
             except Exception as error:
-                self._fail(share.sequence.request, error)
+                self.fail(share.sequence.request, error)
         self._own_seconds += self.clock() - began
         return updates
 
@@ -241,7 +249,7 @@ class Scheduler:
         try:
             return self._share_of(sequence, window, choice, prompt_rows)
         except Exception as error:
-            self._fail(sequence.request, error)
+            self.fail(sequence.request, error)
             return None
 
     def _share_of(self, sequence: Sequence, window: int, choice: Choice, prompt_rows: int) -> Share | None:
@@ -393,10 +401,3 @@ class Scheduler:
         if sequence.tree.stale_rows:
             self._stale_rows += sequence.tree.stale_rows
             sequence.tree.stale_rows.clear()
-
-    def _fail(self, request: Request, error: Exception) -> None:
-        log_fault("a request failed in the scheduler", error)
-        if sequence := self._sequences.pop(request, None):
-            self.queues.remove(sequence, is_sound=False)
-        fault = type(error).__name__
-        self._failures.append(Update(request, (), "error", started=self.clock(), drafted=0, trips=0, fault=fault))

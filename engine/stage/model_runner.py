@@ -154,6 +154,10 @@ class ModelRunner:
         assert isinstance(output, PackedReply)
         return replies.unpack_reply(output, sent, self.output_width)
 
+    def faulty_lanes(self, window: Window) -> list[int]:
+        """The lanes to blame for a window that `reply` has refused."""
+        return self._packer.faulty_lanes(window)
+
     def time_step(self, window: Window, x: np.ndarray | None, layout: BatchLayout | None = None) -> float:
         """The seconds of the compiled step alone, with its inputs already on the device."""
         packed = self._packer.pack(window).packed

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from engine.scheduler.drafting import Drafting
 from engine.scheduler.guide import Allowed
 from tests.engine.scheduler.virtual import Circle, copying, forking, novel, plain, repetitive
 from tests.engine.scheduler.virtual import Watched as Simulator
@@ -139,6 +140,24 @@ def test_an_error_in_one_requests_grammar_or_window_ends_that_request_alone():
     assert world.tokens[bad_grammar] == [3, 4, 5, 6, 7, 8, 9]
     assert (world.last[bad_grammar].finish, world.last[bad_grammar].fault) == ("grammar", "ValueError: no way on")
     assert world.last[bad_window].finish == "error"
+    assert world.scheduler.kv.pool.free == world.scheduler.kv.pool.count
+
+
+def test_an_error_in_the_draft_models_rows_ends_that_request_alone(monkeypatch):
+    def breaking(drafting, sequence, *rest):
+        nodes = paths_to(drafting, sequence, *rest)
+        if sequence.request is doomed and len(world.tokens[doomed]) > 5:
+            raise KeyError
+        return nodes
+
+    paths_to = Drafting._paths_to
+    monkeypatch.setattr(Drafting, "_paths_to", breaking)
+    world = Simulator(novel)
+    world.checks_invariants = True
+    sound, doomed = (world.submit([number], 60, "draft") for number in range(2))
+    world.run()
+    assert world.last[doomed].finish == "error"
+    assert world.tokens[sound] == plain(novel, [0], 60)
     assert world.scheduler.kv.pool.free == world.scheduler.kv.pool.count
 
 
