@@ -12,6 +12,7 @@ from engine.core.service import Service
 from engine.text.generation import Generation, Piece
 
 SLICE_TOKENS = 256  # After so many, the event loop's other work gets a turn.
+MOST_UNTAKEN = 2 * SLICE_TOKENS  # Tokens. Past these, the requests wait until the client reads on.
 # Waking the event loop and writing to a socket take the GIL from the engine for longer than a small model's step. So
 # pieces that come faster than this are gathered into one write. The first and last of a call never wait.
 GATHER_SECONDS = 0.008
@@ -27,7 +28,7 @@ class Relay:
     """Only the event loop may call it.
 
     Updates are read as they come, whether or not anyone takes the pieces. So a stop string ends its request even while
-    the client is not reading.
+    the client is not reading, and the engine is told when it has run too far ahead of that client.
     """
 
     def __init__(self, service: Service, generations: Sequence[Generation]) -> None:
@@ -38,6 +39,8 @@ class Relay:
         self._timer: asyncio.TimerHandle | None = None
         self._last_piece_at = -math.inf
         self._pieces: list[tuple[int, Piece]] = []
+        self._untaken = 0  # The tokens of those pieces.
+        self._is_paused = False
         self._error: Exception | None = None
         self._news = asyncio.Event()
         self._replies = service.submit(generations, self._post)
@@ -59,6 +62,10 @@ class Relay:
             raise self._error
         pieces = self._pieces
         self._pieces = []
+        self._untaken = 0
+        if self._is_paused:
+            self._is_paused = False
+            self._replies.resume()
         return pieces
 
     def interrupt(self) -> None:
@@ -118,4 +125,8 @@ class Relay:
                 self._pieces.append(found)
                 count += 1
                 tokens += len(piece.token_ids)
+        self._untaken += tokens
+        if self._untaken > MOST_UNTAKEN and not self._is_paused:
+            self._is_paused = True
+            self._replies.pause()
         return count

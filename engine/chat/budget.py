@@ -48,10 +48,6 @@ class BudgetGuide:
         inner = self._inner.after(spent.inner, token) if self._inner else spent.inner
         return inner and self._allowed(self._advanced(spent._replace(inner=inner), token))
 
-    def close(self) -> None:
-        if self._inner:
-            self._inner.close()
-
     def _advanced(self, spent: Spent, token: int) -> Spent:
         if spent.tokens is None:
             return spent

@@ -1,6 +1,9 @@
 """The server's end of the grammar processes: starts them, asks them for masks, and kills them."""
 
+import collections
 import contextlib
+import functools
+import hashlib
 import itertools
 import os
 import pickle
@@ -13,27 +16,32 @@ import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 import psutil
 
 from engine.chat.grammar_worker import COMMAND, MAX_MEMORY, MAX_SECONDS, Answer, Job, Question, Refusal, Spelling
 from engine.chat.guidance import GrammarGuide, Recipe
 from engine.chat.masks import Masks
-from engine.errors import RequestError, StageError
+from engine.chat.shared_grammar import Process, SharedGrammar
+from engine.errors import BusyError, RequestError, StageError
 from engine.waiting import turn, wait_until
 
 LARGE = 16 << 10  # Bytes of a recipe. Larger ones are compiled apart, so that they delay no ordinary one.
 LARGE_AT_ONCE = 2
 SMALL_AT_ONCE = 16
-BULKY = 20 << 20  # Bytes of a compiled grammar. Only so many larger ones exist at once, and the others of them wait.
+BULKY = 20 << 20  # Bytes of a compiled grammar. Only so many larger ones run at once, and the others of them wait.
 BULKY_AT_ONCE = max(psutil.virtual_memory().total >> 33, 3)  # One for each 8 GiB.
 MOST_THREADS = 1024  # One for each late answer, and a process has at most one.
+MOST_CHECKED = 4096  # Grammars that are remembered to be sound.
 GAVE_UP = f"it takes over {MAX_SECONDS:.0f} s or {MAX_MEMORY >> 20} MiB, or is nested too deep"
 
 # A mask mostly comes within a fraction of a millisecond. Waiting for it lets guesses go with the window being built.
 WAIT_ALONE_SECONDS = 0.25  # When there is no other request to delay.
 WAIT_BURST_SECONDS = 0.01  # Otherwise, at a stretch, for all grammars together;
 WAIT_SHARE = 0.1  # and this share of the time in the long run.
+
+Result = TypeVar("Result")
 
 
 class Patience:
@@ -56,7 +64,7 @@ class Patience:
 
 
 class GrammarProcess:
-    """One compiled grammar, which all the choices of a request share. It takes one question at a time."""
+    """One compiled grammar. It takes one question at a time."""
 
     def __init__(self, link: socket.socket, kill: Callable[[], None], pool: "GrammarPool") -> None:
         self._link = link
@@ -65,23 +73,12 @@ class GrammarProcess:
         self._poller.register(link, select.POLLIN)
         self._pool = pool
         self._late: Future[Answer] | None = None
-        self._choices = itertools.count()
-        self._open_choices: set[int] = set()
-        self.on_end = contextlib.ExitStack()
-        self.on_end.callback(kill)
-        self.kill = weakref.finalize(self, self.on_end.close)
+        self._kill = weakref.finalize(self, kill)
         weakref.finalize(self, self._incoming.close)
         weakref.finalize(self, link.close)
 
-    def open_choice(self) -> int:
-        choice = next(self._choices)
-        self._open_choices.add(choice)
-        return choice
-
-    def close_choice(self, choice: int) -> None:
-        self._open_choices.discard(choice)
-        if not self._open_choices:
-            self.kill()
+    def kill(self) -> None:
+        self._kill()
 
     def compile(self, job: bytes, abandoned: threading.Event) -> Refusal | int:
         """Returns the bytes that the grammar takes."""
@@ -126,12 +123,14 @@ class GrammarPool:
         spell: Callable[[int], bytes],
         wake: Callable[[], None],
         is_alone: Callable[[], bool],
+        has_free_lane: Callable[[], bool],
     ) -> None:
         self.masks = Masks(spelling.size, spelling.stops)
         self._spell = spell
         self.patience = Patience(is_alone)
         self._spelling = spelling
         self._wake = wake
+        self._has_free_lane = has_free_lane
         self._lock = threading.Lock()
         self._forker: _Forker | None = None
         self._is_closed = False
@@ -139,7 +138,10 @@ class GrammarPool:
         self._small_turns = threading.Semaphore(SMALL_AT_ONCE)
         self._bulky_turns = threading.Semaphore(BULKY_AT_ONCE)
         self._readers = ThreadPoolExecutor(MOST_THREADS, thread_name_prefix="masks")
-        self._processes = weakref.WeakValueDictionary[Recipe, GrammarProcess]()
+        self._grammars = weakref.WeakValueDictionary[Recipe, SharedGrammar]()
+        # Whether each is bulky, by a hash of its tenant and its recipe. The least recently used is first.
+        self._checked = collections.OrderedDict[bytes, bool]()
+        self._checked_lock = threading.Lock()
 
     def close(self) -> None:
         with self._lock:
@@ -148,47 +150,68 @@ class GrammarPool:
                 self._forker.close()
         self._readers.shutdown(wait=False)
 
-    def guide(self, recipe: Recipe, abandoned: threading.Event | None = None) -> GrammarGuide:
-        """Compiles the grammar, unless another choice has. Raises `AbandonedError` once `abandoned` is set."""
-        process = self._processes.get(recipe)
-        if process is None or not process.kill.alive:
-            process = self._start(recipe, abandoned or threading.Event())
-            self._processes[recipe] = process
-        return GrammarGuide(process, self.masks, self._spell, recipe.free)
+    def guide(self, recipe: Recipe, tenant: bytes, abandoned: threading.Event | None = None) -> GrammarGuide:
+        """Checks the grammar, unless another choice has. Raises `AbandonedError` once `abandoned` is set."""
+        grammar = self._grammars.get(recipe)
+        if grammar is None:
+            grammar = self._grammars[recipe] = self._check(recipe, tenant, abandoned or threading.Event())
+        return GrammarGuide(grammar, self.masks, self._spell, recipe.free)
 
-    def later(self, receive: Callable[[], Answer]) -> Future[Answer]:
-        future = self._readers.submit(receive)
+    def later(self, work: Callable[[], Result]) -> Future[Result]:
+        future = self._readers.submit(work)
         future.add_done_callback(lambda _: self._wake())
         return future
 
-    def _start(self, recipe: Recipe, abandoned: threading.Event) -> GrammarProcess:
+    def _check(self, recipe: Recipe, tenant: bytes, abandoned: threading.Event) -> SharedGrammar:
+        """A grammar is compiled before its request is queued, so that a refusal can still be a 400."""
         if not self._spelling.stops:
             raise recipe.refusal("the model has no end token, with which to end a grammar")
-        process, memory = self._compile(recipe, abandoned)
-        if memory <= BULKY:
-            return process
-        with contextlib.ExitStack() as held:
-            if self._bulky_turns.acquire(blocking=False):
-                held.callback(self._bulky_turns.release)
-            else:  # It must not keep its memory while it waits.
-                process.kill()
-                held.enter_context(turn(self._bulky_turns, abandoned))
-                process, _ = self._compile(recipe, abandoned)
-            process.on_end.push(held.pop_all())
-        return process
+        written = pickle.dumps(recipe.write)
+        is_large = len(written) > LARGE
+        key = hashlib.sha256(tenant + written).digest()
+        process = None
+        if (is_bulky := self._checked.get(key)) is None:
+            with turn(self._large_turns if is_large else self._small_turns, abandoned):
+                process, memory = self._compile(recipe, is_large, abandoned)
+            is_bulky = memory > BULKY
+        self._remember(key, is_bulky)
+        compile_ = functools.partial(self._compile_later, recipe, is_large)
+        grammar = SharedGrammar(compile_, self._bulky_turns if is_bulky else None, self._wake)
+        if process and self._has_free_lane():
+            grammar.adopt(process)
+        elif process:
+            process.kill()
+        return grammar
 
-    def _compile(self, recipe: Recipe, abandoned: threading.Event) -> tuple[GrammarProcess, int]:
-        is_large = len(pickle.dumps(recipe.write)) > LARGE
-        with turn(self._large_turns if is_large else self._small_turns, abandoned):
+    def _remember(self, key: bytes, is_bulky: bool) -> None:
+        with self._checked_lock:
+            self._checked[key] = is_bulky
+            self._checked.move_to_end(key)
+            if len(self._checked) > MOST_CHECKED:
+                self._checked.popitem(last=False)
+
+    def _compile_later(self, recipe: Recipe, is_large: bool, abandoned: threading.Event) -> Future[Process]:
+        """For a request that has a lane. Lanes bound how many there are, so a small grammar needs no turn."""
+
+        def work() -> Process:
+            with turn(self._large_turns, abandoned) if is_large else contextlib.nullcontext():
+                return self._compile(recipe, is_large, abandoned)[0]
+
+        return self.later(work)
+
+    def _compile(self, recipe: Recipe, is_large: bool, abandoned: threading.Event) -> tuple[GrammarProcess, int]:
+        try:
             process = GrammarProcess(*self._running_forker().fork(), self)
-            try:
-                outcome = process.compile(pickle.dumps(Job(recipe.write, is_large)), abandoned)
-                if isinstance(outcome, Refusal):
-                    field, reason = outcome
-                    raise RequestError(field, reason) if field else recipe.refusal(reason)
-            except BaseException:
-                process.kill()
-                raise
+        except OSError as error:
+            raise BusyError(f"no process could be started for the grammar: {error.strerror}") from None
+        try:
+            outcome = process.compile(pickle.dumps(Job(recipe.write, is_large)), abandoned)
+            if isinstance(outcome, Refusal):
+                field, reason = outcome
+                raise RequestError(field, reason) if field else recipe.refusal(reason)
+        except BaseException:
+            process.kill()
+            raise
         return process, outcome
 
     def _running_forker(self) -> "_Forker":

@@ -3,10 +3,11 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from engine.chat.grammar_worker import Answer, Question
 from engine.chat.masks import Masks
+from engine.chat.shared_grammar import SharedGrammar
 from engine.errors import RequestError
 from engine.scheduler.guide import Allowed
 
@@ -29,19 +30,6 @@ class Recipe:
 
     def refusal(self, reason: object) -> RequestError:
         return RequestError(self.field, f"it cannot be enforced: {reason}")
-
-
-class Grammar(Protocol):
-    """A compiled one, in its process."""
-
-    @property
-    def is_busy(self) -> bool: ...
-
-    def ask(self, question: Question) -> Answer | Future[Answer]: ...
-
-    def open_choice(self) -> int: ...
-
-    def close_choice(self, choice: int) -> None: ...
 
 
 class Tail(NamedTuple):
@@ -72,9 +60,9 @@ class Awaited(NamedTuple):
 
 
 class GrammarGuide:
-    """One choice's way through a grammar. Only `close` may be called off the engine's thread."""
+    """One choice's way through a grammar, and its `Lease` on that grammar's process."""
 
-    def __init__(self, grammar: Grammar, masks: Masks, spell: Callable[[int], bytes], free: Free | None) -> None:
+    def __init__(self, grammar: SharedGrammar, masks: Masks, spell: Callable[[int], bytes], free: Free | None) -> None:
         self._grammar = grammar
         self._choice = grammar.open_choice()
         self._masks = masks
@@ -98,6 +86,15 @@ class GrammarGuide:
             if marker in text:
                 return self._enter(onward)
         return before._replace(state=Tail(state.free, text[-max(map(len, state.free.exits), default=1) :]))
+
+    def acquire(self) -> bool:
+        return self._grammar.acquire(self._choice)
+
+    def release(self) -> None:
+        """The next process may be a new one, which must be told the whole way from the grammar's start."""
+        self._grammar.release(self._choice)
+        self._last_asked.clear()
+        self._awaited = None
 
     def close(self) -> None:
         self._grammar.close_choice(self._choice)

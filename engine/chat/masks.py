@@ -50,10 +50,6 @@ class NarrowingGuide:
         length, inner = before.state
         return self._narrowed(length + 1, self._inner.after(inner, token) if self._inner else inner)
 
-    def close(self) -> None:
-        if self._inner:
-            self._inner.close()
-
     def _narrowed(self, length: int, inner: Allowed | None) -> Allowed | None:
         if inner is None:
             return None

@@ -54,6 +54,13 @@ class Replies:
             self._end(request)  # The engine does not know of a stop string, or of a parser that has enough.
         return index, piece
 
+    def pause(self) -> None:
+        """The client is not reading. The requests give up their lanes, and wait with their tokens until `resume`."""
+        self._queue.pause(self._unfinished)
+
+    def resume(self) -> None:
+        self._queue.resume(self._unfinished)
+
     def cancel(self) -> None:
         for request in self._unfinished:
             self._end(request)
@@ -61,5 +68,5 @@ class Replies:
 
     def _end(self, request: Request) -> None:
         self._queue.cancel(request)
-        if request.guide:
-            request.guide.close()
+        if request.lease:
+            request.lease.close()

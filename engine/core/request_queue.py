@@ -28,7 +28,7 @@ Post = Callable[[Delivery], None]  # Runs on the engine's thread, so it must onl
 
 
 class Command(NamedTuple):
-    action: Literal["submit", "cancel"]
+    action: Literal["submit", "cancel", "pause", "resume"]
     request: Request
 
 
@@ -44,6 +44,7 @@ class RequestQueue:
         self._lock = threading.RLock()
         self._commands = collections.deque[Command]()
         self._open: dict[Request, Post] = {}
+        self._paused: dict[Request, None] = {}  # Those whose clients are not reading, the longest first.
         self._refusal: str | None = "the model is loading"
         self.final_refusal: str | None = None  # One that `accept` does not lift.
 
@@ -58,13 +59,15 @@ class RequestQueue:
         refusal = self.final_refusal or self._refusal
         if refusal:
             raise StageError(refusal)
-        if len(self._open) + count > self._capacity:
+        if len(self._open) - len(self._paused) + count > self._capacity:
             raise BusyError(f"the queue is full, with {MAX_WAITING} requests waiting")
 
     def submit(self, requests: Sequence[Request], post: Post) -> None:
-        """Takes all of them or none."""
+        """Takes all of them or none. In a full queue they take the places of requests that no one is reading."""
         with self._lock:
             self.check_room(len(requests))
+            if (lacking := len(self._open) + len(requests) - self._capacity) > 0:
+                self.fail(list(self._paused)[:lacking], BusyError("the queue was full, and this reply was not read"))
             for request in requests:
                 self._open[request] = post
                 self._commands.append(Command("submit", request))
@@ -74,7 +77,23 @@ class RequestQueue:
         with self._lock:
             if self._open.pop(request, None) is None:
                 return
+            self._paused.pop(request, None)
             self._commands.append(Command("cancel", request))
+        self._wake()
+
+    def pause(self, requests: Iterable[Request]) -> None:
+        with self._lock:
+            for request in requests:
+                if request in self._open:
+                    self._paused[request] = None
+                    self._commands.append(Command("pause", request))
+        self._wake()
+
+    def resume(self, requests: Iterable[Request]) -> None:
+        with self._lock:
+            for request in requests:
+                self._paused.pop(request, None)
+                self._commands.append(Command("resume", request))
         self._wake()
 
     def fail(self, requests: Iterable[Request], error: Exception) -> None:
@@ -111,6 +130,9 @@ class RequestQueue:
             if action == "cancel":
                 scheduler.cancel(request)
                 continue
+            if action != "submit":
+                scheduler.set_paused(request, action == "pause")
+                continue
             try:
                 scheduler.submit(request)
             except Exception as error:
@@ -125,6 +147,7 @@ class RequestQueue:
         if update.finish:  # The scheduler has already let go of it.
             with self._lock:
                 post = self._open.pop(update.request, None)
+                self._paused.pop(update.request, None)
         else:
             post = self._open.get(update.request)
         if post:

@@ -6,6 +6,7 @@
 import contextlib
 import hashlib
 import threading
+from array import array
 from collections.abc import Callable, Collection, Sequence
 
 from pydantic import ValidationError
@@ -80,7 +81,11 @@ class Service:
             self._supervisor = Supervisor(self.host, settings, self.local, self.lobby, planner, drafter)
             self._requests = self._supervisor.requests
             self._grammars = GrammarPool(
-                self.prompter.spelling(), self.prompter.spell, self._requests.wake, lambda: self.open_requests <= 1
+                self.prompter.spelling(),
+                self.prompter.spell,
+                self._requests.wake,
+                is_alone=lambda: self.open_requests <= 1,
+                has_free_lane=lambda: self.open_requests < settings.max_batch,
             )
             undo.pop_all()
 
@@ -152,7 +157,7 @@ class Service:
     ) -> list[Generation]:
         """Checks a request, and makes each of its choices for `submit`. A `tenant` is an API key and a salt.
 
-        It waits for any grammar to be compiled, and raises `AbandonedError` if `abandoned` is set meanwhile.
+        It waits for any grammar to be checked, and raises `AbandonedError` if `abandoned` is set meanwhile.
         """
         self.check_room(choices)
         policy = self._policy_for(speculation)
@@ -172,24 +177,27 @@ class Service:
         stop_tokens = frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else self._stop_tokens)
         narrowing = self._narrowing(sampling, stop_tokens)
         spell = _hiding(frozenset(sampling.stop_token_ids), self.prompter.spell)
+        tokens = array("i", prompt.tokens)  # A tenth of a list's size, which counts in a full queue.
         generations = []
         api_key, salt = tenant
         owner = hashlib.sha256(ascii((api_key, salt or "")).encode()).digest()
         for choice in range(choices):
-            guide: Guide | None = self._grammars.guide(prompt.grammar, abandoned) if prompt.grammar else None
-            guide = self._with_budget(guide, prompt, sampling.thinking_token_budget, max_tokens)
+            grammar = self._grammars.guide(prompt.grammar, owner, abandoned) if prompt.grammar else None
+            guide = self._with_budget(grammar, prompt, sampling.thinking_token_budget, max_tokens)
             if narrowing:
                 guide = NarrowingGuide(guide, sampling.min_tokens, *narrowing)
             request = Request(
-                prompt=prompt.tokens,
+                prompt=tokens,
                 max_tokens=max_tokens,
                 stop_tokens=stop_tokens,
                 settings=sampling.lane_settings(self._defaults, len(prompt.tokens), choice),
                 policy=policy,
                 wants_states=wants_states,
                 tenant=owner,
-                prediction=predicted,
+                prediction=array("i", predicted),
                 guide=guide,
+                lease=grammar,
+                choices=choices,
                 min_tokens=sampling.min_tokens,
             )
             parser = prompt.parser() if prompt.parser else None

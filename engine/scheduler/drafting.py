@@ -189,7 +189,7 @@ class Drafting:
     def _share_of(self, sequence: Sequence, node_ids: abc.Sequence[int], most_rows: int) -> Share | None:
         """Brings the model's cache up to these nodes, or `most_rows` nearer."""
         cursor = sequence.kv.draft
-        committed = sequence.tokens[cursor.sent : cursor.sent + most_rows]
+        committed = sequence.tokens[cursor.sent : cursor.sent + most_rows].tolist()
         reaches_root = cursor.sent + len(committed) == len(sequence.tokens)
         nodes = self._paths_to(sequence, node_ids, most_rows - len(committed)) if reaches_root else []
         if not committed and not nodes:

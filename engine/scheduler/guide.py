@@ -28,6 +28,16 @@ class Guide(Protocol):
 
     def after(self, before: Allowed, token: int) -> Allowed | None: ...
 
+
+class Lease(Protocol):
+    """What a guide needs only while its request runs: a grammar's process."""
+
+    def acquire(self) -> bool:
+        """The request is about to start. If False, it must wait, and the engine is woken when it may try again."""
+
+    def release(self) -> None:
+        """The request waits, or is over."""
+
     def close(self) -> None:
         """Its request is over. Any thread may call this."""
 

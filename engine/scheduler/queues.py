@@ -16,22 +16,51 @@ class Queues:
         self.admitting = True
         self._stats = stats
         self._ahead: dict[Sequence, set[Sequence]] = {}  # For one that has been passed, those that ran before that.
+        # Those added since the last `admit`. Each may still have the process that checked its grammar.
+        self._arrivals: list[Sequence] = []
+        self._is_shortests_turn = False
 
     def __len__(self) -> int:
         return len(self.running) + len(self.waiting)
 
-    def admit(self) -> None:
-        """Starts waiting sequences in order, leaving each running one a page to grow into.
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+        self._arrivals.append(sequence)
+
+    def admit(self) -> list[Sequence]:
+        """Starts waiting sequences in order, leaving each running one a page to grow into. Returns those started.
 
         While the first does not fit, shorter ones pass it, but only as long as it would be waiting anyway.
         """
-        while self.waiting and self.admitting and self.kv.can_allocate(self.waiting[0], len(self.running)):
-            self._start(self.waiting[0])
-        if len(self.waiting) > 1 and self.admitting and self.kv.free_lanes:
-            self._let_others_pass()
+        count = len(self.running)
+        if self.waiting and self.admitting and self.kv.free_lanes:
+            ready = self._in_order_of_admission()
+            while ready and self.kv.can_allocate(ready[0], len(self.running)):
+                self._try_to_start(ready.popleft())
+            if len(ready) > 1 and self.kv.free_lanes:
+                self._let_others_pass(*ready)
+        while self._arrivals:
+            sequence = self._arrivals.pop()
+            if sequence.request.lease and sequence not in self.running:
+                sequence.request.lease.release()
+        started = self.running[count:]
+        if started:
+            self._is_shortests_turn = not self._is_shortests_turn
+        return started
 
-    def _let_others_pass(self) -> None:
-        first, *others = self.waiting
+    def _in_order_of_admission(self) -> collections.deque[Sequence]:
+        """When lanes are scarce, the oldest and the shortest take turns, so a short request never waits for a crowd."""
+        ready = collections.deque(sequence for sequence in self.waiting if not sequence.is_paused)
+        if not self._is_shortests_turn or len(ready) <= len(self.kv.free_lanes):
+            return ready
+        if self.kv.can_allocate(ready[0], len(self.running)):
+            shortest = min(ready, key=lambda sequence: (sequence.limit, len(sequence.tokens)))
+            if self.kv.can_allocate(shortest, len(self.running)):
+                ready.remove(shortest)
+                ready.appendleft(shortest)
+        return ready
+
+    def _let_others_pass(self, first: Sequence, *others: Sequence) -> None:
         if first not in self._ahead:
             self._ahead[first] = set(self.running)
         if self._ahead[first].isdisjoint(self.running):
@@ -42,9 +71,11 @@ class Queues:
             is_shorter = len(sequence.tokens) < len(first.tokens)
             fits = pages_for(len(sequence.tokens)) + len(self.running) <= self.kv.pool.free
             if is_shorter and fits:
-                self._start(sequence)
+                self._try_to_start(sequence)
 
-    def _start(self, sequence: Sequence) -> None:
+    def _try_to_start(self, sequence: Sequence) -> None:
+        if sequence.request.lease and not sequence.request.lease.acquire():
+            return
         self._ahead.pop(sequence, None)
         self.waiting.remove(sequence)
         self.running.append(sequence)
@@ -57,14 +88,14 @@ class Queues:
             if self.kv.try_to_grow(self.running[place]):
                 place += 1
             else:
-                self.preempt()
+                self.preempt(self.running[-1])
                 self._stats.preemptions += 1
 
-    def preempt(self) -> None:
-        """The youngest keeps its tokens, and will find in the prefix cache whatever of its KV is still there."""
-        youngest = self.running[-1]
-        self.remove(youngest)
-        self.waiting.appendleft(youngest)
+    def preempt(self, sequence: Sequence) -> None:
+        """It keeps its tokens, and will find in the prefix cache whatever of its KV is still there."""
+        self.remove(sequence)
+        sequence.stop_running(is_over=False)
+        self.waiting.appendleft(sequence)
 
     def remove(self, sequence: Sequence, *, is_sound: bool = True) -> None:
         """The pages of one that is not sound may not hold what it believes, and are not shared."""
@@ -76,4 +107,4 @@ class Queues:
         if is_sound:
             self.kv.share_pages(sequence, self._stats.windows + 1)
         self.kv.free(sequence)
-        sequence.forget_guesses()
+        sequence.tree.clear()

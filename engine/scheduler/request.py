@@ -5,7 +5,7 @@ from collections import abc
 from typing import Literal, NamedTuple
 
 from engine.config.policy import Policy
-from engine.scheduler.guide import Guide
+from engine.scheduler.guide import Guide, Lease
 from engine.window import LaneSettings, Token
 
 Finish = Literal["stop", "length", "non-finite", "grammar", "error"]
@@ -22,6 +22,8 @@ class Request:
     tenant: abc.Hashable = None  # Nothing that is remembered crosses from one to another.
     prediction: abc.Sequence[int] = ()  # What the client expects the reply to be.
     guide: Guide | None = None
+    lease: Lease | None = None
+    choices: int = 1  # The requests that have this same `prompt` object.
     min_tokens: int = 0  # For the reader, which heeds no stop string until then. The guide holds back the stop tokens.
 
 

@@ -69,13 +69,21 @@ class Scheduler:
     def submit(self, request: Request) -> None:
         sequence = Sequence(request, self._memories, self._head_record)
         self._sequences[request] = sequence
-        self.queues.waiting.append(sequence)
+        self.queues.add(sequence)
 
     def cancel(self, request: Request) -> None:
         if sequence := self._sequences.pop(request, None):
             self.queues.remove(sequence)
             self._collect_stale_rows(sequence)
-            sequence.finish()
+            sequence.stop_running(is_over=True)
+
+    def set_paused(self, request: Request, is_paused: bool) -> None:
+        """A paused request waits in the queue, where it holds no lane and no page."""
+        if sequence := self._sequences.get(request):
+            sequence.is_paused = is_paused
+            if is_paused and sequence in self.queues.running:
+                self.queues.preempt(sequence)
+                self._collect_stale_rows(sequence)
 
     def fail(self, request: Request, error: Exception) -> None:
         """Ends a request in whose rows a bug has struck."""
@@ -96,7 +104,7 @@ class Scheduler:
     def interrupt(self) -> None:
         """The windows in flight are lost. It is a pre-emption of everyone, and the prefix cache keeps what is sure."""
         while self.queues.running:
-            self.queues.preempt()
+            self.queues.preempt(self.queues.running[-1])
         if self.flights:
             self.kv.pool.forget_after(self.flights[0].window.id - 1)
         for sequence in self.queues.waiting:
@@ -116,7 +124,7 @@ class Scheduler:
         """Holds waiting requests to a context that may have shrunk. Returns those that are past it."""
         too_long = []
         for sequence in self.queues.waiting:
-            sequence.confine(context)
+            sequence.limit = min(sequence.limit, context)
             if len(sequence.tokens) >= context:
                 too_long.append(sequence.request)
         return too_long
@@ -149,7 +157,11 @@ class Scheduler:
     def build_window(self, now: float) -> tuple[Window, list[Share], Load] | None:
         """All of `next_window` that takes time."""
         self.queues.make_room()
-        self.queues.admit()
+        for sequence in self.queues.admit():
+            try:
+                sequence.start_guessing()
+            except Exception as error:
+                self.fail(sequence.request, error)
         self.costs.cold_starts.advance(now, self.costs.link, self.flights.rows)
         slack = self.flights.slack
         number = self._stats.windows + 1
@@ -211,6 +223,7 @@ class Scheduler:
             assert (tree.root.token, tree.root.position) == (sequence.tokens[-1], len(sequence.tokens) - 1)
             assert tree.unanswered.keys() <= in_flight
         assert not any(sequence.kv.pages or sequence.tree.root.children for sequence in queues.waiting)
+        assert not any(sequence.guesses or sequence.proposers for sequence in queues.waiting)
 
     # Building a window.
 
@@ -258,7 +271,7 @@ class Scheduler:
         tree = sequence.tree
         was_decoding = sequence.decoding
         unsent = sequence.unsent
-        committed = sequence.tokens[kv.target.sent : kv.target.sent + (prompt_rows or unsent)]
+        committed = sequence.tokens[kv.target.sent : kv.target.sent + (prompt_rows or unsent)].tolist()
         guesses = choice.guesses.get(sequence)
         drafts = self.kv.allocate_guesses(sequence, guesses, spare_pages=len(self.queues)) if guesses else []
         if not committed and not drafts:

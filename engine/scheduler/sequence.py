@@ -1,6 +1,7 @@
 """A request's state while it waits and runs."""
 
 import dataclasses
+from array import array
 from typing import NamedTuple
 
 from engine.scheduler.guide import GrammarPaths, GrammarState
@@ -12,6 +13,7 @@ from engine.speculation.memory import Memories
 from engine.speculation.proposers.head import HeadRecord
 from engine.speculation.proposers.protocol import Proposer
 from engine.speculation.proposers.strategies import proposers_for
+from engine.speculation.proposers.suffix import Texts
 from models.limits import PAGE_SIZE
 
 
@@ -48,7 +50,7 @@ class Sequence:
         """Without `memories` nothing can be guessed."""
         self.request = request
         self.policy = request.policy
-        self.tokens = list(request.prompt)  # Committed.
+        self.tokens = array("i", request.prompt)  # Committed.
         self.prompt_length = len(request.prompt)
         self.limit = self.prompt_length + request.max_tokens
         self.kv = Allocation()
@@ -56,16 +58,13 @@ class Sequence:
 
         grammar = GrammarState.start(request.guide) if request.guide else None
         self.tree = DraftTree(self.tokens[-1], len(self.tokens) - 1, grammar)
+        self._memories = memories
+        self._head_record = head_record
+        # These two take megabytes for a long prompt, so it has them only while it runs.
         self.guesses: GuessTree | None = None
         self.proposers: list[Proposer] = []
-        if memories and self.policy.strategy != "off":
-            memory = memories.of(request.tenant)
-            constrain = GrammarPaths(grammar, self.tokens).constraint if grammar else None
-            self.guesses = GuessTree(memory, self.policy, self.tokens, self._guess_end, constrain)
-            self.proposers = proposers_for(
-                self.policy, self.guesses, memory, head_record, request.prompt, request.prediction
-            )
 
+        self.is_paused = False  # Its client is not reading, so it stays in the queue.
         self.started: float | None = None
         self.drafted = 0
         self.trips = 0
@@ -110,24 +109,26 @@ class Sequence:
         grammar = self.tree.root.grammar
         return grammar is not None and not grammar.is_ready()
 
-    def confine(self, context: int) -> None:
-        """While it waits."""
-        if context < self.limit:
-            self.limit = context
-            if self.guesses:
-                self.guesses.set_end(self._guess_end)
+    def start_guessing(self) -> None:
+        """It has been admitted, for the first time or after a pre-emption."""
+        if not self._memories or self.policy.strategy == "off":
+            return
+        request = self.request
+        memory = self._memories.of(request.tenant)
+        grammar = self.tree.root.grammar
+        constrain = GrammarPaths(grammar, self.tokens).constraint if grammar else None
+        end = self.limit - 1  # The last token needs no row.
+        self.guesses = GuessTree(memory, self.policy, self.tokens, end, constrain)
+        texts = Texts(request.prompt, self.tokens[self.prompt_length :], request.prediction, request.choices)
+        self.proposers = proposers_for(self.policy, self.guesses, memory, self._head_record, texts)
 
-    def forget_guesses(self) -> None:
-        self.tree.clear()
-        if self.guesses:
-            self.guesses.clear()
-
-    def finish(self) -> None:
+    def stop_running(self, *, is_over: bool) -> None:
+        """Gives up its index and its grammar's process, and keeps its tokens."""
         if self.guesses:
             self.guesses.remember()
         for proposer in self.proposers:
-            proposer.finish(self.tokens)
-
-    @property
-    def _guess_end(self) -> int:
-        return self.limit - 1  # The last token needs no row.
+            proposer.leave(self.tokens, is_over)
+        self.guesses = None
+        self.proposers = []
+        if self.request.lease:
+            self.request.lease.release()

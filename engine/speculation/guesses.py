@@ -100,14 +100,6 @@ class GuessTree:
             for match_length, winner in zip(words[::2], words[1::2], strict=True):
                 conflicts[match_length, SOURCES[winner] if winner >= 0 else "neither"] += 1
 
-    def clear(self) -> None:
-        """Forgets every guess, as after a pre-emption."""
-        self.library.tree_clear(self.handle)
-
-    def set_end(self, end: int) -> None:
-        """It clears the tree too."""
-        self.library.tree_set_end(self.handle, end)
-
     def remember(self) -> None:
         """The tenant's next request starts from what this one has learnt about its sources."""
         self.library.tree_remember(self.handle)

@@ -1,10 +1,13 @@
 """What proposers remember between requests. Each tenant has its own, and all of it together is bounded.
 
 Long texts are indexed by an executor with one thread, so that no request holds up the engine's. Only that thread
-touches a tenant's replies and its shelf.
+touches a tenant's shelf, and only the engine's an index that has been built.
 """
 
 import collections
+import functools
+import weakref
+from array import array
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Executor, Future
 from typing import Any, NamedTuple, TypeVar
@@ -17,6 +20,7 @@ Result = TypeVar("Result")
 
 HISTORY_LONGEST = 32  # The longest suffix matched in earlier replies.
 TENANT_TOKENS = 50_000  # Of replies. When they are reached, the older half goes.
+LONGEST_ADDITION = 4096  # Tokens that the engine's thread adds to the history's index, in about a millisecond.
 WORTH_SHELVING = 1024  # Tokens of a conversation.
 SHELF_TOKENS = 300_000
 SHELF_PLACES = 16
@@ -79,13 +83,16 @@ class Shelved(NamedTuple):
 class TenantMemory:
     """Only replies are drafted from: an agent's earlier prompts are in its next one."""
 
-    def __init__(self, library: Library, executor: Executor) -> None:
+    def __init__(self, library: Library, executor: Executor, on_resize: Callable[[], None]) -> None:
+        """Either thread calls `on_resize`, after `size` may have changed."""
         self.library = library
         self.handle: int = library.memory_new()
-        self.history: Future[SuffixIndex] | None = None  # Of its replies. An index is replaced, and never changed.
         self._executor = executor
-        self._history = SuffixIndex(library, HISTORY_LONGEST)
-        self._replies: list[int] = []
+        self._on_resize = on_resize
+        self._replies = array("i")
+        self._history: Future[SuffixIndex] | None = None
+        self._unindexed = 0  # How many of the last tokens of its replies that index lacks.
+        self._common = weakref.WeakValueDictionary[int, Future[SuffixIndex]]()  # By the identity of a prompt.
         self._shelf: list[Shelved] = []  # Oldest first.
         self._shelved_tokens = 0
 
@@ -104,8 +111,35 @@ class TenantMemory:
             return INLINE.submit(self._index_afresh, text, longest)
         return self._executor.submit(self._resume if resumes else self._index_afresh, text, longest)
 
+    def common_index(self, prompt: Sequence[int], longest: int) -> Future[SuffixIndex]:
+        """One for all the choices that share this prompt. A choice adds its own tokens, so it takes a `copy_of` it."""
+        index = self._common.get(id(prompt))
+        if index is None:
+            index = self._common[id(prompt)] = self.index(prompt, longest, resumes=True)
+        return index
+
+    def copy_of(self, index: Future[SuffixIndex]) -> Future[SuffixIndex]:
+        is_short = index.done() and index.result().size < WORTH_SHELVING
+        return (INLINE if is_short else self._executor).submit(lambda: index.result().copy())
+
+    def history(self) -> Future[SuffixIndex] | None:
+        """The index of its replies. It grows in place, and the matches that running requests have in it stay valid."""
+        if self._unindexed and self._history and self._history.done():
+            self._history.result().extend(self._replies[-self._unindexed :])
+            self._unindexed = 0
+        return self._history
+
     def add_reply(self, reply: Sequence[int]) -> None:
-        self.history = self._executor.submit(self._add_reply, reply)
+        added = [*reply[-TENANT_TOKENS // 2 :], BREAK]
+        self._replies.extend(added)
+        self._unindexed += len(added)
+        is_full = len(self._replies) > TENANT_TOKENS
+        if is_full:
+            del self._replies[: -TENANT_TOKENS // 2]
+        if is_full or self._history is None or self._unindexed > LONGEST_ADDITION:
+            self._history = self.index(self._replies[:], HISTORY_LONGEST)
+            self._unindexed = 0
+        self._on_resize()
 
     def shelve(self, text: Sequence[int], index: Future[SuffixIndex]) -> None:
         """Keeps a conversation's index for its next turn, as the prefix cache keeps its KV."""
@@ -135,21 +169,13 @@ class TenantMemory:
         self._shelved_tokens += suffixes.size
         while len(self._shelf) > SHELF_PLACES or self._shelved_tokens > SHELF_TOKENS:
             self._unshelve(0)
+        self._on_resize()
 
     def _unshelve(self, place: int) -> SuffixIndex:
         suffixes = self._shelf.pop(place).suffixes
         self._shelved_tokens -= suffixes.size
+        self._on_resize()
         return suffixes
-
-    def _add_reply(self, reply: Sequence[int]) -> SuffixIndex:
-        added = [*reply[-TENANT_TOKENS // 2 :], BREAK]
-        self._replies += added
-        if len(self._replies) > TENANT_TOKENS:
-            self._replies = self._replies[-TENANT_TOKENS // 2 :]
-            self._history = self._index_afresh(self._replies, HISTORY_LONGEST)
-        else:
-            self._history = self._history.copy().extend(added)
-        return self._history
 
 
 class Memories:
@@ -157,13 +183,26 @@ class Memories:
         self._library = library
         self._executor = executor
         self._tenants: collections.OrderedDict[Hashable, TenantMemory] = collections.OrderedDict()
+        # A running total, since there may be thousands of tenants: each one's size as it was last counted, and the sum.
+        self._sizes: dict[Hashable, int] = {}
+        self._total = 0
+        self._resized = collections.deque[Hashable]()  # Tenants that are to be counted again.
 
     def of(self, tenant: Hashable) -> TenantMemory:
         if tenant not in self._tenants:
-            self._tenants[tenant] = TenantMemory(self._library, self._executor)
+            on_resize = functools.partial(self._resized.append, tenant)
+            self._tenants[tenant] = TenantMemory(self._library, self._executor, on_resize)
         self._tenants.move_to_end(tenant)
-        held = sum(memory.size for memory in self._tenants.values())
-        while held > ALL_TOKENS and len(self._tenants) > 1:
-            _, forgotten = self._tenants.popitem(last=False)
-            held -= forgotten.size
+        self._count(tenant)
+        while self._resized:
+            self._count(self._resized.popleft())
+        while self._total > ALL_TOKENS and len(self._tenants) > 1:
+            forgotten, _ = self._tenants.popitem(last=False)
+            self._total -= self._sizes.pop(forgotten)
         return self._tenants[tenant]
+
+    def _count(self, tenant: Hashable) -> None:
+        if memory := self._tenants.get(tenant):
+            size = memory.size
+            self._total += size - self._sizes.get(tenant, 0)
+            self._sizes[tenant] = size

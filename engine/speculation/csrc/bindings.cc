@@ -86,14 +86,8 @@ GuessTree* tree_new(TenantMemory* memory, TreeSettings* settings, Constrain cons
 }
 
 void tree_free(GuessTree* tree) { delete tree; }
-void tree_clear(GuessTree* tree) { tree->clear(); }
 void tree_remember(GuessTree* tree) { tree->remember(); }
 double tree_acceptance_rate(GuessTree* tree) { return tree->acceptance_rate; }
-
-void tree_set_end(GuessTree* tree, int end) {
-  tree->end = end;
-  tree->clear();
-}
 
 void tree_attach(GuessTree* tree, int source, SuffixIndex* index, const int* tail, int length) {
   tree->attach(Source(source), *index, tail, length);

@@ -58,7 +58,7 @@ class GuessTree {
   static constexpr double kAcceptanceMemory = 0.95;
 
   const TreeSettings settings;
-  int end;                       // No node is at or past this position.
+  const int end;                 // No node is at or past this position.
   double acceptance_rate = 0.6;  // How often the model's first guess has lately been right.
 
   GuessTree(TenantMemory& memory, TreeSettings settings, Constrain constrain, int token, int position, int end)
@@ -142,16 +142,6 @@ class GuessTree {
     free_.push_back(&old);
     winner.parent = nullptr;
     root_ = &winner;
-    restart_ranking();
-  }
-
-  // After a pre-emption, nothing is in flight.
-  void clear() {
-    for (Node* each : root_->children) release(*each);
-    root_->children.clear();
-    root_->is_sent = false;
-    root_->has_distribution = false;
-    root_->weighed_at = kNone;
     restart_ranking();
   }
 

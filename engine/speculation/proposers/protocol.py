@@ -32,6 +32,6 @@ class Proposer(Protocol):
         """After the answer to rows with these tokens, which has `advanced` the committed text if it added to it."""
         return None
 
-    def finish(self, text: Sequence[int]) -> None:
-        """The sequence has ended."""
+    def leave(self, text: Sequence[int], is_over: bool) -> None:
+        """The sequence has ended, or has gone back to the queue. If it runs again, it gets new proposers."""
         return None

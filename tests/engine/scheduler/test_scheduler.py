@@ -4,6 +4,7 @@ import pytest
 
 from engine.scheduler.drafting import Drafting
 from engine.scheduler.guide import Allowed
+from engine.speculation.memory import SuffixIndex
 from tests.engine.scheduler.virtual import Circle, copying, forking, novel, plain, repetitive
 from tests.engine.scheduler.virtual import Watched as Simulator
 from transport.emulator import Link
@@ -59,6 +60,9 @@ def test_any_mix_of_requests_gives_plain_tokens_and_frees_every_page(seed):
         if choose.random() < 0.25:
             cancelled.add(victim := choose.choice(list(expected)))
             world.scheduler.cancel(victim)
+        world.scheduler.set_paused(choose.choice(list(expected)), choose.random() < 0.4)
+    for request in expected:
+        world.scheduler.set_paused(request, False)
     world.run()
     for request, tokens in expected.items():
         assert world.tokens[request] == (tokens[: len(world.tokens[request])] if request in cancelled else tokens)
@@ -124,6 +128,42 @@ def test_short_prompts_pass_one_that_does_not_fit_and_do_not_starve_it():
             assert len(world.tokens[running]) < 40, "the first short prompt has waited for the long one"
     world.run()
     assert [len(world.tokens[request]) for request in short] == [10] * len(short)
+
+
+def test_a_short_request_passes_a_crowd_and_a_stream_of_them_starves_no_one():
+    world = Simulator(novel, lanes=2)
+    crowd = [world.submit([number] * 20, 10) for number in range(12)]
+    world.step()
+    short = [world.submit([1], 2)]
+    while not world.tokens[short[0]]:
+        world.step()
+    assert sum(bool(world.tokens[request]) for request in crowd) <= 4
+    while not world.tokens[crowd[-1]]:
+        assert len(short) < 100, "the crowd is starved"
+        if len(short) < 3 or world.tokens[short[-3]]:
+            short.append(world.submit([1], 2))
+        world.step()
+
+
+def test_a_prompt_is_indexed_when_it_is_admitted_and_once_for_all_its_choices(monkeypatch):
+    def counting(index, tokens):
+        if len(tokens) >= 600:
+            indexed.append(tokens[0])
+        return extend(index, tokens)
+
+    indexed, extend = [], SuffixIndex.extend
+    monkeypatch.setattr(SuffixIndex, "extend", counting)
+    world = Simulator(copying, lanes=3)
+    prompts = [[first, *CIRCLE[:23] * 30] for first in range(3)]
+    choices = [world.submit(prompts[0], 40, "ngram", choices=3) for _ in range(3)]
+    for prompt in prompts[1:]:
+        world.submit(prompt, 40, "ngram")
+    assert not indexed
+    world.step()
+    assert indexed == [0]
+    world.run()
+    assert sorted(indexed) == [0, 1, 2]
+    assert all(world.last[choice].trips < 10 for choice in choices)
 
 
 def test_an_error_in_one_requests_grammar_or_window_ends_that_request_alone():

@@ -14,6 +14,7 @@ from engine.speculation.guesses import ROOT_ID, SOURCES, DraftDistributions, Gue
 from engine.speculation.memory import Memories, SuffixIndex
 from engine.speculation.proposers.head import HeadRecord
 from engine.speculation.proposers.strategies import proposers_for
+from engine.speculation.proposers.suffix import Texts
 from engine.speculation.selection import select
 from engine.window import Answer
 
@@ -31,7 +32,7 @@ def tree_after(library):
         tenant = Memories(library).of("tenant")
         policy = resolve(speculation, has_mtp=True)
         tree = GuessTree(tenant, policy, list(text), end=len(text) + depth)
-        proposers_for(policy, tree, tenant, HeadRecord(), list(text), ())
+        proposers_for(policy, tree, tenant, HeadRecord(), Texts(list(text)))
         return tree
 
     return make
@@ -170,8 +171,35 @@ def test_what_is_remembered_is_bounded(library, monkeypatch):
     for number in range(200):
         for tenant in "regular", number:
             memories.of(tenant).add_reply([number] * 30)
-    assert 50 <= memories.of("regular").history.result().size <= 100
-    assert (memories.of(199).history.result().size, memories.of(190).history) == (31, None)
+    assert 50 <= memories.of("regular").history().result().size <= 100
+    assert (memories.of(199).history().result().size, memories.of(190).history()) == (31, None)
+
+
+def test_a_request_costs_no_more_for_other_tenants_or_a_long_history(library, monkeypatch):
+    memories = Memories(library)
+    for salt in range(6000):
+        memories.of(salt).add_reply([salt])
+    memories.of("regular").add_reply(range(20_000))
+    history = memories.of("regular").history().result()
+
+    counted = []
+    size = memory.TenantMemory.size
+    monkeypatch.setattr(memory.TenantMemory, "size", property(lambda own: counted.append(own) or size.fget(own)))
+    memories.of("regular").add_reply([7, 70, 700])
+    assert memories.of("regular").history().result() is history
+    assert history.followers([7, 70])[0] == (700, 2)
+    assert len(set(counted)) == 1
+
+
+def test_a_reply_that_ends_while_the_history_is_being_indexed_is_not_lost(library):
+    with ThreadPoolExecutor(1) as executor:
+        executor.submit((released := threading.Event()).wait)
+        tenant = Memories(library, executor).of("tenant")
+        tenant.add_reply(range(5000))
+        tenant.add_reply([7, 70, 700])
+        assert not tenant.history().done()
+        released.set()
+    assert tenant.history().result().size == 5001 + 4
 
 
 def test_a_long_conversation_is_indexed_once(library):
@@ -189,7 +217,7 @@ def test_a_long_prompt_is_indexed_on_another_thread_and_votes_once_it_has_caught
         executor.submit((released := threading.Event()).wait)
         tenant = Memories(library, executor).of("tenant")
         tree = GuessTree(tenant, policy, text, end=10**6)
-        suffixes, _ = proposers_for(policy, tree, tenant, HeadRecord(), tuple(text), ())
+        suffixes, _ = proposers_for(policy, tree, tenant, HeadRecord(), Texts(tuple(text)))
         for token in 5, 6:
             text.append(token)
             tree.commit([token], collections.Counter())
