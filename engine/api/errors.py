@@ -6,8 +6,14 @@ from starlette.responses import Response
 from engine.api.json_response import Json, json_response
 from engine.errors import BusyError, ContextError, RequestError, StageError
 
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-_OPENAI_KINDS = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
+_OPENAI_KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
 _ANTHROPIC_KINDS = _OPENAI_KINDS | {
     404: "not_found_error",
     413: "request_too_large",

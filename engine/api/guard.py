@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from engine.api.errors import error_response
 from engine.api.page import LOGIN_PATH, STATIC_PATHS
+from engine.api.web_pages import WebPageGuard
 from engine.config.settings import EndpointSettings
 
 OPEN_PATHS = STATIC_PATHS | {"/health"}
@@ -24,6 +25,8 @@ def protect(app: FastAPI, endpoint: EndpointSettings) -> None:
     app.add_middleware(Guard, endpoint.api_key)
     if endpoint.cors_origin:
         app.add_middleware(CORSMiddleware, endpoint.cors_origin, allow_methods=["GET", "POST"], allow_headers=["*"])
+    if not endpoint.api_key:
+        app.add_middleware(WebPageGuard, endpoint)
 
 
 class Guard:

@@ -100,6 +100,7 @@ class EndpointSettings(Flags):
     port: int = 8000
     served_model_name: str | None = None
     cors_origin: tuple[str, ...] = ()
+    allowed_host: tuple[str, ...] = ()
     api_key: tuple[str, ...] = Field(default=(), repr=False)
     ssl_certfile: Path | None = None
     ssl_keyfile: Path | None = None
@@ -110,6 +111,20 @@ class EndpointSettings(Flags):
         if not all(re.fullmatch("[!-~]+", key) for key in keys):
             raise ValueError("a key must be printable ASCII with no space, and not empty")
         return keys
+
+    @field_validator("allowed_host")
+    @classmethod
+    def _check_hosts(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        for name in names:
+            if not re.fullmatch(r"[\w-]+(\.[\w-]+)*\.?|\[?[\da-f]*(:[\da-f]*){2,7}\]?", name.lower(), re.ASCII):
+                raise ValueError(f"{name!r} is not a host's name; give one such as llm.example.com, with no port")
+        return tuple(name.lower().strip("[].") for name in names)
+
+    @model_validator(mode="after")
+    def _check_hosts_apply(self) -> Self:
+        if self.allowed_host and self.api_key:
+            raise ValueError("--allowed-host is for a server with no API key; with one, every name is allowed")
+        return self
 
     @model_validator(mode="after")
     def _check_certificate(self) -> Self:

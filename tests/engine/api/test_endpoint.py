@@ -215,7 +215,7 @@ def test_clients_that_leave_free_their_pages(client, url, stream):
     sockets = [socket.create_connection(("127.0.0.1", httpx.URL(url).port)) for _ in range(20)]
     for connection in sockets:
         connection.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+            f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         )
     wait_for(lambda: metric(url, "farstage_requests_waiting") >= 14)
     for connection in sockets:

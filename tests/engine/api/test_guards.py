@@ -71,6 +71,12 @@ def test_every_route_but_health_and_the_pages_files_wants_a_key_and_keys_share_n
         anthropic.Anthropic(api_key="four", **own).messages.count_tokens(model="", messages=HELLO)
 
 
+def test_with_a_key_any_name_will_do(server):
+    assert (
+        server.http.get("/v1/models", headers={"Host": "llm.test", "Origin": "https://other.test"}).status_code == 200
+    )
+
+
 @pytest.mark.parametrize(
     ("fields", "status", "words"),
     [
