@@ -34,6 +34,7 @@ def main() -> None:
     add("--served-model-name", metavar="NAME", help="default: --model, as typed")
     add("--chat-template", metavar="FILE", help="a Jinja template, in place of the model's own")
     add("--cors-origin", action="append", metavar="ORIGIN", help="let pages from there call us; * for any. Repeatable")
+    add("--allowed-host", action="append", metavar="NAME", help="a proxy's name for a keyless server. Repeatable")
     add("--api-key", action="append", metavar="KEY", help=f"require a key. Repeatable; or ${API_KEYS}, with commas")
     add("--ssl-certfile", metavar="FILE", help="serve HTTPS with this PEM certificate")
     add("--ssl-keyfile", metavar="FILE", help="its private key, unless that is in the same file")
