@@ -1,11 +1,16 @@
 """Uvicorn, on a thread of its own, so that it answers while the main thread imports JAX and builds kernels."""
 
+import asyncio
 import socket
 import threading
+from collections.abc import Callable
 
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from engine.api.connection import Connection
+from engine.api.connections import Connections
 from engine.config.settings import EndpointSettings
 from transport.address import format_address
 
@@ -17,8 +22,6 @@ class HttpServer:
 
     def __init__(self, app: ASGIApp, listener: socket.socket, endpoint: EndpointSettings) -> None:
         self.app = app
-        # Accepted sockets inherit this. Without it a streamed chunk can wait 40 ms for an acknowledgement.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         scheme = "https" if endpoint.ssl_certfile else "http"
         address, port = listener.getsockname()[:2]
         self.url = f"{scheme}://{format_address(address, port)}"
@@ -35,8 +38,9 @@ class HttpServer:
             ssl_keyfile=endpoint.ssl_keyfile,
         )
         config.load()  # Here, so that a fault is raised to the caller.
-        self._server = uvicorn.Server(config)
-        self._thread = threading.Thread(target=self._server.run, args=([listener],), name="http", daemon=True)
+        self._server = _Server(config, listener)
+        # With no socket of its own, uvicorn accepts nothing itself.
+        self._thread = threading.Thread(target=self._server.run, args=([],), name="http", daemon=True)
         self._thread.start()
 
     @property
@@ -48,4 +52,33 @@ class HttpServer:
         self._thread.join()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.app(scope, receive, send)
+        connection: Connection = scope["state"]["connection"]
+        await connection.answer(self.app, scope, receive, send)
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, listener: socket.socket) -> None:
+        super().__init__(config)
+        self._listener = listener
+        self._connections = Connections(listener, config.ssl, self._make_protocol)
+
+    async def main_loop(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(self._connections.accept()), group.create_task(self._connections.sweep())]
+            await super().main_loop()
+            for task in tasks:
+                task.cancel()
+        self._listener.close()
+
+    def _make_protocol(self, connection: Connection, on_lost: Callable[[], None]) -> asyncio.Protocol:
+        protocol = _Protocol(self.config, self.server_state, app_state={"connection": connection})
+        protocol.on_lost = on_lost
+        return protocol
+
+
+class _Protocol(H11Protocol):
+    on_lost: Callable[[], None]
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.on_lost()
+        super().connection_lost(exc)

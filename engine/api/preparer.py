@@ -8,15 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from fastapi import Request
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from engine import heap
+from engine.api.uploads import LARGE_BODY, Uploads
 from engine.errors import RequestError
 from engine.waiting import AbandonedError
 
-MAX_BODY = 32 << 20
-LARGE_BODY = 64 << 10
 MOST_THREADS = 1024  # Most of them only wait, and a short request must never wait for one.
 
 Result = TypeVar("Result")
@@ -51,11 +49,15 @@ class Preparer:
     """Large bodies take turns. That bounds their memory and their share of the GIL, and small ones go past them."""
 
     def __init__(self) -> None:
+        self._uploads = Uploads()
         self._threads = ThreadPoolExecutor(MOST_THREADS, thread_name_prefix="prepare")
         self._large_readers = ThreadPoolExecutor(max((os.cpu_count() or 1) // 16, 1), thread_name_prefix="read")
 
-    async def run(self, request: Request, data: bytearray, work: Callable[[Arrival], Result]) -> Result:
-        arrival = Arrival(data, self._large_readers)
+    async def run(self, request: Request, work: Callable[[Arrival], Result]) -> Result:
+        async with self._uploads.body(request) as data:
+            return await self._run(request, Arrival(data, self._large_readers), work)
+
+    async def _run(self, request: Request, arrival: Arrival, work: Callable[[Arrival], Result]) -> Result:
         watcher = asyncio.create_task(on_disconnect(request, arrival.abandoned.set))
         try:
             return await asyncio.wrap_future(self._threads.submit(work, arrival))
@@ -70,13 +72,3 @@ async def on_disconnect(request: Request, action: Callable[[], None]) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
     action()
-
-
-async def read_body(request: Request) -> bytearray:
-    data = bytearray()
-    declared = int(request.headers.get("content-length", 0))
-    async for chunk in request.stream():
-        data += chunk
-        if max(len(data), declared) > MAX_BODY:
-            raise HTTPException(413, f"the body is over {MAX_BODY >> 20} MiB")
-    return data

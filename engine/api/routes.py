@@ -19,7 +19,7 @@ from engine.api.openai.completions import ChatBody, CompletionBody, TextBody
 from engine.api.openai.responses import ResponsesBody
 from engine.api.page import page_routes
 from engine.api.page.state import serving_state
-from engine.api.preparer import Arrival, Preparer, read_body
+from engine.api.preparer import Arrival, Preparer
 from engine.api.record import Record
 from engine.api.tokens import DetokenizeBody, TokenizeBody
 from engine.chat.prompts import Prompt
@@ -28,6 +28,7 @@ from engine.core.service import Service
 from engine.errors import BusyError, ReplyError, RequestError, StageError
 
 FAULTS = RequestError, ReplyError, BusyError, StageError, HTTPException, ClientDisconnect
+NOT_SERVING = "the model cannot answer now; ask with the API key for the reason"
 
 
 def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
@@ -59,13 +60,12 @@ def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
             return body, body.prompts(service.prompter)
 
         def prepare(arrival: Arrival) -> Exchange:
+            service.check_room(1)
             body, prompts = arrival.read(read)
             return Exchange(service, body, prompts, name, request.scope["api_key"], arrival.abandoned)
 
         try:
-            data = await read_body(request)
-            service.check_room(1)
-            exchange = await preparer.run(request, data, prepare)
+            exchange = await preparer.run(request, prepare)
             return await exchange.respond(request, record)
         except Exception as error:
             record.fail(error)
@@ -78,12 +78,12 @@ def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
         def respond(arrival: Arrival) -> Response:
             return arrival.read(lambda data: json_response(work(data)))
 
-        return await preparer.run(request, await read_body(request), respond)
+        return await preparer.run(request, respond)
 
     @app.get("/health")
-    async def health() -> Response:
-        if trouble := service.trouble:
-            raise StageError(trouble)
+    async def health(request: Request) -> Response:
+        if trouble := service.trouble:  # It may name hosts and files, which is not for a caller without the key.
+            raise StageError(NOT_SERVING if request.scope["api_key"] is None else trouble)
         return json_response({"status": "ok", "stages": len(service.snapshot().stages)})
 
     @app.get("/metrics")

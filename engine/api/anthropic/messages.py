@@ -89,12 +89,13 @@ class MessagesBody(CountBody):
 class MessageWriter:
     def __init__(self, model: str, prompt: Prompt) -> None:
         self._heading = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
-        self._prompt = prompt
+        self._prompt_length = len(prompt.tokens)
+        self._reasons = prompt.reasons
         self._index = -1
         self._open: Kind | None = None  # The kind of part that the open block takes.
 
     def opening(self) -> Events:
-        usage = {"input_tokens": len(self._prompt.tokens), "output_tokens": 0}
+        usage = {"input_tokens": self._prompt_length, "output_tokens": 0}
         message: Json = self._heading | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield _event("message_start", message=message)
 
@@ -109,7 +110,7 @@ class MessageWriter:
     def idle(self) -> Events:
         """Anthropic's own clients drop a ping before their users' timers see it."""
         yield _event("ping")
-        first: Kind = "reasoning" if self._prompt.reasons else "text"
+        first: Kind = "reasoning" if self._reasons else "text"
         yield from self._add(ReplyPart(self._open or first, ""))
 
     def closing(self) -> Events:
