@@ -42,6 +42,7 @@ class Sampled(NamedTuple):
     confidences: Float[Array, "rows"]  # The winner's share of a softmax over the final scores, noise included.
     alternatives: Int[Array, "rows alternatives"]  # The next best by those scores.
     alternative_confidences: Float[Array, "rows alternatives"]
+    ranks: Int[Array, "rows"]  # The winner's place among the model's own logits, from 1. Valid where logprobs are.
 
     @staticmethod
     def shapes(rows: int, vocabulary: int) -> dict[str, Any]:
@@ -55,4 +56,5 @@ class Sampled(NamedTuple):
             "confidences": floats(rows),
             "alternatives": integers(rows, NUM_ALTERNATIVES),
             "alternative_confidences": floats(rows, NUM_ALTERNATIVES),
+            "ranks": integers(rows),
         }

@@ -84,6 +84,7 @@ def test_openai_penalties_count_the_output_alone_and_biases_add(sampler):
     own = torch.tensor(LOGITS).log_softmax(-1).numpy()
     np.testing.assert_allclose(sampled.logprobs, own[sampled.tokens], atol=1e-5)
     np.testing.assert_array_equal(sampled.top_tokens[0], np.argsort(-LOGITS)[:20])
+    np.testing.assert_array_equal(sampled.ranks, 1 + np.argsort(np.argsort(-LOGITS))[sampled.tokens])
 
 
 def test_each_position_has_noise_of_its_own(sampler):
@@ -114,6 +115,7 @@ def test_the_cuda_sampler_draws_what_the_reference_draws(cuda, settings):
     np.testing.assert_array_equal(*(each.alternatives[plain.alternative_confidences > 0] for each in (ours, plain)))
     if "logprobs" in settings:
         np.testing.assert_array_equal(ours.top_tokens, plain.top_tokens)
+        np.testing.assert_array_equal(ours.ranks, plain.ranks)
         np.testing.assert_allclose(ours.top_logprobs, plain.top_logprobs, atol=1e-5)
         np.testing.assert_allclose(ours.logprobs, plain.logprobs, atol=1e-5)
 

@@ -45,14 +45,14 @@ def sample(
     tokens = jnp.argmax(scores, axis=1)
 
     logprobs = jax.nn.log_softmax(logits)
-    top_logprobs, top_tokens = lax.cond(
+    top_logprobs, top_tokens, ranks = lax.cond(
         wanted(settings["logprobs"] != 0),
-        lambda: tuple(lax.top_k(logprobs, top)),
-        lambda: (jnp.zeros((count, top)), jnp.zeros((count, top), jnp.int32)),
+        lambda: (*lax.top_k(logprobs, top), 1 + jnp.sum(logits > logits[each, tokens, None], axis=1, dtype=jnp.int32)),
+        lambda: (jnp.zeros((count, top)), jnp.zeros((count, top), jnp.int32), jnp.zeros(count, jnp.int32)),
     )
     chosen = jnp.where(jnp.isfinite(logits).all(axis=1), logprobs[each, tokens], jnp.nan)
     shares, best = lax.top_k(jax.nn.softmax(scores), 1 + NUM_ALTERNATIVES)
-    return Sampled(tokens, chosen, top_tokens, top_logprobs, shares[:, 0], best[:, 1:], shares[:, 1:])
+    return Sampled(tokens, chosen, top_tokens, top_logprobs, shares[:, 0], best[:, 1:], shares[:, 1:], ranks)
 
 
 def _penalise(logits: Array, settings: dict[str, Array], history: Array, rows: Rows) -> Array:

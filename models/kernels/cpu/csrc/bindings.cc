@@ -123,7 +123,7 @@ void call_sample(const Call& call) {
                         call.arguments.size() > 11 ? call.in<uint32_t>(11) : nullptr,
                         size(call.argument(6), 1), size(call.argument(8), 1), size(call.result(2), 1)};
   const Sampled sampled{call.out<int32_t>(0), call.out<int32_t>(2), call.out(1), call.out(3), call.out(4),
-                        call.out<int32_t>(5), call.out(6)};
+                        call.out<int32_t>(5), call.out(6), call.out<int32_t>(7)};
   sample(call.in(6), call.rows(), sampler, sampled);
 }
 

@@ -32,6 +32,7 @@ struct Sampled {
   float *logprobs, *top_logprobs, *confidences;
   int32_t* alternatives;
   float* alternative_confidences;
+  int32_t* ranks;
 };
 
 template <class Word>
@@ -181,6 +182,8 @@ inline void sample(const float* all_logits, const Rows& rows, const Sampler& sam
     for (int i = 0; i < kAlternatives; ++i)
       out.alternatives[row * kAlternatives + i] = best[1 + i], out.alternative_confidences[row * kAlternatives + i] = std::exp(shares[1 + i]);
     out.logprobs[row] = settings.logprobs ? logits[out.tokens[row]] - denominator : 0;
+    const auto is_likelier = [chosen = logits[out.tokens[row]]](float logit) { return logit > chosen; };
+    out.ranks[row] = settings.logprobs ? 1 + std::count_if(logits, logits + sampler.vocabulary, is_likelier) : 0;
   });
 }
 

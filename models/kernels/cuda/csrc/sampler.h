@@ -1,7 +1,7 @@
 // The sampler: argmax(filtered logits + Gumbel noise). `sampling.py` defines the maths.
 //
 // It goes through the vocabulary three times when greedy or under a filter, and four times at a plain temperature.
-// Biases or penalties add one pass, and logprobs two.
+// Biases or penalties add one pass, and logprobs three.
 #pragma once
 
 #include "rows.h"
@@ -46,8 +46,10 @@ struct Sample : Kernel<kSamplerThreads> {
   Ptr<float> confidences;
   Ptr<int> alternatives;
   Ptr<float> alternative_confidences;
+  Ptr<int> ranks;
   ARGUMENTS(rows, logits, vocabulary, settings, bias_tokens, bias_values, most_biases, history, forbidden, scores, room,
-            most_top, tokens, logprobs, top_tokens, top_logprobs, confidences, alternatives, alternative_confidences)
+            most_top, tokens, logprobs, top_tokens, top_logprobs, confidences, alternatives, alternative_confidences,
+            ranks)
 
   dim3 grid() const { return dim3(rows.bucket); }
   int shared_bytes() const { return DepthSearch::kSharedBytes; }
@@ -66,6 +68,7 @@ struct Sample : Kernel<kSamplerThreads> {
     if (own.temperature > 0) filter_and_perturb(own, extremes.top, candidates);
     const int token = write_choice(candidates);
     if (thread_index() == 0) store(logprobs + row(), own.logprobs ? load(of_row(logits) + token) - log_denominator : 0);
+    if (own.logprobs) count_likelier(token);
   }
 
  private:
@@ -143,6 +146,14 @@ struct Sample : Kernel<kSamplerThreads> {
       store(top_logprobs + (row() * most_top + thread_index()), score_of(found) - log_denominator);
     }
     return log_denominator;
+  }
+
+  DEVICE void count_likelier(int token) const {
+    const float chosen = load(of_row(logits) + token);
+    u64 likelier = 0;
+    everything().for_each(of_row(logits), [&](int, float logit) { likelier += logit > chosen; });
+    likelier = block_scan(likelier).total;
+    if (thread_index() == 0) store(ranks + row(), 1 + int(likelier));
   }
 
   // A token's depth is how far below the top its score is, after the temperature.
