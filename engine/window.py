@@ -43,6 +43,7 @@ class Token(NamedTuple):
     source: Source | None  # The proposer that had guessed it.
     logprob: float
     top: Sequence[tuple[int, float]]
+    rank: int = 0  # Of a prompt's token, among all that could have stood in its place. The likeliest is 1.
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -132,6 +133,7 @@ class Answer:
     confidences: Sequence[float] = ()  # How clearly each token won, which matters when the model is a drafter.
     top_tokens: Sequence[int] = ()  # The lane's `top_logprobs` for each row in turn.
     top_logprobs: Sequence[float] = ()
+    ranks: Sequence[int] = ()  # Of `tokens` among the model's own logits, if the lane has `top_logprobs`.
     # The head's tree, as its first choice after each node. The root is the token that ends the accepted path.
     drafts: Sequence[int] = ()
     draft_origins: Sequence[int] = ()  # Which choice each node is: an earlier node's number times 4, plus a rank.

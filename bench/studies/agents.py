@@ -18,6 +18,7 @@ from engine.chat.template import ChatTemplate
 from engine.cli import flags
 from engine.cli.corpus import Conversation, read_answers
 from engine.config.policy import resolve
+from engine.config.sampling import Sampling
 from engine.config.settings import HostSettings
 from engine.config.speculation import Speculation
 from engine.scheduler.request import Request
@@ -117,7 +118,7 @@ def _seconds_per_token(context: int, strategy: str, count: int = 1000) -> float:
     policy = resolve(Speculation.model_validate(strategy), False)
     for prompt, tokens in (text[: context - 16], 1), (text[:context], count):
         request = Request(prompt, tokens, frozenset(), LaneSettings(), policy)
-        generation = Generation(request, (), lambda token: b"word ")
+        generation = Generation(request, Sampling(), lambda token: b"word ")
         began = 0.0
         scheduler.submit(request)
         while window := scheduler.next_window():

@@ -1,6 +1,5 @@
 """What all bodies and writers have in common. Unknown fields pass; known ones that we cannot honour are refused."""
 
-import json
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Protocol, Self, TypeVar
@@ -9,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt,
 
 from engine.api.guided import guided_form
 from engine.api.json_response import Json as Json
+from engine.api.json_response import compact_json as compact_json
 from engine.api.reading import read_fields
 from engine.api.reasoning import Effort, Thinking, thinks
 from engine.chat.forms import Form, form_of, only_form
@@ -36,9 +36,6 @@ SYNONYMS = {
     "stop_sequences": "stop",
     "reasoning_budget": "thinking_token_budget",
 }
-
-# All ASCII, so no client splits an event at U+2028. `json.dumps` would make a new encoder for each.
-compact_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 AsText = BeforeValidator(lambda content: [{"type": "text", "text": content}] if isinstance(content, str) else content)
 
@@ -74,7 +71,8 @@ class Writer(Protocol):
 
     def failure(self, error: Exception) -> Events: ...
 
-    def whole(self, replies: Sequence[Piece]) -> Json: ...
+    def whole(self, replies: Sequence[Piece]) -> Json:
+        """For `json_parts`."""
 
 
 class Parsed(BaseModel):
@@ -109,6 +107,7 @@ class Body(Parsed):
         "use_beam_search": (False,),
         "truncate_prompt_tokens": (),
     }
+    LEAST_MAX_TOKENS: ClassVar[int] = 1
     DEFAULT_SAMPLING: ClassVar[Json] = {}
 
     model: str | None = None
@@ -160,9 +159,12 @@ class Body(Parsed):
         if isinstance(given.get("logit_bias"), list):
             given["logit_bias"] = _biases_of(given["logit_bias"])
         try:
-            return Sampling(**given | own)
+            sampling = Sampling(**given | own)
         except ValidationError as error:
             raise RequestError(*first_fault(error)) from None
+        if sampling.max_tokens is not None and sampling.max_tokens < self.LEAST_MAX_TOKENS:
+            raise RequestError("max_tokens", f"it must be at least {self.LEAST_MAX_TOKENS}")
+        return sampling
 
 
 def _biases_of(pairs: list[Any]) -> dict[int, Any]:

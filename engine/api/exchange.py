@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 
@@ -11,7 +12,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from engine.api.bodies import Body, text_of
-from engine.api.json_response import json_response
+from engine.api.connection import WRITE_BYTES
+from engine.api.json_response import json_parts
 from engine.api.preparer import on_disconnect
 from engine.api.record import Record
 from engine.api.relay import Relay
@@ -21,6 +23,7 @@ from engine.errors import ReplyError, log_fault
 from engine.text.generation import Generation, Piece, joined
 
 KEEP_ALIVE_SECONDS = 5.0
+JOINED_AT_ONCE = 256  # Pieces of a reply that is not streamed. Apart, each takes several times what its tokens do.
 
 
 class Exchange:
@@ -32,7 +35,6 @@ class Exchange:
         self._stream = body.stream
         sampling = body.sampling()
         prediction = text_of(body.prediction.content) if body.prediction else None
-        self._writer = body.writer(model, prompts, service.tokenizer)
         self._generations: list[Generation] = []
         for prompt in prompts:
             self._generations += service.prepare(
@@ -44,6 +46,7 @@ class Exchange:
                 prediction=prediction,
                 abandoned=abandoned,
             )
+        self._writer = body.writer(model, prompts, service.tokenizer)  # It may rely on the prompts' ids by now.
 
     async def respond(self, request: Request, record: Record) -> Response:
         """From here on the record is ours to close, unless this raises."""
@@ -53,41 +56,51 @@ class Exchange:
             events = self._events(relay, record, keep_alive)
             return _EventStream(events, on_end=[relay.cancel, keep_alive.cancel, record.close])
         replies = await self._collect(relay, request, record)
-        with _writing():
-            response = json_response(self._writer.whole(replies))
+        writes = _writes(self._whole(replies))
+        first = list(itertools.islice(writes, 2))
         record.close()
-        return response
+        if len(first) == 1:
+            return Response(first[0], media_type="application/json")
+        return StreamingResponse(_in_turns(itertools.chain(first, writes)), media_type="application/json")
+
+    def _whole(self, replies: Sequence[Piece]) -> Iterator[str]:
+        yield from json_parts(self._writer.whole(replies))
 
     async def _collect(self, relay: Relay, request: Request, record: Record) -> list[Piece]:
         """Each reply as one piece."""
         replies: list[list[Piece]] = [[] for _ in self._generations]
+        recent: list[list[Piece]] = [[] for _ in self._generations]
         watcher = asyncio.create_task(on_disconnect(request, lambda: relay.fail(ClientDisconnect())))
         try:
             while not relay.finished:
                 for index, piece in await relay.take():
                     record.add(piece)
-                    replies[index].append(piece)
+                    recent[index].append(piece)
+                    if piece.finish_reason or len(recent[index]) == JOINED_AT_ONCE:
+                        replies[index].append(joined(recent[index]))
+                        recent[index] = []
         finally:
             watcher.cancel()
             relay.cancel()
         return [joined(pieces) for pieces in replies]
 
     async def _events(self, relay: Relay, record: Record, keep_alive: "_KeepAlive") -> AsyncIterator[str]:
-        """Each string is one write, which holds an event for each piece that was waiting."""
+        """Each string is one write, which holds an event for each piece that was waiting, or a part of those."""
         try:
-            with _writing():
-                text = "".join(self._writer.opening())
-            while not relay.finished:
-                if text:
+            events = self._writer.opening()
+            is_last = False
+            while True:
+                async for text in _in_turns(_writes(events)):
                     yield text
                     keep_alive.note_write()
+                if is_last:
+                    return
                 pieces = await relay.take()
-                with _writing():
-                    text = "".join(self._events_of(pieces, record, relay.finished))
+                is_last = relay.finished
+                events = self._events_of(pieces, record, is_last)
         except Exception as error:
             record.fail(error)
-            text = "".join(self._writer.failure(error))
-        yield text
+            yield "".join(self._writer.failure(error))
 
     def _events_of(self, pieces: Sequence[tuple[int, Piece]], record: Record, last: bool) -> Iterator[str]:
         if not pieces:
@@ -99,14 +112,30 @@ class Exchange:
             yield from self._writer.closing()
 
 
-@contextlib.contextmanager
-def _writing() -> Iterator[None]:
-    """A bug in a protocol's writer reaches its client as an error in that protocol."""
+def _writes(texts: Iterator[str]) -> Iterator[str]:
+    """Joins a writer's texts into writes. A bug in that writer reaches its client as an error in its protocol."""
+    held = []
+    size = 0
     try:
-        yield
+        for text in texts:
+            held.append(text)
+            size += len(text)
+            if size >= WRITE_BYTES:
+                yield "".join(held)
+                held = []
+                size = 0
     except Exception as error:
         log_fault("a reply could not be written", error)
         raise ReplyError(f"the reply could not be written ({type(error).__name__})") from error
+    if held:
+        yield "".join(held)
+
+
+async def _in_turns(writes: Iterator[str]) -> AsyncIterator[str]:
+    for text in writes:
+        yield text
+        if len(text) >= WRITE_BYTES:
+            await asyncio.sleep(0)  # A client that keeps up never makes a write wait, and others need the event loop.
 
 
 class _KeepAlive:

@@ -46,7 +46,7 @@ class Sampling(BaseModel):
         default={}, max_length=MAX_BIASES
     )
     seed: int | None = None
-    max_tokens: int | None = Field(default=None, ge=1)  # None fills the context.
+    max_tokens: int | None = Field(default=None, ge=0)  # None fills the context; 0 only reads the prompt.
     stop: Stops = ()
     stop_token_ids: TokenIds = ()  # They end a reply, even under `ignore_eos`, and add no text.
     min_tokens: int = Field(default=0, ge=0)  # Until then nothing but a limit or a complete grammar ends it.
@@ -54,6 +54,7 @@ class Sampling(BaseModel):
     thinking_token_budget: NonNegativeInt | None = None  # After so many tokens, the reasoning is closed.
     ignore_eos: bool = False
     logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)  # How many alternatives go with each.
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)  # Likewise, for the prompt's tokens.
 
     def lane_settings(self, defaults: "Sampling", prompt_length: int, choice: int) -> LaneSettings:
         chosen: dict[str, Any] = dict(NEUTRAL)
@@ -63,13 +64,15 @@ class Sampling(BaseModel):
             chosen["temperature"] = 0.0
         chosen["top_k"] = max(chosen["top_k"], 0)
         seed = secrets.randbits(64) if self.seed is None else self.seed
+        # A stage reports a token's rank only with alternatives, so a prompt that is scored has at least one.
+        for_prompt = 0 if self.prompt_logprobs is None else max(self.prompt_logprobs, 1)
         return LaneSettings(
             **chosen,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             prompt_length=prompt_length,
-            logprobs=self.logprobs is not None,
-            top_logprobs=self.logprobs or 0,
+            logprobs=self.logprobs is not None or for_prompt > 0,
+            top_logprobs=max(self.logprobs or 0, for_prompt),
             key=int.from_bytes(hashlib.sha256(f"{seed:x}/{choice}".encode()).digest()[:8], "little"),
             bias_tokens=tuple(self.logit_bias),
             bias_values=tuple(self.logit_bias.values()),

@@ -166,12 +166,12 @@ class Service:
         room = self._room_after(prompt)
         for field in "logit_bias", "stop_token_ids", "allowed_token_ids":
             self.check_ids(getattr(sampling, field), field)
-        if sampling.max_tokens and sampling.min_tokens > sampling.max_tokens:
+        if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
             raise RequestError("min_tokens", f"it is above max_tokens, which is {sampling.max_tokens}")
         if prompt.banned and len(sampling.logit_bias) < MAX_BIASES:
             biases = {**sampling.logit_bias, **dict.fromkeys(prompt.banned, -100.0)}
             sampling = sampling.model_copy(update={"logit_bias": biases})
-        max_tokens = min(sampling.max_tokens or room, room)
+        max_tokens = room if sampling.max_tokens is None else min(sampling.max_tokens, room)
         predicted = self.prompter.encode(prediction, "prediction")[:max_tokens] if prediction else ()
         self.check_ids(predicted, "prediction")
         stop_tokens = frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else self._stop_tokens)
@@ -198,10 +198,11 @@ class Service:
                 guide=guide,
                 lease=grammar,
                 choices=choices,
+                scoring=None if sampling.prompt_logprobs is None else self._grammars.masks.only,
                 min_tokens=sampling.min_tokens,
             )
             parser = prompt.parser() if prompt.parser else None
-            generations.append(Generation(request, sampling.stop, spell, parser))
+            generations.append(Generation(request, sampling, spell, parser))
         return generations
 
     def check_ids(self, tokens: Collection[int], field: str) -> None:

@@ -18,6 +18,7 @@ class Share:
     segment: Segment
     nodes: list[Node]  # Of its sampled rows.
     trips: int  # The length of the chain of decode windows that this one ends.
+    scored: range = range(0)  # The positions of the rows that are sampled, ahead of the nodes, for a prompt's logprobs.
 
 
 @dataclasses.dataclass(slots=True)

@@ -221,6 +221,8 @@ class KVCacheManager:
     def _cached_pages(self, sequence: Sequence) -> abc.Iterator[int]:
         """From its cursor on. The last token always needs a row, for the token after it."""
         end = 0 if sequence.request.wants_states else (len(sequence.tokens) - 1) // PAGE_SIZE
+        if sequence.unscored:  # The cache keeps no logprobs.
+            end = sequence.unscored.start // PAGE_SIZE
         for index in range(sequence.kv.target.sent // PAGE_SIZE, end):
             page = self.pool.find(sequence.page_keys[index])
             if page is None:

@@ -24,6 +24,8 @@ class Request:
     guide: Guide | None = None
     lease: Lease | None = None
     choices: int = 1  # The requests that have this same `prompt` object.
+    # If the prompt's logprobs are wanted: makes the mask that allows only the given tokens.
+    scoring: abc.Callable[[abc.Sequence[int]], bytes] | None = None
     min_tokens: int = 0  # For the reader, which heeds no stop string until then. The guide holds back the stop tokens.
 
 
@@ -42,3 +44,4 @@ class Update(NamedTuple):
     )  # If asked for: the offset in bytes at which they belong, and the rows' states.
     cached: int = 0  # Prompt tokens that the prefix cache spared.
     fault: str = ""  # With the finish "grammar" or "error", the cause.
+    scores: abc.Sequence[Token] = ()  # The prompt's next tokens with their logprobs, from its second on, if asked for.

@@ -8,6 +8,7 @@ from collections import abc
 from typing import Any
 
 from engine.errors import log_fault
+from engine.scheduler import scoring
 from engine.scheduler.choosing import Choice, choose
 from engine.scheduler.flights import Flight, Flights, Share
 from engine.scheduler.guide import MaskTable
@@ -251,7 +252,7 @@ class Scheduler:
             if not free:
                 return
             self.kv.match_prefix(sequence)
-            extra = min(unsampled, sequence.unsent - 1)
+            extra = 0 if sequence.unscored else min(unsampled, sequence.unsent - 1)
             count = min(free + extra, sequence.unsent)
             if share := self._add_rows(sequence, window, choice, count):
                 shares.append(share)
@@ -278,6 +279,10 @@ class Scheduler:
             return None
         reaches_root = unsent > 0 and len(committed) == unsent
         nodes = [tree.root, *drafts] if reaches_root else drafts
+        masks = [node.grammar.mask for node in nodes if node.grammar] if tree.root.grammar else []
+        scored = sequence.unscored and scoring.scored_among(sequence, len(committed))
+        if scored:
+            masks = scoring.masks_of(sequence, scored) + (masks or [b""] * len(nodes))
 
         segment = next_segment(
             kv,
@@ -285,9 +290,9 @@ class Scheduler:
             committed,
             drafts,
             sequence.request.settings,
-            sampled=len(nodes),
+            sampled=len(scored) + len(nodes),
             follows=not committed,
-            masks=[self._masks.place(node.grammar.mask) for node in nodes if node.grammar] if tree.root.grammar else (),
+            masks=[self._masks.place(mask) for mask in masks] if masks else (),
             streamed=min(sequence.unsent_streamed, len(committed)),
             wants_states=sequence.request.wants_states,
             **(self._ask_proposers(sequence, drafts, choice.load) if nodes and sequence.proposers else {}),
@@ -303,7 +308,7 @@ class Scheduler:
         if sequence.started is None:
             sequence.started = self.clock()
         self.kv.share_pages(sequence, window)
-        return Share(sequence, segment, nodes, trips=sequence.trips + 1 if was_decoding else sequence.trips)
+        return Share(sequence, segment, nodes, sequence.trips + 1 if was_decoding else sequence.trips, scored)
 
     def _ask_proposers(self, sequence: Sequence, drafts: abc.Sequence[Node], load: Load) -> dict[str, Any]:
         outgoing = Outgoing(drafts, len(sequence.tokens), sequence.trips, load, len(self.queues.running), self.costs)
@@ -345,6 +350,9 @@ class Scheduler:
         """Gives each row its answer, and commits the model's tokens for as long as the root has one."""
         sequence = share.sequence
         nodes = share.nodes
+        scores: list[Token] = []
+        if share.scored:
+            scores, answer = scoring.split(answer, len(share.scored))
         if answer.pruned:
             by_slot = {node.sent_slot: node for node in nodes}
             nodes = [by_slot[slot] for slot in answer.slots]
@@ -355,6 +363,10 @@ class Scheduler:
         sequence.trips = max(sequence.trips, share.trips)
         sequence.tree.mark_answered(nodes, answer, window)
         tokens, finish = self._commit(sequence)
+        if scores:
+            scores = scoring.take_new(sequence, share.scored, scores)
+            if any(math.isnan(score.logprob) for score in scores):
+                finish = "non-finite"
         if sequence.guesses and tokens:
             sequence.guesses.commit([token.id for token in tokens], self._stats.conflicts)
         if sequence.proposers:
@@ -382,6 +394,7 @@ class Scheduler:
             states=(states_offset, answer.states),
             cached=sequence.cached,
             fault=grammar.fault if grammar else "",
+            scores=scores,
         )
 
     def _commit(self, sequence: Sequence) -> tuple[list[Token], Finish | None]:
@@ -397,6 +410,8 @@ class Scheduler:
             if len(sequence.tokens) == sequence.prompt_length:
                 self._stats.prompt_tokens += sequence.prompt_length
                 self._stats.cached_tokens += sequence.cached
+                if not sequence.request.max_tokens:
+                    return tokens, "length"
 
             losers = tree.advance(token.id)
             self._stats.count_committed(parent, tree.root, losers, self.costs)

@@ -53,6 +53,8 @@ class Sequence:
         self.tokens = array("i", request.prompt)  # Committed.
         self.prompt_length = len(request.prompt)
         self.limit = self.prompt_length + request.max_tokens
+        # The positions whose rows have yet to give the logprob of the prompt's next token.
+        self.unscored = range(self.prompt_length - 1 if request.scoring else 0)
         self.kv = Allocation()
         self.page_keys = PageKeys(request.tenant, self.tokens)
 

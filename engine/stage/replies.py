@@ -18,7 +18,8 @@ LOGPROB = 3
 CONFIDENCE = 4
 ALTERNATIVES = slice(5, 5 + NUM_ALTERNATIVES)
 ALTERNATIVE_CONFIDENCES = slice(ALTERNATIVES.stop, ALTERNATIVES.stop + NUM_ALTERNATIVES)
-FIRST_TOP = ALTERNATIVE_CONFIDENCES.stop  # Pairs of a token and its logprob follow, as many as any lane asks for.
+RANK = ALTERNATIVE_CONFIDENCES.stop  # A reply has this column and the next only if some lane asks for top logprobs.
+FIRST_TOP = RANK + 1  # Pairs of a token and its logprob follow, as many as any lane asks for.
 
 # The columns of a node of a head's tree, after LANE. It has a first choice and its alternatives for the next token.
 CHOICES = 1 + NUM_ALTERNATIVES
@@ -48,7 +49,7 @@ class PackedReply(NamedTuple):
 
 
 def answer_columns(top_logprobs: int) -> int:
-    return FIRST_TOP + 2 * top_logprobs
+    return FIRST_TOP + 2 * top_logprobs if top_logprobs else RANK
 
 
 def unpack_reply(reply: PackedReply, sent: SentWindow, state_width: int) -> Reply:
@@ -74,6 +75,7 @@ def unpack_reply(reply: PackedReply, sent: SentWindow, state_width: int) -> Repl
             fields["slots"] = slots
         if top_logprobs:
             end = answer_columns(top_logprobs)
+            fields["ranks"] = integers[RANK][rows]
             fields["top_tokens"] = reply.rows[rows, FIRST_TOP:end:2].ravel().tolist()
             fields["top_logprobs"] = reply.rows[rows, FIRST_TOP + 1 : end : 2].view(np.float32).ravel().tolist()
         if segment.wants_alternatives:

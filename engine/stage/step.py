@@ -243,6 +243,7 @@ def _answers(batch: Batch, sampled: Sampled) -> Int[Array, "sampled columns"]:
             _bits(sampled.confidences),
             sampled.alternatives,
             _bits(sampled.alternative_confidences),
+            sampled.ranks,
             top.reshape(len(lines), -1),
         ]
     )

@@ -4,16 +4,19 @@ import codecs
 import collections
 import dataclasses
 import itertools
+import struct
 from collections.abc import Callable, Sequence
 from typing import Literal
 
 from engine.chat.parser import ReplyParser, ReplyPart
+from engine.config.sampling import Sampling
 from engine.errors import ReplyError, RequestError, StageError
 from engine.scheduler.request import Request, Update
 from engine.text.stream import TextStream
 from engine.window import Source, Token
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+ALTERNATIVE = struct.Struct("if")  # A token and its logprob, which the sampler gave as a float32.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,12 +33,23 @@ class Timings:
     reasoning_n: int = 0  # Of the reply's.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Logprob:
     token_id: int
     logprob: float
-    top: Sequence[tuple[int, float]]
-    offset: int  # Of the token in the reply's text.
+    packed_top: bytes = dataclasses.field(repr=False)  # As tuples, twenty alternatives would take over 2 KB.
+    offset: int = 0  # Of a reply's token in that reply's text.
+    rank: int = 0  # Of a prompt's token, among all that could have stood in its place. The likeliest is 1.
+
+    @staticmethod
+    def of(token: Token, alternatives: int, offset: int = 0) -> "Logprob":
+        packed = b"".join(itertools.starmap(ALTERNATIVE.pack, token.top[:alternatives]))
+        return Logprob(token.id, token.logprob, packed, offset, token.rank)
+
+    @property
+    def top(self) -> list[tuple[int, float]]:
+        """The likeliest tokens in its place, with their logprobs."""
+        return list(ALTERNATIVE.iter_unpack(self.packed_top))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +64,7 @@ class Piece:
     parts: Sequence[ReplyPart] = ()  # Its reasoning, text and calls, in order.
     sources: Sequence[Source | None] = ()  # The proposer that had guessed each token.
     stop: str | None = None  # The stop string that ended the reply.
+    prompt_logprobs: Sequence[Logprob] | None = None  # On the first piece, if asked for: from the second token on.
 
     @property
     def reasoning(self) -> str:
@@ -64,6 +79,7 @@ def joined(pieces: Sequence[Piece]) -> Piece:
         logprobs=[entry for piece in pieces for entry in piece.logprobs],
         parts=_merged([part for piece in pieces for part in piece.parts]),
         sources=[source for piece in pieces for source in piece.sources],
+        prompt_logprobs=pieces[0].prompt_logprobs,
     )
 
 
@@ -79,13 +95,16 @@ class Generation:
     """Turns one request's updates into pieces. Its reader calls it, never the engine's thread."""
 
     def __init__(
-        self, request: Request, stops: Sequence[str], spell: Callable[[int], bytes], parser: ReplyParser | None = None
+        self, request: Request, sampling: Sampling, spell: Callable[[int], bytes], parser: ReplyParser | None = None
     ) -> None:
         self.request = request
         self._spell = spell
+        self._alternatives = sampling.logprobs
+        self._prompt_alternatives = sampling.prompt_logprobs or 0
+        self._prompt_logprobs: list[Logprob] | None = [] if request.scoring else None  # Until the first piece.
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._length = 0  # Characters of the whole reply, its reasoning and markup included.
-        self._answer = TextStream(stops)
+        self._answer = TextStream(sampling.stop)
         self._parser = parser or ReplyParser("never", None, {})
         self._token_count = 0
         self._accepted_count = 0
@@ -112,7 +131,9 @@ class Generation:
             # Rows after a reject, or after pre-emption, replace those that were at their positions.
             offset, states = update.states
             self.states[offset:] = states
-        if not update.tokens:
+        if self._prompt_logprobs is not None:
+            self._prompt_logprobs += [Logprob.of(score, self._prompt_alternatives) for score in update.scores]
+        if not update.tokens and not update.finish:
             return None
         if self._token_count == 0:
             self._first_at = arrived
@@ -132,6 +153,7 @@ class Generation:
             finish = self._reported_reason(finish)
             timings = self._timings(update, arrived)
         logprobs, self._logprobs = self._logprobs, []
+        prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
         return Piece(
             text="".join([part.text for part in parts if part.kind == "text"]),
             token_ids=[token.id for token in tokens],
@@ -141,11 +163,12 @@ class Generation:
             parts=_merged(parts),
             sources=[token.source for token in tokens],
             stop=self._answer.stop,
+            prompt_logprobs=prompt_logprobs,
         )
 
     def _add(self, token: Token) -> list[ReplyPart]:
-        if self.request.settings.logprobs:
-            self._held_logprobs.append((self._answer.length, Logprob(token.id, token.logprob, token.top, self._length)))
+        if self._alternatives is not None:
+            self._held_logprobs.append((self._answer.length, Logprob.of(token, self._alternatives, self._length)))
         self._token_count += 1
         if token.source is not None:
             self._accepted_count += 1

@@ -42,7 +42,7 @@ class OutputConfig(BaseModel):
 
 
 class CountBody(Body):
-    UNSUPPORTED = Body.UNSUPPORTED | {"mcp_servers": ([],), "container": ()}
+    UNSUPPORTED = Body.UNSUPPORTED | {"mcp_servers": ([],), "container": (), "prompt_logprobs": ()}
 
     messages: Annotated[Items[Message], Field(max_length=MAX_MESSAGES)]
     system: Texts = []

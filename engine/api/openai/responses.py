@@ -39,6 +39,7 @@ class ResponsesBody(Body):
         "prompt": (),
         "background": (False,),
         "top_logprobs": (0,),
+        "prompt_logprobs": (),
         "truncation": ("disabled",),
     }
 

@@ -117,8 +117,6 @@ def test_a_list_of_prompts_with_echo(client):
     )
     assert [(choice.index, choice.text) for choice in reply.choices] == [*enumerate(["0123"] * 2 + [":abc"] * 2)]
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (2, 12)
-    with pytest.raises(openai.BadRequestError, match="echo"):
-        client.completions.create(model="abc", prompt="0", echo=True, logprobs=1)
 
 
 def test_tokenize_and_detokenize(url):

@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from engine import Engine, ReplyError, Sampling, StageError
-from engine.api.openai.completions import CompletionWriter
+from engine.api.openai.completion_writers import CompletionWriter
 from engine.api.relay import SLICE_TOKENS, Relay
 from engine.api.server import in_background
 from engine.chat.parser import ReplyParser

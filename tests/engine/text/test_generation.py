@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from engine.chat.parser import ReplyParser
+from engine.config.sampling import Sampling
 from engine.scheduler.request import Request, Token, Update
 from engine.text.generation import Generation
 from engine.window import LaneSettings
@@ -19,7 +20,7 @@ def spell(token):
 
 def read(windows, stops=(), finish="length", parser=None):
     request, pieces = Request([1], 99, frozenset([EOS]), LaneSettings(logprobs=True), None), []
-    generation = Generation(request, stops, spell, parser)
+    generation = Generation(request, Sampling(stop=stops, logprobs=0), spell, parser)
     for number, window in enumerate(windows, 1):
         tokens = [Token(token, "ngram", -1.0, ()) for token in window]
         update = Update(request, tokens, finish if number == len(windows) else None, 0, 0, 0, (0, b""))
