@@ -74,6 +74,10 @@ class Writer(Protocol):
     def whole(self, replies: Sequence[Piece]) -> Json:
         """For `json_parts`."""
 
+    def end(self) -> None:
+        """A stream is over, however it ended."""
+        return None
+
 
 class Parsed(BaseModel):
     model_config = ConfigDict(extra="allow")

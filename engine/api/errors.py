@@ -24,7 +24,7 @@ _ANTHROPIC_KINDS = _OPENAI_KINDS | {
 
 def status_of(error: Exception) -> int:
     if isinstance(error, RequestError):
-        return 404 if error.code == "model_not_found" else 400
+        return 404 if error.code in ("model_not_found", "not_found") else 400
     if isinstance(error, HTTPException):
         return error.status_code
     if isinstance(error, BusyError):

@@ -54,7 +54,7 @@ class Exchange:
         if self._stream:
             keep_alive = _KeepAlive(relay.interrupt)
             events = self._events(relay, record, keep_alive)
-            return _EventStream(events, on_end=[relay.cancel, keep_alive.cancel, record.close])
+            return _EventStream(events, on_end=[relay.cancel, keep_alive.cancel, record.close, self._writer.end])
         replies = await self._collect(relay, request, record)
         writes = _writes(self._whole(replies))
         first = list(itertools.islice(writes, 2))

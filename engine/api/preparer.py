@@ -24,19 +24,25 @@ class Arrival:
     def __init__(self, data: bytearray, large_readers: ThreadPoolExecutor) -> None:
         self._data = data
         self._large_readers = large_readers
+        self._has_turn = False
         self.abandoned = threading.Event()  # Set once the client has left.
 
     def read(self, work: Callable[[bytearray], Result]) -> Result:
         """`work` parses, renders and tokenises the body. A large one waits its turn, and its memory is then freed."""
-        if len(self._data) <= LARGE_BODY:
-            return work(self._data)
-        return self._large_readers.submit(self._read_large, work).result()
+        return self.in_turn(len(self._data), lambda: work(self._data))
 
-    def _read_large(self, work: Callable[[bytearray], Result]) -> Result:
+    def in_turn(self, size: int, work: Callable[[], Result]) -> Result:
+        """For work on so many bytes. A small body may refer to many more, so `read`'s own work may call this too."""
+        if size <= LARGE_BODY or self._has_turn:
+            return work()
+        self._has_turn = True
+        return self._large_readers.submit(self._work_on_large, work).result()
+
+    def _work_on_large(self, work: Callable[[], Result]) -> Result:
         try:
             if self.abandoned.is_set():
                 raise AbandonedError
-            return work(self._data)
+            return work()
         except RequestError as error:  # Its traceback would keep all that was parsed until a full garbage collection.
             error.__context__ = None
             raise error.with_traceback(None) from None

@@ -16,6 +16,7 @@ from engine.api.guard import protect
 from engine.api.json_response import json_response
 from engine.api.metrics import Metrics
 from engine.api.openai.completions import ChatBody, CompletionBody, TextBody
+from engine.api.openai.item_store import ItemStore, TenantItems
 from engine.api.openai.responses import ResponsesBody
 from engine.api.page import page_routes
 from engine.api.page.state import serving_state
@@ -36,6 +37,7 @@ def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
     created = int(time.time())
     metrics = Metrics(service)
     preparer = Preparer()
+    items = ItemStore()
     name = endpoint.served_model_name or service.settings.model
     for kind in FAULTS:
         app.add_exception_handler(kind, _error_response)
@@ -52,17 +54,19 @@ def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
 
     async def answer(request: Request, kind: type[Body]) -> Response:
         record = Record(request.scope["path"], metrics)
+        key = request.scope["api_key"]
 
-        def read(data: bytearray) -> tuple[Body, list[Prompt]]:
+        def read(arrival: Arrival, data: bytearray) -> tuple[Body, list[Prompt]]:
             body = kind.parse(data)
             if isinstance(body, CompletionBody):  # The agents on the other routes name their makers' models.
                 check_model(body.model)
-            return body, body.prompts(service.prompter)
+            recalled = body.recall(TenantItems(items, key, body.cache_salt)) if isinstance(body, ResponsesBody) else 0
+            return body, arrival.in_turn(recalled, lambda: body.prompts(service.prompter))
 
         def prepare(arrival: Arrival) -> Exchange:
             service.check_room(1)
-            body, prompts = arrival.read(read)
-            return Exchange(service, body, prompts, name, request.scope["api_key"], arrival.abandoned)
+            body, prompts = arrival.read(lambda data: read(arrival, data))
+            return Exchange(service, body, prompts, name, key, arrival.abandoned)
 
         try:
             exchange = await preparer.run(request, prepare)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from engine.api.anthropic.blocks import AnyTool, Message, current_tools
-from engine.api.bodies import Body, Events, Items, Json, Texts, event, new_id, text_of
+from engine.api.bodies import Body, Events, Items, Json, Texts, Writer, event, new_id, text_of
 from engine.api.errors import anthropic_error
 from engine.chat.forms import JsonForm, only_form
 from engine.chat.messages import BILLING_LINE, MAX_MESSAGES, read_arguments
@@ -86,7 +86,7 @@ class MessagesBody(CountBody):
         return super().sampling(**own)
 
 
-class MessageWriter:
+class MessageWriter(Writer):
     def __init__(self, model: str, prompt: Prompt) -> None:
         self._heading = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
         self._prompt_length = len(prompt.tokens)

@@ -150,8 +150,15 @@ class HostedCall(BaseModel):
     type: Literal["web_search_call", "file_search_call", "image_generation_call", "code_interpreter_call"]
 
 
+class Reference(BaseModel):
+    """To an item of an earlier response's output."""
+
+    type: Literal["item_reference"]
+    id: str
+
+
 Item = Annotated[
-    MessageItem | Reasoning | CallItem | Output | SearchCall | SearchOutput | AdditionalTools | HostedCall,
+    MessageItem | Reasoning | CallItem | Output | SearchCall | SearchOutput | AdditionalTools | HostedCall | Reference,
     Field(discriminator="type"),
 ]
 
@@ -160,7 +167,14 @@ def typed_items(items: Any) -> Any:
     items = [{"role": "user", "content": items}] if isinstance(items, str) else items
     if not isinstance(items, list):
         return items
-    return [{"type": "message", **item} if isinstance(item, dict) else item for item in items]
+    return [_typed(item) if isinstance(item, dict) else item for item in items]
+
+
+def _typed(item: Json) -> Json:
+    """Messages and references may leave their type out."""
+    if item.get("type") is not None:
+        return item
+    return item | {"type": "item_reference" if "id" in item and "role" not in item else "message"}
 
 
 def qualified(namespace: str | None, name: str) -> str:
@@ -185,6 +199,7 @@ def messages_of(items: Sequence[Item]) -> list[Json]:
         elif isinstance(item, MessageItem) and item.role != "assistant":
             messages.append({"role": item.role, "content": "\n\n".join(part.text for part in item.content)})
         elif not isinstance(item, AdditionalTools | HostedCall):
+            assert not isinstance(item, Reference), "references are replaced first"
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": []})
             _add_to_reply(messages[-1], item)

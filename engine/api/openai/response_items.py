@@ -9,8 +9,9 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from engine.api.bodies import Events, Json, event, new_id
+from engine.api.bodies import Events, Json, Writer, event, new_id
 from engine.api.errors import openai_error
+from engine.api.openai.item_store import TenantItems
 from engine.chat.messages import read_arguments
 from engine.chat.parser import ReplyPart
 from engine.text.generation import Piece
@@ -45,12 +46,15 @@ class Callee(NamedTuple):
     shape: ItemShape = FUNCTION
 
 
-class ResponseWriter:
-    def __init__(self, heading: Json, callees: Mapping[str, Callee], summarised: bool, sealed: bool) -> None:
+class ResponseWriter(Writer):
+    def __init__(
+        self, heading: Json, callees: Mapping[str, Callee], kept: TenantItems | None, summarised: bool, sealed: bool
+    ) -> None:
         """If `summarised`, reasoning goes where a summary would, since the client shows only that."""
         self._response: Json = heading | {"id": new_id("resp_"), "object": "response", "created_at": int(time.time())}
-        self._response |= {"status": "in_progress", "store": False, "error": None, "incomplete_details": None}
+        self._response |= {"status": "in_progress", "error": None, "incomplete_details": None}
         self._callees = callees
+        self._kept = kept
         self._reasoning = SUMMARY if summarised else REASONING
         self._sealed = sealed
         self._numbers = itertools.count()
@@ -90,6 +94,11 @@ class ResponseWriter:
         described = {"code": "server_error", "message": openai_error(error)["error"]["message"]}
         self._response |= {"status": "failed", "error": described}
         yield self._whole_event("failed")
+
+    def end(self) -> None:
+        """A client that stops a reply has seen the open item's id, and may refer to it in its next turn."""
+        if self._kept and self._shape and self._shape.part:
+            list(self._close("incomplete"))
 
     def whole(self, replies: Sequence[Piece]) -> Json:
         list(self.piece(0, replies[0]))
@@ -147,6 +156,8 @@ class ResponseWriter:
         item |= {"status": status, shape.field: [_part(shape, text)] if shape.part else _value(shape, text)}
         if shape.item == "reasoning" and self._sealed:
             item["encrypted_content"] = SEALED + base64.b64encode(text.encode()).decode()
+        if self._kept:
+            self._kept.remember(item)
         named = {"name": item["name"]} if shape == FUNCTION else {}
         if shape.events:
             yield self._text_event("done", **{"text" if shape.part else shape.field: text}, **named)

@@ -1,17 +1,20 @@
-"""The body of OpenAI's /v1/responses, which here keeps no state: each request brings its whole conversation."""
+"""The body of OpenAI's /v1/responses, in which each request brings its whole conversation, or references to it."""
 
+import json
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field, PrivateAttr, TypeAdapter
 
 from engine.api.bodies import Body, Items, Json, Limit, function_tool
+from engine.api.openai.item_store import MOST_BYTES, TenantItems
 from engine.api.openai.response_input import (
     FREE_TEXT,
     QUERY,
     SEARCH,
     AdditionalTools,
     Item,
+    Reference,
     SearchOutput,
     Tool,
     ToolSearch,
@@ -25,7 +28,10 @@ from engine.chat.forms import form_of, only_form
 from engine.chat.messages import MAX_MESSAGES
 from engine.chat.prompts import Chat, Prompt, Prompter, check_finite
 from engine.config.sampling import Sampling
+from engine.errors import RequestError
 from engine.text.tokenizer import Tokenizer
+
+ITEM: TypeAdapter[Item] = TypeAdapter(Item)
 
 
 class TextConfig(BaseModel):
@@ -51,11 +57,34 @@ class ResponsesBody(Body):
     text: TextConfig = TextConfig()
     include: Items[str] = []
     max_output_tokens: Limit = None
+    store: bool = True
+    _items: TenantItems | None = PrivateAttr(default=None)
+    _recalled: dict[int, bytes] = PrivateAttr(default_factory=dict)  # By their places in `input`.
+
+    def recall(self, items: TenantItems) -> int:
+        """Finds the items that the input refers to, and returns their bytes. The reply's are kept in the same place."""
+        self._items = items
+        size = 0
+        for place, item in enumerate(self.input):
+            if not isinstance(item, Reference):
+                continue
+            found = items.recall(item.id)
+            if found is None:
+                cure = "send the item itself, as clients do under `store: false`"
+                raise RequestError(f"input.{place}.id", f"no item {item.id[:80]!r} is remembered; {cure}", "not_found")
+            self._recalled[place] = found
+            size += len(found)
+        if size > MOST_BYTES:
+            raise RequestError("input", f"the items that it refers to are over {MOST_BYTES >> 20} MiB")
+        return size
 
     def prompts(self, prompter: Prompter) -> list[Prompt]:
+        items = list(self.input)
+        for place, found in self._recalled.items():
+            items[place] = ITEM.validate_python(json.loads(found))
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         chat = Chat(
-            messages=system + messages_of(self.input),
+            messages=system + messages_of(items),
             variables=self.variables(),
             tools=[tool for _, tool in self._current_tools().values()],
             tool_choice=_chat_choice(self.tool_choice),
@@ -67,13 +96,14 @@ class ResponsesBody(Body):
     def writer(self, model: str, prompts: Sequence[Prompt], tokenizer: Tokenizer) -> ResponseWriter:
         callees = {name: callee for name, (callee, _) in self._current_tools().items()}
         echoed = self.model_dump(
-            include={"instructions", "tools", "tool_choice", "parallel_tool_calls", "max_output_tokens"}
+            include={"instructions", "tools", "tool_choice", "parallel_tool_calls", "max_output_tokens", "store"}
         )
         for field, value in echoed.items():
             check_finite(value, field)
         sealed = "reasoning.encrypted_content" in self.include
         summarised = self.reasoning.summary not in (None, "none")
-        return ResponseWriter({"model": model, **echoed}, callees, summarised=summarised, sealed=sealed)
+        items = self._items if self.store else None
+        return ResponseWriter({"model": model, **echoed}, callees, items, summarised=summarised, sealed=sealed)
 
     def sampling(self, **own: Any) -> Sampling:
         if self.max_output_tokens:
