@@ -1,8 +1,7 @@
 """Waits that end when the client for whom they are made has left."""
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 LOOK_SECONDS = 0.05  # How soon a wait notices that.
 
@@ -17,12 +16,3 @@ def wait_until(has_come: Callable[[float], bool], abandoned: threading.Event) ->
         if has_come(LOOK_SECONDS):
             return
     raise AbandonedError
-
-
-@contextlib.contextmanager
-def turn(turns: threading.Semaphore, abandoned: threading.Event) -> Iterator[None]:
-    wait_until(lambda seconds: turns.acquire(timeout=seconds), abandoned)
-    try:
-        yield
-    finally:
-        turns.release()

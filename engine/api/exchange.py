@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 
 from fastapi import Request, Response
@@ -14,10 +13,9 @@ from starlette.types import Receive, Scope, Send
 from engine.api.bodies import Body, text_of
 from engine.api.connection import WRITE_BYTES
 from engine.api.json_response import json_parts
-from engine.api.preparer import on_disconnect
+from engine.api.preparer import on_disconnect, until_done
 from engine.api.record import Record
 from engine.api.relay import Relay
-from engine.chat.prompts import Prompt
 from engine.core.service import Service
 from engine.errors import ReplyError, log_fault
 from engine.text.generation import Generation, Piece, joined
@@ -27,10 +25,9 @@ JOINED_AT_ONCE = 256  # Pieces of a reply that is not streamed. Apart, each take
 
 
 class Exchange:
-    def __init__(
-        self, service: Service, body: Body, prompts: Sequence[Prompt], model: str, key: str, abandoned: threading.Event
-    ) -> None:
-        """Waits for any grammar to be compiled, unless it is `abandoned`: call it off the event loop."""
+    def __init__(self, service: Service, body: Body, model: str, key: str) -> None:
+        """Renders and tokenises, so call it off the event loop. It keeps nothing of the body that it does not need."""
+        prompts = body.prompts(service.prompter)
         self._service = service
         self._stream = body.stream
         sampling = body.sampling()
@@ -44,12 +41,12 @@ class Exchange:
                 choices=body.choices,
                 tenant=(key, body.cache_salt),
                 prediction=prediction,
-                abandoned=abandoned,
             )
         self._writer = body.writer(model, prompts, service.tokenizer)  # It may rely on the prompts' ids by now.
 
     async def respond(self, request: Request, record: Record) -> Response:
         """From here on the record is ours to close, unless this raises."""
+        await self._await_grammars(request)
         relay = Relay(self._service, self._generations)
         if self._stream:
             keep_alive = _KeepAlive(relay.interrupt)
@@ -62,6 +59,17 @@ class Exchange:
         if len(first) == 1:
             return Response(first[0], media_type="application/json")
         return StreamingResponse(_in_turns(itertools.chain(first, writes)), media_type="application/json")
+
+    async def _await_grammars(self, request: Request) -> None:
+        """Submitting would wait for their checks too, and hold up the event loop."""
+        leases = [generation.request.lease for generation in self._generations if generation.request.lease]
+
+        def give_up() -> None:
+            for lease in leases:
+                lease.close()
+
+        if checks := {lease.checked for lease in leases if not lease.checked.done()}:
+            await until_done(request, checks, on_leaving=give_up)
 
     def _whole(self, replies: Sequence[Piece]) -> Iterator[str]:
         yield from json_parts(self._writer.whole(replies))

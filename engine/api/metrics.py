@@ -76,7 +76,7 @@ class Metrics(Collector):
         yield _counter("rows_stale", "Rows that proved wrong while in flight.", stats.stale_rows)
         yield _counter("rows_skipped", "Stale rows that the last stage did not run.", stats.skipped_rows)
         yield _counter("stage_seconds", "Each stage's compute.", stats.stage_seconds, "stage")
-        yield _counter("preemptions", "Requests sent back to the queue for pages.", stats.preemptions)
+        yield _counter("preemptions", "Requests sent back to the queue for pages or a lane.", stats.preemptions)
         yield _counter("recoveries", "From a lost stage or link.", stats.recoveries, "kind")
 
     def _state(self, scheduler: SchedulerSnapshot, draft_costs: CostModel | None) -> Iterator[Metric]:

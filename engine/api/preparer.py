@@ -1,10 +1,11 @@
 """Reads a request, and does the work that comes before its submission off the event loop."""
 
 import asyncio
+import contextlib
 import os
-import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from fastapi import Request
@@ -13,42 +14,29 @@ from starlette.requests import ClientDisconnect
 from engine import heap
 from engine.api.uploads import LARGE_BODY, Uploads
 from engine.errors import RequestError
-from engine.waiting import AbandonedError
 
-MOST_THREADS = 1024  # Most of them only wait, and a short request must never wait for one.
+SMALL_AT_ONCE = 8  # A thread for every small body would stall the event loop, which waits for each to start.
+# After each large body. While one is parsed, every system call of the event loop's waits a whole turn for the GIL.
+REST_SECONDS = 0.01
 
 Result = TypeVar("Result")
+Work = Callable[["Arrival"], Result]  # Parses, renders and tokenises a body.
 
 
 class Arrival:
-    def __init__(self, data: bytearray, large_readers: ThreadPoolExecutor) -> None:
-        self._data = data
-        self._large_readers = large_readers
-        self._has_turn = False
-        self.abandoned = threading.Event()  # Set once the client has left.
+    def __init__(self, data: bytearray) -> None:
+        self.data = data
+        self.is_large = len(data) > LARGE_BODY
 
-    def read(self, work: Callable[[bytearray], Result]) -> Result:
-        """`work` parses, renders and tokenises the body. A large one waits its turn, and its memory is then freed."""
-        return self.in_turn(len(self._data), lambda: work(self._data))
+    def refers_to(self, size: int) -> None:
+        """A small body may stand for many more bytes. Its work then ends here, and begins again among the large."""
+        if size > LARGE_BODY and not self.is_large:
+            self.is_large = True
+            raise _GrownError
 
-    def in_turn(self, size: int, work: Callable[[], Result]) -> Result:
-        """For work on so many bytes. A small body may refer to many more, so `read`'s own work may call this too."""
-        if size <= LARGE_BODY or self._has_turn:
-            return work()
-        self._has_turn = True
-        return self._large_readers.submit(self._work_on_large, work).result()
 
-    def _work_on_large(self, work: Callable[[], Result]) -> Result:
-        try:
-            if self.abandoned.is_set():
-                raise AbandonedError
-            return work()
-        except RequestError as error:  # Its traceback would keep all that was parsed until a full garbage collection.
-            error.__context__ = None
-            raise error.with_traceback(None) from None
-        finally:
-            self._data.clear()
-            heap.trim()
+class _GrownError(Exception):
+    pass
 
 
 class Preparer:
@@ -56,25 +44,44 @@ class Preparer:
 
     def __init__(self) -> None:
         self._uploads = Uploads()
-        self._threads = ThreadPoolExecutor(MOST_THREADS, thread_name_prefix="prepare")
-        self._large_readers = ThreadPoolExecutor(max((os.cpu_count() or 1) // 16, 1), thread_name_prefix="read")
+        self._small = ThreadPoolExecutor(SMALL_AT_ONCE, thread_name_prefix="prepare")
+        self._large = ThreadPoolExecutor(max((os.cpu_count() or 1) // 16, 1), thread_name_prefix="read")
 
-    async def run(self, request: Request, work: Callable[[Arrival], Result]) -> Result:
+    async def run(self, request: Request, work: Work[Result]) -> Result:
         async with self._uploads.body(request) as data:
-            return await self._run(request, Arrival(data, self._large_readers), work)
-
-    async def _run(self, request: Request, arrival: Arrival, work: Callable[[Arrival], Result]) -> Result:
-        watcher = asyncio.create_task(on_disconnect(request, arrival.abandoned.set))
-        try:
-            return await asyncio.wrap_future(self._threads.submit(work, arrival))
-        except AbandonedError:
-            raise ClientDisconnect from None
-        finally:
-            watcher.cancel()
-            arrival.abandoned.set()
+            arrival = Arrival(data)
+            if not arrival.is_large:
+                with contextlib.suppress(_GrownError):
+                    return await asyncio.wrap_future(self._small.submit(work, arrival))
+            result = self._large.submit(_work_on_large, work, arrival)
+            self._large.submit(time.sleep, REST_SECONDS)
+            await until_done(request, [result], on_leaving=result.cancel)
+            return result.result()
 
 
-async def on_disconnect(request: Request, action: Callable[[], None]) -> None:
+def _work_on_large(work: Work[Result], arrival: Arrival) -> Result:
+    try:
+        return work(arrival)
+    except RequestError as error:  # Its traceback would keep all that was parsed until a full garbage collection.
+        error.__context__ = None
+        raise error.with_traceback(None) from None
+    finally:
+        arrival.data.clear()
+        heap.trim()
+
+
+async def until_done(request: Request, futures: Iterable[Future[Result]], on_leaving: Callable[[], object]) -> None:
+    """If the client leaves first, `on_leaving` must cancel the futures or soon end them."""
+    watcher = asyncio.create_task(on_disconnect(request, on_leaving))
+    try:
+        await asyncio.gather(*map(asyncio.wrap_future, futures), return_exceptions=True)
+        if watcher.done():
+            raise ClientDisconnect
+    finally:
+        watcher.cancel()
+
+
+async def on_disconnect(request: Request, action: Callable[[], object]) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
     action()

@@ -23,7 +23,6 @@ from engine.api.page.state import serving_state
 from engine.api.preparer import Arrival, Preparer
 from engine.api.record import Record
 from engine.api.tokens import DetokenizeBody, TokenizeBody
-from engine.chat.prompts import Prompt
 from engine.config.settings import EndpointSettings
 from engine.core.service import Service
 from engine.errors import BusyError, ReplyError, RequestError, StageError
@@ -56,17 +55,14 @@ def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
         record = Record(request.scope["path"], metrics)
         key = request.scope["api_key"]
 
-        def read(arrival: Arrival, data: bytearray) -> tuple[Body, list[Prompt]]:
-            body = kind.parse(data)
-            if isinstance(body, CompletionBody):  # The agents on the other routes name their makers' models.
-                check_model(body.model)
-            recalled = body.recall(TenantItems(items, key, body.cache_salt)) if isinstance(body, ResponsesBody) else 0
-            return body, arrival.in_turn(recalled, lambda: body.prompts(service.prompter))
-
         def prepare(arrival: Arrival) -> Exchange:
             service.check_room(1)
-            body, prompts = arrival.read(lambda data: read(arrival, data))
-            return Exchange(service, body, prompts, name, key, arrival.abandoned)
+            body = kind.parse(arrival.data)
+            if isinstance(body, CompletionBody):  # The agents on the other routes name their makers' models.
+                check_model(body.model)
+            if isinstance(body, ResponsesBody):
+                arrival.refers_to(body.recall(TenantItems(items, key, body.cache_salt)))
+            return Exchange(service, body, name, key)
 
         try:
             exchange = await preparer.run(request, prepare)
@@ -78,11 +74,7 @@ def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
 
     async def compute(request: Request, work: Callable[[bytearray], Json]) -> Response:
         """For a route that needs no model."""
-
-        def respond(arrival: Arrival) -> Response:
-            return arrival.read(lambda data: json_response(work(data)))
-
-        return await preparer.run(request, respond)
+        return await preparer.run(request, lambda arrival: json_response(work(arrival.data)))
 
     @app.get("/health")
     async def health(request: Request) -> Response:

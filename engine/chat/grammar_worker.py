@@ -9,12 +9,13 @@ import gc
 import os
 import pickle
 import resource
+import select
 import signal
 import socket
 import struct
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import llguidance
@@ -34,6 +35,7 @@ LIMITS = llguidance.LLParserLimits(max_items_in_row=20_000, step_max_items=500_0
 MAX_SECONDS = 5.0  # Of processor time, for compiling and for each mask.
 MAX_MEMORY = 128 << 20  # Bytes, beyond what the vocabulary takes.
 SLOW_SECONDS = 0.05  # A child that takes longer over anything gives way to the model from then on.
+REAPING_SECONDS = 0.02  # Between looks at whether the children that were killed have ended.
 LONGEST_RUN = 256  # Forced tokens in one answer.
 COMMAND = struct.Struct("q")  # A child's number. With a socket it means "start", and without one "kill".
 
@@ -50,8 +52,8 @@ class Spelling(NamedTuple):
 class Job(NamedTuple):
     """A child's first message. It answers with the bytes that its grammar takes, or a `Refusal`."""
 
-    write: Callable[[], str]  # Gives the grammar, in llguidance's Lark.
-    is_large: bool
+    write: bytes  # A pickled function, which gives the grammar in llguidance's Lark.
+    gives_way: bool  # To the model: it is large, or its request could not start yet anyway.
 
 
 class Refusal(NamedTuple):
@@ -156,8 +158,14 @@ def main() -> None:
     vocabulary = Vocabulary(pickle.load(sys.stdin.buffer))
     heap.trim()  # A child would otherwise write to the free pages that it shares, and copy each.
     gc.freeze()  # A child's collector would otherwise copy every page that it shares.
+    commands = select.poll()
+    commands.register(control, select.POLLIN)
     children: dict[int, int] = {}  # No pid is reused before it is waited for, so a kill cannot stray.
+    dying: list[int] = []  # One of low priority may take long to end, and the next fork must not wait for that.
     while True:
+        dying = [pid for pid in dying if not os.waitpid(pid, os.WNOHANG)[0]]
+        if dying and not commands.poll(1000 * REAPING_SECONDS):
+            continue
         command, descriptors, _, _ = socket.recv_fds(control, COMMAND.size, 1)
         if not command:  # The server has gone.
             break
@@ -166,14 +174,11 @@ def main() -> None:
             with socket.socket(fileno=descriptors[0]) as link, contextlib.suppress(OSError):
                 children[number] = _fork(vocabulary, control, link)
         elif number in children:
-            _kill(children.pop(number))
-    for pid in children.values():
-        _kill(pid)
-
-
-def _kill(pid: int) -> None:
-    os.kill(pid, signal.SIGKILL)
-    os.waitpid(pid, 0)
+            dying.append(children.pop(number))
+            os.kill(dying[-1], signal.SIGKILL)
+    for pid in *children.values(), *dying:
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
 
 
 def _fork(vocabulary: Vocabulary, control: socket.socket, link: socket.socket) -> int:
@@ -198,7 +203,7 @@ def _confine() -> None:
 def _serve(vocabulary: Vocabulary, link: socket.socket) -> None:
     incoming = link.makefile("rb")
     job: Job = pickle.load(incoming)
-    if job.is_large:
+    if job.gives_way:
         _give_way()
     memory_before = psutil.Process().memory_info().rss
     with _time_limit():
@@ -206,7 +211,7 @@ def _serve(vocabulary: Vocabulary, link: socket.socket) -> None:
     if isinstance(compiled, Refusal):
         link.sendall(pickle.dumps(compiled))
         return
-    if job.is_large:
+    if job.gives_way:
         heap.trim()
     link.sendall(pickle.dumps(psutil.Process().memory_info().rss - memory_before))
     walkers: dict[tuple[int, bytes], Walker] = {}
@@ -222,7 +227,7 @@ def _serve(vocabulary: Vocabulary, link: socket.socket) -> None:
 
 def _compile(vocabulary: Vocabulary, job: Job) -> Matchers | Refusal:
     try:
-        return Matchers(vocabulary, job.write())
+        return Matchers(vocabulary, pickle.loads(job.write)())
     except RequestError as error:
         return Refusal(error.field, str(error).removeprefix(f"{error.field}: "))
     except (SchemaError, RecursionError) as error:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from engine.chat.grammar_worker import Answer, Question
 from engine.chat.masks import Masks
 from engine.chat.shared_grammar import SharedGrammar
-from engine.errors import RequestError
 from engine.scheduler.guide import Allowed
 
 
@@ -27,9 +26,6 @@ class Recipe:
     field: str  # What an error should call it.
     write: Callable[[], str]  # It is pickled, so it is a `partial` of a function in `engine.chat.reply_grammar`.
     free: Free | None = None  # What comes before it.
-
-    def refusal(self, reason: object) -> RequestError:
-        return RequestError(self.field, f"it cannot be enforced: {reason}")
 
 
 class Tail(NamedTuple):
@@ -64,6 +60,7 @@ class GrammarGuide:
 
     def __init__(self, grammar: SharedGrammar, masks: Masks, spell: Callable[[int], bytes], free: Free | None) -> None:
         self._grammar = grammar
+        self.checked = grammar.checked
         self._choice = grammar.open_choice()
         self._masks = masks
         self._spell = spell

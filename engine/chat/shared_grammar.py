@@ -5,45 +5,40 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Protocol
 
+from engine.chat.grammar_process import GrammarProcess
 from engine.chat.grammar_worker import Answer, Question
 
-
-class Process(Protocol):
-    @property
-    def is_busy(self) -> bool: ...
-
-    def ask(self, question: Question) -> Answer | Future[Answer]: ...
-
-    def kill(self) -> None: ...
-
-
-Compile = Callable[[threading.Event], Future[Process]]  # Setting the event gives the compilation up.
+Compile = Callable[[threading.Event], Future[GrammarProcess]]  # Setting the event gives the compilation up.
 
 
 class SharedGrammar:
-    """Any thread may close a choice. Once the request is submitted, only the engine's does anything else."""
+    """Any thread may close a choice. Once the request is submitted, only the engine's thread does more."""
 
-    def __init__(self, compile_: Compile, turns: threading.Semaphore | None, wake: Callable[[], None]) -> None:
-        """A bulky grammar has `turns`, and holds one of them for as long as it has a process."""
+    def __init__(self, compile_: Compile, bulky_turns: threading.Semaphore, wake: Callable[[], None]) -> None:
         self._compile = compile_
-        self._turns = turns
+        self._turns: threading.Semaphore | None = bulky_turns  # A bulky grammar's process needs one. Others have None.
         self._wake = wake
         self._lock = threading.Lock()
         self._choices = itertools.count()
         self._open: set[int] = set()
         self._running: set[int] = set()
-        self._process: Future[Process] | None = None
+        self._process: Future[GrammarProcess] | None = None
         self._end_process: Callable[[], object] = lambda: None
+        self.checked: Future[None] = Future()  # Its pool replaces or completes this before any choice is opened.
+        self.is_over = threading.Event()  # Every choice has been closed.
 
-    def adopt(self, process: Process) -> None:
-        """Keeps the process that checked the grammar, for a request that is likely to start at once."""
-        if not self._take_turn():
-            return process.kill()
-        compiled: Future[Process] = Future()
-        compiled.set_result(process)
-        self._hold(compiled, threading.Event())
+    def pass_check(self, is_bulky: bool, process: GrammarProcess | None) -> None:
+        """With the `process` that checked it, for a request that is likely to start at once."""
+        with self._lock:
+            if not is_bulky:
+                self._turns = None
+            if process and not self.is_over.is_set() and self._take_turn():
+                compiled: Future[GrammarProcess] = Future()
+                compiled.set_result(process)
+                self._hold(compiled, threading.Event())
+            elif process:
+                process.kill()
 
     def open_choice(self) -> int:
         choice = next(self._choices)
@@ -52,6 +47,9 @@ class SharedGrammar:
 
     def close_choice(self, choice: int) -> None:
         self._open.discard(choice)
+        if not self._open:
+            self.is_over.set()
+            self.checked.cancel()
         self.release(choice)
 
     def acquire(self, choice: int) -> bool:
@@ -91,16 +89,19 @@ class SharedGrammar:
     def _take_turn(self) -> bool:
         return self._turns is None or self._turns.acquire(blocking=False)
 
-    def _hold(self, process: Future[Process], abandoned: threading.Event) -> None:
+    def _hold(self, process: Future[GrammarProcess], abandoned: threading.Event) -> None:
         self._process = process
         # A request that is refused after its grammar was checked closes no choice, so this is a finalizer.
         self._end_process = weakref.finalize(self, _end, process, abandoned, self._turns, self._wake)
 
 
 def _end(
-    process: Future[Process], abandoned: threading.Event, turns: threading.Semaphore | None, wake: Callable[[], None]
+    process: Future[GrammarProcess],
+    abandoned: threading.Event,
+    turns: threading.Semaphore | None,
+    wake: Callable[[], None],
 ) -> None:
-    def kill(compiled: Future[Process]) -> None:
+    def kill(compiled: Future[GrammarProcess]) -> None:
         if not compiled.exception():
             compiled.result().kill()
         if turns:

@@ -16,10 +16,13 @@ class Replies:
     """The choices of one call, numbered in order. One thread at a time may use it."""
 
     def __init__(self, queue: RequestQueue, generations: Sequence[Generation], post: Post) -> None:
-        """Submits them. The reader gives `read` everything that arrives at `post`, in order."""
+        """Submits them once any grammar is checked. The reader gives `read` all that arrives at `post`, in order."""
         self._queue = queue
         self._unfinished = {generation.request: (index, generation) for index, generation in enumerate(generations)}
         try:
+            for request in self._unfinished:
+                if request.lease:
+                    request.lease.checked.result()
             queue.submit(list(self._unfinished), post)
         except BaseException:
             self.cancel()

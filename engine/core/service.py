@@ -85,7 +85,7 @@ class Service:
                 self.prompter.spell,
                 self._requests.wake,
                 is_alone=lambda: self.open_requests <= 1,
-                has_free_lane=lambda: self.open_requests < settings.max_batch,
+                free_lanes=lambda: settings.max_batch - self.open_requests,
             )
             undo.pop_all()
 
@@ -153,11 +153,10 @@ class Service:
         wants_states: bool = False,
         tenant: tuple[str, str | None] = ("", None),
         prediction: str | None = None,
-        abandoned: threading.Event | None = None,
     ) -> list[Generation]:
         """Checks a request, and makes each of its choices for `submit`. A `tenant` is an API key and a salt.
 
-        It waits for any grammar to be checked, and raises `AbandonedError` if `abandoned` is set meanwhile.
+        Any grammar is checked in the background, and `submit` waits for that and raises its refusal.
         """
         self.check_room(choices)
         policy = self._policy_for(speculation)
@@ -182,7 +181,7 @@ class Service:
         api_key, salt = tenant
         owner = hashlib.sha256(ascii((api_key, salt or "")).encode()).digest()
         for choice in range(choices):
-            grammar = self._grammars.guide(prompt.grammar, owner, abandoned) if prompt.grammar else None
+            grammar = self._grammars.guide(prompt.grammar, owner) if prompt.grammar else None
             guide = self._with_budget(grammar, prompt, sampling.thinking_token_budget, max_tokens)
             if narrowing:
                 guide = NarrowingGuide(guide, sampling.min_tokens, *narrowing)

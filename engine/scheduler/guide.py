@@ -4,6 +4,7 @@ import collections
 import functools
 import zlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
 from engine.speculation.guesses import Constraint
@@ -31,6 +32,8 @@ class Guide(Protocol):
 
 class Lease(Protocol):
     """What a guide needs only while its request runs: a grammar's process."""
+
+    checked: Future[None]  # It has the error of a grammar that cannot be enforced.
 
     def acquire(self) -> bool:
         """The request is about to start. If False, it must wait, and the engine is woken when it may try again."""

@@ -7,6 +7,8 @@ from engine.scheduler.sequence import Sequence
 from engine.scheduler.stats import Stats
 from engine.window import pages_for
 
+BRIEF_TOKENS = 256  # A prompt and the most that its reply may have, together.
+
 
 class Queues:
     def __init__(self, kv: KVCacheManager, stats: Stats) -> None:
@@ -32,26 +34,46 @@ class Queues:
 
         While the first does not fit, shorter ones pass it, but only as long as it would be waiting anyway.
         """
-        count = len(self.running)
+        started: list[Sequence] = []
         if self.waiting and self.admitting and self.kv.free_lanes:
-            ready = self._in_order_of_admission()
-            while ready and self.kv.can_allocate(ready[0], len(self.running)):
-                self._try_to_start(ready.popleft())
-            if len(ready) > 1 and self.kv.free_lanes:
-                self._let_others_pass(*ready)
+            count = len(self.running)
+            self._fill_lanes()
+            started = self.running[count:]
+            self._is_shortests_turn ^= bool(started)
         while self._arrivals:
             sequence = self._arrivals.pop()
-            if sequence.request.lease and sequence not in self.running:
+            if self._displaces(sequence):
+                started = [each for each in (*started, sequence) if each in self.running]
+            elif sequence.request.lease and sequence not in self.running:
                 sequence.request.lease.release()
-        started = self.running[count:]
-        if started:
-            self._is_shortests_turn = not self._is_shortests_turn
         return started
 
+    def _fill_lanes(self) -> None:
+        ready = self._in_order_of_admission()
+        while ready and self.kv.can_allocate(ready[0], len(self.running)):
+            self._try_to_start(ready.popleft())
+        if len(ready) > 1 and self.kv.free_lanes:
+            self._let_others_pass(*ready)
+
+    def _displaces(self, arrival: Sequence) -> bool:
+        """A brief request that finds no lane takes the youngest one's, unless one as brief is running already."""
+        if self.kv.free_lanes or not self.admitting or arrival.is_paused or arrival not in self.waiting:
+            return False
+        if arrival.limit > BRIEF_TOKENS or any(sequence.limit <= arrival.limit for sequence in self.running):
+            return False
+        lease = arrival.request.lease
+        if pages_for(arrival.limit) + len(self.running) > self.kv.pool.free or (lease and not lease.acquire()):
+            return False
+        self.preempt(self.running[-1])
+        self._stats.preemptions += 1
+        self._start(arrival)
+        return True
+
     def _in_order_of_admission(self) -> collections.deque[Sequence]:
-        """When lanes are scarce, the oldest and the shortest take turns, so a short request never waits for a crowd."""
+        """When lanes are scarce, the oldest and the shortest take turns, so no short request waits out a crowd."""
         ready = collections.deque(sequence for sequence in self.waiting if not sequence.is_paused)
-        if not self._is_shortests_turn or len(ready) <= len(self.kv.free_lanes):
+        lanes = len(self.kv.free_lanes)
+        if len(ready) <= lanes or (lanes == 1 and not self._is_shortests_turn):
             return ready
         if self.kv.can_allocate(ready[0], len(self.running)):
             shortest = min(ready, key=lambda sequence: (sequence.limit, len(sequence.tokens)))
@@ -74,8 +96,10 @@ class Queues:
                 self._try_to_start(sequence)
 
     def _try_to_start(self, sequence: Sequence) -> None:
-        if sequence.request.lease and not sequence.request.lease.acquire():
-            return
+        if not sequence.request.lease or sequence.request.lease.acquire():
+            self._start(sequence)
+
+    def _start(self, sequence: Sequence) -> None:
         self._ahead.pop(sequence, None)
         self.waiting.remove(sequence)
         self.running.append(sequence)

@@ -15,6 +15,7 @@ import pytest
 from bench.studies import heavy_requests
 from engine.api import reading
 from engine.chat import grammar_pool, prompts
+from engine.chat.grammar_process import GrammarProcess
 from engine.chat.schema_limits import MAX_OPTIONAL_PROPERTIES, MAX_REFERENCE_DEPTH
 from engine.errors import RequestError
 from engine.text.tokenizer import Tokenizer
@@ -75,17 +76,17 @@ def test_a_grammar_that_crashes_its_compiler_costs_only_its_request(asker_of, mo
 
 def test_a_grammar_that_stalls_and_dies_within_a_reply_holds_up_no_other(asker_of, monkeypatch):
     def stall(own, question):
-        monkeypatch.setattr(grammar_pool.GrammarProcess, "ask", ask)
+        monkeypatch.setattr(GrammarProcess, "ask", ask)
         (process,) = grammar_processes()
         process.suspend()
         stalled.put(process)
         return ask(own, question)
 
     asker = asker_of("chat")
-    ask = grammar_pool.GrammarProcess.ask
+    ask = GrammarProcess.ask
     stalled = queue.SimpleQueue()
     wait_for(lambda: not grammar_processes())
-    monkeypatch.setattr(grammar_pool.GrammarProcess, "ask", stall)
+    monkeypatch.setattr(GrammarProcess, "ask", stall)
     body = {"messages": HELLO, "guided_regex": "[a-z]+", "enable_thinking": False, "stream": asker.stream}
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         reply = pool.submit(asker.http.post, "/v1/chat/completions", json=body)

@@ -11,6 +11,7 @@ import pytest
 from engine import BusyError, Engine, Sampling
 from engine.chat import grammar_pool
 from engine.chat.forms import PatternForm
+from engine.chat.grammar_process import Forker
 from engine.stage.model_runner import ModelRunner
 from tests.helpers import PATIENCE, wait_for
 from tests.in_process import buckets
@@ -33,8 +34,8 @@ def processes(monkeypatch):
         alive.add(link)
         return link, lambda: (alive.remove(link), kill())
 
-    alive, fork = set(), grammar_pool._Forker.fork
-    monkeypatch.setattr(grammar_pool._Forker, "fork", counting)
+    alive, fork = set(), Forker.fork
+    monkeypatch.setattr(Forker, "fork", counting)
     return alive
 
 
@@ -104,6 +105,6 @@ def test_with_no_file_left_a_grammar_is_told_to_retry(service, monkeypatch):
     def exhausted(_):
         raise OSError(errno.EMFILE, "Too many open files")
 
-    monkeypatch.setattr(grammar_pool._Forker, "fork", exhausted)
+    monkeypatch.setattr(Forker, "fork", exhausted)
     with pytest.raises(BusyError, match="Too many open files"):
         Call(service, "new")

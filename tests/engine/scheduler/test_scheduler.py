@@ -132,17 +132,31 @@ def test_short_prompts_pass_one_that_does_not_fit_and_do_not_starve_it():
 
 def test_a_short_request_passes_a_crowd_and_a_stream_of_them_starves_no_one():
     world = Simulator(novel, lanes=2)
-    crowd = [world.submit([number] * 20, 10) for number in range(12)]
+    crowd = [world.submit([number] * 400, 10) for number in range(12)]
     world.step()
-    short = [world.submit([1], 2)]
+    short = [world.submit([1] * 300, 2)]
     while not world.tokens[short[0]]:
         world.step()
     assert sum(bool(world.tokens[request]) for request in crowd) <= 4
     while not world.tokens[crowd[-1]]:
         assert len(short) < 100, "the crowd is starved"
         if len(short) < 3 or world.tokens[short[-3]]:
-            short.append(world.submit([1], 2))
+            short.append(world.submit([1] * 300, 2))
         world.step()
+
+
+def test_a_brief_request_borrows_one_lane_from_the_youngest():
+    world = Simulator(novel, lanes=2)
+    world.checks_invariants = True
+    oldest, youngest = (world.submit([number], 300) for number in range(2))
+    while len(world.tokens[youngest]) < 5:
+        world.step()
+    brief = [world.submit([3], 4) for _ in range(3)]
+    world.step()
+    running = [sequence.request for sequence in world.scheduler.queues.running]
+    assert running[0] is oldest and running[1] in brief
+    assert world.run().tokens[youngest] == plain(novel, [1], 300)
+    assert world.stats.preemptions == 1
 
 
 def test_a_prompt_is_indexed_when_it_is_admitted_and_once_for_all_its_choices(monkeypatch):
