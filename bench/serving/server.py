@@ -2,11 +2,12 @@
 
 import collections
 import re
+import resource
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -18,10 +19,15 @@ SERVE = (sys.executable, "-m", "engine.serve")
 
 
 class _Process:
-    def __init__(self, arguments: Sequence[str], ready_line: str, checkout: Path | None = None) -> None:
+    def __init__(self, arguments: Sequence[str], ready_line: str, checkout: Path | None = None, files: int = 0) -> None:
         start = time.perf_counter()
         self.process = subprocess.Popen(
-            [*SERVE, *arguments], stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, cwd=checkout
+            [*SERVE, *arguments],
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+            cwd=checkout,
+            preexec_fn=_limiting(files),
         )
         try:
             self._ready = self._await(ready_line)
@@ -56,9 +62,9 @@ class _Process:
 
 
 class Server(_Process):
-    def __init__(self, arguments: Sequence[str], checkout: Path | None = None) -> None:
-        """With a `checkout`, it runs the code in that folder."""
-        super().__init__(["--port", "0", *arguments], r"ready at (\S+): (.*)", checkout)
+    def __init__(self, arguments: Sequence[str], checkout: Path | None = None, files: int = 0) -> None:
+        """With a `checkout`, it runs the code in that folder. With `files`, it may have only so many open."""
+        super().__init__(["--port", "0", *arguments], r"ready at (\S+): (.*)", checkout, files)
         self.url, self.summary = self._ready.groups()
 
 
@@ -66,6 +72,10 @@ class WorkerProcess(_Process):
     def __init__(self, address: str, arguments: Sequence[str]) -> None:
         """It has no cluster key, so `address` must be on a private network."""
         super().__init__([f"--listen={address}", "--insecure", "--drain-timeout=0", *arguments], "worker listening")
+
+
+def _limiting(files: int) -> Callable[[], None] | None:
+    return (lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))) if files else None
 
 
 def download(arguments: Sequence[str]) -> None:
