@@ -43,9 +43,9 @@ class Preparer:
     """Large bodies take turns. That bounds their memory and their share of the GIL, and small ones go past them."""
 
     def __init__(self) -> None:
-        self._uploads = Uploads()
         self._small = ThreadPoolExecutor(SMALL_AT_ONCE, thread_name_prefix="prepare")
         self._large = ThreadPoolExecutor(max((os.cpu_count() or 1) // 16, 1), thread_name_prefix="read")
+        self._uploads = Uploads(on_given_up=lambda: self._large.submit(heap.trim))
 
     async def run(self, request: Request, work: Work[Result]) -> Result:
         async with self._uploads.body(request) as data:

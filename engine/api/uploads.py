@@ -5,7 +5,7 @@ import bisect
 import contextlib
 import dataclasses
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -22,6 +22,7 @@ LEAST_RATE = 4 << 10  # Bytes a second.
 # While others wait for room, an upload that has some must keep a pace that would bring all of it in `WHOLE_SECONDS`.
 WHOLE_SECONDS = 30.0
 LAG_SECONDS = 2.0  # How far it may fall behind that pace.
+LEAST_CHUNK = 4 << 10  # Shorter ones are joined as they come, since each object takes 40 bytes of its own.
 LOOK_SECONDS = 0.25  # Between looks at a silent upload's deadlines.
 
 
@@ -47,7 +48,9 @@ class Claim:
 
 
 class Uploads:
-    def __init__(self) -> None:
+    def __init__(self, on_given_up: Callable[[], object]) -> None:
+        """`on_given_up` is called once a large body that never came whole has been freed."""
+        self._on_given_up = on_given_up
         self._free = BUDGET
         self._waiting: list[Claim] = []  # The smallest first, so that a crowd of large ones holds up no ordinary one.
 
@@ -56,23 +59,31 @@ class Uploads:
         """It counts toward the budget until the block ends, and is emptied then."""
         declared = int(request.headers.get("content-length", 0))
         claim = Claim(declared or UNDECLARED, asyncio.get_running_loop().create_future())
+        # Apart until the last has come. A buffer that grew would be copied, and leave as much again idle in the heap.
+        chunks: list[bytes] = []
         data = bytearray()
         try:
-            await self._read(request, declared, claim, data)
+            await self._read(request, declared, claim, chunks)
+            data = data.join(chunks)
+            chunks.clear()
             self._set_room(claim, min(claim.room, len(data)))
             yield data
         finally:
             data.clear()
+            if chunks and claim.room:
+                chunks.clear()
+                self._on_given_up()
             if claim in self._waiting:
                 self._waiting.remove(claim)
             self._set_room(claim, 0)
 
-    async def _read(self, request: Request, declared: int, claim: Claim, data: bytearray) -> None:
+    async def _read(self, request: Request, declared: int, claim: Claim, chunks: list[bytes]) -> None:
         least = Pace(LEAST_RATE, SILENCE_SECONDS)
         brisk = None
+        received = 0
         is_whole = False
         while True:
-            size = max(len(data), declared)
+            size = max(received, declared)
             if size > MAX_BODY:
                 raise HTTPException(413, f"the body is over {MAX_BODY >> 20} MiB")
             if size > LARGE_BODY and not claim.room:
@@ -86,10 +97,14 @@ class Uploads:
             if is_whole:
                 return
             chunk, is_whole = await _next_chunk(request)
-            data += chunk
+            received += len(chunk)
+            if chunks and len(chunks[-1]) < LEAST_CHUNK:
+                chunks[-1] += chunk
+            else:
+                chunks.append(chunk)
             is_lagging = brisk is not None and not brisk.is_kept_with(len(chunk)) and bool(self._waiting)
             if not is_whole and (is_lagging or not least.is_kept_with(len(chunk))):
-                raise HTTPException(408, f"the body came too slowly, and was given up after {len(data):,} bytes")
+                raise HTTPException(408, f"the body came too slowly, and was given up after {received:,} bytes")
 
     async def _wait_for_room(self, claim: Claim) -> None:
         bisect.insort(self._waiting, claim, key=lambda each: each.wanted)

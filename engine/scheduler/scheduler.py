@@ -14,7 +14,7 @@ from engine.scheduler.flights import Flight, Flights, Share
 from engine.scheduler.guide import MaskTable
 from engine.scheduler.kv_cache_manager import KVCacheManager, take_moves
 from engine.scheduler.prompt_width import widest_prompt
-from engine.scheduler.queues import Queues
+from engine.scheduler.queues import BRIEF_TOKENS, Queues
 from engine.scheduler.request import Finish, Request, Update
 from engine.scheduler.segments import next_segment
 from engine.scheduler.sequence import Sequence
@@ -236,7 +236,8 @@ class Scheduler:
         if not prompts:
             return
         if window % 2:
-            prompts.sort(key=lambda sequence: sequence.unsent)
+            # Among brief requests, the reply counts toward which is the shortest.
+            prompts.sort(key=lambda sequence: (min(sequence.limit, BRIEF_TOKENS + 1), sequence.unsent))
         decode_rows = self.costs.decode_rows
         is_shared = any(sequence.decoding for sequence in running)
         widest = widest_prompt(self.costs, self._prompt_rows, prompts[0].kv.target.sent, is_shared=is_shared)
