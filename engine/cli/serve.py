@@ -6,11 +6,13 @@ import math
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from engine.cli import flags
 from engine.cli.client import API_KEYS
+from engine.cli.stopping import stoppable
 from engine.config.settings import EndpointSettings, HostSettings, JobSettings, Settings, claim_platform, flag, read_key
 from engine.errors import SettingsError
 from transport.address import WORKER_ID, is_loopback, listen_on, parse_address
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-WORKER_FLAGS = {*HostSettings.model_fields, "listen", "join", "worker_id", "insecure", "mtp_head"}
+WORKER_FLAGS = {*HostSettings.model_fields, "listen", "join", "worker_id", "insecure", "draft_head"}
 LOOK_SECONDS = 0.2  # Between a worker's looks at whether it can go on.
 
 
@@ -52,8 +54,7 @@ def main() -> None:
     parser.add_argument("--download-only", action="store_true", help="have every stage download its layers, then exit")
     flags.add_speculation_flags(parser)
     given = vars(parser.parse_args())
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with flags.command():
+    with flags.command(), stoppable():
         own = flags.read(HostSettings, given)
         claim_platform(own)
         if read_key(own) and own.cluster_key and own.cluster_key.expanduser().stat().st_mode & 0o077:
@@ -66,7 +67,7 @@ def main() -> None:
             _check_worker(given, WORKER_FLAGS)
             from engine.stage.host import Host
 
-            _be_worker(given, Host(own, given.get("mtp_head")))
+            _be_worker(given, Host(own, given.get("draft_head")))
         else:
             settings = flags.read_settings(given)
             if settings.cluster_key and settings.stages < 2:
@@ -144,7 +145,7 @@ def _be_worker(given: dict[str, Any], host: "Host") -> None:
     from engine.cluster.worker_id import kept_worker_id
     from transport.stream import LinkError
 
-    terminated = threading.Event()
+    terminations: list[int] = []  # Not an Event, whose lock the interrupted thread might hold.
     with contextlib.ExitStack() as stack:
         try:
             if "join" in given:
@@ -155,13 +156,14 @@ def _be_worker(given: dict[str, Any], host: "Host") -> None:
         except LinkError as error:
             raise SettingsError(str(error)) from None
         stack.callback(worker.close)
-        signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+        stop_at_once = signal.signal(signal.SIGTERM, lambda number, _: terminations.append(number))
         if "listen" in given:
             log.info("worker listening on %s, waiting for stage 0", worker.address)
-        while not terminated.wait(LOOK_SECONDS):
+        while not terminations:
+            time.sleep(LOOK_SECONDS)
             if worker.fatal:
                 raise SettingsError(str(worker.fatal))
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, stop_at_once)
         log.info("shutting down once stage 0 has finished its replies")
         worker.drain(host.machine.settings.drain_timeout)
 
@@ -184,7 +186,7 @@ def _be_in_job(given: dict[str, Any], own: HostSettings) -> None:
     job = Job(job_settings, own, early.stage_timeout, insecure)
     serves_http = job.first and not is_worker
     with job.membership(), _http_server(given, own) if serves_http else contextlib.nullcontext() as http:
-        host, stages = job.form(given.get("mtp_head"), one_stage=is_worker)
+        host, stages = job.form(given.get("draft_head"), one_stage=is_worker)
         if not job.first:
             threading.Event().wait()
         elif is_worker:

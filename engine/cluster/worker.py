@@ -24,8 +24,9 @@ from engine.stage.stale import StaleRows
 from engine.stage.step_queue import StepQueue
 from engine.stage.window_checker import WindowChecker
 from engine.window import CancelledRows
+from models.checkpoint.checkpoint import Checkpoint
+from models.checkpoint.comparing import read_samples, report_weights
 from models.checkpoint.files import Progress
-from models.checkpoint.samples import report_weights
 from models.errors import ModelError
 from transport import stage_pb2 as pb
 from transport.joining import Joiner
@@ -114,7 +115,7 @@ class Worker:
             if stream is epoch.control:
                 stream.beat(ABANDONED_SECONDS, lambda: self._heartbeat(epoch))
                 self._take_assignment(epoch)
-                _hear_cancelled_rows(epoch)
+                _hear_stage_0(epoch, self._host.checkpoint)
             if stream is epoch.onward:
                 stream.beat(ABANDONED_SECONDS)
                 _receive(stream, "to stage 0's relay")
@@ -180,7 +181,7 @@ class Worker:
             assignment = checked_assignment(message, self._host.checkpoint.config, self._capabilities)
             with self._reporting_progress(stream, while_open=True) as progress:
                 self._prepare(assignment, progress, message.download_only)
-            stream.send(self._loaded_frame(assignment, cache=0))
+            stream.send(self._loaded_frame(assignment, stage=None))
             stream.receive()  # Stage 0 closes the stream once it has switched, or has given that up.
         except Exception as error:
             raise _as_link_error(error) from None
@@ -235,7 +236,7 @@ class Worker:
         message = self._await_assignment(epoch.opening, epoch.control)
         assignment = checked_assignment(message, self._host.checkpoint.config, self._capabilities)
         serving = None
-        cache = 0
+        stage = None
         with self._device, self._reporting_progress(epoch.control) as progress:
             self._finish_steps()
             if message.download_only:
@@ -246,17 +247,19 @@ class Worker:
                 checker = WindowChecker(assignment, stage.config.vocab_size)
                 rows = codec.RowFormat.of(assignment, stage.config.hidden_size)
                 serving = Serving(rows, stage.input_width, checker, self._steps)
-                cache = stage.identity
         if message.next_address:
             self._dial_onward(epoch, message)
         epoch.serving = serving
-        epoch.control.send(self._loaded_frame(assignment, cache))
+        epoch.control.send(self._loaded_frame(assignment, stage))
         done = "serving" if serving else "downloaded"
         log.info("%s layers %d to %d", done, assignment.layers[0], assignment.layers[-1])
 
-    def _loaded_frame(self, assignment: Assignment, cache: int) -> pb.Frame:
-        digest = report_weights(self._host.checkpoint, assignment.layers)
-        return pb.Frame(loaded=pb.Loaded(digest=digest, cache=cache))
+    def _loaded_frame(self, assignment: Assignment, stage: ModelRunner | None) -> pb.Frame:
+        loaded = pb.Loaded(samples=report_weights(self._host.checkpoint, assignment.layers))
+        if stage:
+            loaded.cache = stage.identity
+            loaded.streams = stage.streams
+        return pb.Frame(loaded=loaded)
 
     def _finish_steps(self) -> None:
         if self._steps:
@@ -344,13 +347,16 @@ def _pass_on(epoch: Epoch, rows: codec.RowFormat, encoding: codec.Encoding, outp
         epoch.window = output.id
 
 
-def _hear_cancelled_rows(epoch: Epoch) -> None:
+def _hear_stage_0(epoch: Epoch, checkpoint: Checkpoint) -> None:
     """Until the control stream ends."""
     while True:
         frame = epoch.control.receive()
-        if not frame.HasField("cancelled"):
+        if frame.HasField("cancelled"):
+            epoch.stale.hear(CancelledRows(frame.cancelled.windows, frame.cancelled.slots))
+        elif frame.HasField("sample"):
+            epoch.control.send(pb.Frame(sampled=pb.Sampled(samples=read_samples(checkpoint, frame.sample.keys))))
+        else:
             raise LinkError("it got an unexpected frame on its control stream")
-        epoch.stale.hear(CancelledRows(frame.cancelled.windows, frame.cancelled.slots))
 
 
 def _receive(stream: Stream, whither: str) -> pb.Frame:

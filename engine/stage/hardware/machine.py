@@ -12,7 +12,7 @@ from pathlib import Path
 import jax
 from jax._src import distributed
 
-from engine.config.settings import HostSettings
+from engine.config.settings import HostSettings, Settings
 from engine.errors import SettingsError
 from engine.stage.compile_cache import use_compile_cache
 from engine.stage.hardware import card_memory, cards, speed
@@ -27,15 +27,19 @@ log = logging.getLogger(__name__)
 EXTRAS = {"gpu": "cuda", "tpu": "tpu"}  # That bring each platform's plugin for JAX.
 
 
-def prepare_jax(settings: HostSettings, stages: int = 1) -> Path:
-    """Must come before JAX first looks for devices, which so many `stages` share."""
+def prepare_jax(settings: HostSettings, stages: int = 1, gpus: Sequence[int] | None = None) -> Path:
+    """Must come before JAX first looks for devices, which so many `stages` share. JAX may be given only some `gpus`."""
     cache_dir = settings.cache_dir.expanduser()
     try:
         (cache_dir / "compiled").mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise SettingsError(f"--cache-dir {cache_dir}: {error.strerror}") from None
     if settings.device in ("auto", "gpu"):
-        card_memory.claim(settings.memory_gib, stages)
+        used = settings.tensor_parallel if isinstance(settings, Settings) else None
+        card_memory.claim(settings.memory_gib, stages, gpus, used)
+    platforms = jax.config.values["jax_platforms"]
+    if platforms and "cpu" not in platforms.split(","):  # The CPU kernels are checked there, for experts in RAM.
+        jax.config.update("jax_platforms", f"{platforms},cpu")
     use_compile_cache(cache_dir / "compiled")
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # Every step's result is needed at once.
     return cache_dir
@@ -82,7 +86,7 @@ class Machine:
             raise SettingsError(f"{flag} needs the tuned CPU kernels, which are not in use")
         # Hosts of one stage wait for each other inside a step, and so cannot take turns.
         takes_turns = on_cpu and len(hosts) < 2 and 2 * threads > usable_cores()
-        self._turns = Turns(self.cache_dir) if takes_turns else None
+        self._turns = _turns_in(self.cache_dir) if takes_turns else None
         self.memory = self._memory(stages)
 
     def devices(self, count: int) -> Devices:
@@ -99,7 +103,8 @@ class Machine:
             bandwidth = ram_bandwidth if in_ram else speed.bandwidth(self.local[0])
             matrix_rate = ram_matrix_rate if in_ram else speed.matrix_rate(self.local[0])
             copy_bandwidth = 0.0
-            if self.library and self.platform in ("gpu", EMULATOR):
+            # The hosts of one stage must run one program, and so one that could not pin its RAM would stop them all.
+            if self.library and self.platform in ("gpu", EMULATOR) and len(self._hosts) == 1:
                 copy_bandwidth = ram_bandwidth if in_ram else min(speed.copy_bandwidth(self.local[0]), ram_bandwidth)
         cpu_experts = self.settings.cpu_experts
         return Capabilities(
@@ -132,6 +137,15 @@ class Machine:
             found = stages * (found + card_memory.OUTSIDE_JAX)
         bound = int((self.settings.memory_gib or 0) * 2**30) // len(self.local)
         return int(min(found, bound or found))
+
+
+def _turns_in(cache_dir: Path) -> Turns | None:
+    try:
+        return Turns(cache_dir)
+    except OSError as error:
+        message = "cannot write to --cache-dir %s: %s; stages on these cores will not take turns"
+        log.warning(message, cache_dir, error.strerror)
+        return None
 
 
 def compile_alike_on_every_host() -> None:

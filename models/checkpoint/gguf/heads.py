@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from models.checkpoint.files import Files
+from models.checkpoint.files import Files, doubting_headers
 from models.checkpoint.gguf import names
 from models.checkpoint.gguf.header import read_header
 from models.checkpoint.gguf.store import Gguf, choose_shards
@@ -15,6 +15,7 @@ from models.errors import ModelError
 
 ARCHITECTURES = ("eagle3", "dflash")
 INTEGERS = {"I32": "<i4", "I64": "<i8"}
+MOST_PADDING = 1024  # Rows beyond the tokenizer's. MiniMax has 9, and Qwen up to about 400.
 SETTINGS = {
     "block_count": "num_hidden_layers",
     "target_hidden_size": "target_hidden_size",
@@ -30,13 +31,15 @@ SETTINGS = {
 
 
 def holds_head(files: Files, choice: str) -> bool:
-    return read_header(files, choose_shards(files, choice)[0]).metadata.get("general.architecture") in ARCHITECTURES
+    first = choose_shards(files, choice)[0]
+    with doubting_headers(files, [first]):
+        return read_header(files, first).metadata.get("general.architecture") in ARCHITECTURES
 
 
 class GgufHead(Gguf):
     architectures = ARCHITECTURES
 
-    def text(self, name: str) -> str | None:
+    def _text(self, name: str) -> str | None:
         try:
             return json.dumps(self._fields()) if name == "config.json" else None
         except KeyError as error:
@@ -49,6 +52,15 @@ class GgufHead(Gguf):
         entry = self._entries["d2t"]
         return entry.lines(self._files, range(entry.shape[0])).ravel().view(INTEGERS[entry.dtype])
 
+    def vocab_size(self, of_trunk: int) -> int:
+        """The file lists its tokenizer's tokens, and may leave out the rows that only pad the trunk's matrices."""
+        if self.has("embed_tokens.weight"):
+            return self._entries["embed_tokens.weight"].shape[0]
+        if self.has("lm_head.weight") and not self.has("d2t"):
+            return self._entries["lm_head.weight"].shape[0]
+        listed = len(self._metadata["tokenizer.ggml.tokens"])
+        return of_trunk if abs(of_trunk - listed) < MOST_PADDING else listed
+
     def _fields(self) -> dict[str, Any]:
         prefix = f"{self._architecture}."
         own = {key.removeprefix(prefix): value for key, value in self._metadata.items() if key.startswith(prefix)}
@@ -58,7 +70,7 @@ class GgufHead(Gguf):
         if own.get("rope.scaling.type", "none") != "none":
             fields["rope_scaling"] = names.rope_scaling({key: own[key] for key in names.YARN if key in own})
         if self.has("rope_freqs.weight"):
-            fields["rope_scaling"] = {"divisors": self.values("rope_freqs.weight").tolist()}
+            fields["rope_scaling"] = {"divisors": self._rope_divisors()}
         if isinstance(pattern := own.get("attention.sliding_window_pattern"), list):
             fields["layer_types"] = ["sliding_attention" if slides else "full_attention" for slides in pattern]
         if self._architecture == "eagle3":

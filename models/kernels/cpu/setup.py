@@ -8,7 +8,7 @@ import jax
 
 from models.config import KvShape
 from models.kernels import cases
-from models.kernels.build import BuildError, build_for_host, native_compiler
+from models.kernels.build import BuildError, advice_for, build_for_host, native_compiler
 from models.kernels.checks import find_faults
 from models.kernels.cpu.backend import CpuKernels
 from models.kernels.cpu.library import Library, open_library
@@ -38,6 +38,6 @@ def native_library(cache_dir: Path) -> Library | None:
         if faults:
             raise BuildError("; ".join(f"the CPU's {name} kernel {fault}" for name, fault in faults.items()))
     except (BuildError, OSError) as error:
-        log.warning("%s; using the plain JAX kernels, which are several times slower. Install GCC or clang.", error)
+        log.warning("%s; using the plain JAX kernels, which are several times slower%s", error, advice_for(error))
         return None
     return library
