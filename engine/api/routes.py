@@ -16,18 +16,19 @@ from engine.api.guard import protect
 from engine.api.json_response import json_response
 from engine.api.metrics import Metrics
 from engine.api.openai.completions import ChatBody, CompletionBody, TextBody
+from engine.api.openai.item_store import ItemStore, TenantItems
 from engine.api.openai.responses import ResponsesBody
 from engine.api.page import page_routes
 from engine.api.page.state import serving_state
-from engine.api.preparer import Arrival, Preparer, read_body
+from engine.api.preparer import Arrival, Preparer
 from engine.api.record import Record
 from engine.api.tokens import DetokenizeBody, TokenizeBody
-from engine.chat.prompts import Prompt
 from engine.config.settings import EndpointSettings
 from engine.core.service import Service
 from engine.errors import BusyError, ReplyError, RequestError, StageError
 
 FAULTS = RequestError, ReplyError, BusyError, StageError, HTTPException, ClientDisconnect
+NOT_SERVING = "the model cannot answer now; ask with the API key for the reason"
 
 
 def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
@@ -35,6 +36,7 @@ def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
     created = int(time.time())
     metrics = Metrics(service)
     preparer = Preparer()
+    items = ItemStore()
     name = endpoint.served_model_name or service.settings.model
     for kind in FAULTS:
         app.add_exception_handler(kind, _error_response)
@@ -51,21 +53,19 @@ def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
 
     async def answer(request: Request, kind: type[Body]) -> Response:
         record = Record(request.scope["path"], metrics)
-
-        def read(data: bytearray) -> tuple[Body, list[Prompt]]:
-            body = kind.parse(data)
-            if isinstance(body, CompletionBody):  # The agents on the other routes name their makers' models.
-                check_model(body.model)
-            return body, body.prompts(service.prompter)
+        key = request.scope["api_key"]
 
         def prepare(arrival: Arrival) -> Exchange:
-            body, prompts = arrival.read(read)
-            return Exchange(service, body, prompts, name, request.scope["api_key"], arrival.abandoned)
+            service.check_room(1)
+            body = kind.parse(arrival.data)
+            if isinstance(body, CompletionBody):  # The agents on the other routes name their makers' models.
+                check_model(body.model)
+            if isinstance(body, ResponsesBody):
+                arrival.refers_to(body.recall(TenantItems(items, key, body.cache_salt)))
+            return Exchange(service, body, name, key)
 
         try:
-            data = await read_body(request)
-            service.check_room(1)
-            exchange = await preparer.run(request, data, prepare)
+            exchange = await preparer.run(request, prepare)
             return await exchange.respond(request, record)
         except Exception as error:
             record.fail(error)
@@ -74,16 +74,12 @@ def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
 
     async def compute(request: Request, work: Callable[[bytearray], Json]) -> Response:
         """For a route that needs no model."""
-
-        def respond(arrival: Arrival) -> Response:
-            return arrival.read(lambda data: json_response(work(data)))
-
-        return await preparer.run(request, await read_body(request), respond)
+        return await preparer.run(request, lambda arrival: json_response(work(arrival.data)))
 
     @app.get("/health")
-    async def health() -> Response:
-        if trouble := service.trouble:
-            raise StageError(trouble)
+    async def health(request: Request) -> Response:
+        if trouble := service.trouble:  # It may name hosts and files, which is not for a caller without the key.
+            raise StageError(NOT_SERVING if request.scope["api_key"] is None else trouble)
         return json_response({"status": "ok", "stages": len(service.snapshot().stages)})
 
     @app.get("/metrics")

@@ -16,10 +16,13 @@ class Replies:
     """The choices of one call, numbered in order. One thread at a time may use it."""
 
     def __init__(self, queue: RequestQueue, generations: Sequence[Generation], post: Post) -> None:
-        """Submits them. The reader gives `read` everything that arrives at `post`, in order."""
+        """Submits them once any grammar is checked. The reader gives `read` all that arrives at `post`, in order."""
         self._queue = queue
         self._unfinished = {generation.request: (index, generation) for index, generation in enumerate(generations)}
         try:
+            for request in self._unfinished:
+                if request.lease:
+                    request.lease.checked.result()
             queue.submit(list(self._unfinished), post)
         except BaseException:
             self.cancel()
@@ -54,6 +57,13 @@ class Replies:
             self._end(request)  # The engine does not know of a stop string, or of a parser that has enough.
         return index, piece
 
+    def pause(self) -> None:
+        """The client is not reading. The requests give up their lanes, and wait with their tokens until `resume`."""
+        self._queue.pause(self._unfinished)
+
+    def resume(self) -> None:
+        self._queue.resume(self._unfinished)
+
     def cancel(self) -> None:
         for request in self._unfinished:
             self._end(request)
@@ -61,5 +71,5 @@ class Replies:
 
     def _end(self, request: Request) -> None:
         self._queue.cancel(request)
-        if request.guide:
-            request.guide.close()
+        if request.lease:
+            request.lease.close()

@@ -6,6 +6,7 @@
 import contextlib
 import hashlib
 import threading
+from array import array
 from collections.abc import Callable, Collection, Sequence
 
 from pydantic import ValidationError
@@ -22,6 +23,7 @@ from engine.config.sampling import NEUTRAL, Sampling
 from engine.config.settings import Settings
 from engine.config.speculation import Speculation
 from engine.core.draft_model import DraftModel
+from engine.core.draft_vocabulary import have_same_tokens
 from engine.core.replies import Replies
 from engine.core.request_queue import Post
 from engine.core.snapshot import Snapshot
@@ -34,7 +36,7 @@ from engine.scheduler.request import Request
 from engine.stage.host import Host
 from engine.text.generation import Generation
 from engine.text.tokenizer import Tokenizer
-from engine.text.turns import ends_of_turn
+from engine.text.turns import end_tokens
 from models.checkpoint.checkpoint import Checkpoint
 from models.errors import ModelError
 from models.limits import MAX_BIASES, PAGE_SIZE
@@ -57,7 +59,8 @@ class Service:
             check_workload(settings)
             self.tokenizer = Tokenizer(checkpoint)
             self.template = ChatTemplate(checkpoint, settings.chat_template)
-            self._defaults, self._stop_tokens = self._read_generation_config()
+            self._defaults = self._read_defaults()
+            self._stop_tokens = end_tokens(checkpoint, self.tokenizer, self.template.special_tokens.get("eos_token"))
             self.prompter = Prompter(
                 self.tokenizer, self.template, checkpoint.config.vocab_size, self._stop_tokens, lambda: self.max_context
             )
@@ -78,7 +81,11 @@ class Service:
             self._supervisor = Supervisor(self.host, settings, self.local, self.lobby, planner, drafter)
             self._requests = self._supervisor.requests
             self._grammars = GrammarPool(
-                self.prompter.spelling(), self.prompter.spell, self._requests.wake, lambda: self.open_requests <= 1
+                self.prompter.spelling(),
+                self.prompter.spell,
+                self._requests.wake,
+                is_alone=lambda: self.open_requests <= 1,
+                free_lanes=lambda: settings.max_batch - self.open_requests,
             )
             undo.pop_all()
 
@@ -146,11 +153,10 @@ class Service:
         wants_states: bool = False,
         tenant: tuple[str, str | None] = ("", None),
         prediction: str | None = None,
-        abandoned: threading.Event | None = None,
     ) -> list[Generation]:
         """Checks a request, and makes each of its choices for `submit`. A `tenant` is an API key and a salt.
 
-        It waits for any grammar to be compiled, and raises `AbandonedError` if `abandoned` is set meanwhile.
+        Any grammar is checked in the background, and `submit` waits for that and raises its refusal.
         """
         self.check_room(choices)
         policy = self._policy_for(speculation)
@@ -159,39 +165,43 @@ class Service:
         room = self._room_after(prompt)
         for field in "logit_bias", "stop_token_ids", "allowed_token_ids":
             self.check_ids(getattr(sampling, field), field)
-        if sampling.max_tokens and sampling.min_tokens > sampling.max_tokens:
+        if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
             raise RequestError("min_tokens", f"it is above max_tokens, which is {sampling.max_tokens}")
         if prompt.banned and len(sampling.logit_bias) < MAX_BIASES:
             biases = {**sampling.logit_bias, **dict.fromkeys(prompt.banned, -100.0)}
             sampling = sampling.model_copy(update={"logit_bias": biases})
-        max_tokens = min(sampling.max_tokens or room, room)
+        max_tokens = room if sampling.max_tokens is None else min(sampling.max_tokens, room)
         predicted = self.prompter.encode(prediction, "prediction")[:max_tokens] if prediction else ()
         self.check_ids(predicted, "prediction")
         stop_tokens = frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else self._stop_tokens)
         narrowing = self._narrowing(sampling, stop_tokens)
         spell = _hiding(frozenset(sampling.stop_token_ids), self.prompter.spell)
+        tokens = array("i", prompt.tokens)  # A tenth of a list's size, which counts in a full queue.
         generations = []
         api_key, salt = tenant
         owner = hashlib.sha256(ascii((api_key, salt or "")).encode()).digest()
         for choice in range(choices):
-            guide: Guide | None = self._grammars.guide(prompt.grammar, abandoned) if prompt.grammar else None
-            guide = self._with_budget(guide, prompt, sampling.thinking_token_budget, max_tokens)
+            grammar = self._grammars.guide(prompt.grammar, owner) if prompt.grammar else None
+            guide = self._with_budget(grammar, prompt, sampling.thinking_token_budget, max_tokens)
             if narrowing:
                 guide = NarrowingGuide(guide, sampling.min_tokens, *narrowing)
             request = Request(
-                prompt=prompt.tokens,
+                prompt=tokens,
                 max_tokens=max_tokens,
                 stop_tokens=stop_tokens,
                 settings=sampling.lane_settings(self._defaults, len(prompt.tokens), choice),
                 policy=policy,
                 wants_states=wants_states,
                 tenant=owner,
-                prediction=predicted,
+                prediction=array("i", predicted),
                 guide=guide,
+                lease=grammar,
+                choices=choices,
+                scoring=None if sampling.prompt_logprobs is None else self._grammars.masks.only,
                 min_tokens=sampling.min_tokens,
             )
             parser = prompt.parser() if prompt.parser else None
-            generations.append(Generation(request, sampling.stop, spell, parser))
+            generations.append(Generation(request, sampling, spell, parser))
         return generations
 
     def check_ids(self, tokens: Collection[int], field: str) -> None:
@@ -236,19 +246,13 @@ class Service:
         self.check_ids(prompt.tokens, prompt.field)
         return self.max_context - len(prompt.tokens)
 
-    def _read_generation_config(self) -> tuple[Sampling, frozenset[int]]:
+    def _read_defaults(self) -> Sampling:
         fields = self.checkpoint.json("generation_config.json")
-        origin = self.checkpoint.origin
         try:
-            defaults = Sampling(**{name: fields[name] for name in NEUTRAL if name in fields})
+            return Sampling(**{name: fields[name] for name in NEUTRAL if name in fields})
         except ValidationError as error:
-            raise ModelError(f"{origin('generation_config.json')}: {': '.join(first_fault(error))}") from None
-        stops = fields.get("eos_token_id", self.checkpoint.fields.get("eos_token_id"))
-        listed = stops if isinstance(stops, list) else [stops]
-        if name := self.template.special_tokens.get("eos_token"):
-            listed.append(self.tokenizer.token_id(name))
-        listed += ends_of_turn(self.tokenizer)
-        return defaults, frozenset(token for token in listed if isinstance(token, int))
+            origin = self.checkpoint.origin("generation_config.json")
+            raise ModelError(f"{origin}: {': '.join(first_fault(error))}") from None
 
     def _choose_head(self) -> str:
         """The identity of the draft head that the last stage should load, if any."""
@@ -269,8 +273,7 @@ class Service:
 
     def _open_draft_model(self, location: str) -> Checkpoint:
         drafter = Checkpoint(location, self.host.cache_dir)
-        same_size = drafter.config.vocab_size == self.checkpoint.config.vocab_size
-        if not same_size or Tokenizer(drafter).vocabulary() != self.tokenizer.vocabulary():
+        if not have_same_tokens(Tokenizer(drafter), self.tokenizer):
             raise SettingsError(f"--draft-model {location} has another vocabulary than {self.settings.model}")
         return drafter
 

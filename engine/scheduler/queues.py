@@ -7,6 +7,8 @@ from engine.scheduler.sequence import Sequence
 from engine.scheduler.stats import Stats
 from engine.window import pages_for
 
+BRIEF_TOKENS = 256  # A prompt and the most that its reply may have, together.
+
 
 class Queues:
     def __init__(self, kv: KVCacheManager, stats: Stats) -> None:
@@ -16,22 +18,71 @@ class Queues:
         self.admitting = True
         self._stats = stats
         self._ahead: dict[Sequence, set[Sequence]] = {}  # For one that has been passed, those that ran before that.
+        # Those added since the last `admit`. Each may still have the process that checked its grammar.
+        self._arrivals: list[Sequence] = []
+        self._is_shortests_turn = False
 
     def __len__(self) -> int:
         return len(self.running) + len(self.waiting)
 
-    def admit(self) -> None:
-        """Starts waiting sequences in order, leaving each running one a page to grow into.
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+        self._arrivals.append(sequence)
+
+    def admit(self) -> list[Sequence]:
+        """Starts waiting sequences in order, leaving each running one a page to grow into. Returns those started.
 
         While the first does not fit, shorter ones pass it, but only as long as it would be waiting anyway.
         """
-        while self.waiting and self.admitting and self.kv.can_allocate(self.waiting[0], len(self.running)):
-            self._start(self.waiting[0])
-        if len(self.waiting) > 1 and self.admitting and self.kv.free_lanes:
-            self._let_others_pass()
+        started: list[Sequence] = []
+        if self.waiting and self.admitting and self.kv.free_lanes:
+            count = len(self.running)
+            self._fill_lanes()
+            started = self.running[count:]
+            self._is_shortests_turn ^= bool(started)
+        while self._arrivals:
+            sequence = self._arrivals.pop()
+            if self._displaces(sequence):
+                started = [each for each in (*started, sequence) if each in self.running]
+            elif sequence.request.lease and sequence not in self.running:
+                sequence.request.lease.release()
+        return started
 
-    def _let_others_pass(self) -> None:
-        first, *others = self.waiting
+    def _fill_lanes(self) -> None:
+        ready = self._in_order_of_admission()
+        while ready and self.kv.can_allocate(ready[0], len(self.running)):
+            self._try_to_start(ready.popleft())
+        if len(ready) > 1 and self.kv.free_lanes:
+            self._let_others_pass(*ready)
+
+    def _displaces(self, arrival: Sequence) -> bool:
+        """A brief request that finds no lane takes the youngest one's, unless one as brief is running already."""
+        if self.kv.free_lanes or not self.admitting or arrival.is_paused or arrival not in self.waiting:
+            return False
+        if arrival.limit > BRIEF_TOKENS or any(sequence.limit <= arrival.limit for sequence in self.running):
+            return False
+        lease = arrival.request.lease
+        if pages_for(arrival.limit) + len(self.running) > self.kv.pool.free or (lease and not lease.acquire()):
+            return False
+        self.preempt(self.running[-1])
+        self._stats.preemptions += 1
+        self._start(arrival)
+        return True
+
+    def _in_order_of_admission(self) -> collections.deque[Sequence]:
+        """When lanes are scarce, the oldest and the shortest take turns, so no short request waits out a crowd."""
+        ready = collections.deque(sequence for sequence in self.waiting if not sequence.is_paused)
+        lanes = len(self.kv.free_lanes)
+        if len(ready) <= lanes or (lanes == 1 and not self._is_shortests_turn):
+            return ready
+        if self.kv.can_allocate(ready[0], len(self.running)):
+            shortest = min(ready, key=lambda sequence: (sequence.limit, len(sequence.tokens)))
+            if self.kv.can_allocate(shortest, len(self.running)):
+                ready.remove(shortest)
+                ready.appendleft(shortest)
+        return ready
+
+    def _let_others_pass(self, first: Sequence, *others: Sequence) -> None:
         if first not in self._ahead:
             self._ahead[first] = set(self.running)
         if self._ahead[first].isdisjoint(self.running):
@@ -42,7 +93,11 @@ class Queues:
             is_shorter = len(sequence.tokens) < len(first.tokens)
             fits = pages_for(len(sequence.tokens)) + len(self.running) <= self.kv.pool.free
             if is_shorter and fits:
-                self._start(sequence)
+                self._try_to_start(sequence)
+
+    def _try_to_start(self, sequence: Sequence) -> None:
+        if not sequence.request.lease or sequence.request.lease.acquire():
+            self._start(sequence)
 
     def _start(self, sequence: Sequence) -> None:
         self._ahead.pop(sequence, None)
@@ -57,14 +112,14 @@ class Queues:
             if self.kv.try_to_grow(self.running[place]):
                 place += 1
             else:
-                self.preempt()
+                self.preempt(self.running[-1])
                 self._stats.preemptions += 1
 
-    def preempt(self) -> None:
-        """The youngest keeps its tokens, and will find in the prefix cache whatever of its KV is still there."""
-        youngest = self.running[-1]
-        self.remove(youngest)
-        self.waiting.appendleft(youngest)
+    def preempt(self, sequence: Sequence) -> None:
+        """It keeps its tokens, and will find in the prefix cache whatever of its KV is still there."""
+        self.remove(sequence)
+        sequence.stop_running(is_over=False)
+        self.waiting.appendleft(sequence)
 
     def remove(self, sequence: Sequence, *, is_sound: bool = True) -> None:
         """The pages of one that is not sound may not hold what it believes, and are not shared."""
@@ -76,4 +131,4 @@ class Queues:
         if is_sound:
             self.kv.share_pages(sequence, self._stats.windows + 1)
         self.kv.free(sequence)
-        sequence.forget_guesses()
+        sequence.tree.clear()

@@ -8,12 +8,13 @@ from collections import abc
 from typing import Any
 
 from engine.errors import log_fault
+from engine.scheduler import scoring
 from engine.scheduler.choosing import Choice, choose
 from engine.scheduler.flights import Flight, Flights, Share
 from engine.scheduler.guide import MaskTable
 from engine.scheduler.kv_cache_manager import KVCacheManager, take_moves
 from engine.scheduler.prompt_width import widest_prompt
-from engine.scheduler.queues import Queues
+from engine.scheduler.queues import BRIEF_TOKENS, Queues
 from engine.scheduler.request import Finish, Request, Update
 from engine.scheduler.segments import next_segment
 from engine.scheduler.sequence import Sequence
@@ -69,13 +70,29 @@ class Scheduler:
     def submit(self, request: Request) -> None:
         sequence = Sequence(request, self._memories, self._head_record)
         self._sequences[request] = sequence
-        self.queues.waiting.append(sequence)
+        self.queues.add(sequence)
 
     def cancel(self, request: Request) -> None:
         if sequence := self._sequences.pop(request, None):
             self.queues.remove(sequence)
             self._collect_stale_rows(sequence)
-            sequence.finish()
+            sequence.stop_running(is_over=True)
+
+    def set_paused(self, request: Request, is_paused: bool) -> None:
+        """A paused request waits in the queue, where it holds no lane and no page."""
+        if sequence := self._sequences.get(request):
+            sequence.is_paused = is_paused
+            if is_paused and sequence in self.queues.running:
+                self.queues.preempt(sequence)
+                self._collect_stale_rows(sequence)
+
+    def fail(self, request: Request, error: Exception) -> None:
+        """Ends a request in whose rows a bug has struck."""
+        log_fault("a request failed in the scheduler", error)
+        if sequence := self._sequences.pop(request, None):
+            self.queues.remove(sequence, is_sound=False)
+        fault = type(error).__name__
+        self._failures.append(Update(request, (), "error", started=self.clock(), drafted=0, trips=0, fault=fault))
 
     def take_failures(self) -> list[Update]:
         """Requests that an error has ended since the last call. It ended no other."""
@@ -88,7 +105,7 @@ class Scheduler:
     def interrupt(self) -> None:
         """The windows in flight are lost. It is a pre-emption of everyone, and the prefix cache keeps what is sure."""
         while self.queues.running:
-            self.queues.preempt()
+            self.queues.preempt(self.queues.running[-1])
         if self.flights:
             self.kv.pool.forget_after(self.flights[0].window.id - 1)
         for sequence in self.queues.waiting:
@@ -108,7 +125,7 @@ class Scheduler:
         """Holds waiting requests to a context that may have shrunk. Returns those that are past it."""
         too_long = []
         for sequence in self.queues.waiting:
-            sequence.confine(context)
+            sequence.limit = min(sequence.limit, context)
             if len(sequence.tokens) >= context:
                 too_long.append(sequence.request)
         return too_long
@@ -141,7 +158,11 @@ class Scheduler:
     def build_window(self, now: float) -> tuple[Window, list[Share], Load] | None:
         """All of `next_window` that takes time."""
         self.queues.make_room()
-        self.queues.admit()
+        for sequence in self.queues.admit():
+            try:
+                sequence.start_guessing()
+            except Exception as error:
+                self.fail(sequence.request, error)
         self.costs.cold_starts.advance(now, self.costs.link, self.flights.rows)
         slack = self.flights.slack
         number = self._stats.windows + 1
@@ -174,7 +195,7 @@ class Scheduler:
                 if update := self._settle(share, answer, reply.id):
                     updates.append(update)
             except Exception as error:
-                self._fail(share.sequence.request, error)
+                self.fail(share.sequence.request, error)
         self._own_seconds += self.clock() - began
         return updates
 
@@ -203,6 +224,7 @@ class Scheduler:
             assert (tree.root.token, tree.root.position) == (sequence.tokens[-1], len(sequence.tokens) - 1)
             assert tree.unanswered.keys() <= in_flight
         assert not any(sequence.kv.pages or sequence.tree.root.children for sequence in queues.waiting)
+        assert not any(sequence.guesses or sequence.proposers for sequence in queues.waiting)
 
     # Building a window.
 
@@ -214,7 +236,8 @@ class Scheduler:
         if not prompts:
             return
         if window % 2:
-            prompts.sort(key=lambda sequence: sequence.unsent)
+            # Among brief requests, the reply counts toward which is the shortest.
+            prompts.sort(key=lambda sequence: (min(sequence.limit, BRIEF_TOKENS + 1), sequence.unsent))
         decode_rows = self.costs.decode_rows
         is_shared = any(sequence.decoding for sequence in running)
         widest = widest_prompt(self.costs, self._prompt_rows, prompts[0].kv.target.sent, is_shared=is_shared)
@@ -230,7 +253,7 @@ class Scheduler:
             if not free:
                 return
             self.kv.match_prefix(sequence)
-            extra = min(unsampled, sequence.unsent - 1)
+            extra = 0 if sequence.unscored else min(unsampled, sequence.unsent - 1)
             count = min(free + extra, sequence.unsent)
             if share := self._add_rows(sequence, window, choice, count):
                 shares.append(share)
@@ -241,7 +264,7 @@ class Scheduler:
         try:
             return self._share_of(sequence, window, choice, prompt_rows)
         except Exception as error:
-            self._fail(sequence.request, error)
+            self.fail(sequence.request, error)
             return None
 
     def _share_of(self, sequence: Sequence, window: int, choice: Choice, prompt_rows: int) -> Share | None:
@@ -250,13 +273,17 @@ class Scheduler:
         tree = sequence.tree
         was_decoding = sequence.decoding
         unsent = sequence.unsent
-        committed = sequence.tokens[kv.target.sent : kv.target.sent + (prompt_rows or unsent)]
+        committed = sequence.tokens[kv.target.sent : kv.target.sent + (prompt_rows or unsent)].tolist()
         guesses = choice.guesses.get(sequence)
         drafts = self.kv.allocate_guesses(sequence, guesses, spare_pages=len(self.queues)) if guesses else []
         if not committed and not drafts:
             return None
         reaches_root = unsent > 0 and len(committed) == unsent
         nodes = [tree.root, *drafts] if reaches_root else drafts
+        masks = [node.grammar.mask for node in nodes if node.grammar] if tree.root.grammar else []
+        scored = sequence.unscored and scoring.scored_among(sequence, len(committed))
+        if scored:
+            masks = scoring.masks_of(sequence, scored) + (masks or [b""] * len(nodes))
 
         segment = next_segment(
             kv,
@@ -264,9 +291,9 @@ class Scheduler:
             committed,
             drafts,
             sequence.request.settings,
-            sampled=len(nodes),
+            sampled=len(scored) + len(nodes),
             follows=not committed,
-            masks=[self._masks.place(node.grammar.mask) for node in nodes if node.grammar] if tree.root.grammar else (),
+            masks=[self._masks.place(mask) for mask in masks] if masks else (),
             streamed=min(sequence.unsent_streamed, len(committed)),
             wants_states=sequence.request.wants_states,
             **(self._ask_proposers(sequence, drafts, choice.load) if nodes and sequence.proposers else {}),
@@ -282,7 +309,7 @@ class Scheduler:
         if sequence.started is None:
             sequence.started = self.clock()
         self.kv.share_pages(sequence, window)
-        return Share(sequence, segment, nodes, trips=sequence.trips + 1 if was_decoding else sequence.trips)
+        return Share(sequence, segment, nodes, sequence.trips + 1 if was_decoding else sequence.trips, scored)
 
     def _ask_proposers(self, sequence: Sequence, drafts: abc.Sequence[Node], load: Load) -> dict[str, Any]:
         outgoing = Outgoing(drafts, len(sequence.tokens), sequence.trips, load, len(self.queues.running), self.costs)
@@ -324,6 +351,9 @@ class Scheduler:
         """Gives each row its answer, and commits the model's tokens for as long as the root has one."""
         sequence = share.sequence
         nodes = share.nodes
+        scores: list[Token] = []
+        if share.scored:
+            scores, answer = scoring.split(answer, len(share.scored))
         if answer.pruned:
             by_slot = {node.sent_slot: node for node in nodes}
             nodes = [by_slot[slot] for slot in answer.slots]
@@ -334,6 +364,10 @@ class Scheduler:
         sequence.trips = max(sequence.trips, share.trips)
         sequence.tree.mark_answered(nodes, answer, window)
         tokens, finish = self._commit(sequence)
+        if scores:
+            scores = scoring.take_new(sequence, share.scored, scores)
+            if any(math.isnan(score.logprob) for score in scores):
+                finish = "non-finite"
         if sequence.guesses and tokens:
             sequence.guesses.commit([token.id for token in tokens], self._stats.conflicts)
         if sequence.proposers:
@@ -361,6 +395,7 @@ class Scheduler:
             states=(states_offset, answer.states),
             cached=sequence.cached,
             fault=grammar.fault if grammar else "",
+            scores=scores,
         )
 
     def _commit(self, sequence: Sequence) -> tuple[list[Token], Finish | None]:
@@ -376,6 +411,8 @@ class Scheduler:
             if len(sequence.tokens) == sequence.prompt_length:
                 self._stats.prompt_tokens += sequence.prompt_length
                 self._stats.cached_tokens += sequence.cached
+                if not sequence.request.max_tokens:
+                    return tokens, "length"
 
             losers = tree.advance(token.id)
             self._stats.count_committed(parent, tree.root, losers, self.costs)
@@ -393,10 +430,3 @@ class Scheduler:
         if sequence.tree.stale_rows:
             self._stale_rows += sequence.tree.stale_rows
             sequence.tree.stale_rows.clear()
-
-    def _fail(self, request: Request, error: Exception) -> None:
-        log_fault("a request failed in the scheduler", error)
-        if sequence := self._sequences.pop(request, None):
-            self.queues.remove(sequence, is_sound=False)
-        fault = type(error).__name__
-        self._failures.append(Update(request, (), "error", started=self.clock(), drafted=0, trips=0, fault=fault))

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from engine.api.anthropic.blocks import AnyTool, Message, current_tools
-from engine.api.bodies import Body, Events, Items, Json, Texts, event, new_id, text_of
+from engine.api.bodies import Body, Events, Items, Json, Texts, Writer, event, new_id, text_of
 from engine.api.errors import anthropic_error
 from engine.chat.forms import JsonForm, only_form
 from engine.chat.messages import BILLING_LINE, MAX_MESSAGES, read_arguments
@@ -42,7 +42,7 @@ class OutputConfig(BaseModel):
 
 
 class CountBody(Body):
-    UNSUPPORTED = Body.UNSUPPORTED | {"mcp_servers": ([],), "container": ()}
+    UNSUPPORTED = Body.UNSUPPORTED | {"mcp_servers": ([],), "container": (), "prompt_logprobs": ()}
 
     messages: Annotated[Items[Message], Field(max_length=MAX_MESSAGES)]
     system: Texts = []
@@ -86,15 +86,16 @@ class MessagesBody(CountBody):
         return super().sampling(**own)
 
 
-class MessageWriter:
+class MessageWriter(Writer):
     def __init__(self, model: str, prompt: Prompt) -> None:
         self._heading = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
-        self._prompt = prompt
+        self._prompt_length = len(prompt.tokens)
+        self._reasons = prompt.reasons
         self._index = -1
         self._open: Kind | None = None  # The kind of part that the open block takes.
 
     def opening(self) -> Events:
-        usage = {"input_tokens": len(self._prompt.tokens), "output_tokens": 0}
+        usage = {"input_tokens": self._prompt_length, "output_tokens": 0}
         message: Json = self._heading | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield _event("message_start", message=message)
 
@@ -109,7 +110,7 @@ class MessageWriter:
     def idle(self) -> Events:
         """Anthropic's own clients drop a ping before their users' timers see it."""
         yield _event("ping")
-        first: Kind = "reasoning" if self._prompt.reasons else "text"
+        first: Kind = "reasoning" if self._reasons else "text"
         yield from self._add(ReplyPart(self._open or first, ""))
 
     def closing(self) -> Events:

@@ -117,8 +117,6 @@ def test_a_list_of_prompts_with_echo(client):
     )
     assert [(choice.index, choice.text) for choice in reply.choices] == [*enumerate(["0123"] * 2 + [":abc"] * 2)]
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (2, 12)
-    with pytest.raises(openai.BadRequestError, match="echo"):
-        client.completions.create(model="abc", prompt="0", echo=True, logprobs=1)
 
 
 def test_tokenize_and_detokenize(url):
@@ -215,7 +213,7 @@ def test_clients_that_leave_free_their_pages(client, url, stream):
     sockets = [socket.create_connection(("127.0.0.1", httpx.URL(url).port)) for _ in range(20)]
     for connection in sockets:
         connection.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+            f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         )
     wait_for(lambda: metric(url, "farstage_requests_waiting") >= 14)
     for connection in sockets:

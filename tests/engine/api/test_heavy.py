@@ -15,6 +15,7 @@ import pytest
 from bench.studies import heavy_requests
 from engine.api import reading
 from engine.chat import grammar_pool, prompts
+from engine.chat.grammar_process import GrammarProcess
 from engine.chat.schema_limits import MAX_OPTIONAL_PROPERTIES, MAX_REFERENCE_DEPTH
 from engine.errors import RequestError
 from engine.text.tokenizer import Tokenizer
@@ -75,17 +76,17 @@ def test_a_grammar_that_crashes_its_compiler_costs_only_its_request(asker_of, mo
 
 def test_a_grammar_that_stalls_and_dies_within_a_reply_holds_up_no_other(asker_of, monkeypatch):
     def stall(own, question):
-        monkeypatch.setattr(grammar_pool.GrammarProcess, "ask", ask)
+        monkeypatch.setattr(GrammarProcess, "ask", ask)
         (process,) = grammar_processes()
         process.suspend()
         stalled.put(process)
         return ask(own, question)
 
     asker = asker_of("chat")
-    ask = grammar_pool.GrammarProcess.ask
+    ask = GrammarProcess.ask
     stalled = queue.SimpleQueue()
     wait_for(lambda: not grammar_processes())
-    monkeypatch.setattr(grammar_pool.GrammarProcess, "ask", stall)
+    monkeypatch.setattr(GrammarProcess, "ask", stall)
     body = {"messages": HELLO, "guided_regex": "[a-z]+", "enable_thinking": False, "stream": asker.stream}
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         reply = pool.submit(asker.http.post, "/v1/chat/completions", json=body)
@@ -102,7 +103,7 @@ def test_a_compilation_ends_when_its_client_leaves(asker_of, monkeypatch):
     asker = asker_of("chat")
     wait_for(lambda: not grammar_processes())
     body = json.dumps({"messages": HELLO, "guided_choice": ["red"], "stream": asker.stream})
-    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
     recipe = prompts.Recipe
     monkeypatch.setattr(prompts, "Recipe", lambda field, write, free: recipe(field, signal.pause, free))
     with socket.create_connection(("127.0.0.1", asker.http.base_url.port)) as connection:
@@ -130,7 +131,15 @@ def test_what_is_within_strings_counts_toward_no_limit(monkeypatch, shift):
     texts = [" " * shift + '\\\\"{{{{:\\', '"[[[[[\\"\\\\', "{{{{{"]
     assert reading.read_fields(json.dumps({"a": [texts]}).encode()) == {"a": [texts]}
     with pytest.raises(RequestError, match="objects, arrays and keys"):
-        reading.read_fields(json.dumps({"a": [texts, {}]}).encode("utf-16"))
+        reading.read_fields(json.dumps({"a": [texts, {}]}).encode())
+
+
+def test_a_body_is_utf_8_and_any_other_is_refused_by_name():
+    body = '{"a": "é"}'
+    assert reading.read_fields(body.encode("utf-8-sig")) == {"a": "é"}
+    for encoding, words in ("utf-16", "is UTF-16"), ("utf-16-be", "is UTF-16"), ("cp1252", "not UTF-8, at byte 7"):
+        with pytest.raises(RequestError, match=words):
+            reading.read_fields(body.encode(encoding))
 
 
 def test_a_prediction_past_the_models_vocabulary_fails_alone(asker, monkeypatch):

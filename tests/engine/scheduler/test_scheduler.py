@@ -2,7 +2,9 @@ import random
 
 import pytest
 
+from engine.scheduler.drafting import Drafting
 from engine.scheduler.guide import Allowed
+from engine.speculation.memory import SuffixIndex
 from tests.engine.scheduler.virtual import Circle, copying, forking, novel, plain, repetitive
 from tests.engine.scheduler.virtual import Watched as Simulator
 from transport.emulator import Link
@@ -58,6 +60,9 @@ def test_any_mix_of_requests_gives_plain_tokens_and_frees_every_page(seed):
         if choose.random() < 0.25:
             cancelled.add(victim := choose.choice(list(expected)))
             world.scheduler.cancel(victim)
+        world.scheduler.set_paused(choose.choice(list(expected)), choose.random() < 0.4)
+    for request in expected:
+        world.scheduler.set_paused(request, False)
     world.run()
     for request, tokens in expected.items():
         assert world.tokens[request] == (tokens[: len(world.tokens[request])] if request in cancelled else tokens)
@@ -125,6 +130,56 @@ def test_short_prompts_pass_one_that_does_not_fit_and_do_not_starve_it():
     assert [len(world.tokens[request]) for request in short] == [10] * len(short)
 
 
+def test_a_short_request_passes_a_crowd_and_a_stream_of_them_starves_no_one():
+    world = Simulator(novel, lanes=2)
+    crowd = [world.submit([number] * 400, 10) for number in range(12)]
+    world.step()
+    short = [world.submit([1] * 300, 2)]
+    while not world.tokens[short[0]]:
+        world.step()
+    assert sum(bool(world.tokens[request]) for request in crowd) <= 4
+    while not world.tokens[crowd[-1]]:
+        assert len(short) < 100, "the crowd is starved"
+        if len(short) < 3 or world.tokens[short[-3]]:
+            short.append(world.submit([1] * 300, 2))
+        world.step()
+
+
+def test_a_brief_request_borrows_one_lane_from_the_youngest():
+    world = Simulator(novel, lanes=2)
+    world.checks_invariants = True
+    oldest, youngest = (world.submit([number], 300) for number in range(2))
+    while len(world.tokens[youngest]) < 5:
+        world.step()
+    brief = [world.submit([3], 4) for _ in range(3)]
+    world.step()
+    running = [sequence.request for sequence in world.scheduler.queues.running]
+    assert running[0] is oldest and running[1] in brief
+    assert world.run().tokens[youngest] == plain(novel, [1], 300)
+    assert world.stats.preemptions == 1
+
+
+def test_a_prompt_is_indexed_when_it_is_admitted_and_once_for_all_its_choices(monkeypatch):
+    def counting(index, tokens):
+        if len(tokens) >= 600:
+            indexed.append(tokens[0])
+        return extend(index, tokens)
+
+    indexed, extend = [], SuffixIndex.extend
+    monkeypatch.setattr(SuffixIndex, "extend", counting)
+    world = Simulator(copying, lanes=3)
+    prompts = [[first, *CIRCLE[:23] * 30] for first in range(3)]
+    choices = [world.submit(prompts[0], 40, "ngram", choices=3) for _ in range(3)]
+    for prompt in prompts[1:]:
+        world.submit(prompt, 40, "ngram")
+    assert not indexed
+    world.step()
+    assert indexed == [0]
+    world.run()
+    assert sorted(indexed) == [0, 1, 2]
+    assert all(world.last[choice].trips < 10 for choice in choices)
+
+
 def test_an_error_in_one_requests_grammar_or_window_ends_that_request_alone():
     world = Simulator(copying)
     world.checks_invariants = True
@@ -139,6 +194,24 @@ def test_an_error_in_one_requests_grammar_or_window_ends_that_request_alone():
     assert world.tokens[bad_grammar] == [3, 4, 5, 6, 7, 8, 9]
     assert (world.last[bad_grammar].finish, world.last[bad_grammar].fault) == ("grammar", "ValueError: no way on")
     assert world.last[bad_window].finish == "error"
+    assert world.scheduler.kv.pool.free == world.scheduler.kv.pool.count
+
+
+def test_an_error_in_the_draft_models_rows_ends_that_request_alone(monkeypatch):
+    def breaking(drafting, sequence, *rest):
+        nodes = paths_to(drafting, sequence, *rest)
+        if sequence.request is doomed and len(world.tokens[doomed]) > 5:
+            raise KeyError
+        return nodes
+
+    paths_to = Drafting._paths_to
+    monkeypatch.setattr(Drafting, "_paths_to", breaking)
+    world = Simulator(novel)
+    world.checks_invariants = True
+    sound, doomed = (world.submit([number], 60, "draft") for number in range(2))
+    world.run()
+    assert world.last[doomed].finish == "error"
+    assert world.tokens[sound] == plain(novel, [0], 60)
     assert world.scheduler.kv.pool.free == world.scheduler.kv.pool.count
 
 
