@@ -17,4 +17,5 @@ USER farstage
 RUN mkdir /home/farstage/.cache
 EXPOSE 8000 9000
 ENTRYPOINT ["farstage"]
-CMD ["serve", "--host", "0.0.0.0"]
+# Serving beyond loopback is never the default, since it may have no key.
+CMD ["--help"]

@@ -110,6 +110,8 @@ class Boundaries:
         for index in range(first, len(self._tags)):
             tag = self._tags[index]
             verdict = self._judge_closer(index, known, opened) if tag.closes else self._judge_opener(index, known)
+            if verdict is Verdict.TEXT and index == first:
+                verdict = self._judge_as_damage(index, known)
             if verdict is Verdict.BOUNDARY:
                 return Stop(tag.match.start(), tag.after, tag.key)
             if verdict is Verdict.GUESS:
@@ -152,6 +154,29 @@ class Boundaries:
         is_needed = known.lacks(key) and self._is_whole
         is_lost = is_needed and not tag.closed_later and not self._comes_again(index, key, known)
         return Verdict.BOUNDARY if is_lost else Verdict.TEXT
+
+    def _judge_as_damage(self, index: int, known: Known) -> Verdict:
+        """A value's first tag is text, unless one lost tag would explain it and all that follows.
+
+        That is so before another call, or before a declared argument. Only a value of that argument's type settles it.
+        """
+        tag = self._tags[index]
+        after = self._tags[index + 1 : index + 3]
+        if not self._is_whole or tag.closed_later or not after:
+            return Verdict.TEXT
+        if tag.starts_call:
+            ends = compiled(f"(?r)(?:{self._spelling.end}){GAP}").match(self._text, endpos=tag.match.start())
+            has_value = after[0].key and after[-1].closes and after[-1].match.start() > after[0].after
+            return Verdict.GUESS if ends and has_value else Verdict.TEXT
+        key = (tag.key or "").strip()
+        is_alone = tag.match["alone"] is not None
+        is_placed = is_alone or tag.match[0] == self._spelling.spelt(key)
+        if not is_placed or not after[0].closes or key in known.keys or not known.shape.declares(key):
+            return Verdict.TEXT
+        if self._comes_again(index, key, known):
+            return Verdict.TEXT
+        shape = known.shape.member(key)
+        return Verdict.BOUNDARY if "string" not in shape.types and self._after_json(tag.after, shape) else Verdict.GUESS
 
     def _is_spelt(self, tag: Tag, known: Known) -> bool:
         """Whether a key follows this closing tag just as the template would write it."""

@@ -112,11 +112,17 @@ class Shape:
                 schemas.append(branch["additionalProperties"])
         return self._shape_of(schemas)
 
+    def declares(self, key: str) -> bool:
+        return any(key in names for names in self._properties)
+
     def allows(self, key: str) -> bool:
         """Whether the schema describes this member, or describes none."""
-        named = [branch["properties"] for branch in self._branches if isinstance(branch.get("properties"), Mapping)]
         is_open = any(branch.get("additionalProperties") or "patternProperties" in branch for branch in self._branches)
-        return is_open or not any(named) or any(key in names for names in named)
+        return is_open or not any(self._properties) or self.declares(key)
+
+    @property
+    def _properties(self) -> list[Schema]:
+        return [branch["properties"] for branch in self._branches if isinstance(branch.get("properties"), Mapping)]
 
     def requires(self, key: str) -> bool:
         lists = [branch.get("required") for branch in self._branches]

@@ -1,7 +1,7 @@
 import json
 
 from bench.card.report import Report
-from tests.helpers import run_module
+from tests.helpers import ROOT, run_module
 
 
 def test_the_whole_run_passes_in_the_emulator(cache_dir, tmp_path):
@@ -9,6 +9,10 @@ def test_the_whole_run_passes_in_the_emulator(cache_dir, tmp_path):
     assert done.returncode == 0, done.stderr
     result = json.loads((tmp_path / "gpu-result.json").read_text())
     assert (result["format"], result["failures"], result["skipped"]) == (1, [], [])
+    released = json.loads((ROOT / "tests/compatibility/stored/gpu-result.json").read_text())
+    assert released["format"] == result["format"]
+    for section in released.keys() - {"format", "failures", "skipped", "tuning"}:
+        assert set().union(*released[section]) <= set().union(*result[section]), "a field keeps its name"
     assert result["device"][0]["kind"] == "cuda-emulator"
     assert all(entry["passed"] for section in ("reference", "same_bits", "serving") for entry in result[section])
     assert result["serving"][0]["drafts_accepted"] > 0

@@ -98,7 +98,7 @@ def test_a_long_array_is_mended(ask, script):
 def test_calls_in_json(ask):
     assert ask("hermes", "hermes") == ("", "Running.", [LS, WAIT], "tool_calls")
     assert ask("hermes", "hermes", parallel_tool_calls=False)[2] == [LS]
-    assert ask("llama-3", "llama-3") == ("", "", [WAIT], "tool_calls")  # Its template shows one call a message.
+    assert ask("llama-3", "llama-3") == ("", "", [WAIT, LS], "tool_calls")
     assert ask("llama-3", "llama-3", tool_choice="none") == ("", SCRIPTS["llama-3"], [], "stop")
 
 

@@ -62,11 +62,15 @@ def test_no_closing_tag_of_a_key_or_a_call_is_needed(family):
 
 
 @pytest.mark.parametrize("family", TAGGED)
-def test_a_values_closing_tag_is_not_needed_where_the_call_has_no_reading_without_it(family):
+def test_a_values_closing_tag_is_not_needed_where_the_schema_shows_its_place(family):
     closer = {"minimax": "</parameter>", "qwen3-coder": "\n</parameter>"}.get(family, "</arg_value>")
-    for call in ("write", {"path": "a", "content": "b\n"}), ("run", {"wait": 5, "names": ["a"], "cmd": "ls"}):
+    typed_last = "run", {"cmd": "ls", "wait": 5}
+    for call in ("write", {"path": "a", "content": "b\n"}), ("run", {"names": ["a"], "cmd": "ls"}), typed_last:
         for text in without_each(written(family, [call]), closer):
             assert read(family, text) == ("", "", [call]), text
+    for calls in [("run", {"cmd": "ls", "either": "x"})], [LS, LS]:
+        text = written(family, calls).replace(closer, "", 1).lstrip()
+        assert read(family, text) == ("", text, []), "the first value might hold those tags"
 
 
 @pytest.mark.parametrize("family", TAGGED)
@@ -83,6 +87,12 @@ def test_space_between_tags_is_free(family):
 def test_an_argument_that_the_schema_lacks_is_passed_on(family):
     calls = [("run", {"cmd": "ls", "why": "to see", "wait": 5}), ("status", {"a": "x", "b": "y"})]
     assert read(family, written(family, calls)) == ("", "", calls)
+
+
+def test_glm_may_lose_a_values_opening_tag():
+    for call in ("write", {"path": "a", "content": "b"}), ("run", {"cmd": "ls", "wait": 5}):
+        for text in without_each(written("glm-4.7", [call]), "<arg_value>"):
+            assert read("glm-4.7", text) == ("", "", [call]), text
 
 
 def test_qwen3_coder_may_leave_out_its_outer_tags():

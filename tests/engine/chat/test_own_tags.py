@@ -21,13 +21,14 @@ MINIMAX += ["</minimax:tool_call>", *(f'<parameter name="{key}">' for key in ("p
 QWEN = ["</parameter>", "\n</parameter>", "<function=write>", "</function>", *TOOL_CALL]
 QWEN += [f"<parameter={key}>{more}" for key in ("path", "content", "city") for more in ("", "\n")]
 TAGS = {"minimax": MINIMAX, "qwen3-coder": QWEN, "glm-4.7": GLM, "glm-4.5": GLM}
-# Only this can be taken for the end of a string: a closing tag, and then a whole key, or the call's end and a new call.
+# Only these can be taken for the end of a string: a closing tag and then a whole key, or one call's end and another's
+# start.
 CLOSER = r"</(arg_value|parameter)>\s*"
 KEY = r"<arg_key>[^<>\"]+(</arg_key>\s*)?<arg_value>|<parameter[ =]"
 ENDS_A_CALL = re.compile(rf"{CLOSER}</(tool_call|invoke|function|minimax)")
-AMBIGUOUS = re.compile(
-    rf"{CLOSER}({KEY}|(</(tool_call|invoke|function|minimax)[^<]*)*<(tool_call|invoke|function|mini))"
-)
+ENDS = r"(</(tool_call|invoke|function|minimax)[^<]*)"
+START = r"<(tool_call|invoke|function|minimax)"
+AMBIGUOUS = re.compile(rf"{CLOSER}({KEY}|{ENDS}*{START})|{ENDS}{START}[^<]*(<[if][^<]*)?({KEY})")
 
 
 def read(family, text, choose=None):
