@@ -32,7 +32,7 @@ FILES = 1024
 LONG_CONTEXT = 32_768
 MOST_WAIT = 1.0  # Seconds, for the whole of a short request.
 MOST_PAUSE = 0.2  # Seconds, between two events of a running stream.
-MOST_GROWTH = 300e6  # Bytes, over what the server and its children took before any heavy request or schema.
+MOST_GROWTH = 300e6  # Bytes, over the least that the server and its children have taken between two cases.
 SHORT: Json = {"messages": HI, "max_tokens": 4, "temperature": 0}
 SHORT_WITH_SCHEMA = SHORT | {"response_format": {"type": "json_object"}}
 HEADINGS = "Heavy request", "At once", "Answers", "Longest of them, s", "Short request, s", "Pause, s", "Growth, MB"
@@ -140,6 +140,7 @@ def _run(server: Server, cases_for: Callable[[Connection], list[Case]], only: st
             print(f"| {' | '.join(HEADINGS)} |\n|{'---|' * len(HEADINGS)}")
         for case in cases_for(client):
             if only in case.name:
+                memory_before = min(memory_before, _memory(process))  # What it frees must not hide growth.
                 outcome = _measure(client, process, case, memory_before)
                 print(outcome.row(case), flush=True)
                 faults += outcome.faults(case)
