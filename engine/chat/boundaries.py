@@ -14,6 +14,7 @@ from typing import NamedTuple
 import regex
 
 from engine.chat.dialects import END, GAP, TaggedArguments
+from engine.chat.loose_json import is_well_formed
 from engine.chat.reply_parts import compiled
 from engine.chat.tag_index import Opened, Tag, json_at, tags_in
 from engine.chat.tools import TYPES, Shape
@@ -82,7 +83,10 @@ class Boundaries:
         start = len(self._text) - remaining
         values = []
         while stop := self._after_json(start, known.value) or self._after_text(start, known):
-            values.append((known.keys[-1], self._text[start : stop.end]))
+            value = self._text[start : stop.end]
+            if "string" not in known.value.types and not is_well_formed(value) and self._has_closer(start, stop.end):
+                raise GuessError  # Its key may have been the text of the value before.
+            values.append((known.keys[-1], value))
             if stop.key is None:
                 return Reading(values, self._text[stop.after :])
             if stop.key.strip() in known.keys:
@@ -90,6 +94,9 @@ class Boundaries:
             known.keys.append(stop.key.strip())
             start = stop.after
         return Reading([*values, (known.keys[-1], self._text[start:].removesuffix(END))], None)
+
+    def _has_closer(self, start: int, end: int) -> bool:
+        return bool(compiled(self._spelling.closer).search(self._text, start, end))
 
     def _after_json(self, start: int, shape: Shape) -> Stop | None:
         """JSON shows where it ends. Tags in its strings are text, and it needs no closer unless it may be a string."""
@@ -107,16 +114,23 @@ class Boundaries:
     def _after_text(self, start: int, known: Known) -> Stop | None:
         first = bisect.bisect_right(self._tags, start, key=lambda tag: tag.match.end())
         opened = Opened()
+        passed = None  # A whole end of the call that was taken for text, because of a tag in what follows it.
         for index in range(first, len(self._tags)):
             tag = self._tags[index]
             verdict = self._judge_closer(index, known, opened) if tag.closes else self._judge_opener(index, known)
             if verdict is Verdict.TEXT and index == first:
                 verdict = self._judge_as_damage(index, known)
-            if verdict is Verdict.BOUNDARY:
-                return Stop(tag.match.start(), tag.after, tag.key)
-            if verdict is Verdict.GUESS:
+            may_be_second_call = passed and opened.is_in_example and verdict is Verdict.BOUNDARY
+            if verdict is Verdict.GUESS or may_be_second_call:
                 raise GuessError
+            if verdict is Verdict.BOUNDARY:
+                is_bare = tag.key is None and tag.match["end"] is None
+                return passed if passed and is_bare else Stop(tag.match.start(), tag.after, tag.key)
+            if not passed and not opened and tag.match["end"] is not None:
+                passed = Stop(tag.match.start(), tag.after, None)
             opened.add(tag)
+        if passed and self._is_whole:
+            return passed
         return self._unclosed(start, has_tags=first < len(self._tags))
 
     def _judge_closer(self, index: int, known: Known, opened: Opened) -> Verdict:
@@ -128,20 +142,23 @@ class Boundaries:
             return Verdict.TEXT
         if tag.key is None:
             may_end = is_paired or tag.match["end"] is not None
+            if tag.ends_call and tag.before_prose and any(map(known.lacks, known.shape.declared)):
+                return Verdict.GUESS
             return Verdict.BOUNDARY if tag.ends_call and may_end else Verdict.TEXT
 
         key = tag.key.strip()
         is_spelt = self._is_spelt(tag, known)
+        is_plain = is_paired and tag.match["alone"] is None
         if key in known.keys:
-            repeats = is_spelt and not is_enclosed and (is_paired or key == known.keys[-1])
+            repeats = is_plain or (is_spelt and not is_enclosed and key == known.keys[-1])
             return Verdict.GUESS if repeats else Verdict.TEXT
         if not known.expects(key):
-            return Verdict.BOUNDARY if is_spelt and is_paired else Verdict.TEXT
+            return Verdict.BOUNDARY if is_plain else Verdict.TEXT
         if is_spelt and not is_enclosed:
             return Verdict.BOUNDARY
         if self._comes_again(index, key, known):
             return Verdict.TEXT
-        if known.lacks(key) or (is_paired and tag.match["alone"] is None):
+        if known.lacks(key) or is_plain:
             return Verdict.BOUNDARY
         if is_spelt and self._must_end_before_closed(index, known):
             return Verdict.BOUNDARY
@@ -171,7 +188,7 @@ class Boundaries:
         key = (tag.key or "").strip()
         is_alone = tag.match["alone"] is not None
         is_placed = is_alone or tag.match[0] == self._spelling.spelt(key)
-        if not is_placed or not after[0].closes or key in known.keys or not known.shape.declares(key):
+        if not is_placed or not after[0].closes or key in known.keys or key not in known.shape.declared:
             return Verdict.TEXT
         if self._comes_again(index, key, known):
             return Verdict.TEXT

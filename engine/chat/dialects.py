@@ -43,7 +43,8 @@ class TaggedArguments:
 
     @property
     def any_tag(self) -> str:
-        return "|".join([self.closer, self.header, self.opener, self.end, self.start])
+        """With the newline that would be the template's if a closing tag had been lost before it."""
+        return rf"{self.closer}|{self.opener}|{self.start}|\n?(?:{self.header}|{self.end})"
 
     def spelt(self, key: str) -> str:
         """As the template writes a header, after a closing tag or the call's name."""

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Mapping, Sequence
 
 import llguidance
@@ -110,7 +111,7 @@ def _tagged_arguments(number: int, tool: Tool, tagged: TaggedArguments, typed: b
     required = top.get("required") or []
     if typed:
         keyword = next((name for name in _UNSPELLED if name in top), None)
-        if keyword and (tool.strict or len(whole) != 1):
+        if keyword and (tool.strict or not (properties or len(whole) == 1)):
             raise SchemaError(f"{keyword} is not supported at the top of a tool's parameters")
         if not isinstance(properties, Mapping) or not isinstance(required, list):
             raise SchemaError("properties must be an object, and required a list")
@@ -177,15 +178,26 @@ def _string_limits(schema: Schema) -> list[str]:
 
 def _whole_match(pattern: str) -> str:
     """A schema's pattern may match anywhere unless it is anchored, and a grammar's must match the whole text."""
-    before = "(?s:.*)"
-    after = "(?s:.*)"
-    if pattern.endswith("$") and not pattern.endswith(r"\$"):
-        pattern = pattern.removesuffix("$")
-        after = ""
-    if pattern.startswith("^"):
-        pattern = pattern.removeprefix("^")
-        before = ""
-    return f"{before}(?:{pattern}){after}"
+    wholes = []
+    for branch in _alternatives(pattern):
+        before = "" if branch.startswith("^") else "(?s:.*)"
+        is_anchored = branch.endswith("$") and not branch.endswith(r"\$")
+        inner = branch.removeprefix("^").removesuffix("$" if is_anchored else "")
+        wholes.append(f"{before}(?:{inner}){'' if is_anchored else '(?s:.*)'}")
+    return f"(?:{'|'.join(wholes)})"
+
+
+def _alternatives(pattern: str) -> list[str]:
+    """Those outside any group."""
+    branches = [""]
+    depth = 0
+    for token in re.findall(r"\\.|\[(?:\\.|[^\]\\])*\]|.", pattern, re.DOTALL):
+        depth += (token == "(") - (token == ")")
+        if token == "|" and not depth:
+            branches.append("")
+        else:
+            branches[-1] += token
+    return branches
 
 
 def _bare(limits: Sequence[str], tag: str) -> str:

@@ -13,8 +13,9 @@ from engine.chat.tools import Tool, is_name, shape_of
 
 ARGUMENT_FIELDS = "arguments", "parameters", "args", "input"
 IDLE_FIELDS = {"id", "type", "index"}
-# Up to the next markup. Any of these there shows that the JSON seemed to end only because of a bad quote or bracket.
-_REMAINS = regex.compile(rf"""{JSON_TAIL}(?:(?!{AFTER_JSON})[^"\]}}])*+["\]}}]""")
+# Before the next markup, these show that the JSON seemed to end only because of a bad quote or bracket.
+_MORE = rf"(?:(?!{AFTER_JSON})"
+_REMAINS = regex.compile(rf"""{JSON_TAIL}(?:{_MORE}[^\n])*?["\]}}]|{_MORE}(?s:.))*?"\s*+[:}}])""")
 _TOKEN = regex.compile(r'\\.?|["\[\]{}]', regex.DOTALL)
 
 

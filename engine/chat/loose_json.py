@@ -17,7 +17,9 @@ _CLOSERS = {"[": "]", "(": ")", "{": "}"}
 _STOP = rf"(?:{END}|</?tool_call>|```\s*(?:</|{END}))"  # Outside a string, it closes whatever is open.
 _QUOTED = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
 _AT_STOP = regex.compile(_STOP)
-_ONLY_CLOSERS = regex.compile(rf"[\s\])}},]*+{_STOP}")
+# In a string whose quotes were not escaped, either may be the next member, after a slip in the punctuation.
+_LIKE_A_KEY = regex.compile(r"""["'][\w$.-]++["']\s*+:""")
+_BEFORE_A_KEY = regex.compile(r"""[\s,;]*+(?:#.*+\s*+|/\*.*?\*/\s*+)?["'][\w$.-]++["']""")
 _BLANK = regex.compile(rf"(?:\s++|//[^\n{END}]*+)*+")
 _BLANK_OR_COMMAS = regex.compile(rf"(?:[\s,]++|//[^\n{END}]*+)*+")
 _KEY = regex.compile(rf"""(?:(?P<quoted>{_QUOTED})|(?P<bare>[\w$.-]++)["']?)\s*+:""")
@@ -146,16 +148,20 @@ class _Reader:
         """Quotes that are not escaped come in pairs. Within a pair, one that looks like the end may not be it."""
         text = self._text
         start = self.at + 1
-        is_within_pair = False
+        is_within_pair = has_pairs = False
         for match in _NEXT_QUOTE[quote].finditer(text, start):
             at = match.start()
             if _AFTER_STRING[opener].match(text, at + 1):
-                if is_within_pair and not _ONLY_CLOSERS.match(text, at + 1):
+                if is_within_pair or (has_pairs and _LIKE_A_KEY.search(text, start, at)):
                     break
                 self.at = at + 1
                 return _unescaped(text[start:at])
-            is_apostrophe = quote == "'" and text[at - 1].isalpha() and text[at + 1].isalpha()
-            is_within_pair ^= not is_apostrophe
+            if quote == "'" and text[at - 1].isalpha() and text[at + 1].isalpha():
+                continue
+            if not is_within_pair and _BEFORE_A_KEY.match(text, at + 1):
+                break
+            is_within_pair = not is_within_pair
+            has_pairs = True
         raise UnreadableError
 
     def _take(self, pattern: regex.Pattern[str]) -> regex.Match[str]:

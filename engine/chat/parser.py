@@ -26,6 +26,7 @@ class ReplyParser:
         self._parts = Parts(most_calls)
         self._thoughts = list[str]()  # The reasoning that has been sent.
         self._held = list[str]()  # Reasoning that may or may not turn out to be calls.
+        self._said = list[str]()  # The text since the last call.
         self._tagged: TaggedCalls | None = None
         self._reader: TaggedCalls | JsonCalls | None = None  # Of the current call.
         self.reasoning = thinking == "open"
@@ -124,10 +125,20 @@ class ReplyParser:
         self._unread.among_calls = self.calls > 0
         ending = f"{dialect.next_call}|{END}" if self.calls else dialect.first_call
         text, match = self._unread.take_through(f"{GAP}(?:{ending})")
-        self._parts.add("text", text)
+        self._say(text)
         if match:
             self._call(match)
         return bool(match)
+
+    def _say(self, text: str) -> None:
+        self._parts.add("text", text)
+        self._said.append(text)
+
+    def _is_quoted(self, is_json: bool) -> bool:
+        """Whether a call with no markup of its own is an example: JSON after prose, or any within a code fence."""
+        said = "".join(self._said)
+        self._said = [said]
+        return bool(said.strip()) if is_json else said.count("```") % 2 == 1
 
     # Calls.
 
@@ -135,10 +146,12 @@ class ReplyParser:
         groups = match.groupdict()
         name = groups.get("name")
         unmarked = groups.get("unmarked") is not None
+        if unmarked and self._is_quoted(is_json=groups.get("json") is not None):
+            return self._say(match[0] or self._unread.take_letter())
         if groups.get("json") is not None:
             self._reader = JsonCalls(self._unread, self._parts, self._tools, match[0], unmarked)
         elif name and unmarked and name not in self._tools:
-            return self._parts.add("text", match[0])
+            return self._say(match[0])
         elif name:
             assert self._dialect and self._dialect.arguments
             self._tagged = self._tagged or TaggedCalls(self._unread, self._parts, self._tools, self._dialect.arguments)
@@ -146,6 +159,7 @@ class ReplyParser:
             self._reader = self._tagged
         else:
             return
+        self._said = []
         self._unread.among_calls = True
         self._state = self._in_call
 

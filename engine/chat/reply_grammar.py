@@ -1,5 +1,7 @@
 """Writes the grammar of one reply. It calls llguidance on what a client sent, so it runs in that grammar's process."""
 
+import contextlib
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 from engine.chat import grammars
@@ -9,6 +11,8 @@ from engine.chat.schema_limits import check_limits
 from engine.chat.schemas import MAX_SCHEMA, SchemaError
 from engine.chat.tools import Tool
 from engine.errors import RequestError
+
+MOST_TRIED_PROPERTIES = 64  # Of a tool whose schema cannot be compiled whole.
 
 
 def text_grammar(form: Form) -> str:
@@ -47,7 +51,29 @@ def _calls(names: Sequence[str], offered: Mapping[str, Tool], dialect: Dialect, 
         except SchemaError as error:
             if tool.strict:
                 raise tool_refusal(names, tool, error) from None
-            rules.append(grammars.call_rules(number, tool, dialect, typed=False))
+            rules.append(_loosely_typed(number, tool, dialect))
         if sum(map(len, rules)) > MAX_SCHEMA:
             break  # The whole will be refused for its size.
     return rules
+
+
+def _loosely_typed(number: int, tool: Tool, dialect: Dialect) -> str:
+    """Any argument whose schema cannot be compiled may be anything. If that does not help, all of them may."""
+
+    def rules(own: Mapping[str, object]) -> str:
+        parameters = {**tool.parameters, "properties": own}
+        return grammars.call_rules(number, dataclasses.replace(tool, parameters=parameters), dialect, typed=True)
+
+    def compiles(own: Mapping[str, object], key: str) -> bool:
+        try:
+            rules({name: schema if name == key else {} for name, schema in own.items()})
+        except SchemaError:
+            return False
+        return True
+
+    properties = tool.parameters.get("properties")
+    if isinstance(properties, Mapping) and len(properties) <= MOST_TRIED_PROPERTIES:
+        with contextlib.suppress(SchemaError):
+            check_limits(tool.parameters)
+            return rules({key: schema if compiles(properties, key) else {} for key, schema in properties.items()})
+    return grammars.call_rules(number, tool, dialect, typed=False)

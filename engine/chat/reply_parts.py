@@ -55,6 +55,11 @@ class Unread:
             self.text = self.text[len(match[0]) :]
         return before, match
 
+    def take_letter(self) -> str:
+        letter = self.text[:1]
+        self.text = self.text[1:]
+        return letter
+
     def take_all(self) -> str:
         text = self.text
         self.text = ""

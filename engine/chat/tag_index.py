@@ -1,6 +1,7 @@
 """The dialect's tags in the rest of a reply: how they nest, and which of them end a call."""
 
 import dataclasses
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ import regex
 from engine.chat.dialects import END, GAP, TaggedArguments
 from engine.chat.reply_parts import compiled
 
+_ONLY_MARKUP = regex.compile(r"(?:\s|</[\w:]+>)*+")
 _JSON = json.JSONDecoder(strict=False, parse_int=float)
 
 
@@ -20,7 +22,8 @@ class Tag:
     match: regex.Match[str]
     depth: int  # Of values, outside this one's own.
     key: str | None = None  # Of the value that it opens, or that follows it.
-    ends_call: bool = False  # It closes a call's last value.
+    ends_call: bool = False  # It closes a call's last value,
+    before_prose: bool = False  # and there is text before the next call.
     closed_later: bool = False  # Later in the call, a closing tag within a value has no opening tag after this one.
     ended_later: bool = False  # The same, in any call, of one that a call's end follows.
 
@@ -98,7 +101,7 @@ def tags_in(text: str, tags: TaggedArguments, is_json: Callable[[str], bool]) ->
             depth += 1
 
     _mark_ends(found)
-    _unmark_examples(found)
+    _unmark_examples(found, text)
     lowest = math.inf
     for tag in reversed(found):
         if tag.ends_call:
@@ -124,12 +127,16 @@ def _mark_ends(tags: list[Tag]) -> None:
         closer_is_next = tag.closes or (tag.starts_call and closer_is_next)
 
 
-def _unmark_examples(tags: list[Tag]) -> None:
-    """A file may show several calls in a row."""
+def _unmark_examples(tags: list[Tag], text: str) -> None:
+    """A file may show several calls in a row. Or it may quote a call's end, and then show a call: no template has prose
+    between calls.
+    """
     opened = Opened()
     is_between_calls = False
-    for tag in tags:
-        if tag.ends_call and opened.is_in_example and tag.ended_later:
+    for tag, after in itertools.zip_longest(tags, tags[1:]):
+        if tag.ends_call and after:
+            tag.before_prose = not _ONLY_MARKUP.fullmatch(text, tag.after, after.match.start())
+        if tag.ends_call and tag.ended_later and (opened.is_in_example or tag.before_prose):
             tag.ends_call = False
         if tag.ends_call:
             opened = Opened()

@@ -69,7 +69,7 @@ class TaggedCalls:
 
     def _in_value(self) -> bool:
         tags = self._tags
-        text, match = self._unread.take_before(rf"\n?(?:{tags.any_tag})")
+        text, match = self._unread.take_before(tags.any_tag)
         self._add(text)
         if match:
             self._state = self._at_tag

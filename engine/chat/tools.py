@@ -112,17 +112,16 @@ class Shape:
                 schemas.append(branch["additionalProperties"])
         return self._shape_of(schemas)
 
-    def declares(self, key: str) -> bool:
-        return any(key in names for names in self._properties)
+    @functools.cached_property
+    def declared(self) -> frozenset[str]:
+        """The members that the schema names."""
+        named = (branch["properties"] for branch in self._branches if isinstance(branch.get("properties"), Mapping))
+        return frozenset[str]().union(*named)
 
     def allows(self, key: str) -> bool:
         """Whether the schema describes this member, or describes none."""
         is_open = any(branch.get("additionalProperties") or "patternProperties" in branch for branch in self._branches)
-        return is_open or not any(self._properties) or self.declares(key)
-
-    @property
-    def _properties(self) -> list[Schema]:
-        return [branch["properties"] for branch in self._branches if isinstance(branch.get("properties"), Mapping)]
+        return is_open or not self.declared or key in self.declared
 
     def requires(self, key: str) -> bool:
         lists = [branch.get("required") for branch in self._branches]

@@ -110,7 +110,7 @@ class Generation:
         self._token_count = 0
         self._accepted_count = 0
         self._reasoning_count = 0
-        self._has_called = False
+        self._calls = 0  # That have been sent.
         self._first_at = 0.0
         # Each logprob waits with the length that the answer had before its token.
         self._held_logprobs = collections.deque[tuple[int, Logprob]]()
@@ -195,7 +195,7 @@ class Generation:
             if self._answer.stop:
                 break
             if not is_answer:
-                self._has_called |= part.kind == "call"
+                self._calls += part.kind == "call"
                 parts.append(part)
         return parts
 
@@ -211,11 +211,12 @@ class Generation:
         return parts
 
     def _reported_reason(self, finish: FinishReason) -> FinishReason:
-        if self._answer.stop:
-            finish = "stop"  # The parser may have read past it, into a call that is not sent.
-        elif self._parser.in_call:
+        # The parser may have read past a stop string, into a call that is not sent.
+        if self._parser.in_call and self._calls == self._parser.calls:
             return "length"  # Whatever ended a reply inside a call, clients must not take that call for whole.
-        return "tool_calls" if finish == "stop" and self._has_called else finish
+        if self._answer.stop:
+            finish = "stop"
+        return "tool_calls" if finish == "stop" and self._calls else finish
 
     def _release_logprobs(self, every: bool) -> None:
         """A logprob spells its token, so it waits for that text, and a stop string's are never sent."""

@@ -6,14 +6,18 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import NamedTuple, TypeVar
 
+import huggingface_hub
+
 from models.checkpoint.files import CHUNK, DOWNLOADS, Advance, Files, Progress, Span
 from models.errors import DownloadError
 
 Task = TypeVar("Task")
 CHECK_BATCH = 256 << 20  # Bytes that one thread checks before it takes more.
 TRIES = 2  # At a file whose bytes fail its hash.
-# A hash covers a whole file, so verifying part of one means reading the rest from the hub. A stage reads at most this
-# many extra bytes for each of its own: enough for the shards at the ends of its layers, and not for the whole model.
+# A hash covers a whole file, so verifying part of one means reading the rest. From a mirror a stage always does. The
+# hub itself is vouched for by TLS, and there a stage reads at most this many extra bytes for each of its own: enough
+# for the shards at the ends of its layers, and not for the whole model.
+HUB = "https://huggingface.co"
 EXTRA_SHARE = 0.25
 PADDING = 4096  # A file that is here but for so few bytes is always verified.
 
@@ -69,7 +73,7 @@ class CountedOnce:
 
 def _verify(files: Files, wanted: Mapping[str, Want], downloaded: Collection[str], progress: Progress) -> list[str]:
     """Returns the files that fail."""
-    affordable = _affordable(wanted)
+    affordable = _affordable(wanted) if huggingface_hub.constants.ENDPOINT == HUB else wanted.keys()
     costs = {file: files.cost_to_verify(file, want.spans, want.end) for file, want in wanted.items()}
     chosen = [file for file, cost in costs.items() if cost is not None and (file in affordable or cost <= PADDING)]
     failed = []

@@ -93,6 +93,7 @@ def hub(tmp_path, monkeypatch):
             constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint),
         )
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr("models.checkpoint.fetching.HUB", endpoint)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "theirs"))
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", endpoint)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)

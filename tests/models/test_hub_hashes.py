@@ -177,3 +177,15 @@ def test_a_bad_sample_of_stage_0s_own_does_not_refuse_a_worker_for_good(hub, ser
     assert compare(Checkpoint("example/tiny", tmp_path), report).difference == name
     hub.spoil = honest
     assert compare(Checkpoint("example/tiny", tmp_path), report) == (None, {})
+
+
+def test_even_a_small_part_of_a_file_is_verified_if_it_comes_from_a_mirror(hub, served, tmp_path, monkeypatch):
+    monkeypatch.setattr(fetching, "HUB", "https://hub.example")
+    local = served("ranges")
+    expected = read(tmp_path, local, range(1, 2))
+    tensor = Checkpoint(str(local), tmp_path).tensors._entry("model.layers.1.self_attn.o_proj.weight")
+    hub.spoil = flipping(".safetensors", tensor.start + 9)
+    with pytest.raises(ModelError, match=FAILS):
+        read(tmp_path, layers=range(1, 2))
+    hub.spoil = honest
+    assert read(tmp_path, layers=range(1, 2)) == expected

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from engine.api.bodies import Events, Json, Writer, event, new_id
 from engine.api.errors import openai_error
 from engine.api.openai.item_store import TenantItems
+from engine.chat.loose_json import is_well_formed
 from engine.chat.messages import read_arguments
 from engine.chat.reply_parts import ReplyPart
 from engine.text.generation import Piece
@@ -135,7 +136,9 @@ class ResponseWriter(Writer):
         return str(json.loads(f'"{inside[0]}"'))
 
     def _open(self, shape: ItemShape, **fields: Any) -> Events:
-        yield from self._close("completed")
+        is_call = self._shape in (FUNCTION, CUSTOM, TOOL_SEARCH)
+        is_broken = is_call and not is_well_formed("".join(self._texts))  # It proved unreadable, and its text follows.
+        yield from self._close("incomplete" if is_broken else "completed")
         item = {"id": new_id(shape.prefix), "type": shape.item, "status": "in_progress", **fields}
         self._items.append(item | {shape.field: [] if shape.part else _value(shape, "")})
         self._shape = shape

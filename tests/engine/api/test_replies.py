@@ -19,6 +19,7 @@ TOOLS = [tool("run", cmd={"type": "string"}, wait={"type": "integer"}, names={"t
 LS, WAIT = ("run", {"cmd": "ls"}), ("run", {"cmd": "鬱\n", "wait": 5})
 NAMES = [f"file number {number}" for number in range(18)]
 REMOVAL = "I could write " + written("minimax", [("run", {"cmd": "rm x"})]) + " but I will not."
+LONG = "first\n\n" + " ".join(map(str, range(90)))
 OPEN = "</think><tool_call>run<arg_key>"
 SCRIPTS = {
     "unclosed": "The capital is Oslo.",
@@ -31,6 +32,7 @@ SCRIPTS = {
     "single quotes": f"e{OPEN}names</arg_key><arg_value>{NAMES!r}</arg_value></tool_call>",
     "hermes": "Running.\n" + written("hermes", [LS, WAIT]),
     "llama-3": written("llama-3", [WAIT, LS]),
+    "repeats": "f</think>" + written("glm-4.7", [("run", {"cmd": LONG, "x": "y"})]).replace(">x<", ">cmd<"),
     "opener": "Planning.<tool_call>",
     "head": '{"name": "plan", ',
 }
@@ -138,3 +140,20 @@ def test_an_end_of_turn_token_that_a_gguf_only_names_ends_the_turn(tmp_path, cac
         create = functools.partial(Server(url, {}).openai.chat.completions.create, model="m", messages=HELLO)
         for replies in [create(temperature=0)], create(temperature=0, stream=True):
             assert gathered([reply.choices[0] for reply in replies]) == ("", "ok", [], "stop")
+
+
+def test_no_protocol_reports_a_call_as_whole_that_proved_unreadable_after_it_began(server):
+    own = server("glm-4.7")
+    extra = {"logit_bias": own.picks[SCRIPTS["repeats"]], "temperature": 0}
+    function = TOOLS[0]["function"]
+    for stop in [], ["\n\n"]:
+        chat = own.openai.chat.completions.create(model="m", messages=HELLO, tools=TOOLS, stop=stop, extra_body=extra)
+        assert chat.choices[0].finish_reason == "length"
+        tools = [{"name": "run", "input_schema": function["parameters"]}]
+        message = own.anthropic.messages.create(
+            model="m", messages=HELLO, tools=tools, max_tokens=999, stop_sequences=stop, extra_body=extra
+        )
+        assert message.stop_reason == "max_tokens"
+    tools = [{"type": "function", **function}]
+    response = own.openai.responses.create(model="m", input="Hello", tools=tools, extra_body=extra)
+    assert [item.status for item in response.output if item.type == "function_call"] == ["incomplete"]

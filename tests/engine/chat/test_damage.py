@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 
@@ -75,12 +76,14 @@ def test_a_values_closing_tag_is_not_needed_where_the_schema_shows_its_place(fam
 
 @pytest.mark.parametrize("family", TAGGED)
 def test_space_between_tags_is_free(family):
-    calls = [("run", {"cmd": "ls", "wait": 5, "either": "x"}), LS]
+    calls = [("run", {"cmd": "ls", "why": "to see", "wait": 5, "either": "x"}), LS]
     for tags in ("<parameter",), ("<arg_key>", "<arg_value>"), ("</invoke>", "</function>", "</tool_call>"):
         text = written(family, calls)
         for tag in tags:
             text = text.replace(tag, f"\n  {tag}")
         assert read(family, text) == ("", "", calls), text
+    text = re.sub("</arg_value>|</parameter>", r"\g<0>\n", written(family, calls))
+    assert read(family, text) == ("", "", calls), "even if the first key was spaced as the template does"
 
 
 @pytest.mark.parametrize("family", ALL_TEMPLATES)
@@ -241,3 +244,21 @@ def test_well_formed_json_keeps_its_meaning():
         value = {"a": invented(3), "": invented(1)}
         text = json.dumps(value, ensure_ascii=choose.random() < 0.5, indent=choose.choice([None, 2]))
         assert typed(read_all(text), UNKNOWN) == json.dumps(value, ensure_ascii=False)
+
+
+@pytest.mark.parametrize("said", ['\n\nThis runs "ls".', "\nSee [1].", '\nOr: {"name": "run", "parameters": {}}'])
+def test_prose_may_follow_a_call_in_json(said):
+    assert read("llama-3", written("llama-3", [LS]) + said) == ("", said, [LS])
+
+
+def test_a_bare_call_in_a_code_fence_is_an_example():
+    text = "Like so:\n```\n<function=run>\n<parameter=cmd>\nrm x\n</parameter>\n</function>\n```"
+    assert read("qwen3-coder", text) == ("", text, [])
+
+
+@pytest.mark.parametrize("family", ALL_TEMPLATES)
+@pytest.mark.parametrize("value", ["x", "x\n"])
+def test_a_call_is_sent_before_the_next_is_whole(family, value):
+    parser = parser_of(family, TOOLS, "closed")
+    parser.add(written(family, [("run", {"cmd": value}), LS]).rpartition("ls")[0])
+    assert (parser.calls, parser.in_call) == (1, False)

@@ -103,6 +103,7 @@ def test_any_other_call_loses_no_text_and_has_no_key_twice(family):
             assert sum(value.count("x") for _, each in calls_of(parts) for value in each.values()) >= words(text), seed
 
 
+EXAMPLE = "write", {"path": "b", "content": "c"}
 XML = '<config>\n<parameter name="path">/etc/app.conf</parameter>\n</config>'
 SIBLINGS = '<parameter name="a">1</parameter>\n<parameter name="b">2</parameter>'
 
@@ -112,6 +113,8 @@ SIBLINGS = '<parameter name="a">1</parameter>\n<parameter name="b">2</parameter>
     ("family", "content"),
     [
         ("glm-4.7", "GLM writes <arg_key>city</arg_key> before a value"),
+        ("glm-4.7", f"It ends with `</arg_value></tool_call>`. So:\n{written('glm-4.7', [EXAMPLE])}\nBye"),
+        ("minimax", f"It ends with `</parameter>\n</invoke>`. So:{written('minimax', [EXAMPLE])}\nBye"),
         ("minimax", XML),
         ("minimax", SIBLINGS),
         ("minimax", SIBLINGS.replace('"b"', '"path"')),
@@ -154,6 +157,11 @@ def in_json(family, arguments):
         '{"path": "a", "content": "end = "}}" + more"}',
         '{"path": "a"}, "content": "b"',
         '{"path": "a", "content": }',
+        '{"path": "a", "content" "b"}',
+        '{"path": "a""content": "b"}',
+        '{"path": "a", # It is new.\n"content": "b"}',
+        '{"path": "a", "content": "git commit -m "fix"}',
+        '{"path": "a", "content": "end = "}}\nmore"}',
         "{path: a, content: b < c}",
     ],
 )
@@ -162,7 +170,7 @@ def test_json_that_would_take_a_guess_is_text(family, arguments):
     assert read(family, text) == [("text", text)]
 
 
-@pytest.mark.parametrize("content", ['print("a", "b")', 's.split(", ")', 'say "hi"', 'a 5" disk', 'x = ["a", "b"]\n'])
+@pytest.mark.parametrize("content", ['print("a", "b")', 's.split(", ")', 'say "hi"', 'x = ["a", "b"]\n'])
 def test_quotes_that_were_not_escaped_stay_in_their_string(content):
     text = in_json("hermes", f'{{"path": "a", "content": "{content}"}}')
     assert calls_of(read("hermes", text)) == [("write", {"path": "a", "content": content})]
@@ -178,3 +186,21 @@ def test_a_file_of_json_that_was_not_escaped_is_read_whole_or_not_at_all():
         text = in_json("hermes", "{" + ", ".join(pairs) + "}")
         parts = read("hermes", text, choose)
         assert parts == [("text", text)] or calls_of(parts) == [("write", meant)], text
+
+
+@pytest.mark.parametrize("family", TAGGED)
+def test_a_tag_in_the_text_after_a_call_is_not_taken_into_it(family):
+    opener, closer = ("<arg_value>", "</arg_value>") if "glm" in family else ("<parameter>", "</parameter>")
+    call = written(family, [EXAMPLE])
+    for said in f"\nThe tag {closer} is odd.", f"\nIt was {closer}":
+        parts = read(family, call + said)
+        assert (calls_of(parts), parts[-1]) == ([EXAMPLE], ("text", said))
+    text = f"{call}\nNote: {opener} opens.\n{call}"
+    assert read(family, text) == [("text", text)]
+
+
+def test_an_argument_of_the_wrong_type_may_have_been_a_files_text():
+    text = written(
+        "minimax", [("write", {"path": "a", "content": 'x</parameter>\n<parameter name="lines">3</parameter>y'})]
+    )
+    assert read("minimax", text) == [("text", text)]

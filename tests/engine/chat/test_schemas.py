@@ -72,15 +72,23 @@ UNENFORCEABLE = {
     "host": {"type": "string", "format": "unheard-of"},
     "id": {"type": "integer", "enum": [2**60 + 1]},
 }
+UNCOMPILABLE = {"count": {"type": "int"}, "far": {"$ref": "https://schemas.example/far.json"}}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_forced_call_loses_only_the_keywords_that_cannot_be_enforced(family):
-    allows = call_check(family, {"type": "object", "properties": UNENFORCEABLE, "required": ["zip"]})
+@pytest.mark.parametrize("more", [{}, UNCOMPILABLE])
+def test_a_forced_call_loses_only_what_cannot_be_enforced(family, more):
+    allows = call_check(family, {"type": "object", "properties": UNENFORCEABLE | more, "required": ["zip"]})
     assert allows(name="x", zip="123", tags=["c"], zips=["456"], host="h", id=2**60 + 1)
     for wrong in {"name": "long", "zip": "123"}, {"zip": "1"}, {}, {"zip": "123", "tags": ["ab", "ab"]}:
         assert not allows(**wrong), wrong
     assert not allows(zip="123", zips=["1"])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_anchor_holds_only_its_own_alternative(family):
+    allows = call_check(family, {"properties": {"a": {"type": "string", "pattern": "^a|(b|[|])$"}}}, strict=True)
+    assert [allows(a=text) for text in ("ax", "xb", "x|", "xa", "bx")] == [True, True, True, False, False]
 
 
 def test_a_lenient_form_keeps_its_other_patterns():
