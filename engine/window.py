@@ -19,10 +19,11 @@ BUCKETS = (1, 8, 24, 64)
 # and where every stage is on accelerators, whose matrix units make rows cheap, these too.
 ACCELERATOR_DECODE_BUCKETS = (128, 256)
 PREFILL_BUCKETS = (256, 1024, 2048)
+CPU_PREFILL_BUCKETS = PREFILL_BUCKETS[:2]  # On a CPU, only for a mixture of experts, each of which gets few rows.
 STREAMING_BUCKET = 4096  # Only where experts are streamed from RAM, whose copy costs a wide window no more.
 
-CPU_WINDOW_ROWS = BUCKETS[-1]  # `Assignment.rows`, if any stage is on a CPU.
-CPU_DECODE_ROWS = BUCKETS[-1]  # `Assignment.decode_rows`, likewise.
+CPU_WINDOW_ROWS = BUCKETS[-1]  # `Assignment.rows`, if any stage is on a CPU and no wider window pays.
+CPU_DECODE_ROWS = BUCKETS[-1]  # `Assignment.decode_rows`, if any stage is on a CPU.
 ACCELERATOR_DECODE_ROWS = ACCELERATOR_DECODE_BUCKETS[-1]
 DRAFT_MODEL_ROWS = BUCKETS[-1]  # Of a draft model's window, on any device.
 MAX_WINDOW_DRAFTS = CPU_DECODE_ROWS - 1  # The most that `window` may ask for: with their root, they fit any pipeline.

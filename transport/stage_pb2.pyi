@@ -317,6 +317,7 @@ class Welcome(_message.Message):
     RAM_MATRIX_RATE_FIELD_NUMBER: _builtins.int
     AUTO_EXPERTS_FIELD_NUMBER: _builtins.int
     COPY_BANDWIDTH_FIELD_NUMBER: _builtins.int
+    INTEGER_GAIN_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
     platform: _builtins.str
     memory: _builtins.int
@@ -331,6 +332,7 @@ class Welcome(_message.Message):
     ram_matrix_rate: _builtins.float
     auto_experts: _builtins.bool
     copy_bandwidth: _builtins.float
+    integer_gain: _builtins.float
     instance: _builtins.int
     """Chosen at random when the worker started."""
     def __init__(
@@ -349,11 +351,12 @@ class Welcome(_message.Message):
         ram_matrix_rate: _builtins.float = ...,
         auto_experts: _builtins.bool = ...,
         copy_bandwidth: _builtins.float = ...,
+        integer_gain: _builtins.float = ...,
         instance: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto_experts", b"auto_experts", "bandwidth", b"bandwidth", "copy_bandwidth", b"copy_bandwidth", "cores", b"cores", "cpu_experts", b"cpu_experts", "devices", b"devices", "hosts", b"hosts", "instance", b"instance", "matrix_rate", b"matrix_rate", "memory", b"memory", "platform", b"platform", "ram", b"ram", "ram_bandwidth", b"ram_bandwidth", "ram_matrix_rate", b"ram_matrix_rate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["auto_experts", b"auto_experts", "bandwidth", b"bandwidth", "copy_bandwidth", b"copy_bandwidth", "cores", b"cores", "cpu_experts", b"cpu_experts", "devices", b"devices", "hosts", b"hosts", "instance", b"instance", "integer_gain", b"integer_gain", "matrix_rate", b"matrix_rate", "memory", b"memory", "platform", b"platform", "ram", b"ram", "ram_bandwidth", b"ram_bandwidth", "ram_matrix_rate", b"ram_matrix_rate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -91,7 +91,7 @@ def _write(root: Path, form: str, experts: int | None) -> Path:
         if form == "package":
             write_package(Checkpoint(str(_write(root, "Q4_K", experts)), root), folder, "none", lambda *_: None)
         elif form == "Q4_K":
-            random_gguf.write(folder / "synthetic.gguf", fields)
+            random_gguf.write(folder / "synthetic.gguf", MODEL, LAYERS[form], experts)
         else:
             config = synthetic.config_of(MODEL, experts, num_hidden_layers=LAYERS[form])
             _write_fp8(

@@ -155,7 +155,8 @@ class Hosts:
         devices = self._numbers("devices", default=1)[host]
         memory_gib = self._numbers("memory_gib", default=spec.gib and devices * spec.gib)[host]
         if memory_gib is None:
-            raise SettingsError("give --memory-gib, or name each card with --device, such as rtx3090 or h100")
+            cards = "" if spec.platform == "cpu" else ", or name each card with --device, such as rtx3090 or h100"
+            raise SettingsError(f"give --memory-gib{cards}")
         cpu_experts = self._cpu_experts[host]
         ram_bandwidth = 1e9 * self._numbers("ram_gbs", default=DESKTOP_RAM_GBS)[host] / devices
         pcie_gbs = self._given.get("pcie_gbs", PCIE_GBS)

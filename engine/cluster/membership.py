@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
 from engine.cluster import codec
@@ -205,6 +206,7 @@ def _shared(capabilities: Sequence[Capabilities], local: bool) -> list[Capabilit
             ram_bandwidth=max(other.ram_bandwidth for other in together),
             copy_bandwidth=max(other.copy_bandwidth for other in together),
             ram_matrix_rate=max(other.ram_matrix_rate for other in together),
+            integer_gain=statistics.median(other.integer_gain for other in together),
         )
         shared.append(share)
     return shared

@@ -10,6 +10,11 @@ class DeviceSpec(NamedTuple):
     tflops: float
 
 
+def _apple(cores: int, ghz: float, gbs: float) -> DeviceSpec:
+    """By its performance cores, which cannot draw all the bandwidth that its GPU can. That limit is an estimate."""
+    return DeviceSpec("cpu", gib=None, gbs=min(gbs, 30 * cores), tflops=cores * ghz * 32 / 1000)
+
+
 DEVICES = {
     # About an H100, a TPU v6e, and a server's CPU.
     "gpu": DeviceSpec("gpu", gib=None, gbs=3000, tflops=800),
@@ -35,4 +40,20 @@ DEVICES = {
     "b200": DeviceSpec("gpu", gib=179, gbs=7700, tflops=2250),
     "v5e": DeviceSpec("tpu", gib=16, gbs=819, tflops=197),
     "v6e": DeviceSpec("tpu", gib=32, gbs=1640, tflops=918),
+    "m1": _apple(cores=4, ghz=3.2, gbs=68),
+    "m1pro": _apple(cores=8, ghz=3.2, gbs=200),
+    "m1max": _apple(cores=8, ghz=3.2, gbs=400),
+    "m1ultra": _apple(cores=16, ghz=3.2, gbs=800),
+    "m2": _apple(cores=4, ghz=3.5, gbs=100),
+    "m2pro": _apple(cores=8, ghz=3.5, gbs=200),
+    "m2max": _apple(cores=8, ghz=3.5, gbs=400),
+    "m2ultra": _apple(cores=16, ghz=3.5, gbs=800),
+    "m3": _apple(cores=4, ghz=4.05, gbs=100),
+    "m3pro": _apple(cores=6, ghz=4.05, gbs=150),
+    "m3max": _apple(cores=12, ghz=4.05, gbs=400),
+    "m3ultra": _apple(cores=24, ghz=4.05, gbs=819),
+    "m4": _apple(cores=4, ghz=4.4, gbs=120),
+    "m4pro": _apple(cores=10, ghz=4.5, gbs=273),
+    "m4max": _apple(cores=12, ghz=4.5, gbs=546),
+    "m5": _apple(cores=4, ghz=4.6, gbs=153),
 }

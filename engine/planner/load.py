@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from engine.config.settings import Settings
 from engine.planner.sizes import Size, Sizes
 from engine.stage.hardware.capabilities import Capabilities
-from engine.window import HEAD_SCRATCH_SLOTS
+from engine.window import CPU_PREFILL_BUCKETS, CPU_WINDOW_ROWS, HEAD_SCRATCH_SLOTS
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.heads import Head
 from models.checkpoint.load_config import LoadConfig
@@ -22,6 +22,9 @@ from models.sharding import Shard
 RESERVE = {"cpu": 400 << 20, EMULATOR: 400 << 20, "gpu": 2 << 30, "tpu": 2 << 30}
 RAM_RESERVE = 2 << 30  # Beside experts in RAM, which are pinned and so cannot be swapped out.
 NOTHING = Size()
+ROWS_FOR_EACH_EXPERT = 24
+SMALL_MIXTURE = 1 << 14  # Experts times their inputs. Fewer stay in a CPU's cache from one window to the next.
+PICK_FLOATS = 4  # Times the hidden size: what a CPU keeps for each of a row's experts within a step.
 
 
 def storage_dtype(config: ModelConfig, settings: Settings) -> str:
@@ -29,6 +32,15 @@ def storage_dtype(config: ModelConfig, settings: Settings) -> str:
     if settings.dtype != "auto":
         return settings.dtype
     return "bfloat16" if config.dtype == "bfloat16" else "float32"
+
+
+def cpu_window_rows(config: ModelConfig) -> int:
+    """An expert is read and unpacked once for all its rows, and so should have a good many."""
+    top_k, experts = config.routing
+    if experts * config.hidden_size < SMALL_MIXTURE:
+        return CPU_WINDOW_ROWS
+    widths = CPU_WINDOW_ROWS, *CPU_PREFILL_BUCKETS
+    return next((rows for rows in widths if rows * top_k >= ROWS_FOR_EACH_EXPERT * experts), widths[-1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +54,7 @@ class Load:
     layers: int = 0
     output: Size = NOTHING  # The part of `size` that only sampled rows need.
     head: Size = NOTHING  # The draft head, which `size` counts as idle.
-    scratch: int = 0  # Bytes for the KV of a head's own drafts.
+    scratch: int = 0  # Bytes for the KV of a head's own drafts, and on a CPU for the temporaries of a wide window.
     cpu_experts: int = 0  # The layers whose experts are in RAM,
     in_ram: int = 0  # and those experts' bytes.
     fetched: int = 0  # The room for one layer of them on the device, if prompts stream them.
@@ -142,6 +154,9 @@ class Loads:
             size += self._draft_model_size
             slot += parts.draft_model_slot
         load = Load(size, slot, len(layers) * parts.scoring, capabilities, len(layers))
+        if capabilities.platform == "cpu":
+            picks = (cpu_window_rows(self._config) - CPU_WINDOW_ROWS) * self._config.routing[0]
+            load = dataclasses.replace(load, scratch=picks * PICK_FLOATS * 4 * self._config.hidden_size)
         if not last:
             return load
         return dataclasses.replace(
@@ -149,7 +164,7 @@ class Loads:
             slot=slot + parts.head_slot,
             output=parts.sizes.output,
             head=parts.sizes.draft_head,
-            scratch=self._settings.max_batch * HEAD_SCRATCH_SLOTS * parts.head_slot,
+            scratch=load.scratch + self._settings.max_batch * HEAD_SCRATCH_SLOTS * parts.head_slot,
         )
 
     def _measure(self, platform: str, devices: int) -> Parts:

@@ -14,7 +14,7 @@ from engine.config.settings import Settings, flag
 from engine.errors import SettingsError
 from engine.planner import streaming
 from engine.planner.estimate import Estimate, Speed, Workload
-from engine.planner.load import Load, Loads, gib, storage_dtype
+from engine.planner.load import Load, Loads, cpu_window_rows, gib, storage_dtype
 from engine.planner.pool import USEFUL_CONTEXT, size_pool
 from engine.planner.search import Table, best_split, least_sum, possible_runs
 from engine.stage.assignment import Assignment
@@ -129,7 +129,8 @@ class Planner:
         stages = [self._usable(stage, capabilities) for stage, capabilities in enumerate(stages)]
         estimate = self._estimate(stages, links)
         streamed_rows = self._window_rows(stages, widths=(*PREFILL_BUCKETS, STREAMING_BUCKET))
-        stages = [self._streaming_if_it_pays(stage, streamed_rows) for stage in stages]
+        may_stream = _decodes_widely(stages, streamed_rows)
+        stages = [self._streaming_if_it_pays(stage, streamed_rows if may_stream else 0) for stage in stages]
         split = self._choose_split(stages, preferred, estimate)
         loads = self._placed(stages, split)
         if any(load.shortfall(self._rooms[-1]) for load in loads) and any(load.fetched for load in loads):
@@ -188,7 +189,7 @@ class Planner:
             crowding=[cores.count(own) if own else 1 for own in cores],
             row_bytes=encoded_size(1, self._config.hidden_size, self._settings.link_dtype) + self._running_sum_bytes,
             rows=rows,
-            decode_rows=ACCELERATOR_DECODE_ROWS if rows >= ACCELERATOR_DECODE_ROWS else CPU_DECODE_ROWS,
+            decode_rows=ACCELERATOR_DECODE_ROWS if _decodes_widely(stages, rows) else CPU_DECODE_ROWS,
         )
 
     def _choose_split(self, stages: Sequence[Capabilities], preferred: Sequence[int], estimate: Estimate) -> list[int]:
@@ -341,9 +342,9 @@ class Planner:
         ]
 
     def _window_rows(self, stages: Sequence[Capabilities], widths: Sequence[int] = PREFILL_BUCKETS) -> int:
-        """Only matrix units gain from a wider window, and the activations must fit in a frame."""
+        """As many as pay, so long as the activations fit in a frame."""
         if any(stage.platform == "cpu" for stage in stages):
-            return CPU_WINDOW_ROWS
+            widths = [rows for rows in widths if rows <= cpu_window_rows(self._config)]
         row_bytes = 4 * max(self._config.hidden_size, self._settings.link_row_width or 0) + self._running_sum_bytes
         return max((rows for rows in widths if rows * row_bytes <= LARGEST_FRAME), default=CPU_WINDOW_ROWS)
 
@@ -354,6 +355,10 @@ class Planner:
             return 0
         width = self._head.config.hidden_size if self._head else len(self._boundaries) * self._config.hidden_size
         return width * (4 if self._dtype == "float32" else 1 if self._head else 2)
+
+
+def _decodes_widely(stages: Sequence[Capabilities], rows: int) -> bool:
+    return rows >= ACCELERATOR_DECODE_ROWS and all(stage.platform != "cpu" for stage in stages)
 
 
 def _ranges(split: Sequence[int]) -> list[range]:

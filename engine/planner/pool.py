@@ -37,7 +37,8 @@ def size_pool(config: ModelConfig, settings: Settings, loads: Sequence[Load], co
     # The sampler's scratch for more rows may shrink the pool, but not below the context or a size asked for.
     fewer = _most_pages(loads, sampler=(ACCELERATOR_DECODE_ROWS - CPU_DECODE_ROWS) * sampler_row)
     needed = pages_for(context) if asked is None else asked
-    if rows >= ACCELERATOR_DECODE_ROWS and fewer >= min(needed, pages):
+    on_accelerators = all(load.capabilities.platform != "cpu" for load in loads)
+    if on_accelerators and rows >= ACCELERATOR_DECODE_ROWS and fewer >= min(needed, pages):
         decode_rows = ACCELERATOR_DECODE_ROWS
         pages = fewer
 

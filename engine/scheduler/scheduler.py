@@ -240,7 +240,9 @@ class Scheduler:
             prompts.sort(key=lambda sequence: (min(sequence.limit, BRIEF_TOKENS + 1), sequence.unsent))
         decode_rows = self.costs.decode_rows
         is_shared = any(sequence.decoding for sequence in running)
-        widest = widest_prompt(self.costs, self._prompt_rows, prompts[0].kv.target.sent, is_shared=is_shared)
+        unsent = sum(sequence.unsent for sequence in prompts)
+        position = prompts[0].kv.target.sent
+        widest = widest_prompt(self.costs, self._prompt_rows, position, unsent=unsent, is_shared=is_shared)
         if self._streamed_prompt:
             for sequence in prompts:
                 self.kv.match_prefix(sequence)

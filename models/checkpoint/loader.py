@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from models.checkpoint import numa
 from models.checkpoint.files import Progress
 from models.checkpoint.load_config import LoadConfig
 from models.checkpoint.store import Store
@@ -169,6 +170,8 @@ class Arena:
             with contextlib.suppress(AttributeError, OSError):  # Linux only, and not every kernel.
                 block.madvise(mmap.MADV_HUGEPAGE)
             self._left = np.frombuffer(block, np.uint8)
+            if len(nodes := numa.own_nodes()) > 1:
+                numa.interleave(self._left.ctypes.data, len(block), nodes)
         taken = self._left[:size]
         self._left = self._left[size + -size % 64 :]
         return taken.view(dtype).reshape(shape)

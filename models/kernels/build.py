@@ -10,6 +10,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -40,6 +41,8 @@ class NoCompilerError(BuildError):
 
 def advice_for(error: Exception) -> str:
     """The end of a warning about it."""
+    if sys.platform == "darwin":  # Without the tools, a Mac still has a `c++`, which only fails.
+        return ". Run `xcode-select --install`." if isinstance(error, NoCompilerError) or "xcode" in str(error) else ""
     return ". Install GCC or clang." if isinstance(error, NoCompilerError) else ""
 
 

@@ -6,14 +6,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from models.config import KvShape
 from models.errors import ModelError
 from models.kernels.build import BuildError
 from models.kernels.checks import Workload
+from models.kernels.cpu import layouts as cpu_layouts
 from models.kernels.cpu.backend import CpuKernels
 from models.kernels.cpu.library import Library
 from models.kernels.cpu.offload import Bus
 from models.kernels.cpu.setup import native_library
 from models.kernels.interface import Kernels
+from models.kernels.pool import Pool
 from models.kernels.reference.backend import ReferenceKernels
 
 log = logging.getLogger(__name__)
@@ -31,7 +34,16 @@ def layouts_for(platform: str, dtype: str) -> Kernels:
         from models.kernels.cuda.backend import CudaKernels
 
         return CudaKernels()
+    if platform == "cpu":
+        return _CpuSizes(dtype)
     return ReferenceKernels(dtype, "cpu" if platform == EMULATOR else platform)
+
+
+class _CpuSizes(ReferenceKernels):
+    """The CPU kernels' weights are as large as the reference's, but their KV has scales."""
+
+    def pool_shapes(self, shape: KvShape, dtype: str, *, layers: int, pages: int) -> Pool:
+        return cpu_layouts.pool_shapes(shape, dtype, layers, pages)
 
 
 class KernelSelector:

@@ -5,6 +5,7 @@ import pytest
 
 from bench.check import Difference, differences
 from engine.text.generation import Logprob, Piece
+from engine.window import Token
 from tests.helpers import Process, run_module, served
 
 # As the first release wrote it, less what no reader uses.
@@ -61,7 +62,9 @@ def test_the_check_compares_splits_wires_and_strategies(checkpoint, cache_dir, r
 
 
 def test_a_difference_is_shown_with_its_margin():
-    right = Piece("", [1, 2, 3], [Logprob(token, -0.5, [(token, -0.5), (9, -0.75)], 0) for token in (1, 2, 3)])
+    right = Piece(
+        "", [1, 2, 3], [Logprob.of(Token(token, None, -0.5, [(token, -0.5), (9, -0.75)]), 2) for token in (1, 2, 3)]
+    )
     found = [Piece("", tokens) for tokens in ([1, 2, 3], [1, 9, 8], [7])]
     assert list(differences([right] * 3, found)) == [
         Difference(1, 1, (2, 9), 0.25),

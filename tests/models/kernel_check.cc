@@ -2,6 +2,9 @@
 #include <cstdio>
 #include <random>
 
+#ifdef WITH_TILE_MODEL
+#include "tile_model.h"
+#endif
 #include "attention.h"
 #include "matmul.h"
 #include "sampling.h"
@@ -83,6 +86,77 @@ void check_rounded(int bits) {
   for (int n = 0; n < kPanel; ++n) expect("rounded", rounded[n], exact[n]);
 }
 
+// Random codes, under a scale of one half and a subscale for each group.
+struct RandomMatrix {
+  std::vector<uint32_t> codes;
+  std::vector<Half> scales;
+  std::vector<int8_t> subscales;
+  Description description;
+
+  RandomMatrix(int bits, int64_t inputs, int64_t outputs)
+      : codes(inputs * outputs / 4), scales(inputs * outputs / 32, Half(0x3800)), subscales(inputs * outputs / 16) {
+    std::generate(codes.begin(), codes.end(), std::ref(generator));
+    std::generate(subscales.begin(), subscales.end(), std::ref(generator));
+    const int present = 1 << kCodes | 1 << kScales | 1 << kSubscales | (bits % 4 ? 1 << kHigh : 0);
+    description = {kInteger, inputs, outputs, present, 1, bits, 1 << (bits - 1), 32, bits == 6 ? 16 : 32, kFloat16};
+  }
+
+  std::vector<float> times(const std::vector<float>& x) const {
+    const void* planes[] = {codes.data(), codes.data(), scales.data(), subscales.data()};
+    const void** next = planes + (description.bits % 4 == 0);
+    const int64_t rows = x.size() / description.inputs;
+    std::vector<float> y(rows * description.outputs);
+    matmul(x.data(), Matrix(description, [&] { return *next++; }), 0, rows, y.data());
+    return y;
+  }
+};
+
+void check_matrix_unit() {
+  for (int bits : {4, 6, 8}) {
+    const RandomMatrix matrix(bits, 96, 2 * kPanel);
+    for (int rows : {16, 37, 150}) {
+      const auto x = drawn(rows * 96), right = matrix.times(x);
+      uses_matrix_unit = true;
+      expect("the matrix unit", matrix.times(x) == right, true);
+      uses_matrix_unit = false;
+    }
+  }
+}
+
+// At Flash's dimensions and one row, with 16,000 tokens of context.
+void check_many_threads() {
+  constexpr int kThreads = 64, kContext = 16000, kHeads = 20, kSize = 576;
+  const auto qkv = drawn((kHeads + 1) * kSize);
+  std::vector<int16_t> codes(kContext * kSize);
+  for (int16_t& code : codes) code = generator() % 2001 - 1000;
+  std::vector<float> scales(kContext, 1e-3f), alone(kHeads * 512), together(alone);
+  std::vector<int32_t> pages(kContext / kPage);
+  std::iota(pages.begin(), pages.end(), 0);
+  const int32_t position = kContext - 1, lane = 0, paged = kContext;
+  const Rows row{1, &position, &lane, &paged, nullptr, pages.data(), 0, kContext / kPage};
+  const auto most_tasks = [&](int threads, auto job) {
+    std::vector<int64_t> counts;
+    Threads::shared().resize(threads);
+    Threads::task_counts = &counts;
+    job();
+    Threads::task_counts = nullptr;
+    return *std::max_element(counts.begin(), counts.end());
+  };
+  const auto attend = [&](std::vector<float>& y) {
+    const Heads heads{qkv.data(), nullptr, kHeads, 1, kHeads + 1, kSize, 0, .05f};
+    attention(heads, Pool<int16_t>{codes.data(), scales.data(), 1, kSize, 512}, row, y.data());
+  };
+  most_tasks(1, [&] { attend(alone); });
+  expect("attention's tasks", most_tasks(kThreads, [&] { attend(together); }), ceil_div(kContext, kShare));
+  expect("attention on many threads", alone == together, true);
+  const RandomMatrix projection(4, 32, 2048);
+  expect("a product's tasks", most_tasks(kThreads, [&] { projection.times(drawn(32)); }) >= kThreads, true);
+
+  int visits = 0;
+  for (int id = 0; id < kThreads; ++id) Threads::for_victims(id, kThreads, [&](int) { ++visits; });
+  expect("looks at other threads' tasks", visits, (kThreads - 1) * (1 + std::log2(kThreads)));
+}
+
 // One panel of IQ2_XXS's shape, with a codebook of our own, by both products.
 void check_grid() {
   const int inputs = 64;
@@ -137,10 +211,10 @@ void check_attention() {
   std::vector<int32_t> positions(count), lanes(count), paged(count), pages = {2, 0, 1};
   std::iota(positions.begin(), positions.end(), 0);
   std::iota(paged.begin(), paged.end(), 1);
-  std::vector<T> keys(3 * kPage * size), values(keys.size());
-  std::vector<float> y(count * size);
+  std::vector<T> codes(2 * 3 * kPage * size);
+  std::vector<float> scales(2 * 3 * kPage), y(count * size);
   const Rows rows{count, positions.data(), lanes.data(), paged.data(), nullptr, pages.data(), 0, 3};
-  attention(Heads{qkv.data(), nullptr, 1, 1, 3, size, 0, 1 / std::sqrt(float(size))}, Pool<T>{keys.data(), values.data(), 1, size}, rows, y.data());
+  attention(Heads{qkv.data(), nullptr, 1, 1, 3, size, 0, 1 / std::sqrt(float(size))}, Pool<T>{codes.data(), scales.data(), 1, size}, rows, y.data());
   for (int n = 0; n < count * size; ++n) {
     const float* query = &qkv[n / size * width];
     double total = 0, weighted = 0;
@@ -164,11 +238,14 @@ void check_rowwise() {
   for (float value : {1e-7f, .3f, 1.f, 77.f}) expect("log", farstage::log(splat(value))[0], std::log(value));
 }
 
-int main() {
+// With an argument, it also runs on many threads.
+int main(int arguments, char**) {
   Threads::shared().resize(3);
-  check_matmul<float>(), check_matmul<Bfloat16>(), check_attention<float>(), check_attention<Bfloat16>(), check_rowwise();
+  check_matmul<float>(), check_matmul<Bfloat16>(), check_attention<float>(), check_attention<int16_t>(), check_rowwise();
   check_codes(kInteger), check_codes(kTable), check_grid(), check_fp8();
   check_rounded(4), check_rounded(5), check_rounded(8);
-  if (!faults) std::printf("width %d: all agree\n", kWidth);
+  if (MatrixUnit<1>::request()) check_matrix_unit();
+  if (arguments > 1) check_many_threads();
+  if (!faults) std::printf("width %d, a matrix unit of %d rows: all agree\n", kWidth, MatrixUnit<1>::kRows);
   return faults > 0;
 }

@@ -6,6 +6,7 @@ import subprocess
 import types
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -143,27 +144,98 @@ def test_attention_over_pages_and_branches(library, shape, dtype, window):
     assert disagreement(case, CpuKernels(library)) < (1e-5 if dtype == "float32" else 5e-3)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize(("shape", "heads"), [(KvShape(2, 24), 6), (KvShape(1, 40, 32), 20)], ids=["grouped", "latent"])
+def test_a_rows_attention_has_the_same_bits_in_any_window_on_any_branch_and_threads(library, shape, heads, dtype):
+    """Its branch crosses from one share to the next. Slots that it does not see hold NaN."""
+    kernels, length, fork, spare = CpuKernels(library), 520, 505, 34 * 16
+    qkv, tables = normal(length, (heads + shape.entries) * shape.size), np.arange(40, dtype=np.int32)[None]
+
+    @jax.jit
+    def attend(pool, x, rows):
+        metadata = kernels.attention_metadata(rows, np.ones(4, np.float32), shape, heads)
+        return kernels.paged_attention(x, pool, 0, metadata, 0.3)
+
+    def run(pool, window, x, threads):
+        library.set_threads(threads)
+        y, pool = attend(pool, x, cases.rows_of(window, tables, padding=0))
+        return np.asarray(y), pool
+
+    chain = [cases.Row(position, 0) for position in range(length)]
+    _, stale = run(kernels.pool_shapes(shape, dtype, layers=1, pages=40).zeros(), chain, qkv * np.nan, 1)
+    right, pool = run(stale, chain, qkv, 1)
+    assert np.isfinite(right).all()
+    for threads in 2, 7:
+        np.testing.assert_array_equal(run(stale, chain, qkv, threads)[0], right)
+        np.testing.assert_array_equal(run(pool, chain[-1:], qkv[-1:], threads)[0], right[-1:])
+    slots = (spare + RANDOM.permutation(32)).tolist()
+    branch = [cases.Row(position, 0, tuple(slots[: position - fork + 1])) for position in range(fork, length)]
+    tree = [*chain[fork : fork + 3], cases.Row(fork, 0, (slots[-1],)), *branch]
+    y, _ = run(pool, tree, np.concatenate([qkv[:4] * np.nan, qkv[fork:]]), 3)
+    np.testing.assert_array_equal(y[4:], right[fork:])
+
+
+def test_sixteen_bit_kv_is_closer_than_bfloat16_even_beside_a_huge_feature(library):
+    shape, rows = KvShape(1, 64), cases.rows_of([cases.Row(n, 0) for n in range(300)], np.arange(19)[None], padding=0)
+    qkv = normal(300, 4 * 64)
+    qkv[:, [128, 192]] += 50
+
+    def attend(kernels, dtype):
+        metadata = kernels.attention_metadata(jax.tree.map(jnp.int32, rows), np.ones(4, np.float32) / 999, shape, 2)
+        pool = kernels.pool_shapes(shape, dtype, layers=1, pages=19).zeros()
+        return np.asarray(kernels.paged_attention(jnp.asarray(qkv), pool, 0, metadata, 0.125)[0])
+
+    right = attend(ReferenceKernels(), "float32")
+    ours, rounded = (attend(kernels, "bfloat16") for kernels in (CpuKernels(library), ReferenceKernels()))
+    assert np.linalg.norm(ours - right) < np.linalg.norm(rounded - right) / 2
+
+
+def check_alone(folder, compiler, *launcher, arguments=()):
+    program, source = folder / "check", Path(__file__).with_name("kernel_check.cc")
+    subprocess.run([*compiler, *build.FLAGS, "-O1", f"-I{setup.SOURCES}", source, "-o", program], check=True)
+    done = subprocess.run([*launcher, program, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
 @pytest.mark.skipif(
     not shutil.which("qemu-aarch64") or not shutil.which("aarch64-linux-gnu-g++"), reason="needs Arm tools"
 )
-def test_neon_under_emulation(tmp_path):
-    program, source = tmp_path / "check", Path(__file__).with_name("kernel_check.cc")
-    subprocess.run(
-        [
-            "aarch64-linux-gnu-g++",
-            *build.FLAGS,
-            "-O1",
-            "-march=armv8.2-a+dotprod",
-            "-static",
-            f"-I{setup.SOURCES}",
-            source,
-            "-o",
-            program,
-        ],
-        check=True,
-    )
-    done = subprocess.run(["qemu-aarch64", program], capture_output=True, text=True)
-    assert (done.stdout, done.returncode) == ("width 4: all agree\n", 0)
+def test_neon_and_i8mm_under_emulation(tmp_path):
+    compiler = "aarch64-linux-gnu-g++", "-march=armv8.2-a+dotprod+i8mm", "-static"
+    assert check_alone(tmp_path, compiler, "qemu-aarch64") == "width 4, a matrix unit of 2 rows: all agree\n"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
+def test_a_model_of_amx_gives_the_same_bits_and_64_threads_have_enough_tasks(tmp_path):
+    said = check_alone(tmp_path, [*build.native_compiler(), "-DWITH_TILE_MODEL"], arguments=["many"])
+    assert said.endswith("a matrix unit of 16 rows: all agree\n")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
+def test_amxs_instructions_assemble(tmp_path):
+    source = tmp_path / "tiles.cc"
+    use = "void use(Matrix& m, Block* x, Vec* y) { multiply_blocks(IntegerDecoder<6>(m, 0), m, 0, x, 40, y); }"
+    source.write_text(f'#include "integers.h"\nusing namespace farstage;\n{use}\n')
+    flags = *build.FLAGS, "-march=sapphirerapids", f"-I{setup.SOURCES}"
+    subprocess.run([build.native_compiler()[0], *flags, "-c", source, "-o", tmp_path / "tiles.o"], check=True)
+    assert "tdpbsud" in subprocess.check_output(["objdump", "-d", tmp_path / "tiles.o"], text=True)
+
+
+@pytest.mark.parametrize(
+    ("saves", "is_right", "is_used"), [(True, True, True), (False, True, False), (True, False, False)]
+)
+def test_a_matrix_unit_is_used_only_if_it_gives_the_same_bits_sooner(library, monkeypatch, saves, is_right, is_used):
+    state = types.SimpleNamespace(is_on=False, now=0.0)
+
+    def multiply(*_):
+        state.now += 1 if state.is_on == saves else 2
+        return np.full(3, state.is_on and not is_right)
+
+    monkeypatch.setattr(library, "use_matrix_unit", lambda wanted: setattr(state, "is_on", wanted))
+    monkeypatch.setattr(CpuKernels, "multiply_in_ram", multiply)
+    monkeypatch.setattr(setup, "time", types.SimpleNamespace(perf_counter=lambda: state.now))
+    assert setup._matrix_unit_pays(library) == is_used
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("clang++"), reason="needs clang on x86-64")

@@ -17,5 +17,6 @@ class Capabilities:
     cores: str = ""  # Equal on stages that take turns at the same cores.
     matrix_rate: float = math.inf  # Floating-point operations per second.
     ram_matrix_rate: float = math.inf  # That of the CPU kernels, for experts in RAM.
+    integer_gain: float = 2.0  # How many times as fast the CPU kernels multiply by integer codes.
     auto_experts: bool = False  # The planner chooses how many layers' experts stay in RAM.
     copy_bandwidth: float = 0.0  # From RAM to the device, if its kernels can fetch experts from there.

@@ -9,7 +9,6 @@ import contextlib
 import fcntl
 import hashlib
 import math
-import os
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,13 +16,14 @@ from pathlib import Path
 import psutil
 
 from engine.stage.hardware.cgroups import cpu_limit, memory_limit
+from engine.stage.hardware.topology import allowed_cpus, fast_cores
 
 TURN_TIMEOUT = 5.0  # Seconds to wait for a turn. Whoever holds it may have been suspended.
 
 
 def usable_cores() -> int:
-    """Physical cores, within this process's affinity and its control groups' quotas."""
-    return math.ceil(min(len(_affinity()), max(psutil.cpu_count(logical=False) or 1, 2), cpu_limit()))
+    """Within the quotas of this process's control groups."""
+    return math.ceil(min(fast_cores(), cpu_limit()))
 
 
 def usable_memory() -> int:
@@ -39,7 +39,7 @@ class Turns:
     """A fair lock across the processes that share a cache folder and a set of cores."""
 
     def __init__(self, cache_dir: Path) -> None:
-        self.name = hashlib.sha256(repr((socket.gethostname(), sorted(_affinity()))).encode()).hexdigest()[:16]
+        self.name = hashlib.sha256(repr((socket.gethostname(), sorted(allowed_cpus()))).encode()).hexdigest()[:16]
         folder = cache_dir / "turns"
         folder.mkdir(parents=True, exist_ok=True)
         self._door = (folder / f"{self.name}.door").open("wb")
@@ -85,7 +85,3 @@ class Turns:
 
     def _leave(self) -> None:
         fcntl.flock(self._room, fcntl.LOCK_UN)
-
-
-def _affinity() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))

@@ -5,6 +5,7 @@ import functools
 import logging
 import math
 import secrets
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -51,7 +52,9 @@ def find_devices(kind: str) -> list[Device]:
         devices = jax.devices({"auto": None, EMULATOR: "cpu"}.get(kind, kind))
     except RuntimeError as error:
         cause = str(error).splitlines()[0].rstrip(".")
-        if kind in ("auto", "gpu") and cards.has_card():
+        if sys.platform == "darwin" and kind in EXTRAS:
+            cause = "a Mac computes on its CPU; give --device cpu"
+        elif kind in ("auto", "gpu") and cards.has_card():
             cause = f"this machine has an NVIDIA card, but {cards.what_is_missing()}"
         elif kind in EXTRAS:
             cause += f"; install farstage[{EXTRAS[kind]}]"
@@ -99,6 +102,7 @@ class Machine:
         with self.turn():
             ram_bandwidth = speed.ram_bandwidth(self.library) / len(self.local)
             ram_matrix_rate = speed.ram_matrix_rate(self.library, side) / len(self.local)
+            integer_rate = speed.ram_matrix_rate(self.library, side, quantised=True) / len(self.local)
             in_ram = self.local[0].platform == "cpu"
             bandwidth = ram_bandwidth if in_ram else speed.bandwidth(self.local[0])
             matrix_rate = ram_matrix_rate if in_ram else speed.matrix_rate(self.local[0])
@@ -120,6 +124,7 @@ class Machine:
             ram=free_memory() // len(self.local),
             ram_bandwidth=ram_bandwidth,
             ram_matrix_rate=ram_matrix_rate,
+            integer_gain=integer_rate / ram_matrix_rate,
             cores=self._turns.name if self._turns else secrets.token_hex(8),
         )
 

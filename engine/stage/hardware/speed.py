@@ -13,6 +13,8 @@ from models.kernels.cases import stacked
 from models.kernels.cpu.backend import CpuKernels
 from models.kernels.cpu.library import Library
 from models.kernels.cuda import driver
+from models.quant.formats import FORMATS
+from models.quant.random import random_tensor
 from models.quant.tensor import Tensor
 
 
@@ -77,13 +79,16 @@ def matrix_rate(device: Device, library: Library | None = None) -> float:
     return rate
 
 
-def ram_matrix_rate(library: Library | None, side: int, rows: int = 60) -> float:
+def ram_matrix_rate(library: Library | None, side: int, rows: int = 60, quantised: bool = False) -> float:
     """The same of the CPU kernels on a window's rows, or without them of NumPy. It takes milliseconds."""
     values = np.ones((side, side), np.float32)
     operations = 2 * rows * side**2
     if not library:
         return operations / fastest(lambda: values[:rows] @ values)
     kernels = CpuKernels(library, "bfloat16")
-    matrix = stacked(kernels, [Tensor.of(values.astype(jnp.bfloat16))])
+    if quantised:
+        matrix = stacked(kernels, [random_tensor(FORMATS["Q4_K"], side, side, np.random.default_rng(0))])
+    else:
+        matrix = stacked(kernels, [Tensor.of(values.astype(jnp.bfloat16))])
     members = np.zeros((rows, 1), np.int32)
     return operations / fastest(lambda: kernels.multiply_in_ram(values[:rows, None], matrix, members), repeats=10)

@@ -114,10 +114,8 @@ class CpuKernels(UnfusedKernels):
         return y, pool.holding(arrays)
 
     def move_kv(self, pool: Pool, moves: Moves) -> Pool:
-        moved = []
-        for array, slot_axis in zip(pool.arrays, layouts.slot_axes(pool), strict=True):
-            runs = math.prod(array.shape[1:slot_axis])
-            moved.append(self._move(array, moves, layers=pool.layers, pages=pool.pages, runs=runs))
+        sides = {"layers": pool.layers, "pages": pool.pages}
+        moved = [self._move(array, moves, runs=math.prod(array.shape[1:-1]), **sides) for array in pool.arrays]
         return pool.holding(moved)
 
     def move_lines(self, lines: Array, moves: Moves) -> Array:

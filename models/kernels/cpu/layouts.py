@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 
 from models.config import KvShape
 from models.kernels.pool import Pool
-from models.kernels.storage import as_bits, floats
+from models.kernels.storage import floats
 from models.limits import PAGE_SIZE
 from models.quant.formats import BF16, Format, Kind
 from models.quant.grids import codebook
@@ -93,19 +93,7 @@ def operands(matrix: Matrix) -> list[Any]:
 
 
 def pool_shapes(shape: KvShape, dtype: str, layers: int, pages: int) -> Pool:
-    """Keys are [pages, heads, size, page], so that one vector scores many positions. Values, unless the pool is
-    latent, are [pages, heads, page, size]. An int8 pool ends with its scales, [pages, page, entries].
-    """
-    pages *= layers
-    arrays = [jax.ShapeDtypeStruct((pages, shape.heads, shape.size, PAGE_SIZE), as_bits(dtype))]
-    if not shape.latent:
-        arrays.append(jax.ShapeDtypeStruct((pages, shape.heads, PAGE_SIZE, shape.size), as_bits(dtype)))
-    if dtype == "int8":
-        arrays.append(floats(pages, PAGE_SIZE, shape.entries))
-    return Pool(tuple(arrays), shape, layers)
-
-
-def slot_axes(pool: Pool) -> list[int]:
-    """For each of the pool's arrays, the axis that runs over a page's slots."""
-    axes = [3] if pool.shape.latent else [3, 2]
-    return [*axes, 1] if pool.scaled else axes
+    """Codes and scales, as `csrc/kv_pool.h` describes. In place of bfloat16 the codes are 16-bit integers."""
+    entries = layers * pages, shape.entries
+    codes = jax.ShapeDtypeStruct((*entries, shape.size, PAGE_SIZE), np.int16 if dtype == "bfloat16" else dtype)
+    return Pool((codes, floats(*entries, PAGE_SIZE)), shape, layers)

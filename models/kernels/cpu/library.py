@@ -26,6 +26,11 @@ class Library:
     def set_threads(self, count: int) -> None:
         self.binary.farstage_set_threads(count)
 
+    def use_matrix_unit(self, wanted: bool) -> bool:
+        """AMX or i8mm. Returns whether it is now in use."""
+        self.binary.farstage_use_matrix_unit.restype = ctypes.c_bool
+        return bool(self.binary.farstage_use_matrix_unit(wanted))
+
     def stream(self, data: np.ndarray) -> None:
         """Reads a float32 array on every thread, and does next to nothing with it."""
         self.binary.farstage_stream(ctypes.c_void_p(data.ctypes.data), ctypes.c_int64(data.size))

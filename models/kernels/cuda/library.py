@@ -20,8 +20,9 @@ BINDINGS = SOURCES / "bindings.cu"
 PRODUCTS = SOURCES / "products.cu"
 # With implicit fused multiply-adds, two kernels could round the same expression differently.
 NVCC_FLAGS = ("-std=c++17", "-O3", "--fmad=false", "--expt-relaxed-constexpr", "-DNDEBUG", "-w")
+FOR_UCONTEXT = "-D_XOPEN_SOURCE=700", "-D_DARWIN_C_SOURCE"  # A Mac's headers want them.
 # A fortified `longjmp` refuses to jump between the stacks of the emulator's coroutines.
-EMULATOR_FLAGS = ("-O1", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-x", "c++")
+EMULATOR_FLAGS = ("-O1", "-U_FORTIFY_SOURCE", "-fcf-protection=none", *FOR_UCONTEXT, "-x", "c++")
 WITH_LARGE_SHARED_MEMORY = 90, 100, 103  # Data-centre cards from Hopper on: 228 kB for each multiprocessor.
 MOST_BUILDS = 8  # At once.
 

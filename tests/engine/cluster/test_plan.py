@@ -55,7 +55,7 @@ def test_like_hosts_share_evenly_and_a_slow_one_gets_only_what_must_go_there(pla
     assert {(own.rows, own.decode_rows) for own in plan.assignments} == {(2048, 256)}
     plan = planner.plan([gpu(80), Capabilities("cpu", 500 * GIB, 1e11), gpu(80)])
     assert plan.split == [21, 20, 21], "21 layers of 3.8 GB, with their KV, fill a card"
-    assert {(own.rows, own.decode_rows) for own in plan.assignments} == {(64, 64)}
+    assert {(own.rows, own.decode_rows) for own in plan.assignments} == {(1024, 64)}
 
 
 def test_the_sampler_of_wide_windows_takes_its_scratch_from_the_pool_but_not_from_the_context(minimax):

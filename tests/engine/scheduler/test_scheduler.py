@@ -4,6 +4,8 @@ import pytest
 
 from engine.scheduler.drafting import Drafting
 from engine.scheduler.guide import Allowed
+from engine.scheduler.prompt_width import widest_prompt
+from engine.speculation.cost_model import KNOTS, CostModel
 from engine.speculation.memory import SuffixIndex
 from tests.engine.scheduler.virtual import Circle, copying, forking, novel, plain, repetitive
 from tests.engine.scheduler.virtual import Watched as Simulator
@@ -314,7 +316,7 @@ def test_prefill_chunks_overlap():
 
 
 def test_on_accelerators_a_prompt_fills_wide_windows_unless_others_are_decoding():
-    world = Simulator(novel, pages=400, rows=2048, per_row=1e-5)
+    world = Simulator(novel, stages=1, pages=400, rows=2048, per_row=1e-5)
     first = world.submit([1] * 2100, 50)
     while not world.tokens[first]:
         world.step()
@@ -479,3 +481,13 @@ def test_a_prediction_is_followed_from_its_start_and_found_again_after_a_change(
     request = world.submit(CIRCLE, 100, "ngram", prediction=[*right[:40], 7, 7, *right[45:]])
     assert world.run().tokens[request] == right
     assert world.last[request].trips < 20
+
+
+def test_a_slow_stages_wide_windows_hold_up_neither_decoding_nor_the_next_stage():
+    def widest(seconds, busiest, unsent, is_shared=False):
+        knots = [seconds * (1 + 2**knot / 256) for knot in range(KNOTS)]  # Mostly the reading of every expert.
+        return widest_prompt(CostModel(knots, 64, busiest=busiest), 1024, 0, unsent=unsent, is_shared=is_shared)
+
+    assert (widest(1, 1, 1024), widest(1, 1, 9000, is_shared=True)) == (1024, 64)
+    assert [widest(1, 0.5, unsent) for unsent in (9000, 1500, 300)] == [1024, 512, 256]
+    assert (widest(0.01, 0.5, 1500), widest(0.01, 0.5, 1500, is_shared=True)) == (1024, 256)

@@ -57,8 +57,7 @@ HOSTS = {
 @pytest.fixture(autouse=True)
 def large_host(tmp_path, monkeypatch):
     monkeypatch.setattr(cgroups, "PROCESS", tmp_path)
-    monkeypatch.setattr(cores, "_affinity", lambda: set(range(16)))
-    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 16)
+    monkeypatch.setattr(cores, "fast_cores", lambda: 16)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(total=64 * GIB))
 
 

@@ -1,272 +1,160 @@
 // Paged attention for rows that may branch.
 //
-// A page stores keys as [size][slot], so that one vector scores many positions, and values as
-// [slot][size]. A branch's slots are first copied into private pages, in position order; from there
-// a row is computed by the same sums wherever its ancestors were stored. A latent pool has no values:
-// the last features of its keys serve. An int8 pool has a scale for each key and each value.
+// A context is cut into *shares* of fixed positions, which are merged in order. If there are groups enough for every
+// thread, one takes all of a group's shares. Otherwise each share is a task. The sums are the same, so a row's bits
+// depend on neither its window nor the number of threads.
 #pragma once
 
-#include <vector>
-
-#include "rows.h"
-#include "rowwise.h"
+#include "share.h"
 
 namespace farstage {
 
-constexpr int kTileQueries = 6, kTileVectors = kRegisters == 32 ? 4 : 2;
-constexpr int kTileSpan = kTileVectors * kWidth;
-constexpr int kTaskQueries = 24;  // Neighbouring rows share each pass over the pages, up to this many heads.
-constexpr int kBlock = 128;       // Positions whose values stay in cache while every query uses them.
+constexpr int kWaveTasks = 16;      // For each thread. Their results are kept until the wave is merged.
+constexpr int kMergedFeatures = 64;  // By one task.
 
 template <class T>
-struct Pool {  // One layer's pages.
-  T *keys, *values;
-  int64_t heads, size, latent = 0;
-  float* scales = nullptr;
-
-  int64_t value_size() const { return latent ? latent : size; }
-  float& scale(int64_t slot, int64_t head, bool of_value) const {
-    return latent ? scales[slot * heads + head] : scales[2 * (slot * heads + head) + of_value];
-  }
-  int64_t offset(int64_t page, int64_t head) const { return (page * heads + head) * size * kPage; }
-  T* key(int64_t slot, int64_t head) const { return keys + offset(slot / kPage, head) + slot % kPage; }
-  T* value(int64_t slot, int64_t head) const { return values + offset(slot / kPage, head) + slot % kPage * size; }
-};
-
-// One KV head's pages as one row sees them.
-template <class T>
-struct Context {
-  std::vector<const T*> keys, values;
-  std::vector<T> private_keys, private_values;
-  std::vector<float> key_scales, value_scales;
-
-  void gather(const Pool<T>& pool, const Rows& rows, int64_t row, int64_t head) {
-    const int64_t length = rows.length(row), pages = ceil_div(length, kPage);
-    const int64_t shared = rows.branches(row) ? rows.paged[row] / kPage : pages;
-    private_keys.resize((pages - shared) * pool.size * kPage);
-    private_values.resize(private_keys.size());
-    const Pool<T> tail{private_keys.data(), private_values.data(), 1, pool.size};
-    for (int64_t position = shared * kPage; position < length; ++position) {
-      const int64_t from = rows.slot(row, position), to = position - shared * kPage;
-      for (int64_t d = 0; d < pool.size; ++d) tail.key(to, 0)[d * kPage] = pool.key(from, head)[d * kPage];
-      if (!pool.latent) std::copy_n(pool.value(from, head), pool.size, tail.value(to, 0));
-    }
-    keys.clear();
-    values.clear();
-    for (int64_t page = 0; page < pages; ++page) {
-      const int64_t slot = int64_t(page < shared ? rows.pages(row)[page] : page - shared) * kPage;
-      keys.push_back(page < shared ? pool.key(slot, head) : tail.key(slot, 0));
-      if (!pool.latent) values.push_back(page < shared ? pool.value(slot, head) : tail.value(slot, 0));
-    }
-    // Tiles and prefetches run past the end; what they find there is never used.
-    keys.resize(pages + 2 * ceil_div(kTileSpan, kPage), keys.back());
-    if (!pool.latent) values.push_back(values.back());
-    key_scales.resize(pool.scales ? length : 0), value_scales.resize(key_scales.size());
-    for (size_t position = 0; position < key_scales.size(); ++position) {
-      key_scales[position] = pool.scale(rows.slot(row, position), head, false);
-      value_scales[position] = pool.scale(rows.slot(row, position), head, true);
-    }
-  }
-};
-
-template <int R, class T>
-__attribute__((noinline)) void score_tile(const Context<T>& context, int64_t size, const float* const* queries,
-                                          int64_t start, float* const* scores) {
-  const T *keys[kTileVectors], *next[kTileVectors];
-  UNROLL for (int n = 0; n < kTileVectors; ++n) {
-    const int64_t position = start + n * kWidth;
-    keys[n] = context.keys[position / kPage] + position % kPage;
-    next[n] = context.keys[(position + kTileSpan) / kPage];
-  }
-  Vec sums[R][kTileVectors] = {};
-  accumulate(sums, queries, 0, size, [&](int64_t d, Vec* columns) {
-    UNROLL for (int n = 0; n < kTileVectors; ++n) {
-      if (n * kWidth % kPage == 0) __builtin_prefetch(next[n] + d * kPage, 0, 2);
-      columns[n] = load(keys[n] + d * kPage);
+void store_rows(const Heads& heads, const Pool<T>& pool, const Rows& rows) {
+  // A task has rows that are likely to share a page, since each line is spread over all of it.
+  const int64_t runs = ceil_div(rows.count, kPage);
+  parallel_rows(runs * pool.heads, 8 * std::min<int64_t>(rows.count, kPage) * pool.size + 1, [&](int64_t task) {
+    const int64_t head = task / runs, first = task % runs * kPage;
+    std::vector<float> line(round_up(pool.size, kWidth));
+    for (int64_t row = first; row < std::min(rows.count, first + kPage); ++row) {
+      const int64_t slot = rows.slot(row, rows.positions[row]);
+      heads.rotated(row, heads.query_heads + head, line.data());
+      pool.keep(line.data(), slot, head, false);
+      if (pool.latent) continue;
+      std::copy_n(heads.at(row, heads.query_heads + pool.heads + head), pool.size, line.data());
+      pool.keep(line.data(), slot, head, true);
     }
   });
-  UNROLL for (int r = 0; r < R; ++r)
-    UNROLL for (int n = 0; n < kTileVectors; ++n) store(scores[r] + start + n * kWidth, sums[r][n]);
 }
 
-// Turns scores into unnormalised weights in place, and returns their sum.
-inline float exponentiate(float* scores, int64_t length, float scale) {
-  const int64_t padded = round_up(length, kWidth);
-  std::fill(scores + length, scores + padded, -INFINITY);
-  const float top = largest(scores, padded);
-  Vec total = {};
-  for (int64_t i = 0; i < padded; i += kWidth) {
-    const Vec weight = exp((load(scores + i) - top) * scale);
-    store(scores + i, weight);
-    total += weight;
-  }
-  return sum(total);
-}
-
-// Adds the weighted values of positions [begin, end) to N vectors of R outputs, from dimension `first`.
-template <int R, int N, class T>
-__attribute__((noinline)) void weigh_tile(const Context<T>& context, int64_t size, const float* const* weights,
-                                          int64_t begin, int64_t end, int64_t first, float* const* out) {
-  const int64_t left = N == 1 ? size - first : kWidth;  // Only a lone vector can be cut short.
-  Vec sums[R][N];
-  UNROLL for (int r = 0; r < R; ++r)
-    UNROLL for (int n = 0; n < N; ++n) sums[r][n] = load_some(out[r] + first + n * kWidth, left);
-  accumulate(sums, weights, begin, end, [&](uint64_t position, Vec* columns) {
-    const int64_t offset = position % kPage * size + first;
-    const T *values = context.values[position / kPage] + offset, *next = context.values[position / kPage + 1] + offset;
-    UNROLL for (int n = 0; n < N; ++n) {
-      if (n * kWidth * sizeof(T) % 64 == 0) __builtin_prefetch(next + n * kWidth, 0, 2);
-      columns[n] = load_some(values + n * kWidth, left);
-    }
-  });
-  UNROLL for (int r = 0; r < R; ++r)
-    UNROLL for (int n = 0; n < N; ++n) store_some(out[r] + first + n * kWidth, sums[r][n], left);
-}
-
-template <class T>
-void weigh(const Context<T>& context, int64_t size, const float* const* weights, int64_t queries, int64_t begin,
-           int64_t end, float* const* out) {
-  for (int64_t start = begin; start < end; start += kBlock) {
-    const int64_t stop = std::min(end, start + kBlock);
-    for_tiles<kTileQueries>(queries, [&](int64_t q, auto tile) {
-      constexpr int R = decltype(tile)::value;
-      int64_t d = 0;
-      for (; d + kTileSpan <= size; d += kTileSpan)
-        weigh_tile<R, kTileVectors>(context, size, weights + q, start, stop, d, out + q);
-      for (; d < size; d += kWidth) weigh_tile<R, 1>(context, size, weights + q, start, stop, d, out + q);
-    });
-  }
-}
-
-// Weighs N features of latent keys, from feature `first`, for R queries of one row. Lanes run over positions.
-template <int R, int N, class T>
-__attribute__((noinline)) void weigh_latent_tile(const Context<T>& context, const float* const* weights, int64_t begin,
-                                                 int64_t end, int64_t first, float* const* out, int64_t place) {
-  Ints lanes;
-  for (int i = 0; i < kWidth; ++i) lanes[i] = i;
-  Vec sums[R][N] = {};
-  for (int64_t position = begin; position < end; position += kWidth) {
-    const T* keys = context.keys[position / kPage] + first * kPage + position % kPage;
-    const Ints real = lanes < int32_t(end - position);  // Past the end there may be another sequence's NaN.
-    Vec features[N];
-    UNROLL for (int n = 0; n < N; ++n) features[n] = where(real, load(keys + n * kPage), Vec{});
-    UNROLL for (int r = 0; r < R; ++r)
-      UNROLL for (int n = 0; n < N; ++n) sums[r][n] = fma(load(weights[r] + position), features[n], sums[r][n]);
-  }
-  for (int r = 0; r < R; ++r)
-    for (int n = 0; n < N; ++n) out[r][place + n] += sum(sums[r][n]);
-}
-
-template <class T>
-void weigh_latent(const Context<T>& context, const Pool<T>& pool, const float* const* weights, int64_t queries,
-                  int64_t length, float* const* out) {
-  constexpr int64_t kLatentBlock = 8 * kBlock;  // Longer, because each block ends in sums across lanes.
-  for (int64_t start = 0; start < length; start += kLatentBlock) {
-    for (int64_t d = 0; d < pool.latent; d += kTileVectors) {
-      for_tiles<5>(queries, [&](int64_t q, auto tile) {
-        weigh_latent_tile<decltype(tile)::value, kTileVectors>(context, weights + q, start, std::min(length, start + kLatentBlock),
-                                                               pool.size - pool.latent + d, out + q, d);
+inline std::vector<Group> groups_of(const Heads& heads, const Rows& rows) {
+  std::vector<Group> groups;
+  const int64_t sharing = heads.sharing();
+  for (int64_t head = 0; head < heads.kv_heads; ++head) {
+    for (int64_t row = 0, end = 0; row < rows.count; row = end) {
+      while (end < rows.count && rows.lanes[end] == rows.lanes[row]) ++end;
+      for_spans(ceil_div((end - row) * sharing, kWidth), kGroupQueries / kWidth, [&](int64_t vector, int64_t vectors) {
+        const int64_t first = row * sharing + vector * kWidth;
+        Group group{head, first, std::min(vectors * kWidth, end * sharing - first), INT32_MAX, 0};
+        for (int64_t own = first / sharing; own * sharing < first + group.count; ++own) {
+          group.first_share = std::min(group.first_share, rows.first(own) / kShare);
+          group.end_share = std::max(group.end_share, ceil_div(rows.length(own), kShare));
+        }
+        groups.push_back(group);
       });
     }
   }
+  return groups;
 }
 
-// A window's projections: each row holds its query heads, then its key heads, then any value heads.
-struct Heads {
-  const float *qkv, *cos_sin;
-  int64_t query_heads, kv_heads, all_heads, size, pairs;
-  float scale;
-
-  const float* at(int64_t row, int64_t head) const { return qkv + (row * all_heads + head) * size; }
-  void rotated(int64_t row, int64_t head, float* out) const {
-    rotate(at(row, head), cos_sin + 2 * row * pairs, pairs, size, out);
-  }
-};
-
-// Attends with one KV head for rows [first, end), each of which extends the one before.
 template <class T>
-void attend_run(const Heads& heads, const Pool<T>& pool, const Rows& rows, int64_t first, int64_t end, int64_t head,
-                float* y) {
-  thread_local Context<T> context;
-  thread_local std::vector<float> scratch;
-  const int64_t size = heads.size, group = heads.query_heads / heads.kv_heads, count = (end - first) * group;
-  const int64_t shortest = rows.length(first), longest = rows.length(end - 1);
-  const int64_t stride = round_up(longest, kTileSpan) + size;
-  context.gather(pool, rows, end - 1, head);
-  if (int64_t(scratch.size()) < count * stride) scratch.resize(count * stride);
-  std::vector<float*> queries(count), scores(count), out(count);
-  for (int64_t q = 0; q < count; ++q) {
-    const int64_t row = first + q / group, query_head = head * group + q % group;
-    queries[q] = &scratch[q * stride];
-    scores[q] = queries[q] + size;
-    out[q] = y + (row * heads.query_heads + query_head) * pool.value_size();
-    heads.rotated(row, query_head, queries[q]);
-    std::fill_n(out[q], pool.value_size(), 0.f);
-  }
-  for (int64_t start = 0; start < longest; start += kTileSpan) {
-    for_tiles<kTileQueries>(count, [&](int64_t q, auto tile) {
-      score_tile<decltype(tile)::value>(context, size, &queries[q], start, &scores[q]);
+class Attention {
+ public:
+  Attention(const Heads& heads, const Pool<T>& pool, const Rows& rows, float* y)
+      : heads_(heads), pool_(pool), rows_(rows), y_(y), groups_(groups_of(heads, rows)) {}
+
+  void run() const {
+    int64_t work = 0, most = 0, shares = 0;
+    for (const Group& group : groups_) {
+      work += group.work(), most = std::max(most, group.work());
+      shares += group.end_share - group.first_share;
+    }
+    const int64_t threads = Threads::shared().size();
+    const bool splits = threads > 1 && 2 * threads * most > work && shares > int64_t(groups_.size());
+    if (splits) return run_by_share(kWaveTasks * threads);
+    parallel_products(groups_.size(), work * kShare * kWidth * pool_.size, [&](int64_t task) {
+      thread_local Queries<A> queries;
+      queries.prepare(groups_[task], heads_, rows_, pool_.value_size());
+      for (int64_t share = queries.group.first_share; share < queries.group.end_share; ++share)
+        own_share().attend(pool_, rows_, heads_.sharing(), queries, share, queries.attended, true);
+      queries.write(heads_, pool_.value_size(), y_);
     });
   }
-  std::vector<float> totals(count);
-  for (int64_t q = 0; q < count; ++q) {
-    const int64_t length = rows.length(first + q / group);
-    for (int64_t i = 0; pool.scales && i < length; ++i) scores[q][i] *= context.key_scales[i];
-    if (rows.first_visible) std::fill_n(scores[q], rows.first_visible[first + q / group], -INFINITY);
-    totals[q] = exponentiate(scores[q], length, heads.scale);
-    for (int64_t i = 0; pool.scales && i < length; ++i) scores[q][i] *= context.value_scales[i];
-  }
-  if (!pool.latent) weigh(context, size, scores.data(), count, 0, shortest, out.data());
-  for (int64_t q = 0; q < count; q += group) {
-    const int64_t length = rows.length(first + q / group);
-    if (pool.latent) weigh_latent(context, pool, &scores[q], group, length, &out[q]);
-    else weigh(context, size, &scores[q], group, shortest, length, &out[q]);
-  }
-  for (int64_t q = 0; q < count; ++q)
-    for (int64_t d = 0; d < pool.value_size(); ++d) out[q][d] /= totals[q];
-}
 
-// Stores one key or value, its features `stride` apart.
-template <class T>
-void keep(const float* features, int64_t size, T* to, int64_t stride, float* scale) {
-  if constexpr (std::is_same_v<T, int8_t>) {
-    float top = 0;
-    for (int64_t d = 0; d < size; ++d) top = std::isnan(top) || top > std::abs(features[d]) ? top : std::abs(features[d]);
-    *scale = top / 127;
-    for (int64_t d = 0; d < size; ++d) narrow(features[d] / (*scale > 0 ? *scale : 1), to + d * stride);
-  } else {
-    for (int64_t d = 0; d < size; ++d) narrow(features[d], to + d * stride);
+ private:
+  using A = WordsFor<T>;
+
+  struct Task {
+    Queries<A>* queries;
+    int64_t share;
+    Attended attended;
+    std::vector<Merge> merges;
+  };
+
+  static Share<T>& own_share() {
+    thread_local Share<T> share;
+    return share;
   }
-}
+
+  void run_by_share(size_t wave_tasks) const {
+    thread_local std::vector<Queries<A>> kept_queries;
+    thread_local std::vector<Task> kept_tasks;
+    kept_queries.resize(std::max(kept_queries.size(), groups_.size()));
+    kept_tasks.resize(wave_tasks);
+    Queries<A>* const queries = kept_queries.data();
+    parallel(groups_.size(), [&](int64_t i) { queries[i].prepare(groups_[i], heads_, rows_, pool_.value_size()); });
+    size_t count = 0;
+    for (size_t i = 0; i < groups_.size(); ++i) {
+      for (int64_t share = groups_[i].first_share; share < groups_[i].end_share; ++share) {
+        kept_tasks[count].queries = &queries[i];
+        kept_tasks[count].share = share;
+        if (++count == wave_tasks) run_wave(kept_tasks.data(), std::exchange(count, 0));
+      }
+    }
+    run_wave(kept_tasks.data(), count);
+    parallel(groups_.size(), [&](int64_t i) { queries[i].write(heads_, pool_.value_size(), y_); });
+  }
+
+  void run_wave(Task* tasks, int64_t count) const {
+    const int64_t features = pool_.value_size();
+    parallel(count, [&](int64_t i) {
+      Task& task = tasks[i];
+      task.attended.resize(task.queries->group.vectors(), features);
+      own_share().attend(pool_, rows_, heads_.sharing(), *task.queries, task.share, task.attended, false);
+    });
+    std::vector<int64_t> starts;  // Of each group's tasks.
+    for (int64_t i = 0; i < count; ++i) {
+      Task& task = tasks[i];
+      Attended& total = task.queries->attended;
+      task.merges.clear();
+      for (size_t v = 0; v < total.tops.size(); ++v)
+        task.merges.emplace_back(total.tops[v], total.totals[v], task.attended.tops[v], task.attended.totals[v]);
+      if (i == 0 || task.queries != tasks[i - 1].queries) starts.push_back(i);
+    }
+    const int64_t runs = ceil_div(features, kMergedFeatures), groups = starts.size();
+    starts.push_back(count);
+    parallel(groups * runs, [&](int64_t index) {
+      const int64_t first = index % runs * kMergedFeatures, end = std::min(features, first + kMergedFeatures);
+      for (int64_t i = starts[index / runs]; i < starts[index / runs + 1]; ++i) merge_sums(tasks[i], first, end);
+    });
+  }
+
+  void merge_sums(const Task& task, int64_t first, int64_t end) const {
+    for_spans(task.merges.size(), kTileVectors<A>, [&](int64_t tile, int64_t size) {
+      Vec* totals = &task.queries->attended.sums[tile * pool_.value_size()];
+      const Vec* own = &task.attended.sums[tile * pool_.value_size()];
+      for (int64_t n = 0; n < size; ++n) {
+        const Merge merge = task.merges[tile + n];
+        for (int64_t d = first; d < end; ++d) merge.add(totals[d * size + n], own[d * size + n]);
+      }
+    });
+  }
+
+  const Heads& heads_;
+  const Pool<T>& pool_;
+  const Rows& rows_;
+  float* y_;
+  const std::vector<Group> groups_;
+};
 
 // Rotates and stores each row's key and value, then attends.
 template <class T>
 void attention(const Heads& heads, const Pool<T>& pool, const Rows& rows, float* y) {
-  parallel_rows(pool.heads, 8 * rows.count * pool.size + 1, [&](int64_t head) {
-    std::vector<float> key(pool.size);
-    for (int64_t row = 0; row < rows.count; ++row) {
-      const int64_t slot = rows.slot(row, rows.positions[row]);
-      const auto scale = [&](bool of_value) { return pool.scales ? &pool.scale(slot, head, of_value) : nullptr; };
-      heads.rotated(row, heads.query_heads + head, key.data());
-      keep(key.data(), pool.size, pool.key(slot, head), kPage, scale(false));
-      if (pool.latent) continue;
-      keep(heads.at(row, heads.query_heads + pool.heads + head), pool.size, pool.value(slot, head), 1, scale(true));
-    }
-  });
-  const int64_t most = std::max<int64_t>(1, kTaskQueries * heads.kv_heads / heads.query_heads);
-  std::vector<int64_t> starts;
-  for (int64_t row = 0; row < rows.count; ++row) {
-    const bool extends = row > 0 && rows.lanes[row] == rows.lanes[row - 1] && !rows.branches(row) &&
-                         !rows.branches(row - 1) && rows.positions[row] == rows.positions[row - 1] + 1;
-    if (!extends || row - starts.back() == most) starts.push_back(row);
-  }
-  const int64_t runs = starts.size();
-  starts.push_back(rows.count);
-  int64_t attended = 0;
-  for (int64_t row = 0; row < rows.count; ++row) attended += rows.length(row);
-  parallel_products(runs * pool.heads, 2 * attended * heads.query_heads * pool.size, [&](int64_t task) {
-    attend_run(heads, pool, rows, starts[task % runs], starts[task % runs + 1], task / runs, y);
-  });
+  store_rows(heads, pool, rows);
+  Attention<T>(heads, pool, rows, y).run();
 }
 
 }  // namespace farstage

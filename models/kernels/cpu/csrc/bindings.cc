@@ -39,7 +39,7 @@ struct Call {
   void with_storage(int index, Body body) const {
     if (argument(index).element_type() == ffi::F32) body(float{});
     else if (argument(index).element_type() == ffi::S8) body(int8_t{});
-    else body(Bfloat16{});
+    else body(int16_t{});
   }
 
   // The matrix whose planes are the arguments from `index` on.
@@ -95,17 +95,15 @@ void call_mix(const Call& call) {
 void call_attention(const Call& call) {
   call.with_storage(9, [&](auto type) {
     using T = decltype(type);
-    const auto keys = call.result(1);  // The pool's results alias its arguments.
-    const int64_t kv_heads = size(keys, 1), head_size = size(keys, 2), latent = call.attribute<int64_t>("latent");
-    const int64_t first_slot = int64_t(*call.in<int32_t>(8)) * kPage, skipped = first_slot * kv_heads * head_size;
-    const int64_t entries = kv_heads * (latent ? 1 : 2), all_heads = size(call.argument(6), 1) / head_size;
-    const Pool<T> pool{call.out<T>(1) + skipped, latent ? nullptr : call.out<T>(2) + skipped, kv_heads, head_size, latent,
-                       std::is_same_v<T, int8_t> ? call.out(latent ? 2 : 3) + first_slot * entries : nullptr};
+    const auto codes = call.result(1);  // The pool's results alias its arguments.
+    const int64_t entries = size(codes, 1), head_size = size(codes, 2), latent = call.attribute<int64_t>("latent");
+    const int64_t kv_heads = latent ? entries : entries / 2, all_heads = size(call.argument(6), 1) / head_size;
+    const int64_t skipped = *call.in<int32_t>(8) * entries * kPage;
+    const Pool<T> pool{call.out<T>(1) + skipped * head_size, call.out(2) + skipped, kv_heads, head_size, latent};
     const Heads heads{call.in(6), call.in(7), all_heads - entries, kv_heads, all_heads, head_size,
                       size(call.argument(7), -1), call.attribute<float>("scale")};
     Rows rows = call.rows();
-    const size_t after_pool = 9 + (latent ? 1 : 2) + (pool.scales ? 1 : 0);
-    if (call.arguments.size() > after_pool) rows.first_visible = call.in<int32_t>(after_pool);
+    if (call.arguments.size() > 11) rows.first_visible = call.in<int32_t>(11);
     attention(heads, pool, rows, call.out(0));
   });
 }
@@ -196,6 +194,11 @@ extern "C" void farstage_evict(const float* data, int64_t count) {
   farstage::parallel(count / kRun, [&](int64_t task) {
     for (const float *at = data + task * kRun, *end = at + kRun; at < end; at += 16) farstage::evict(at);
   });
+}
+
+// Returns whether it is now in use.
+extern "C" bool farstage_use_matrix_unit(bool wanted) {
+  return farstage::uses_matrix_unit = wanted && farstage::kRounds && farstage::MatrixUnit<1>::request();
 }
 
 extern "C" int farstage_vector_width() { return farstage::kWidth; }

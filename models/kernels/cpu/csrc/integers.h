@@ -2,7 +2,7 @@
 // each output adds its blocks in order, so a row's result still depends on no other row.
 #pragma once
 
-#include "decoders.h"
+#include "matrix_units.h"
 
 namespace farstage {
 
@@ -18,7 +18,7 @@ INLINE void round_block(const float* x, Block& block) {
   for (int i = 0; i < kBlockInputs; ++i) top = std::max(top, read<int32_t>(x + i) & 0x7fffffff);
   const float scale = read<float>(&top) / 127, inverse = scale > 1e-37f ? 1 / scale : 0;
   for (int i = 0; i < kBlockInputs; ++i) {
-    const float shifted = x[i] * inverse + 12582912.f;  // Adding 1.5 * 2^23 leaves an integer in the low bits.
+    const float shifted = x[i] * inverse + kRounder;
     codes[i] = int32_t(read<uint32_t>(&shifted) - 0x4b400000u);
   }
   for (int i = 0; i < kBlockInputs; ++i) block.codes[i] = codes[i];
@@ -97,6 +97,48 @@ constexpr int kCentred = 128;  // What `dot` has taken off an eight-bit code.
 constexpr int kCentred = 0;
 #endif
 
+// Adds the products of one group of a block's inputs.
+template <int Groups>
+INLINE Vec add_group(Vec total, Ints products, Vec scale, Vec shift, const Block& block, int group) {
+  total = fma(to_floats((Words)products), scale * block.scale, total);
+  return fma(shift, splat(Groups == 1 ? block.whole : block.halves[group]), total);
+}
+
+template <class Decoder>
+INLINE FactorsOf<Decoder> factors_for_bytes(const Matrix& m, int64_t panel) {
+  return FactorsOf<Decoder>(m, panel, m.zero + Decoder::kOffset - (Decoder::kBits == 8 ? kCentred : 0));
+}
+
+// As `multiply_blocks`, below. The matrix unit takes as many rows as it can.
+template <class Decoder>
+__attribute__((noinline)) void multiply_on_matrix_unit(Decoder codes, const Matrix& m, int64_t panel, const Block* x,
+                                                       int64_t rows, Vec* sums) {
+  constexpr int Groups = Decoder::kGroups;
+  const MatrixUnit<Groups> unit{};
+  const int64_t taken = rows - rows % unit.kRows;
+  auto factors = factors_for_bytes<Decoder>(m, panel);
+  BlockProducts<Groups> products;
+  for (int64_t k = 0, inputs = m.inputs; k < inputs; k += kBlockInputs, x += rows, codes.next()) {
+    Words quads[2][kQuads];
+    UNROLL for (int n = 0; n < 2; ++n) codes.unpack(n, quads[n]);
+    unit.template multiply<Decoder::kBits>(quads, x->codes, sizeof(Block), taken, products);
+    for (int64_t row = taken; row < rows; ++row)
+      UNROLL for (int i = 0; i < 2 * Groups; ++i) {
+        const int quad = i / 2 * kQuads / Groups;
+        products[i / 2][i % 2][row] = dot<Decoder::kBits, kQuads / Groups>(quads[i % 2] + quad, x[row].codes + 4 * quad);
+      }
+    Vec scale[Groups][2], shift[Groups][2];
+    factors.next(scale, shift);
+    for (int64_t row = 0; row < rows; ++row)
+      UNROLL for (int n = 0; n < 2; ++n) {
+        Vec total = sums[2 * row + n];
+        UNROLL for (int group = 0; group < Groups; ++group)
+          total = add_group<Groups>(total, products[group][n][row], scale[group][n], shift[group][n], x[row], group);
+        sums[2 * row + n] = total;
+      }
+  }
+}
+
 // Adds one panel's products to sums[row][2]. `x` has a block for each row, then the next block for each, and so on.
 // A block's codes are unpacked once and serve every row, whose sums stay in the cache. So there are no tiles.
 template <class Decoder>
@@ -105,7 +147,9 @@ __attribute__((noinline)) void multiply_blocks(Decoder codes, const Matrix& m, i
   constexpr int Bits = Decoder::kBits;
   constexpr int Groups = Decoder::kGroups;
   constexpr int kTogether = kRegisters == 32 ? 2 : 1;  // The panel's vectors that share each load of the inputs.
-  FactorsOf<Decoder> factors(m, panel, m.zero + Decoder::kOffset - (Bits == 8 ? kCentred : 0));
+  if constexpr (MatrixUnit<Groups>::kRows > 0)
+    if (rows >= 16 && uses_matrix_unit) return multiply_on_matrix_unit(codes, m, panel, x, rows, sums);
+  auto factors = factors_for_bytes<Decoder>(m, panel);
   for (int64_t k = 0, inputs = m.inputs; k < inputs; k += kBlockInputs, x += rows, codes.next()) {
     Vec scale[Groups][2], shift[Groups][2];
     factors.next(scale, shift);
@@ -119,9 +163,8 @@ __attribute__((noinline)) void multiply_blocks(Decoder codes, const Matrix& m, i
           totals[n] = sums[2 * row + first + n];
           UNROLL for (int group = 0; group < Groups; ++group) {
             const int quad = group * kQuads / Groups;
-            const Vec product = to_floats((Words)dot<Bits, kQuads / Groups>(quads[n] + quad, block.codes + 4 * quad));
-            totals[n] = fma(product, scale[group][first + n] * block.scale, totals[n]);
-            totals[n] = fma(shift[group][first + n], splat(Groups == 1 ? block.whole : block.halves[group]), totals[n]);
+            const Ints products = dot<Bits, kQuads / Groups>(quads[n] + quad, block.codes + 4 * quad);
+            totals[n] = add_group<Groups>(totals[n], products, scale[group][first + n], shift[group][first + n], block, group);
           }
         }
         UNROLL for (int n = 0; n < kTogether; ++n) sums[2 * row + first + n] = totals[n];

@@ -122,7 +122,7 @@ inline const Block* round_inputs(const float* x, int64_t blocks, int64_t sharing
       places[order[i]] = {starts[run] * blocks + i - starts[run], starts[run + 1] - starts[run]};
 
   thread_local std::vector<Block> buffer;
-  buffer.resize(std::max(buffer.size(), order.size() * blocks));
+  buffer.resize(std::max<size_t>(buffer.size(), order.size() * blocks));
   parallel_rows(order.size() / sharing, blocks * kBlockInputs, [&, rounded = buffer.data()](int64_t line) {
     for (int64_t index = 0; index < blocks; ++index) {
       Block block;
@@ -137,7 +137,7 @@ inline const Block* round_inputs(const float* x, int64_t blocks, int64_t sharing
 // Points each row at its own inputs in pairs.
 inline void pair_inputs(std::vector<const float*>& in, int64_t inputs) {
   thread_local std::vector<Vec> buffer;
-  buffer.resize(std::max(buffer.size(), in.size() * inputs / kPanel));
+  buffer.resize(std::max<size_t>(buffer.size(), in.size() * inputs / kPanel));
   parallel_rows(in.size(), inputs, [&, pairs = reinterpret_cast<float*>(buffer.data())](int64_t row) {
     round_pairs(in[row], inputs, pairs + row * inputs / 2);
     in[row] = pairs + row * inputs / 2;
@@ -150,14 +150,17 @@ inline void grouped_matmul(const float* x, const Matrix& m, int64_t first, const
                            int64_t sharing, float* y) {
   std::vector<int64_t> order(picks), starts;
   std::iota(order.begin(), order.end(), 0);
-  std::sort(order.begin(), order.end(), [&](int64_t a, int64_t b) { return members[a] < members[b]; });
+  std::stable_sort(order.begin(), order.end(), [&](int64_t a, int64_t b) { return members[a] < members[b]; });
   std::vector<const float*> in(picks);
   std::vector<float*> out(picks);
-  for (int64_t i = 0; i < picks; ++i) {
-    in[i] = x + order[i] / sharing * m.inputs;
-    out[i] = y + order[i] * m.outputs;
-    if (members[order[i]] < 0) std::fill_n(out[i], m.outputs, 0.f);
-    else if (i == 0 || members[order[i]] != members[order[i - 1]]) starts.push_back(i);
+  for (int64_t first = 0, end = 0; first < picks; first = end) {
+    const int32_t member = members[order[first]];
+    for (; end < picks && members[order[end]] == member; ++end) {
+      in[end] = x + order[end] / sharing * m.inputs;
+      out[end] = y + order[end] * m.outputs;
+      if (member < 0) std::fill_n(out[end], m.outputs, 0.f);
+    }
+    if (member >= 0) for_spans(end - first, kRunRows, [&](int64_t start, int64_t) { starts.push_back(first + start); });
   }
   const int64_t groups = starts.size(), panels = m.panels();
   starts.push_back(picks);

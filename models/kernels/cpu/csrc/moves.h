@@ -18,16 +18,21 @@ struct Pages {
   }
 };
 
+template <class Bytes>
+void copy_runs(const char* source, char* target, int64_t runs, Bytes bytes) {
+  for (int64_t run = 0; run < runs; ++run) std::memmove(target + run * kPage * bytes, source + run * kPage * bytes, bytes);
+}
+
 // Each pair is a source and a target. They are copied in order.
 inline void move_slots(const Pages& pages, const int32_t* pairs, int64_t count) {
   if (!count) return;
-  const int64_t stride = kPage * pages.run_bytes;
   parallel_rows(pages.layers, count * pages.runs * pages.run_bytes, [&](int64_t layer) {
     for (int64_t move = 0; move < count; ++move) {
-      const char* source = pages.slot(layer, pairs[2 * move]);
-      char* target = pages.slot(layer, pairs[2 * move + 1]);
-      for (int64_t run = 0; run < pages.runs; ++run)
-        std::memmove(target + run * stride, source + run * stride, pages.run_bytes);
+      const auto copy = [&](auto bytes) {
+        copy_runs(pages.slot(layer, pairs[2 * move]), pages.slot(layer, pairs[2 * move + 1]), pages.runs, bytes);
+      };
+      if (pages.run_bytes <= 4) with_constant<4>(pages.run_bytes, copy);
+      else copy(pages.run_bytes);
     }
   });
 }

@@ -14,7 +14,7 @@ struct Rows {
   const int32_t* first_visible = nullptr;  // Null if every row attends from position 0.
 
   int64_t length(int64_t row) const { return positions[row] + 1; }
-  bool branches(int64_t row) const { return paged[row] < length(row); }
+  int64_t first(int64_t row) const { return first_visible ? first_visible[row] : 0; }
   const int32_t* pages(int64_t row) const { return block_tables + lanes[row] * lane_pages; }
 
   // The slot that holds `position` as this row sees it.

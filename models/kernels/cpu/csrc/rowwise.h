@@ -70,10 +70,13 @@ inline void softmax(const float* logits, int64_t size, float* y) {
 }
 
 // Picks each row's experts by sigmoid score plus bias, or by softmax if `bias` is null, and weighs them by score alone.
-inline void route(const float* logits, const float* bias, int64_t rows, Routing routing, int32_t* chosen,
-                  float* weights) {
-  std::vector<float> scores(routing.experts), ranks(routing.experts);
-  for (int64_t row = 0; row < rows; ++row, chosen += routing.picks, weights += routing.picks) {
+inline void route(const float* logits, const float* bias, int64_t rows, Routing routing, int32_t* all_chosen,
+                  float* all_weights) {
+  parallel_rows(rows, routing.experts * routing.picks, [&](int64_t row) {
+    thread_local std::vector<float> scores, ranks;
+    scores.resize(routing.experts), ranks.resize(routing.experts);
+    int32_t* const chosen = all_chosen + row * routing.picks;
+    float* const weights = all_weights + row * routing.picks;
     const float* own = logits + row * routing.experts;
     if (bias) {
       for (int64_t e = 0; e < routing.experts; ++e) {
@@ -96,7 +99,7 @@ inline void route(const float* logits, const float* bias, int64_t rows, Routing 
     }
     for (int64_t pick = 0; pick < routing.picks; ++pick)
       weights[pick] = scores[chosen[pick]] / (routing.normalise ? total + 1e-20f : 1) * routing.scale;
-  }
+  });
 }
 
 // y[row] = the sum over picks of weights[row][pick] * x[row][pick].

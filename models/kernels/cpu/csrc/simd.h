@@ -8,7 +8,10 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <new>
 #include <type_traits>
+#include <utility>
+#include <vector>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -40,6 +43,25 @@ enum class Half : uint16_t {};
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+constexpr float kRounder = 12582912.f;  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+
+// Keeps whole vectors within cache lines.
+template <class T>
+struct LineAllocator {
+  using value_type = T;
+  static constexpr std::align_val_t kAlignment{64};
+
+  LineAllocator() = default;
+  template <class Other>
+  LineAllocator(const LineAllocator<Other>&) {}
+  T* allocate(size_t count) { return static_cast<T*>(::operator new(count * sizeof(T), kAlignment)); }
+  void deallocate(T* data, size_t) { ::operator delete(data, kAlignment); }
+  bool operator==(const LineAllocator&) const { return true; }
+  bool operator!=(const LineAllocator&) const { return false; }
+};
+template <class T>
+using Buffer = std::vector<T, LineAllocator<T>>;
 
 template <class To>
 INLINE To read(const void* from) {
@@ -79,6 +101,7 @@ INLINE Vec load(const Bfloat16* from) { return (Vec)(load_words(from) << 16); }
 INLINE Vec to_floats(Words small) { return __builtin_convertvector((Ints)small, Vec); }
 
 INLINE Vec where(Ints mask, Vec yes, Vec no) { return (Vec)((mask & (Ints)yes) | (~mask & (Ints)no)); }
+INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }  // It is `b` if either is NaN.
 
 // The float in the lowest bits of each word. It makes no float32 subnormal on the way, which XLA would flush.
 template <int Exponent, int Mantissa>
@@ -101,15 +124,17 @@ INLINE Vec load(const Half* from) {
 #endif
 }
 
-INLINE Vec load(const int8_t* from) {
+INLINE Ints load_ints(const int8_t* from) {
 #if defined(__AVX512F__)
-  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read<__m128i>(from)));
+  return (Ints)_mm512_cvtepi8_epi32(read<__m128i>(from));
 #elif defined(__AVX2__) && defined(__FMA__)
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from)));
 #else
-  return __builtin_convertvector((Ints{from[0], from[1], from[2], from[3]}), Vec);
+  return Ints{from[0], from[1], from[2], from[3]};
 #endif
 }
+
+INLINE Vec load(const int8_t* from) { return to_floats((Words)load_ints(from)); }
 
 // Replaces each byte of `codes`, which is below 16, by that entry of a table. Every 16 bytes of `table` are a copy of it.
 INLINE Words look_up_bytes(Words table, Words codes) {
@@ -200,20 +225,33 @@ INLINE float sum(Vec v) {
   return total;
 }
 
+INLINE float largest(Vec v) {
+  float top = v[0];
+  for (int i = 1; i < kWidth; ++i) top = std::max(top, float(v[i]));
+  return top;
+}
+
 // The largest of `size` values, `size` being a multiple of the width.
 INLINE float largest(const float* values, int64_t size) {
   Vec best = splat(-INFINITY);
-  for (int64_t i = 0; i < size; i += kWidth) best = where(load(values + i) > best, load(values + i), best);
-  float top = best[0];
-  for (int i = 1; i < kWidth; ++i) top = std::max(top, float(best[i]));
-  return top;
+  for (int64_t i = 0; i < size; i += kWidth) best = max(load(values + i), best);
+  return largest(best);
+}
+
+// 2^x = 2^n 2^r with |r| <= 1/2, and a polynomial for 2^r that is within 2e-7. It is 1 at 0, and zero below -126.5.
+INLINE Vec exp2_up_to_0(Vec x) {
+  x = max(splat(-127.f), x);
+  const Vec shifted = x + (kRounder + 127), r = x - (shifted - (kRounder + 127));
+  Vec series = splat(1.32647272e-03f);
+  UNROLL for (float term : {0.00967151281f, 0.0555073374f, 0.240222421f, 0.693146978f, 1.f}) series = fma(series, r, splat(term));
+  return series * (Vec)((Words)shifted << 23);
 }
 
 // e^x = 2^n e^r with |r| <= ln(2)/2, and Taylor's series for e^r. Zero below -87.
 INLINE Vec exp(Vec x) {
   const Ints tiny = x < splat(-87.f);
   x = where(x > splat(88.f), splat(88.f), x);
-  const Vec shifter = splat(12582912.f);  // Adding 1.5 * 2^23 leaves an integer in the low bits.
+  const Vec shifter = splat(kRounder);
   const Vec shifted = fma(x, splat(1.44269504f), shifter), n = shifted - shifter;
   const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
   Vec series = splat(1.f / 5040);
@@ -257,14 +295,22 @@ INLINE void with_constant(int64_t size, Body body) {
   body(std::integral_constant<int, Most>{});
 }
 
-// Cuts `count` rows into even tiles of at most Most, and calls body(first row, constant tile size).
-template <int Most, class Body>
-INLINE void for_tiles(int64_t count, Body body) {
-  for (int64_t first = 0, left = ceil_div(count, Most); left > 0; --left) {
+// Cuts `count` things into even spans of at most `most`, and calls body(first, size).
+template <class Body>
+INLINE void for_spans(int64_t count, int64_t most, Body body) {
+  for (int64_t first = 0, left = ceil_div(count, most); left > 0; --left) {
     const int64_t size = ceil_div(count - first, left);
-    with_constant<Most>(size, [&](auto constant) { body(first, constant); });
+    body(first, size);
     first += size;
   }
+}
+
+// The same, with the size as a compile-time constant.
+template <int Most, class Body>
+INLINE void for_tiles(int64_t count, Body body) {
+  for_spans(count, Most, [&](int64_t first, int64_t size) __attribute__((always_inline)) {
+    with_constant<Most>(size, [&](auto constant) { body(first, constant); });
+  });
 }
 
 }  // namespace farstage

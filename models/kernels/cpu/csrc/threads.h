@@ -26,15 +26,28 @@ class Threads {
     for (; started_ < size_; ++started_) std::thread([this, id = started_] { help(id); }).detach();
   }
 
+  int size() const { return size_; }
+
+  static inline thread_local std::vector<int64_t>* task_counts = nullptr;  // If set, it gets each job's.
+
+  // The shares in which a thread looks for tasks, after its own. Only the caller looks in all, so that a job's cost
+  // is not quadratic in the threads.
+  template <class Visit>
+  static void for_victims(int id, int size, Visit visit) {
+    for (int step = 1; step < size; step = id == 0 ? step + 1 : 2 * step) visit((id + step) % size);
+  }
+
   // Runs body(0) to body(tasks - 1). The caller works too, and never waits for a helper to wake.
   template <class Body>
   void run(int64_t tasks, const Body& body, bool worth_waking) {
+    if (task_counts) task_counts->push_back(tasks);
     if (tasks == 1) return body(0);
     std::lock_guard<std::mutex> one_job(job_mutex_);
     body_ = &body;
     call_ = [](const void* erased, int64_t task) { (*static_cast<const Body*>(erased))(task); };
     std::fegetenv(&float_mode_);
-    for (int id = 0, size = size_; id < size; ++id) {
+    const int size = wanted_ = std::min<int64_t>(size_, tasks);
+    for (int id = 0; id < size; ++id) {
       shares_[id].next.store(tasks * id / size, std::memory_order_relaxed);
       shares_[id].end = tasks * (id + 1) / size;
     }
@@ -72,13 +85,15 @@ class Threads {
   };
 
   void work(int id) {
-    for (int i = 0, size = size_; i < size; ++i) {
-      Share& share = shares_[(id + i) % size];
+    const auto drain = [&](int owner) {
+      Share& share = shares_[owner];
       while (share.next.load(std::memory_order_relaxed) < share.end) {
         const int64_t task = share.next.fetch_add(1, std::memory_order_relaxed);
         if (task < share.end) call_(body_, task);
       }
-    }
+    };
+    drain(id);
+    for_victims(id, wanted_, drain);
   }
 
   void help(int id) {
@@ -98,8 +113,9 @@ class Threads {
         --asleep_;
       }
       seen = job_;
+      if (id >= wanted_) continue;
       ++working_;
-      if (open_) {
+      if (open_ && id < wanted_) {
         std::fesetenv(&float_mode_);  // XLA flushes denormals, and every thread must round alike.
         work(id);
       }
@@ -117,6 +133,7 @@ class Threads {
   alignas(128) std::atomic<uint64_t> job_{0};
   std::atomic<bool> open_{false};
   std::atomic<int> size_{1}, asleep_{0};
+  std::atomic<int> wanted_{1};  // By the job: no more threads than it has tasks.
   alignas(128) std::atomic<int> working_{0};
   alignas(128) std::atomic<uint64_t> reprieves_{0};
 };
