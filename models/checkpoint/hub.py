@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-import huggingface_hub as hub
+from huggingface_hub import constants
 from huggingface_hub.utils import validate_repo_id
 
 from models.checkpoint.checksums import Checksum, read_checked, recorded, write_checked
@@ -97,7 +97,7 @@ class Repository:
         return file.folder / piece.name, 0
 
     def check_room(self, in_whole_files: int, in_spans: int) -> None:
-        places = [Path(hub.constants.HF_HUB_CACHE), self._folder]
+        places = [Path(constants.HF_HUB_CACHE), self._folder]
         first, second = (next(path for path in (place, *place.absolute().parents) if path.exists()) for place in places)
         shared = first.stat().st_dev == second.stat().st_dev
         for place, needed in (first, in_whole_files + (in_spans if shared else 0)), (second, in_spans):

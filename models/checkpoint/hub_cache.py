@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-import huggingface_hub as hub
+from huggingface_hub import constants
 from huggingface_hub.file_download import repo_folder_name
 
 
@@ -45,4 +45,4 @@ def _commits(repo: str) -> set[str]:
 
 
 def _folder(repo: str) -> Path:
-    return Path(hub.constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
+    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))

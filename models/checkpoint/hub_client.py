@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import huggingface_hub as hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, tqdm
 
 from models.checkpoint.fetching import CountedOnce
@@ -61,7 +61,7 @@ class HubClient:
         """Asks once only: a machine with no network should hear so at once."""
         try:
             with requesting():
-                info = hub.model_info(self.repo, revision=revision, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+                info = hub.model_info(self.repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         except (KeyError, TypeError):  # It is JSON, and describes no model.
             raise StrangerError from None
         if not COMMIT.fullmatch(info.sha or ""):
@@ -82,7 +82,7 @@ class HubClient:
     def published(self, name: str, commit: str) -> Published | None:
         def attempt() -> Published | None:
             url = hub.hf_hub_url(self.repo, name, revision=commit)
-            metadata = hub.get_hf_file_metadata(url, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+            metadata = hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
             if not metadata.commit_hash:
                 raise StrangerError
             return Published.of(metadata.etag, metadata.size)
@@ -159,7 +159,7 @@ class HubClient:
         headers = build_hf_headers()
         headers["Range"] = f"bytes={wanted.start}-{wanted.stop - 1}"
         headers["Accept-Encoding"] = "identity"
-        timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
         with session().stream("GET", url, headers=headers, follow_redirects=True, timeout=timeout) as response:
             if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                 yield iter(()), wanted.start
