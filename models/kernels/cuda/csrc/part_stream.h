@@ -8,16 +8,10 @@
 
 namespace farstage {
 
-#ifndef RING_BYTES
-#define RING_BYTES 7400
-#endif
-#ifndef BLOCKS
-#define BLOCKS 3
-#endif
 // With a larger ring, a multiprocessor would not hold `kStreamingBlocks`.
-constexpr int kStages = std::max(((kHasLargeSharedMemory ? RING_BYTES : 4500) + kStageBytes / 2) / kStageBytes, 1);
+constexpr int kStages = std::max(((kHasLargeSharedMemory ? 7400 : 4500) + kStageBytes / 2) / kStageBytes, 1);
 constexpr int kRingBytes = kStages * kStageBytes;
-constexpr int kStreamingBlocks = kHasLargeSharedMemory ? BLOCKS : 2;
+constexpr int kStreamingBlocks = kHasLargeSharedMemory ? 3 : 2;
 // Whether its decoder needs few registers.
 constexpr bool kIsLean = run_bytes(kCodes) <= kRun && !run_bytes(kHigh) && kKind != Kind::grid;
 
@@ -82,9 +76,6 @@ class PartStream {
   DEVICE void multiply_line(Ptr<const u16> line) const {
     const Ptr<const Words> own = cast<const Words>(line) + fragment_column();
     multiply<1, 1>(1, [&](int chunk, int, int piece) {
-#ifdef ALL_COLUMNS
-      return load(own + (chunk * kChunkPieces + 4 * piece));
-#endif
       return fragment_row() == 0 ? load(own + (chunk * kChunkPieces + 4 * piece)) : Words{};
     });
   }

@@ -69,13 +69,8 @@ class ChunkCopier {
     return {weights.plane<kPlane>() + (piece - kRecordOffset<kPlane>), weights.entries_per_run(kPlane), kBytes};
   }
 
-#ifdef BY_RUN
-  static DEVICE int mixed_lane() { return lane_index() % kLanes; }
-  static DEVICE int mixed_run() { return lane_index() / kLanes; }
-#else
   static DEVICE int mixed_lane() { return lane_index() / 4; }
   static DEVICE int mixed_run() { return lane_index() % 4; }
-#endif
 
   // use(place in the stage, source, whether its run exists)
   template <class Use>
