@@ -9,6 +9,7 @@ import contextlib
 import resource
 import socket
 import ssl
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +28,7 @@ UNREAD_SECONDS = 5.0  # After these, a reply counts toward the next two limits.
 MOST_UNREAD = 64  # Replies.
 MOST_UNREAD_BYTES = 64 << 20
 KERNEL_UNSENT_BYTES = 128 << 10  # Linux would otherwise take megabytes that a client is not reading.
+TCP_NOTSENT_LOWAT = 0x201 if sys.platform == "darwin" else 25  # Conda's `socket` module lacks the name.
 SWEEP_SECONDS = 1.0
 FULL_SECONDS = 0.02  # Between looks for room, while there is none.
 BACKLOG = 2048
@@ -99,7 +101,7 @@ class Connections:
         with contextlib.suppress(OSError):
             # Without this a streamed chunk can wait 40 ms for an acknowledgement.
             connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, KERNEL_UNSENT_BYTES)
+            connection.socket.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, KERNEL_UNSENT_BYTES)
         try:
             connection.transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
                 lambda: self._make_protocol(connection, forget), connection.socket, **self._tls

@@ -6,8 +6,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import NamedTuple, TypeVar
 
-from huggingface_hub import constants
-
 from models.checkpoint.files import CHUNK, DOWNLOADS, Advance, Files, Progress, Span
 from models.errors import DownloadError
 
@@ -73,6 +71,8 @@ class CountedOnce:
 
 def _verify(files: Files, wanted: Mapping[str, Want], downloaded: Collection[str], progress: Progress) -> list[str]:
     """Returns the files that fail."""
+    from huggingface_hub import constants  # A model in a folder needs no client of the hub.
+
     affordable = _affordable(wanted) if constants.ENDPOINT == HUB else wanted.keys()
     costs = {file: files.cost_to_verify(file, want.spans, want.end) for file, want in wanted.items()}
     chosen = [file for file, cost in costs.items() if cost is not None and (file in affordable or cost <= PADDING)]

@@ -307,7 +307,8 @@ def test_the_plan_counts_the_head_its_columns_and_its_kv(llama, cache_dir, tmp_p
     offers = [Capabilities("cpu", 2**30, 1)] * 2
     loads = Planner(trunk, settings, find_head(trunk, str(tmp_path), cache_dir)).plan(offers).loads
     without = Planner(trunk, settings, None).plan(offers).loads
-    assert [load.slot - plain.slot for load, plain in zip(loads, without, strict=True)] == [0, 2 * 2 * 16 * 4]
+    head_kv = 2 * 2 * (16 + 1) * 4  # Two layers, a key and a value, and float32s: 16 features and a scale.
+    assert [load.slot - plain.slot for load, plain in zip(loads, without, strict=True)] == [0, head_kv]
     first, last = (load.weights - plain.weights for load, plain in zip(loads, without, strict=True))
     columns = 54 * 54 * 4  # Of one boundary. The first stage has one of the three, and a back end pads a little.
     assert columns <= first < 1.25 * columns

@@ -194,3 +194,8 @@ def test_a_reply_that_stays_unread_is_dropped_in_the_end(serve, service, caplog,
     serve(**limits).post(json.dumps(body).encode())
     wait_for(lambda: words in caplog.text)
     assert wait_for(lambda: service.open_requests == 0)
+
+
+def test_a_python_whose_socket_module_lacks_newer_options_serves(serve, monkeypatch):
+    monkeypatch.delattr(socket, "TCP_NOTSENT_LOWAT", raising=False)
+    assert serve().status() == 200
