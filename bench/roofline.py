@@ -15,6 +15,7 @@ from engine.cli import flags
 from engine.config.settings import HostSettings, claim_platform
 from engine.errors import SettingsError
 from engine.window import CPU_DECODE_ROWS, CPU_WINDOW_ROWS, PREFILL_BUCKETS, Segment, Window, pages_for
+from models.cache import KV
 
 if TYPE_CHECKING:
     from engine.stage.model_runner import ModelRunner
@@ -190,8 +191,7 @@ def _load(config: Any, store: Any, machine: Any, kernels: Any, assignment: Any) 
         trunks = load(lambda weights: Trunk(weights, config, assignment.layers), store, places, bars.of("stage"))
         models = [Model(trunk) for trunk in trunks]
         stage = ModelRunner(models, devices, kernels, assignment, bars.of("stage"))
-    pool = jax.jit(lambda pool: jax.tree.map(noise, pool), donate_argnums=0)(stage.cache.pool)
-    stage.cache = stage.cache._replace(pool=pool)
+    stage.cache[KV] = jax.jit(lambda pool: jax.tree.map(noise, pool), donate_argnums=0)(stage.cache[KV])
     return stage
 
 

@@ -9,28 +9,8 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
+from models.cache import KV, CacheSpec, KvShape
 from models.sharding import Shard
-
-
-class KvShape(NamedTuple):
-    """What one slot holds for one layer."""
-
-    heads: int
-    size: int
-    latent: int = 0  # If not zero there are no values: the last so many features of a key serve as its value.
-
-    @property
-    def entries(self) -> int:
-        return self.heads if self.latent else 2 * self.heads
-
-    @property
-    def value_size(self) -> int:
-        return self.latent or self.size
-
-    def slot_bytes(self, dtype: str) -> int:
-        """Before any padding by a back end. Each int8 entry has a float32 scale."""
-        entry = {"float32": 4 * self.size, "bfloat16": 2 * self.size, "int8": self.size + 4}[dtype]
-        return self.entries * entry
 
 
 class Scales(NamedTuple):
@@ -156,6 +136,10 @@ class ModelConfig(BaseModel):
 
     def kv_shape(self, shard: Shard) -> KvShape:
         return KvShape(shard.heads(self.num_attention_heads, self.num_key_value_heads)[1].length, self.head_dim)
+
+    def caches(self, layers: range, shard: Shard) -> list[CacheSpec]:
+        """What a stage with these layers keeps, on one of its devices."""
+        return [CacheSpec(KV, self.kv_shape(shard), layers)]
 
     def query_heads(self, shard: Shard) -> int:
         return shard.heads(self.num_attention_heads, self.num_key_value_heads)[0].length

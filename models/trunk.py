@@ -24,6 +24,7 @@ class Trunk(nnx.Module):
         self.first = layers.start == 0
         self.last = layers.stop == config.num_hidden_layers
         self.kv_shape = config.kv_shape(weights.shard)
+        self.caches = tuple(config.caches(layers, weights.shard))
         self.query_heads = config.query_heads(weights.shard)
 
         def vocabulary(name: str, is_head: bool) -> Vocabulary:

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from bench.card.layers import CardLayers
 from engine.stage.hardware.devices import Devices
-from models.config import KvShape
+from models.cache import KvShape
 from models.kernels import cases
 from models.kernels.cases import Case, Row
 from models.kernels.checks import together

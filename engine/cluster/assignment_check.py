@@ -2,6 +2,7 @@
 
 from engine.cluster import codec
 from engine.stage.assignment import Assignment
+from engine.stage.caches import bytes_per_slot
 from engine.stage.hardware.capabilities import Capabilities
 from engine.window import (
     ACCELERATOR_DECODE_ROWS,
@@ -13,6 +14,7 @@ from engine.window import (
     pages_for,
 )
 from models.config import ModelConfig
+from models.kernels.select import layouts_for
 from models.limits import PAGE_SIZE
 from models.quant.policy import QUANTISED
 from models.sharding import Shard
@@ -58,5 +60,6 @@ def _can_serve(assignment: Assignment, config: ModelConfig, capabilities: Capabi
     ]
     if not all(conditions):
         return False
-    slot_bytes = config.kv_shape(Shard(0, assignment.devices)).slot_bytes(assignment.pool_dtype)
-    return assignment.pages * PAGE_SIZE * len(layers) * slot_bytes <= capabilities.memory
+    caches = config.caches(layers, Shard(0, assignment.devices))
+    slot = bytes_per_slot(caches, layouts_for(capabilities.platform, assignment.dtype), assignment.kv_dtype)
+    return assignment.pages * PAGE_SIZE * slot <= capabilities.memory

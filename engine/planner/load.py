@@ -8,13 +8,14 @@ from collections.abc import Sequence
 
 from engine.config.settings import Settings
 from engine.planner.sizes import Size, Sizes
+from engine.stage.caches import bytes_per_slot
 from engine.stage.hardware.capabilities import Capabilities
 from engine.window import CPU_PREFILL_BUCKETS, CPU_WINDOW_ROWS, HEAD_SCRATCH_SLOTS
+from models.cache import CacheSpec
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.heads import Head
 from models.checkpoint.load_config import LoadConfig
-from models.config import KvShape, ModelConfig
-from models.kernels.interface import slot_bytes
+from models.config import ModelConfig
 from models.kernels.select import EMULATOR, layouts_for
 from models.sharding import Shard
 
@@ -170,25 +171,20 @@ class Loads:
     def _measure(self, platform: str, devices: int) -> Parts:
         shard = Shard(0, devices)
         load_config = LoadConfig(layouts_for(platform, self._dtype), self._settings.quantize, shard)
-        head_slot = 0
-        if head := self._head:
-            state = head.state_size * (2 if self._dtype == "bfloat16" else 4)
-            head_slot = head.layer_count * self._slot(platform, self._dtype, head.config.kv_shape(shard)) + state
         draft_model_slot = 0
         if self._draft_model:
             config = self._draft_model.config
-            dtype = storage_dtype(config, self._settings)
-            draft_model_slot = config.num_hidden_layers * self._slot(platform, dtype, config.kv_shape(Shard()))
+            caches = config.caches(range(config.num_hidden_layers), Shard())
+            draft_model_slot = self._slot(platform, storage_dtype(config, self._settings), caches)
         return Parts(
             Sizes(self._config, self._model.expected, load_config, self._head, self._boundaries),
-            slot=self._slot(platform, self._dtype, self._config.kv_shape(shard)),
-            head_slot=head_slot,
+            slot=self._slot(platform, self._dtype, self._config.caches(range(1), shard)),
+            head_slot=self._slot(platform, self._dtype, self._head.caches(shard)) if self._head else 0,
             draft_model_slot=draft_model_slot,
         )
 
-    def _slot(self, platform: str, dtype: str, shape: KvShape) -> int:
-        kv_dtype = dtype if self._settings.kv_dtype == "auto" else self._settings.kv_dtype
-        return slot_bytes(layouts_for(platform, dtype), shape, kv_dtype)
+    def _slot(self, platform: str, dtype: str, caches: Sequence[CacheSpec]) -> int:
+        return bytes_per_slot(caches, layouts_for(platform, dtype), self._settings.kv_dtype)
 
     @functools.cached_property
     def _draft_model_size(self) -> Size:

@@ -16,6 +16,7 @@ import numpy as np
 from engine.errors import DeviceError
 from engine.stage import head_timing, replies
 from engine.stage.assignment import Assignment
+from engine.stage.caches import CacheArrays
 from engine.stage.compiled import Compiled, Launching, compile_all, slower_launchings
 from engine.stage.hardware.devices import Devices
 from engine.stage.hardware.machine import caching_on_every_host
@@ -116,8 +117,7 @@ class ModelRunner:
         self._is_tried = not devices.are_cards
         self._drafter_timed = self.model.drafter is None
         self._finished = 0.0  # When the device last finished a window.
-        self.cache: Any
-        self._lanes: Any
+        self.cache: CacheArrays
         self._compiled: Compiled
         self._prepare(Launching(kernels), progress)
         if not self._is_tried and not devices.span_hosts:
@@ -170,7 +170,7 @@ class ModelRunner:
         inputs = (*self._devices.share((words, _padded(x, layout.rows))), self._forbidden(packed, layout))
         jax.block_until_ready((inputs, self.cache))
         start = time.perf_counter()
-        self.cache, results = self._compiled.steps[layout.rows]((self._weights, self._lanes), self.cache, inputs)
+        self.cache, results = self._compiled.steps[layout.rows](self._weights, self.cache, inputs)
         jax.block_until_ready(results)
         return time.perf_counter() - start
 
@@ -197,7 +197,7 @@ class ModelRunner:
             return Submitted(window, layout, None, seconds, started)
         inputs = (layout.fill(window, with_changes=changes_in_step), _padded(x, layout.rows), forbidden)
         called = time.perf_counter()
-        self.cache, results = self._compiled.steps[layout.rows]((self._weights, self._lanes), self.cache, inputs)
+        self.cache, results = self._compiled.steps[layout.rows](self._weights, self.cache, inputs)
         wanted = results.words if self.last else results.states
         if self.asynchronous:
             wanted.copy_to_host_async()
@@ -212,7 +212,7 @@ class ModelRunner:
 
     def _update(self, window: PackedWindow) -> None:
         for changes in updates_for(window):
-            (self.cache, self._lanes), _ = self._compiled.updater(self._weights, (self.cache, self._lanes), changes)
+            self.cache, _ = self._compiled.updater(None, self.cache, changes)
 
     def _collect_activations(self, submitted: Submitted) -> Activations:
         window = submitted.window
@@ -271,10 +271,9 @@ class ModelRunner:
         with caching_on_every_host(), jax.default_device(devices.local[0][1]):
             programs = Programs(self._models, devices, self.kernels, self.assignment, self.streams)
             self._weights = programs.weights
-            self.cache = None  # The device has no room for two.
+            self.cache = {}  # The device has no room for two.
             gap = devices.zeros(jax.ShapeDtypeStruct((GAP_BYTES,), np.uint8)) if devices.are_cards else None
             self.cache = devices.zeros(programs.cache_shapes)
-            self._lanes = devices.zeros(programs.lane_shapes)
             del gap
             self._compiled = compile_all(programs, devices, self._buckets, launching.as_graph, progress)
 

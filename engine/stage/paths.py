@@ -15,11 +15,13 @@ from engine.stage import packed_window as columns
 from engine.stage.assignment import Assignment
 from engine.stage.drafters.interface import Drafter, DraftStarts
 from engine.stage.input_batch import Batch
+from models.cache import CacheSpec, Line
 from models.kernels.rows import Rows
 from models.limits import MAX_BRANCH, PAGE_SIZE
 
 NO_SUCCESSOR = -1
 Successors = Int[Array, "slots"]
+SUCCESSORS = CacheSpec("successors", Line((), "int32"), holds_drafts=True)
 
 
 class Paths(NamedTuple):

@@ -4,18 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from engine.stage import step
 from engine.stage.assignment import Assignment
+from engine.stage.caches import CacheArrays
 from engine.stage.hardware.devices import Devices
 from engine.stage.input_batch import BatchLayout, Update, buckets_of, empty_update
-from engine.stage.step import Cache, Model, Results, Setup
-from engine.window import pages_for
+from engine.stage.step import Model, Results, Setup
 from models.kernels.interface import Kernels
-from models.kernels.sampling import SETTINGS, Lanes
 from models.kernels.storage import floats, integers
-from models.limits import MAX_BIASES, PAGE_SIZE, mask_words
+from models.limits import mask_words
 
 
 class Programs:
@@ -31,44 +29,39 @@ class Programs:
         # Walking the modules on every call would cost more than a small model's whole step.
         self._structure = jax.tree.structure(models[0])
         self.weights = devices.join([jax.tree.leaves(model) for model in models])
-        # These two are of each device.
-        self.cache_shapes = jax.eval_shape(self._empty_cache)
-        self.lane_shapes = jax.eval_shape(self._empty_lanes)
+        self.caches = self._model.caches(kernels, assignment)
+        self.cache_shapes = self.caches.shapes()  # On each device.
 
     def step(self, bucket: int) -> Any:
-        """Takes (weights, lanes), the cache, and (batch, x, forbidden). Returns the cache, and `Results`."""
+        """Takes the weights, the cache, and (batch, x, forbidden). Returns the cache, and `Results`."""
         trunk = self._model.trunk
         layout = BatchLayout(bucket, self._assignment.decode_rows)
         setup = Setup(
             self._kernels,
             self._assignment,
+            self.caches,
             layout,
             on_cpu=not self._devices.asynchronous,
             draft_widths=self._draft_widths(layout),
             streams=self._streams and layout.is_for_prompts,
         )
 
-        def run(constants: Any, cache: Cache, inputs: Any) -> tuple[Cache, Results]:
-            weights, lanes = constants
+        def run(weights: Any, cache: CacheArrays, inputs: Any) -> tuple[CacheArrays, Results]:
             model = jax.tree.unflatten(self._structure, weights)
-            return self._kernels.captured(lambda own: step.step(model, cache, lanes, *own, setup=setup), inputs)
+            return self._kernels.captured(lambda own: step.step(model, cache, *own, setup=setup), inputs)
 
         x = None if trunk.first else floats(bucket, trunk.config.hidden_size + self._model.sum_widths[0])
         forbidden = integers(layout.sampled, mask_words(trunk.config.vocab_size)) if trunk.last else None
-        constants = (self.weights, self._devices.join([self.lane_shapes]))
         cache = self._devices.join([self.cache_shapes])
-        return self._devices.trace(run, constants, cache, (integers(layout.size), x, forbidden))
+        return self._devices.trace(run, self.weights, cache, (integers(layout.size), x, forbidden))
 
     def update(self) -> Any:
-        """Takes the weights, (cache, lanes), and an `Update`. Returns (cache, lanes), and nothing."""
+        """Takes no weights, the cache, and an `Update`. Returns the cache, and nothing."""
 
-        def run(weights: Any, state: Any, changes: Update) -> tuple[Any, None]:
-            cache, lanes = state
-            model = jax.tree.unflatten(self._structure, weights)
-            return self._kernels.fused(lambda: step.update(model, cache, lanes, changes, self._kernels)), None
+        def run(_: None, cache: CacheArrays, changes: Update) -> tuple[CacheArrays, None]:
+            return self._kernels.fused(lambda: step.update(self.caches, cache, changes)), None
 
-        state = self._devices.join([(self.cache_shapes, self.lane_shapes)])
-        return self._devices.trace(run, self.weights, state, empty_update())
+        return self._devices.trace(run, None, self._devices.join([self.cache_shapes]), empty_update())
 
     def _draft_widths(self, layout: BatchLayout) -> list[int]:
         """On a CPU the padding of a drafter's logits is a good part of its cost, which one request should not pay."""
@@ -76,33 +69,3 @@ class Programs:
         if widest > 1 and 1 in buckets_of(self._assignment) and not self._devices.asynchronous:
             return [1, widest]
         return [widest]
-
-    def _empty_cache(self) -> Cache:
-        trunk = self._model.trunk
-        drafter = self._model.drafter
-        assignment = self._assignment
-        pool = self._kernels.pool_shapes(
-            trunk.kv_shape, assignment.pool_dtype, layers=len(assignment.layers), pages=assignment.pages
-        )
-        block_tables = jnp.zeros((assignment.lanes, pages_for(assignment.max_context)), jnp.int32)
-        cache = Cache(pool.zeros(), block_tables)
-        if not trunk.last:
-            return cache
-        if drafter is None:
-            return cache._replace(history=jnp.zeros(assignment.pages * PAGE_SIZE, jnp.int32))
-        pages = assignment.pages + assignment.lanes * drafter.scratch_pages
-        return cache._replace(
-            history=jnp.zeros(pages * PAGE_SIZE, jnp.int32),
-            successors=jnp.zeros(pages * PAGE_SIZE, jnp.int32),
-            drafter=drafter.empty_cache(self._kernels, assignment, pages),
-        )
-
-    def _empty_lanes(self) -> Lanes | None:
-        if not self._model.trunk.last:
-            return None
-        lanes = self._assignment.lanes
-        return Lanes(
-            settings=jnp.zeros((lanes, SETTINGS.itemsize // 4), jnp.uint32),
-            bias_tokens=jnp.zeros((lanes, MAX_BIASES), jnp.int32),
-            bias_values=jnp.zeros((lanes, MAX_BIASES), jnp.float32),
-        )

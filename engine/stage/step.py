@@ -11,7 +11,8 @@ from jaxtyping import Array, Float, Int
 from engine.stage import packed_window as columns
 from engine.stage import paths
 from engine.stage.assignment import Assignment
-from engine.stage.drafters.interface import Drafter, DrafterCache, DraftStarts, DraftTable, History, Target
+from engine.stage.caches import CacheArrays, Caches
+from engine.stage.drafters.interface import Drafter, DraftStarts, DraftTable, Target
 from engine.stage.input_batch import (
     LIVE_MOVES,
     LIVE_PAGE_WRITES,
@@ -22,12 +23,16 @@ from engine.stage.input_batch import (
     BatchLayout,
     Update,
 )
+from engine.window import pages_for
+from models.cache import HISTORY, KV, CacheSpec, Line
 from models.heads.projection import RunningSum, Tap
 from models.kernels.interface import Hidden, KernelContext, Kernels
 from models.kernels.pool import Moves, Pool
 from models.kernels.rows import Rows, Streamed
-from models.kernels.sampling import Forbidden, Lanes, Sampled
+from models.kernels.sampling import SAMPLER_CACHES, Forbidden, Lanes, Sampled
 from models.trunk import Trunk
+
+BLOCK_TABLES = "block tables"
 
 
 class Model(NamedTuple):
@@ -40,15 +45,15 @@ class Model(NamedTuple):
         """Of the running sum that it takes and that it gives, in columns after the residual stream's."""
         return (0, 0) if self.tap is None else (self.tap.width_in, self.tap.width_out)
 
-
-class Cache(NamedTuple):
-    """What a stage's step keeps, and changes in place. With a drafter, each lane has more pages, for its drafts."""
-
-    pool: Pool
-    block_tables: Int[Array, "lanes lane_pages"]
-    history: History | None = None  # On the last stage.
-    successors: paths.Successors | None = None  # With a drafter.
-    drafter: DrafterCache = None
+    def caches(self, kernels: Kernels, assignment: Assignment) -> Caches:
+        """All that a stage's step keeps, and changes in place."""
+        table = Line((pages_for(assignment.max_context),), "int32")
+        specs = [*self.trunk.caches, CacheSpec(BLOCK_TABLES, table, by_lane=True)]
+        if self.trunk.last:
+            specs += SAMPLER_CACHES
+        if self.drafter:
+            specs += [paths.SUCCESSORS, *self.drafter.caches]
+        return Caches(specs, kernels, assignment, self.drafter.scratch_pages if self.drafter else 0)
 
 
 class Setup(NamedTuple):
@@ -56,6 +61,7 @@ class Setup(NamedTuple):
 
     kernels: Kernels
     assignment: Assignment
+    caches: Caches
     layout: BatchLayout
     on_cpu: bool
     draft_widths: Sequence[int]  # The lanes that draft are padded to the first of these that holds them.
@@ -89,20 +95,19 @@ class Results(NamedTuple):
 
 def step(
     model: Model,
-    cache: Cache,
-    lanes: Lanes | None,
+    cache: CacheArrays,
     words: Int[Array, "words"],
     x: Hidden | None,
     forbidden: Forbidden | None,
     *,
     setup: Setup,
-) -> tuple[Cache, Results]:
+) -> tuple[CacheArrays, Results]:
     """Makes a window's moves and page writes, runs its rows, and on the last stage samples and drafts."""
     trunk = model.trunk
     kernels = setup.kernels
     batch = setup.layout.split(words)
     operands = _operands_at_once(words, setup.layout, cache) if setup.on_cpu else _operands(batch, cache)
-    cache = _move(model, cache, operands.moves, kernels)
+    cache = setup.caches.move(cache, operands.moves)
     cache = _write_pages(cache, operands.page_writes)
     rows = Rows(
         live=operands.live,
@@ -110,50 +115,44 @@ def step(
         lanes=operands.lanes,
         paged=operands.paged,
         ancestors=operands.ancestors,
-        block_tables=cache.block_tables,
+        block_tables=cache[BLOCK_TABLES],
     )
     tokens = batch.rows[:, columns.TOKEN]
     if x is None:
         x = trunk.embed(tokens)
     streamed = batch.rows[:, columns.STREAMED] if setup.streams else None
-    x, running_sum, pool = _run_layers(model, x, cache.pool, rows, streamed, setup)
-    cache = cache._replace(pool=pool)
+    x, running_sum, pool = _run_layers(model, x, cache[KV], rows, streamed, setup)
+    cache = cache | {KV: pool}
     # A head takes the sum. Otherwise it goes on: to the next stage, or to stage 0 for training.
     states = x if running_sum is None or model.drafter else jnp.concatenate([x, running_sum], axis=1)
-    if cache.history is None or lanes is None:
+    if not trunk.last:
         return cache, Results(states)
 
-    history = cache.history.at[operands.slots].set(tokens, mode="drop")
-    cache = cache._replace(history=history)
+    history = cache[HISTORY].at[operands.slots].set(tokens, mode="drop")
+    cache = cache | {HISTORY: history}
+    lanes = Lanes._make(cache[name] for name in Lanes._fields)
     wanted = rows.take(batch.sampled, operands.live_sampled)
     logits = trunk.logits(x[batch.sampled], KernelContext(kernels, wanted.live))
     sampled = kernels.sample(logits, lanes, history, wanted, forbidden)
     answers = _answers(batch, sampled)
-    if model.drafter is None or cache.successors is None:
+    if model.drafter is None:
         return cache, Results(states, answers.ravel())
 
     target = Target(trunk, kernels, lanes)
-    followed = paths.follow(cache.successors, batch, rows, wanted, sampled.tokens)
+    followed = paths.follow(cache[paths.SUCCESSORS.name], batch, rows, wanted, sampled.tokens)
     head_inputs = x if model.tap is None or running_sum is None else model.tap.finish(running_sum)
-    observed = model.drafter.observe(cache.drafter, target, rows, tokens, head_inputs)
-    cache = cache._replace(successors=followed.successors, drafter=observed)
+    cache = model.drafter.observe(cache, target, rows, tokens, head_inputs)
+    cache = cache | {paths.SUCCESSORS.name: followed.successors}
     starts = paths.draft_starts(followed, batch, rows, setup.assignment, model.drafter, width=setup.draft_widths[-1])
     cache, drafts = _draft(model.drafter, cache, target, starts, setup.draft_widths)
     return cache, Results(states, jnp.concatenate([answers.ravel(), drafts.ravel()]))
 
 
-def update(
-    model: Model, cache: Cache, lanes: Lanes | None, changes: Update, kernels: Kernels
-) -> tuple[Cache, Lanes | None]:
-    cache = _move(model, cache, Moves(changes.live_moves, changes.moves), kernels)
+def update(caches: Caches, cache: CacheArrays, changes: Update) -> CacheArrays:
+    cache = caches.move(cache, Moves(changes.live_moves, changes.moves))
     cache = _write_pages(cache, _page_writes(changes.live_page_writes, changes.page_writes, cache))
-    if lanes is None:
-        return cache, None
-    return cache, Lanes(
-        settings=lanes.settings.at[changes.lane].set(changes.settings, mode="drop"),
-        bias_tokens=lanes.bias_tokens.at[changes.lane].set(changes.bias_tokens, mode="drop"),
-        bias_values=lanes.bias_values.at[changes.lane].set(changes.bias_values, mode="drop"),
-    )
+    of_sampler = [name for name in Lanes._fields if name in cache]
+    return cache | {name: cache[name].at[changes.lane].set(getattr(changes, name), mode="drop") for name in of_sampler}
 
 
 def _run_layers(
@@ -173,33 +172,21 @@ def _run_layers(
     return x, tap.add(running_sum, states, context), pool
 
 
-def _move(model: Model, cache: Cache, moves: Moves, kernels: Kernels) -> Cache:
-    """Copies all that is kept for one slot to another, for each pair in order."""
-    cache = cache._replace(pool=kernels.move_kv(cache.pool, moves))
-    if cache.history is not None:
-        cache = cache._replace(history=kernels.move_lines(cache.history, moves))
-    if cache.successors is not None:
-        cache = cache._replace(successors=kernels.move_lines(cache.successors, moves))
-    if model.drafter is not None:
-        cache = cache._replace(drafter=model.drafter.move(cache.drafter, moves, kernels))
-    return cache
-
-
-def _page_writes(live: Int[Array, ""], pairs: Int[Array, "writes 2"], cache: Cache) -> PageWrites:
-    lane_pages = cache.block_tables.shape[1]
+def _page_writes(live: Int[Array, ""], pairs: Int[Array, "writes 2"], cache: CacheArrays) -> PageWrites:
+    lane_pages = cache[BLOCK_TABLES].shape[1]
     lanes = jnp.where(jnp.arange(len(pairs)) < live, pairs[:, 0] // lane_pages, NOWHERE)
     return PageWrites(entries=jnp.column_stack([lanes, pairs[:, 0] % lane_pages]), pages=pairs[:, 1])
 
 
-def _write_pages(cache: Cache, writes: PageWrites) -> Cache:
+def _write_pages(cache: CacheArrays, writes: PageWrites) -> CacheArrays:
     by_entry = lax.ScatterDimensionNumbers(
         update_window_dims=(), inserted_window_dims=(0, 1), scatter_dims_to_operand_dims=(0, 1)
     )
-    tables = lax.scatter(cache.block_tables, writes.entries, writes.pages, by_entry, mode="drop")
-    return cache._replace(block_tables=tables)
+    tables = lax.scatter(cache[BLOCK_TABLES], writes.entries, writes.pages, by_entry, mode="drop")
+    return cache | {BLOCK_TABLES: tables}
 
 
-def _operands(batch: Batch, cache: Cache) -> Operands:
+def _operands(batch: Batch, cache: CacheArrays) -> Operands:
     live = batch.counts[LIVE_ROWS]
     real = jnp.arange(len(batch.rows)) < live
     positions = batch.rows[:, columns.POSITION]
@@ -216,7 +203,7 @@ def _operands(batch: Batch, cache: Cache) -> Operands:
     )
 
 
-def _operands_at_once(words: Int[Array, "words"], layout: BatchLayout, cache: Cache) -> Operands:
+def _operands_at_once(words: Int[Array, "words"], layout: BatchLayout, cache: CacheArrays) -> Operands:
     """XLA's CPU runtime hands a program to its thread pool once more than eight operations are ready together, as
     these slices would be. Waking a thread and being woken by it costs more than a small model's step. Inside a
     conditional they are one operation, and a window of one row stays on the thread that called.
@@ -250,21 +237,18 @@ def _answers(batch: Batch, sampled: Sampled) -> Int[Array, "sampled columns"]:
 
 
 def _draft(
-    drafter: Drafter, cache: Cache, target: Target, starts: DraftStarts, widths: Sequence[int]
-) -> tuple[Cache, DraftTable]:
+    drafter: Drafter, cache: CacheArrays, target: Target, starts: DraftStarts, widths: Sequence[int]
+) -> tuple[CacheArrays, DraftTable]:
     """The drafter is traced for each width, and all but one of them find no live row."""
-    assert cache.history is not None
-    history = cache.history
-    kept = cache.drafter
     count = starts.rows.live
     tables = []
     narrower = 0
     for width in widths:
         live = jnp.where((narrower < count) & (count <= width), count, 0)
-        kept, history, table = drafter.draft(kept, history, target, starts.first(width, live))
+        cache, table = drafter.draft(cache, target, starts.first(width, live))
         tables.append(table)
         narrower = width
-    return cache._replace(history=history, drafter=kept), jnp.concatenate(tables)
+    return cache, jnp.concatenate(tables)
 
 
 def _bits(values: Float[Array, "..."]) -> Int[Array, "..."]:

@@ -17,6 +17,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel, Field, PositiveInt
 
+from models.cache import CacheSpec, head_caches
 from models.checkpoint.assumed import Assumed
 from models.checkpoint.checkpoint import Checkpoint, find_files, is_gguf
 from models.checkpoint.files import Files, Folder, is_inside, read_text, replacing
@@ -29,6 +30,7 @@ from models.errors import ModelError
 from models.heads.mtp import MtpHead
 from models.heads.vocabulary import DRAFT_TOKENS
 from models.quant.policy import Catalogue
+from models.sharding import Shard
 
 log = logging.getLogger(__name__)
 
@@ -50,11 +52,12 @@ class MtpSource:
 
     def __init__(self, trunk: ModelConfig) -> None:
         self.kind = "MTP"
-        self.config = trunk  # For the shape of its KV.
-        self.layer_count = 1
-        self.state_size = trunk.hidden_size  # Of the state that it keeps for each slot.
+        self.config = trunk
         self.boundaries: tuple[int, ...] = ()  # None, if it reads only the final state.
         self.uses_trunk_embedding = True
+
+    def caches(self, shard: Shard) -> list[CacheSpec]:
+        return head_caches(self.config.kv_shape(shard), layers=1, state_size=self.config.hidden_size)
 
 
 class NativeHead(MtpSource):

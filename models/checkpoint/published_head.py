@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from models.cache import CacheSpec, head_caches
 from models.checkpoint.checkpoint import Checkpoint, digest_of, is_gguf
 from models.checkpoint.files import Files, Progress, parse_json, read_json
 from models.checkpoint.head_formats import is_published_head, parse_head_config
@@ -21,6 +22,7 @@ from models.heads.vocabulary import DRAFT_TOKENS
 from models.quant.formats import Format
 from models.quant.policy import Shape
 from models.quant.tensor import Tensor
+from models.sharding import Shard
 
 MASK_EMBEDDING = "mask_embedding.pt"  # Of some DFlash heads. With the trunk's in its place they would draft badly.
 
@@ -57,8 +59,6 @@ class PublishedHead:
     def __init__(self, location: str, config: Eagle3Config | DFlashConfig, store: Store, trunk: Checkpoint) -> None:
         self.kind = "EAGLE-3" if isinstance(config, Eagle3Config) else "DFlash"
         self.config = config
-        self.layer_count = config.num_hidden_layers
-        self.state_size = config.hidden_size if isinstance(config, Eagle3Config) else 0
         self.boundaries = config.boundaries
         self.store = store
         self.expected = store
@@ -79,6 +79,11 @@ class PublishedHead:
         weights = digest_of(self.store.read("fc.weight", range(1), range(inputs)).values())
         settings = self.config.model_dump_json(exclude={"dtype"})
         return f"{self.kind}-{hashlib.sha256((settings + weights).encode()).hexdigest()[:16]}"
+
+    def caches(self, shard: Shard) -> list[CacheSpec]:
+        config = self.config
+        state_size = config.hidden_size if isinstance(config, Eagle3Config) else 0
+        return head_caches(config.kv_shape(shard), config.num_hidden_layers, state_size)
 
     def build(self, weights: Weights) -> Eagle3Head | DFlashHead:
         if isinstance(self.config, Eagle3Config):

@@ -11,8 +11,8 @@ from flax import nnx
 from jaxtyping import Array, Float
 from pydantic import Field, PositiveInt, model_validator
 
+from models.cache import KvShape
 from models.checkpoint.weights import Weights
-from models.config import KvShape
 from models.glm.model import GlmConfig, build_mlp
 from models.kernels.interface import KernelContext
 from models.kernels.operands import LatentWeights

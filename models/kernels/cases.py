@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from models.config import KvShape
+from models.cache import KvShape
 from models.kernels.interface import Kernels
 from models.kernels.operands import LatentWeights, MlpWeights, Norm, QkNorms, RouterWeights
 from models.kernels.pool import Moves, Pool

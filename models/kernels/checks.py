@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from models.config import KvShape
+from models.cache import KvShape
 from models.kernels.cases import Case
 from models.kernels.interface import Kernels
 from models.kernels.reference.backend import ReferenceKernels

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from models.config import KvShape
+from models.cache import KvShape
 from models.quant.matrix import STATIC
 
 

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
+from models.cache import HISTORY, CacheSpec, Line
 from models.kernels.storage import floats, integers
-from models.limits import MAX_TOP_LOGPROBS, NUM_ALTERNATIVES
+from models.limits import MAX_BIASES, MAX_TOP_LOGPROBS, NUM_ALTERNATIVES
 
 # One lane's row of the settings table; `Settings` in the C++ and the CUDA. Every field is one 32-bit word.
 SETTINGS = np.dtype(
@@ -30,6 +31,15 @@ class Lanes(NamedTuple):
     settings: UInt32[Array, "lanes words"]
     bias_tokens: Int[Array, "lanes biases"]
     bias_values: Float[Array, "lanes biases"]
+
+
+# What the sampler keeps. Those by lane are named as the fields of `Lanes`.
+SAMPLER_CACHES = (
+    CacheSpec(HISTORY, Line((), "int32"), holds_drafts=True),
+    CacheSpec("settings", Line((SETTINGS.itemsize // 4,), "uint32"), by_lane=True),
+    CacheSpec("bias_tokens", Line((MAX_BIASES,), "int32"), by_lane=True),
+    CacheSpec("bias_values", Line((MAX_BIASES,), "float32"), by_lane=True),
+)
 
 
 class Sampled(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from models.config import KvShape
+from models.cache import KvShape
 from models.errors import ModelError
 from models.kernels.build import BuildError
 from models.kernels.checks import Workload

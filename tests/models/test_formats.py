@@ -92,7 +92,7 @@ def test_an_int8_cache_is_close_and_the_same_in_any_window(checkpoint, cache_dir
     stages = Stages(folder, cache_dir, kv_dtype="int8")
     assert_matches(model, TOKENS, *stages.top(TOKENS, CHUNKS), 0.1)
     np.testing.assert_array_equal(stages.top(TOKENS, [1] * 50), stages.top(TOKENS, CHUNKS))
-    assert stages.stages[0].cache.pool.arrays[0].dtype == np.int8
+    assert stages.stages[0].cache["kv"].arrays[0].dtype == np.int8
 
 
 def test_smollm2s_tokenizer_is_rebuilt_from_gguf_metadata(cache_dir, tmp_path):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from models.config import KvShape
+from models.cache import KvShape
 from models.kernels import build, cases, checks
 from models.kernels.checks import disagreement
 from models.kernels.cpu import setup

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_paged_attention
 
-from models.config import KvShape
+from models.cache import KvShape
 from models.kernels import cases
 from models.kernels.checks import Workload, disagreement
 from models.kernels.reference.backend import ReferenceKernels

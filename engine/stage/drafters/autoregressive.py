@@ -5,24 +5,18 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Int, Shaped
 
-from engine.stage.assignment import Assignment
+from engine.stage.caches import CacheArrays
 from engine.stage.drafters.interface import DraftStarts, DraftTable, History, Target, head_metadata
 from engine.stage.drafters.tree import Choices, Level, grow_trees, level_size
 from engine.window import HEAD_SCRATCH_SLOTS, MAX_DRAFT_WIDTH, pages_for
+from models.cache import HEAD_KV, HEAD_STATES, HISTORY, CacheSpec, head_caches
 from models.heads.autoregressive import AutoregressiveHead
-from models.kernels.interface import Hidden, KernelContext, Kernels
-from models.kernels.pool import Moves, Pool
+from models.kernels.interface import Hidden, KernelContext
+from models.kernels.pool import Pool
 from models.kernels.rows import Rows
 from models.kernels.storage import narrow, widen
-from models.limits import PAGE_SIZE
 
 MAX_PASSES = HEAD_SCRATCH_SLOTS // MAX_DRAFT_WIDTH  # Each node takes a slot.
-
-
-class StateCache(NamedTuple):
-    pool: Pool
-    # The trunk's, which lets a chunk, a branch or a correction find the state before it.
-    states: Shaped[Array, "slots hidden"]
 
 
 class Pass(NamedTuple):
@@ -49,36 +43,30 @@ class AutoregressiveDrafter(NamedTuple):
     def scratch_pages(self) -> int:
         return pages_for(HEAD_SCRATCH_SLOTS)
 
-    def empty_cache(self, kernels: Kernels, assignment: Assignment, pages: int) -> StateCache:
-        head = self.head
-        pool = kernels.pool_shapes(head.kv_shape, assignment.pool_dtype, layers=head.layer_count, pages=pages)
-        states = jnp.zeros((pages * PAGE_SIZE, head.config.hidden_size), kernels.storage(assignment.dtype))
-        return StateCache(pool.zeros(), states)
-
-    def move(self, cache: StateCache, moves: Moves, kernels: Kernels) -> StateCache:
-        return StateCache(kernels.move_kv(cache.pool, moves), kernels.move_lines(cache.states, moves))
+    @property
+    def caches(self) -> list[CacheSpec]:
+        return head_caches(self.head.kv_shape, self.head.layer_count, self.head.config.hidden_size)
 
     def observe(
-        self, cache: StateCache, target: Target, rows: Rows, tokens: Int[Array, "rows"], states: Hidden
-    ) -> StateCache:
+        self, cache: CacheArrays, target: Target, rows: Rows, tokens: Int[Array, "rows"], states: Hidden
+    ) -> CacheArrays:
         head = self.head
-        slots = rows.own_slots(len(cache.states))
-        kept = cache.states.at[slots].set(narrow(states, cache.states.dtype), mode="drop")
+        kept = cache[HEAD_STATES]
+        kept = kept.at[rows.own_slots(len(kept))].set(narrow(states, kept.dtype), mode="drop")
         metadata = head_metadata(head, rows, target.kernels)
         if head.layer_count == 1:  # Only its KV is wanted here, and XLA drops the rest of the layer.
             metadata = metadata.storing_only()
         context = KernelContext(target.kernels, rows.live)
-        _, pool = head(head.embed(tokens, target.trunk), _states_before(kept, rows), cache.pool, metadata, context)
-        return StateCache(pool, kept)
+        embedded = head.embed(tokens, target.trunk)
+        _, pool = head(embedded, _states_before(kept, rows), cache[HEAD_KV], metadata, context)
+        return cache | {HEAD_KV: pool, HEAD_STATES: kept}
 
-    def draft(
-        self, cache: StateCache, history: History, target: Target, starts: DraftStarts
-    ) -> tuple[StateCache, History, DraftTable]:
+    def draft(self, cache: CacheArrays, target: Target, starts: DraftStarts) -> tuple[CacheArrays, DraftTable]:
         padding = ((0, level_size(starts) - len(starts.tokens)), (0, 0))
         before = Pass(
-            pool=cache.pool,
-            history=history,
-            states=jnp.pad(_states_before(cache.states, starts.rows), padding),
+            pool=cache[HEAD_KV],
+            history=cache[HISTORY],
+            states=jnp.pad(_states_before(cache[HEAD_STATES], starts.rows), padding),
             ancestors=jnp.pad(starts.rows.ancestors, padding),
         )
 
@@ -86,7 +74,7 @@ class AutoregressiveDrafter(NamedTuple):
             return target.kernels.fused(lambda: self._expand(last, level, target, starts))
 
         after, table = grow_trees(starts, self.max_depth, expand, before)
-        return cache._replace(pool=after.pool), after.history, table
+        return cache | {HEAD_KV: after.pool, HISTORY: after.history}, table
 
     def _expand(self, last: Pass, level: Level, target: Target, starts: DraftStarts) -> tuple[Pass, Choices]:
         head = self.head

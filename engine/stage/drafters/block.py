@@ -9,14 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from engine.stage.assignment import Assignment
+from engine.stage.caches import CacheArrays
 from engine.stage.drafters.interface import DraftStarts, DraftTable, History, Target, head_metadata
 from engine.stage.drafters.tree import MOST_LEVEL_NODES, Choices, Level, grow_trees
 from engine.stage.replies import CHOICES
 from engine.window import MAX_DRAFT_DEPTH
+from models.cache import HEAD_KV, HISTORY, CacheSpec, head_caches
 from models.heads.dflash import DFlashHead
-from models.kernels.interface import Hidden, KernelContext, Kernels
-from models.kernels.pool import Moves, Pool
+from models.kernels.interface import Hidden, KernelContext
+from models.kernels.pool import Pool
 from models.kernels.rows import Rows
 
 
@@ -42,25 +43,24 @@ class BlockDrafter(NamedTuple):
     def scratch_pages(self) -> int:
         return 1
 
-    def empty_cache(self, kernels: Kernels, assignment: Assignment, pages: int) -> Pool:
-        head = self.head
-        return kernels.pool_shapes(head.kv_shape, assignment.pool_dtype, layers=head.layer_count, pages=pages).zeros()
+    @property
+    def caches(self) -> list[CacheSpec]:
+        return head_caches(self.head.kv_shape, self.head.layer_count)
 
-    def move(self, cache: Pool, moves: Moves, kernels: Kernels) -> Pool:
-        return kernels.move_kv(cache, moves)
-
-    def observe(self, cache: Pool, target: Target, rows: Rows, tokens: Int[Array, "rows"], states: Hidden) -> Pool:
+    def observe(
+        self, cache: CacheArrays, target: Target, rows: Rows, tokens: Int[Array, "rows"], states: Hidden
+    ) -> CacheArrays:
         metadata = head_metadata(self.head, rows, target.kernels)
-        return self.head.store_context(states, cache, metadata, KernelContext(target.kernels, rows.live))
+        context = KernelContext(target.kernels, rows.live)
+        return cache | {HEAD_KV: self.head.store_context(states, cache[HEAD_KV], metadata, context)}
 
-    def draft(
-        self, cache: Pool, history: History, target: Target, starts: DraftStarts
-    ) -> tuple[Pool, History, DraftTable]:
+    def draft(self, cache: CacheArrays, target: Target, starts: DraftStarts) -> tuple[CacheArrays, DraftTable]:
         size = self.head.block_size
         lanes = len(starts.tokens)
         together = min(lanes, MOST_LEVEL_NODES // size)  # Lanes in one pass, which bounds the memory of the logits.
         shape = (-(-lanes // together) * together * size, CHOICES)
-        blocks = Blocks(cache, history, Choices(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)))
+        choices = Choices(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
+        blocks = Blocks(cache[HEAD_KV], cache[HISTORY], choices)
         blocks = lax.fori_loop(
             0,
             -(-starts.rows.live // together),
@@ -73,7 +73,7 @@ class BlockDrafter(NamedTuple):
             return None, Choices(blocks.choices.tokens[rows], blocks.choices.confidences[rows])
 
         _, table = grow_trees(starts, self.max_depth, look_up, None)
-        return blocks.pool, blocks.history, table
+        return cache | {HEAD_KV: blocks.pool, HISTORY: blocks.history}, table
 
     def _run(self, blocks: Blocks, target: Target, starts: DraftStarts, first: Array, count: int) -> Blocks:
         """One pass, for the blocks of `count` lanes."""

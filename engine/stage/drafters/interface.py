@@ -1,20 +1,19 @@
 """What the compiled step asks of a head. The step finds where each lane's accepted path ends, and the head goes on."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from engine.stage.assignment import Assignment
+from engine.stage.caches import CacheArrays
+from models.cache import CacheSpec
 from models.heads.autoregressive import AutoregressiveHead
 from models.heads.dflash import DFlashHead
 from models.kernels.interface import Hidden, Kernels
-from models.kernels.pool import Moves
 from models.kernels.rows import AttentionMetadata, Rows
 from models.kernels.sampling import Lanes
 from models.trunk import Trunk
 
-DrafterCache = Any  # A pytree of arrays, which only its drafter reads.
 History = Int[Array, "slots"]  # Each slot's token, for the sampler's penalties.
 DraftTable = Int[Array, "nodes columns"]  # As `replies.py` lays it out.
 
@@ -55,7 +54,7 @@ class Drafter(Protocol):
 
     @property
     def max_depth(self) -> int:
-        """Of its trees."""
+        """The greatest depth of the trees that this head drafts."""
 
     @property
     def least_room(self) -> int:
@@ -63,25 +62,20 @@ class Drafter(Protocol):
 
     @property
     def scratch_pages(self) -> int:
-        """For each lane, to hold the KV of its drafts."""
+        """The pages that each lane needs, past the pool's, for the KV of its drafts."""
 
-    def empty_cache(self, kernels: Kernels, assignment: Assignment, pages: int) -> DrafterCache:
-        """`pages` counts the lanes' scratch pages too."""
-
-    def move(self, cache: DrafterCache, moves: Moves, kernels: Kernels) -> DrafterCache:
-        """Copies all that it keeps for one slot to another, for each pair in order."""
+    @property
+    def caches(self) -> list[CacheSpec]: ...
 
     def observe(
-        self, cache: DrafterCache, target: Target, rows: Rows, tokens: Int[Array, "rows"], states: Hidden
-    ) -> DrafterCache:
+        self, cache: CacheArrays, target: Target, rows: Rows, tokens: Int[Array, "rows"], states: Hidden
+    ) -> CacheArrays:
         """Fills the slots of a window's rows, whether or not their lanes draft.
 
         `states` are the trunk's final ones; or, if the head has boundaries, its projection of the states there.
         """
 
-    def draft(
-        self, cache: DrafterCache, history: History, target: Target, starts: DraftStarts
-    ) -> tuple[DrafterCache, History, DraftTable]:
+    def draft(self, cache: CacheArrays, target: Target, starts: DraftStarts) -> tuple[CacheArrays, DraftTable]:
         """It may write only scratch slots, and should cost next to nothing when no row is live."""
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from models.config import KvShape
+from models.cache import KvShape
 from models.kernels.cpu import layouts
 from models.kernels.cpu.library import Library
 from models.kernels.interface import Hidden

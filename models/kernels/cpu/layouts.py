@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int
 
-from models.config import KvShape
+from models.cache import KvShape
 from models.kernels.pool import Pool
 from models.kernels.storage import floats
 from models.limits import PAGE_SIZE

@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from models.config import KvShape
+from models.cache import KvShape
 from models.kernels import cases
 from models.kernels.build import BuildError, advice_for, build_for_host, native_compiler
 from models.kernels.checks import find_faults

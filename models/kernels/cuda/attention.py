@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Array
 
-from models.config import KvShape
+from models.cache import KvShape
 from models.kernels.cuda import layouts
 from models.kernels.cuda.call import Argument, Call, byte_offset
 from models.kernels.cuda.plan import Pointer

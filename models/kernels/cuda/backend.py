@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from models.config import KvShape
+from models.cache import KvShape
 from models.kernels.cuda import attention, fusion, layouts
 from models.kernels.cuda.call import Call
 from models.kernels.cuda.experts import Mixture

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from models.config import KvShape
+from models.cache import KvShape
 from models.kernels.pool import Pool
 from models.kernels.storage import as_bits, floats
 from models.limits import PAGE_SIZE

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from models.config import KvShape
+from models.cache import KvShape
 from models.kernels.interface import Hidden
 from models.kernels.operands import Norm, RouterWeights, Routing
 from models.kernels.pool import Moves, Pool

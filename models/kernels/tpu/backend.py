@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from models.config import KvShape
+from models.cache import KvShape
 from models.kernels.pool import Pool
 from models.kernels.reference.backend import ReferenceKernels
 from models.kernels.reference.layouts import Columns

@@ -14,7 +14,7 @@ from engine.errors import SettingsError
 from engine.stage.hardware import card_memory, cards, machine
 from engine.stage.hardware.devices import Devices
 from engine.stage.hardware.machine import find_devices
-from models.config import KvShape
+from models.cache import KvShape
 from models.errors import ModelError
 from models.kernels.checks import Workload
 from models.kernels.cpu.library import ExpertServer

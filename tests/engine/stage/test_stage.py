@@ -109,7 +109,7 @@ def test_a_new_page_and_drafts_cost_no_dispatch_and_other_lanes_keep_their_biase
         monkeypatch.setattr(stage, "_compiled", stage._compiled._replace(updater=None))
     (answer,) = stages.run(Segment.chain(0, [7], 16, [0, 12], sampled=1, first_page=1, pages=[12], draft_depth=2))
     assert (answer.tokens, answer.drafts) == ([7], [7, 7])
-    assert np.asarray(stages.stages[0].cache.block_tables)[0, :2].tolist() == [0, 12]
+    assert np.asarray(stages.stages[0].cache["block tables"])[0, :2].tolist() == [0, 12]
 
 
 def test_sequences_that_share_a_window_do_not_affect_each_other(stages):

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from models.cache import KvShape
 from models.checkpoint.weights import bytes_of
-from models.config import KvShape
 from models.kernels import cases
 from models.kernels.checks import disagreement, run_case, together
 from models.kernels.cuda.tuning import Tuning
