@@ -9,7 +9,7 @@ from bench.serving.workloads import WORKLOADS
 from engine import RequestError, Sampling, SettingsError, Speculation
 from engine.cli import flags
 from engine.cli.corpus import Conversation, read_corpus
-from engine.config.settings import DEFAULT_MODEL, HostSettings, claim_platform
+from engine.config.settings import DEFAULT_MODEL, HostSettings, Settings, claim_platform
 from engine.config.speculation import Strategy
 from models.limits import MAX_TOP_LOGPROBS
 
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from engine.text.generation import Piece
 
 # A lossy wire may tip a choice that was this close, in logprob, and no other.
-WIRE_MARGINS = {"bfloat16": 0.25, "int8": 1.0}
-NARROWER_WIRES = {"float32": ("bfloat16", "int8"), "bfloat16": ("int8",), "int8": ()}  # Than each residual type.
+WIRE_MARGINS = {"bfloat16": 0.25, "int8": 1.0, "compact": 1.0}
+NARROWER_WIRES = {"float32": ("bfloat16", "int8", "compact"), "bfloat16": ("int8", "compact"), "int8": ("compact",)}
 Case = tuple[Conversation, Sampling]
 
 
@@ -42,7 +42,7 @@ def main() -> None:
     add("--draft-head", metavar="HEAD", help="check its strategies too")
     add("--draft-model", metavar="MODEL", help="likewise")
     add("--dtype", choices=["auto", "float32", "bfloat16"], help="as for engine.serve")
-    add("--residual-dtype", choices=["float32", "bfloat16", "int8"], help="likewise")
+    add("--residual-dtype", choices=["auto", "float32", "bfloat16", "int8"], help="likewise")
     flags.add_quantize_flag(add)
     add("--corpus", type=flags.path, metavar="FILE", help="your own prompts (default: one of each built-in workload)")
     add("--max-tokens", type=flags.positive, default=48, metavar="N", help="default: 48")
@@ -64,6 +64,7 @@ def _check(given: dict[str, Any]) -> int:
     cases = [*greedy, (prompts[-1], Sampling(temperature=0.8, seed=1, **common))]
     passed_on = (*HostSettings.model_fields, "dtype", "residual_dtype", "quantize")
     own = {name: given[name] for name in passed_on if name in given}
+    own["kv_disk_gib"] = 0  # Or each setup would read the prompts that the one before had computed.
     own["speculation"] = Speculation.auto(
         **{name: given[name] for name in ("draft_head", "draft_model") if name in given}
     )
@@ -96,15 +97,15 @@ def _check(given: dict[str, Any]) -> int:
 
 def _setups(given: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], bool]]:
     """Each with its name, and whether the strategies are tried on it."""
+    from engine.planner.load import residual_dtype
     from models.checkpoint.checkpoint import Checkpoint
 
     if "peers" in given and "stages" in given:
         raise SettingsError("--peers and --stages are two ways to get stages; give one")
     count = 1 + len(given["peers"]) if "peers" in given else given.get("stages", 2)
     host = flags.read(HostSettings, given)
-    depth = Checkpoint(
-        given.get("model", DEFAULT_MODEL), host.cache_dir.expanduser(), host.revision
-    ).config.num_hidden_layers
+    config = Checkpoint(given.get("model", DEFAULT_MODEL), host.cache_dir.expanduser(), host.revision).config
+    depth = config.num_hidden_layers
     if not 1 < count <= depth:
         raise SettingsError(f"the model can be cut into 2 to {depth} stages, not {count}")
     stages = {"peers": given["peers"]} if "peers" in given else {"local_stages": count}
@@ -115,7 +116,7 @@ def _setups(given: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], bool]]
         yield "the whole model", {}, False
     for place, split in enumerate(splits):
         yield f"split {'+'.join(map(str, split))}", stages | {"split": split}, not place
-    for wire in NARROWER_WIRES[given.get("residual_dtype", "float32")]:
+    for wire in NARROWER_WIRES[residual_dtype(config, flags.read(Settings, given | {"split": ()}))]:
         yield f"the {wire} wire", stages | {"split": splits[0], "wire_dtype": wire}, False
 
 

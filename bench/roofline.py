@@ -170,7 +170,7 @@ def _load(config: Any, store: Any, machine: Any, kernels: Any, assignment: Any) 
     import jax
     import jax.numpy as jnp
 
-    from engine.cli.progress import Bars
+    from engine.progress import Bars
     from engine.stage.model_runner import ModelRunner
     from engine.stage.step import Model
     from models.checkpoint.load_config import LoadConfig

@@ -18,8 +18,8 @@ from bench.serving.workloads import long_prompt
 from engine.cli import flags
 from engine.cli.client import Json
 from engine.cli.corpus import Conversation
-from engine.cli.progress import Bars
 from engine.errors import SettingsError
+from engine.progress import Bars
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,8 @@ Windows and replies are built whole and never changed. They are not frozen, whic
 """
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from typing import Any, Literal, NamedTuple
 
 from models.limits import PAGE_SIZE
@@ -177,6 +178,27 @@ class CancelledRows:
 
     windows: Sequence[int]
     slots: Sequence[int]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class PageTransfer:
+    """Pages that every stage is to save to its disk, load from there, or delete there, in order with the windows.
+
+    Each stage passes a load on with only the pages that it has found, and the last returns it to stage 0.
+    """
+
+    action: Literal["save", "load", "discard"]
+    pages: Sequence[int]  # A discard names none.
+    keys: Sequence[bytes]  # The scheduler gives the prefix cache's keys, and the stages get secrets made from those.
+    id: int = 0  # Of a load, from the same count as the windows'.
+    seconds: float = 0.0  # That a load took on the slowest stage so far.
+
+    def keeping(self, found: Collection[int], seconds: float = 0.0) -> "PageTransfer":
+        """A load as one host passes it on, having found these pages in so many seconds."""
+        is_found = list(map(set(found).__contains__, self.pages))
+        pages = list(itertools.compress(self.pages, is_found))
+        keys = list(itertools.compress(self.keys, is_found))
+        return PageTransfer(self.action, pages, keys, self.id, max(self.seconds, seconds))
 
 
 def home_slot(table: Sequence[int], position: int) -> int:

@@ -1,7 +1,10 @@
 import functools
 import importlib.metadata
 import os
+import secrets
+import weakref
 from pathlib import Path
+from unittest import mock
 
 # Before JAX is imported, and for every process that a test starts. Compiling is most of the tests' time, and
 # the tuned kernels are not XLA's to optimise.
@@ -16,6 +19,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import jax
 import pytest
 
+from engine.cluster import page_secrets
 from models.kernels.build import native_compiler
 from models.kernels.cpu.setup import build_library
 from models.kernels.cuda.setup import built_kernels
@@ -76,6 +80,18 @@ def alphabet_model(tmp_path_factory):
     folder = tiny.save(model, tmp_path_factory.mktemp("alphabet"))
     tiny.add_tensors(folder, tiny.mtp_tensors(tiny.echoing_mtp(model)))
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_pages_for_each_engine(cache_dir):
+    """Tests share `cache_dir`. An engine of this process that uses it has a key of its own, and so starts cold."""
+    keys = weakref.WeakKeyDictionary()
+
+    def key_of(host, kept=page_secrets.key_of):
+        return keys.setdefault(host, secrets.token_bytes(32)) if host.cache_dir == cache_dir else kept(host)
+
+    with mock.patch.object(page_secrets, "key_of", key_of):
+        yield
 
 
 def pytest_addoption(parser):

@@ -29,6 +29,7 @@ from engine.window import LaneSettings, Segment, Window, pages_for
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.load_config import LoadConfig
 from models.checkpoint.loader import load, tensors_of
+from models.kernels.build_lock import FOLDER as BUILDS
 from models.trunk import Trunk
 from tests import tiny
 from tests.forked import Forked
@@ -234,3 +235,13 @@ def metric(url, name):
     """The sum of the series that start with this."""
     lines = httpx.get(f"{url}/metrics").text.splitlines()
     return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(name))
+
+
+def own_cache_dir(cache_dir, folder):
+    """A host's own, which has only the built kernels and programs in common with the tests'."""
+    folder.mkdir(exist_ok=True)
+    for name in BUILDS, "compiled":
+        (cache_dir / name).mkdir(exist_ok=True)
+        if not (folder / name).exists():
+            (folder / name).symlink_to(cache_dir / name)
+    return folder

@@ -11,7 +11,7 @@ from engine.config.settings import HostSettings
 from engine.stage import packed_window as columns
 from engine.stage import replies
 from engine.stage.host import Host
-from engine.stage.model_runner import Activations
+from engine.stage.interface import Activations, Provenance
 from models.limits import PAGE_SIZE
 
 FAKE_TOKENS = 4  # So few that n-grams find matches, of which some are right.
@@ -46,6 +46,16 @@ class FakeStage:
         self.identity = secrets.randbits(64)
         self.streams = False
         self._kv = np.zeros((assignment.pages * PAGE_SIZE, len(assignment.layers)), int).tolist()
+        self.provenance = Provenance("fake")
+        self.record_sizes = {f"kv/{layer}": 8 * PAGE_SIZE for layer in assignment.layers}
+
+    def read_page(self, page):
+        by_layer = np.array(self._kv[page * PAGE_SIZE : (page + 1) * PAGE_SIZE], np.int64).T
+        return lambda: {name: layer.tobytes() for name, layer in zip(self.record_sizes, by_layer, strict=True)}
+
+    def write_page(self, page, records):
+        by_layer = np.array([np.frombuffer(records[name], np.int64) for name in self.record_sizes])
+        self._kv[page * PAGE_SIZE : (page + 1) * PAGE_SIZE] = by_layer.T.tolist()
 
     def submit(self, window, x, seconds=()):
         for source, target in window.moves.tolist():

@@ -46,6 +46,7 @@ class Frame(_message.Message):
     REACHED_FIELD_NUMBER: _builtins.int
     SAMPLE_FIELD_NUMBER: _builtins.int
     SAMPLED_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
     call: _builtins.int
     """On a JOIN stream: the ticket with which the worker is to open a CALLBACK stream."""
     @_builtins.property
@@ -65,9 +66,7 @@ class Frame(_message.Message):
     @_builtins.property
     def reply(self) -> Global___Reply: ...
     @_builtins.property
-    def ping(self) -> Global___Nothing:
-        """Before Assign, to time the link. It is sent back."""
-
+    def ping(self) -> Global___Ping: ...
     @_builtins.property
     def member(self) -> Global___Member: ...
     @_builtins.property
@@ -86,6 +85,8 @@ class Frame(_message.Message):
     def sample(self) -> Global___Sample: ...
     @_builtins.property
     def sampled(self) -> Global___Sampled: ...
+    @_builtins.property
+    def pages(self) -> Global___Pages: ...
     def __init__(
         self,
         *,
@@ -97,7 +98,7 @@ class Frame(_message.Message):
         loaded: Global___Loaded | None = ...,
         work: Global___Work | None = ...,
         reply: Global___Reply | None = ...,
-        ping: Global___Nothing | None = ...,
+        ping: Global___Ping | None = ...,
         member: Global___Member | None = ...,
         members: Global___Members | None = ...,
         farewell: Global___Nothing | None = ...,
@@ -108,12 +109,13 @@ class Frame(_message.Message):
         reached: Global___Reached | None = ...,
         sample: Global___Sample | None = ...,
         sampled: Global___Sampled | None = ...,
+        pages: Global___Pages | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "call", b"call", "cancelled", b"cancelled", "failure", b"failure", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "open", b"open", "ping", b"ping", "progress", b"progress", "reach", b"reach", "reached", b"reached", "reply", b"reply", "sample", b"sample", "sampled", b"sampled", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "call", b"call", "cancelled", b"cancelled", "failure", b"failure", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "open", b"open", "pages", b"pages", "ping", b"ping", "progress", b"progress", "reach", b"reach", "reached", b"reached", "reply", b"reply", "sample", b"sample", "sampled", b"sampled", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "call", b"call", "cancelled", b"cancelled", "failure", b"failure", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "open", b"open", "ping", b"ping", "progress", b"progress", "reach", b"reach", "reached", b"reached", "reply", b"reply", "sample", b"sample", "sampled", b"sampled", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "call", b"call", "cancelled", b"cancelled", "failure", b"failure", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "open", b"open", "pages", b"pages", "ping", b"ping", "progress", b"progress", "reach", b"reach", "reached", b"reached", "reply", b"reply", "sample", b"sample", "sampled", b"sampled", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "failure", "welcome", "assign", "progress", "loaded", "work", "reply", "ping", "member", "members", "farewell", "cancelled", "heartbeat", "call", "reach", "reached", "sample", "sampled"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "failure", "welcome", "assign", "progress", "loaded", "work", "reply", "ping", "member", "members", "farewell", "cancelled", "heartbeat", "call", "reach", "reached", "sample", "sampled", "pages"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -133,6 +135,31 @@ class Nothing(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Nothing: _TypeAlias = Nothing  # noqa: Y015
+
+@_typing.final
+class Ping(_message.Message):
+    """Before Assign, to time the link. It is answered with another."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILLER_FIELD_NUMBER: _builtins.int
+    ANSWER_BYTES_FIELD_NUMBER: _builtins.int
+    filler: _builtins.bytes
+    answer_bytes: _builtins.int
+    """Of filler in the answer."""
+    def __init__(
+        self,
+        *,
+        filler: _builtins.bytes = ...,
+        answer_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_bytes", b"answer_bytes", "filler", b"filler"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Ping: _TypeAlias = Ping  # noqa: Y015
 
 @_typing.final
 class Heartbeat(_message.Message):
@@ -370,18 +397,21 @@ class Reach(_message.Message):
 
     ADDRESS_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
+    MEASURES_RATE_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     instance: _builtins.int
     """Of the worker that should answer there."""
+    measures_rate: _builtins.bool
     def __init__(
         self,
         *,
         address: _builtins.str = ...,
         instance: _builtins.int = ...,
+        measures_rate: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "instance", b"instance"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "instance", b"instance", "measures_rate", b"measures_rate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -393,18 +423,21 @@ class Reached(_message.Message):
 
     ROUND_TRIP_FIELD_NUMBER: _builtins.int
     OBSTACLE_FIELD_NUMBER: _builtins.int
+    MBPS_FIELD_NUMBER: _builtins.int
     round_trip: _builtins.float
     obstacle: _builtins.str
     """Why it could not, or else empty."""
+    mbps: _builtins.float
     def __init__(
         self,
         *,
         round_trip: _builtins.float = ...,
         obstacle: _builtins.str = ...,
+        mbps: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["obstacle", b"obstacle", "round_trip", b"round_trip"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["mbps", b"mbps", "obstacle", b"obstacle", "round_trip", b"round_trip"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -598,10 +631,18 @@ class Loaded(_message.Message):
     CACHE_FIELD_NUMBER: _builtins.int
     SAMPLES_FIELD_NUMBER: _builtins.int
     STREAMS_FIELD_NUMBER: _builtins.int
+    KEEPS_PAGES_FIELD_NUMBER: _builtins.int
+    ARITHMETIC_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
     cache: _builtins.int
     """The same for as long as the stage holds the KV that this stage 0 has put there."""
     streams: _builtins.bool
     """Whether it can bring its experts from RAM to its card."""
+    keeps_pages: _builtins.bool
+    """On its disk."""
+    arithmetic: _builtins.str
+    """These two are its `Provenance`."""
+    weights: _builtins.str
     @_builtins.property
     def samples(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Of its weights, as `models/checkpoint/comparing.py` reports them."""
@@ -612,10 +653,13 @@ class Loaded(_message.Message):
         cache: _builtins.int = ...,
         samples: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         streams: _builtins.bool = ...,
+        keeps_pages: _builtins.bool = ...,
+        arithmetic: _builtins.str = ...,
+        weights: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "samples", b"samples", "streams", b"streams"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arithmetic", b"arithmetic", "cache", b"cache", "keeps_pages", b"keeps_pages", "samples", b"samples", "streams", b"streams", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -777,6 +821,41 @@ class Reply(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Reply: _TypeAlias = Reply  # noqa: Y015
+
+@_typing.final
+class Pages(_message.Message):
+    """A `PageTransfer`. It goes the way of the windows, and the last stage returns a load as it does a reply."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACTION_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    KEYS_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    action: _builtins.str
+    id: _builtins.int
+    seconds: _builtins.float
+    @_builtins.property
+    def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        action: _builtins.str = ...,
+        pages: _abc.Iterable[_builtins.int] | None = ...,
+        keys: _abc.Iterable[_builtins.bytes] | None = ...,
+        id: _builtins.int = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "id", b"id", "keys", b"keys", "pages", b"pages", "seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pages: _TypeAlias = Pages  # noqa: Y015
 
 @_typing.final
 class CancelledRows(_message.Message):

@@ -1,7 +1,6 @@
 """Dials and accepts streams over gRPC. Each starts with `Open`, and with a cluster key runs over mutual TLS."""
 
 import threading
-import time
 import urllib.parse
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +12,11 @@ from transport.credentials import NAME, ClusterKey
 from transport.diagnosis import diagnose
 from transport.gate import Gate
 from transport.refusals import RefusalLog
-from transport.stage_pb2 import Frame, Nothing, Open, Welcome
+from transport.stage_pb2 import Frame, Open, Welcome
 from transport.stream import HandshakeError, LinkError, Stream
 from transport.tcp import tune_connections
 
-PROTOCOL = 8
+PROTOCOL = 9
 SERVICE = "farstage.Stage"
 OPEN_SECONDS = 10.0  # For the other side's first frame.
 DIAGNOSIS_SECONDS = 3.0  # For each look at a port on which a handshake has failed.
@@ -70,17 +69,6 @@ def greet(stream: Stream, opening: Open, wait: float) -> Welcome:
         stream.close()
         raise
     return answer.welcome
-
-
-def ping(stream: Stream, timeout: float) -> float:
-    """The link's round trip, on a stream whose other end sends pings back."""
-    trips = []
-    for _ in range(2):
-        start = time.monotonic()
-        stream.send(Frame(ping=Nothing()))
-        stream.receive(timeout)
-        trips.append(time.monotonic() - start)
-    return min(trips)
 
 
 def _connect(address: str, keepalive_timeout: float | None, key: ClusterKey | None) -> Stream:

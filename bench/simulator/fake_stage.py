@@ -7,7 +7,8 @@ from engine.stage import packed_window as columns
 from engine.stage.assignment import Assignment
 from engine.stage.packer import Packer
 from engine.stage.replies import CHOICES
-from engine.window import Answer, Segment, Window
+from engine.window import Answer, PageTransfer, Segment, Window
+from models.limits import PAGE_SIZE
 
 
 class TreeNode(NamedTuple):
@@ -37,6 +38,22 @@ class FakeStage:
         self._packer = Packer(assignment, vocabulary=2**31)
         self._slots: dict[int, Slot] = {}
         self._keys: dict[int, int] = {}
+        self.disk: dict[bytes, list[Slot]] = {}
+
+    def transfer(self, transfer: PageTransfer) -> PageTransfer:
+        if transfer.action == "discard":
+            for key in transfer.keys:
+                self.disk.pop(key, None)
+            return transfer
+        found = []
+        for page, key in zip(transfer.pages, transfer.keys, strict=True):
+            slots = range(page * PAGE_SIZE, (page + 1) * PAGE_SIZE)
+            if transfer.action == "save":
+                self.disk.setdefault(key, [self._slots[slot] for slot in slots])
+            elif key in self.disk:
+                self._slots.update(zip(slots, self.disk[key], strict=True))
+                found.append(page)
+        return transfer.keeping(found) if transfer.action == "load" else transfer
 
     def answers(self, window: Window) -> list[Answer]:
         rows = self._packer.pack(window).packed.rows.tolist()

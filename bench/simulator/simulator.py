@@ -33,6 +33,7 @@ from engine.window import (
     Answer,
     CancelledRows,
     HeadCosts,
+    PageTransfer,
     Reply,
     Window,
 )
@@ -42,6 +43,7 @@ from transport.emulator import Link, Wire
 Seconds = Callable[[Window], float]
 
 TYPICAL_STAND_IN = Calibrated(acceptance_rate=0.65)
+TRANSFER_PAGE_BYTES = 36  # Its number and its secret.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Hosts:
     stand_in: StandIn = TYPICAL_STAND_IN  # For the draft model or the head.
     scheduler: Seconds = lambda window: 0.0  # Stage 0's own work.
     decode_rows: int = CPU_DECODE_ROWS
+    page_seconds: float | None = None  # For each stage to load a page from its disk. None if they keep none.
 
 
 class _TimedScheduler(Scheduler):
@@ -93,11 +96,11 @@ class Simulator:
         self.on_update: Callable[[Update], object] = lambda _: None
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
-        self._replies = collections.deque[tuple[Reply, float]]()
+        self._replies = collections.deque[tuple[Reply | PageTransfer, float]]()
         self._machines = [0 if hosts.shared else stage for stage in range(count)]
         self._free_at = [0.0] * count
         self._working = [False] * count
-        self._queues = [collections.deque[tuple[Window, list[float]]]() for _ in range(count)]
+        self._queues = [collections.deque[tuple[Window | PageTransfer, list[float]]]() for _ in range(count)]
         self._stale = [StaleRows() for _ in range(count)]
         self.set_link(hosts.link)
         # The probes run on stages that answer nothing, and leave nothing behind.
@@ -109,8 +112,11 @@ class Simulator:
             lambda window: (Reply(0, [], [hosts.drafter(window)]), 0.0), ["0"], 1, context, DRAFT_MODEL_ROWS
         )
         assignment = Assignment(range(1), "float32", pages, lanes, context, rows=rows, decode_rows=hosts.decode_rows)
-        self._answer = FakeStage(script, assignment, hosts.stand_in).answers
-        self._drafter = FakeStage(script, assignment, hosts.stand_in, guessing=True)
+        self.last_stage = FakeStage(script, assignment, hosts.stand_in)
+        self._answer = self.last_stage.answers
+        self.drafter = FakeStage(script, assignment, hosts.stand_in, guessing=True)
+        self._on_own_disk: set[bytes] = set()
+        self.has_page = None if hosts.page_seconds is None else self._on_own_disk.__contains__
         self.scheduler = _TimedScheduler(
             lanes=lanes,
             pages=pages,
@@ -119,9 +125,12 @@ class Simulator:
             clock=lambda: self.now,
             stats=self.stats,
             memories=Memories(library),
+            has_page=self.has_page,
         )
         self.scheduler.spend = lambda window: self.wait(hosts.scheduler(window))
-        self._drafting = Drafting(self.scheduler, draft_costs, self._draft)
+        self._drafting = Drafting(
+            self.scheduler, draft_costs, self._draft, self.drafter.transfer if self.has_page else None
+        )
         self._core = EngineCore(self.scheduler, self, lambda update, _: self.on_update(update), self._drafting)
 
     def set_link(self, link: Link) -> None:
@@ -139,12 +148,17 @@ class Simulator:
         self.on_window(window)
         self._run_first_stage(window)
 
-    def declare(self, notice: CancelledRows) -> None:
+    def transfer(self, transfer: PageTransfer) -> None:
+        if transfer.action == "save":
+            self._on_own_disk.update(transfer.keys)
+        self._run_first_stage(transfer)
+
+    def cancel(self, notice: CancelledRows) -> None:
         one_way_seconds = self._link.rtt_ms / 2000
         for stale in self._stale[1:]:
             self._at(self.now + one_way_seconds, functools.partial(stale.hear, notice))
 
-    def receive(self) -> tuple[Reply, float] | None:
+    def receive(self) -> tuple[Reply | PageTransfer, float] | None:
         return self._replies.popleft() if self._replies else None
 
     def wait(self, seconds: float) -> None:
@@ -157,9 +171,11 @@ class Simulator:
         start = self.now
         self._run_first_stage(window)
         self._await_reply()
-        return self._replies.popleft()[0], self.now - start
+        reply = self._replies.popleft()[0]
+        assert isinstance(reply, Reply)
+        return reply, self.now - start
 
-    def _run_first_stage(self, window: Window) -> None:
+    def _run_first_stage(self, window: Window | PageTransfer) -> None:
         """Stage 0 computes on the engine's own thread."""
         self._arrive(0, window, [])
         while self._working[0]:
@@ -168,7 +184,7 @@ class Simulator:
     def _draft(self, window: Window) -> Reply:
         seconds = self.hosts.drafter(window)
         self.wait(self._reserve(0, seconds) - self.now)
-        return Reply(0, self._drafter.answers(window), [seconds])
+        return Reply(0, self.drafter.answers(window), [seconds])
 
     def _await_reply(self) -> None:
         while self._events and not self._replies:
@@ -187,35 +203,44 @@ class Simulator:
         self._free_at[machine] = max(self._free_at[machine], self.now) + seconds
         return self._free_at[machine]
 
-    def _arrive(self, stage: int, window: Window, seconds: list[float]) -> None:
+    def _arrive(self, stage: int, window: Window | PageTransfer, seconds: list[float]) -> None:
         self._queues[stage].append((window, seconds))
         self._work(stage)
 
     def _work(self, stage: int) -> None:
         if self._working[stage] or not self._queues[stage]:
             return
-        window, seconds = self._queues[stage].popleft()
-        window = self._stale[stage].prune(window)[0]
+        work, seconds = self._queues[stage].popleft()
         last = stage == len(self._queues) - 1
-        seconds = [*seconds, self.hosts.stages[stage](window) if window.rows else 0.0]
-        answers = self._answer(window) if last else []
-        drafting = _head_seconds(answers, self.hosts.head)
+        if isinstance(work, PageTransfer):
+            busy = len(work.pages) * (self.hosts.page_seconds or 0.0) if work.action == "load" else 0.0
+            size = TRANSFER_PAGE_BYTES * len(work.keys)
+            output: Reply | PageTransfer | None = None
+            if last:
+                done = self.last_stage.transfer(work)
+                output = dataclasses.replace(done, seconds=busy) if work.action == "load" else None
+        else:
+            work = self._stale[stage].prune(work)[0]
+            seconds = [*seconds, self.hosts.stages[stage](work) if work.rows else 0.0]
+            answers = self._answer(work) if last else []
+            drafting = _head_seconds(answers, self.hosts.head)
+            busy = seconds[-1] + drafting
+            size = 0 if last else work.rows * self.hosts.row_bytes
+            output = Reply(work.id, answers, seconds, drafting, self.hosts.head) if last else None
 
         def finish() -> None:
             self._working[stage] = False
-            size = 0 if last else window.rows * self.hosts.row_bytes
             arrival = self.now
-            if len(self._queues) > 1:
+            if len(self._queues) > 1 and (output or not last):
                 arrival = self._wires[stage].arrival(self.now, size) + self.hosts.handling
-            if last:
-                reply = Reply(window.id, answers, seconds, drafting, self.hosts.head)
-                self._at(arrival, lambda: self._replies.append((reply, arrival)))
-            else:
-                self._at(arrival, lambda: self._arrive(stage + 1, window, seconds))
+            if output:
+                self._at(arrival, lambda: self._replies.append((output, arrival)))
+            elif not last:
+                self._at(arrival, lambda: self._arrive(stage + 1, work, seconds))
             self._work(stage)
 
         self._working[stage] = True
-        self._at(self._reserve(stage, seconds[-1] + drafting), finish)
+        self._at(self._reserve(stage, busy), finish)
 
 
 def _head_seconds(answers: Sequence[Answer], costs: HeadCosts) -> float:

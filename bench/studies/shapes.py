@@ -6,10 +6,13 @@ Every figure is what two more layers add, since llama.cpp skips its last layer's
 import collections
 import functools
 import json
+import operator
 import random
+import re
 import shlex
-import statistics
 import subprocess
+import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -22,9 +25,9 @@ from engine.cli import flags
 from engine.errors import SettingsError
 from engine.stage.hardware.cores import usable_cores
 
-LAYERS = 2, 4
 SHORT = 16  # Tokens of context.
 REPLY = 128
+REPLIES = 3  # After each prompt. The fastest counts.
 OURS = "Farstage"
 
 
@@ -37,7 +40,8 @@ class Event(NamedTuple):
 
 
 Seconds = dict[Event, float]  # For each token.
-Racer = Callable[[Path, Sequence[Event]], Seconds]
+Racer = Callable[[Path, Sequence[int]], Seconds]
+Run = tuple[int, float, dict[str, Any]]  # A context, its prompt's seconds, and `llama-bench`'s result for decoding.
 
 
 def main() -> None:
@@ -53,6 +57,7 @@ def main() -> None:
         metavar="N,…",
         help="besides a short one (default: 8192)",
     )
+    add("--layers", type=flags.positive, default=2, metavar="N", help="to which two are added (default: 2)")
     add("--threads", type=flags.positive, default=usable_cores(), metavar="N", help="default: every core")
     add("--repeats", type=flags.positive, default=3, metavar="N", help="of which the fastest counts (default: 3)")
     given = vars(parser.parse_args())
@@ -64,7 +69,7 @@ def main() -> None:
                 raise SettingsError(f"--peer {peer}: give a name, `=`, and the command of a llama-bench")
             racers.append((name, functools.partial(_peer, [*shlex.split(command), "-t", str(given["threads"])])))
         events = [Event(False, SHORT), *(Event(kind, size) for size in given["contexts"] for kind in (True, False))]
-        files = [_file(given["folder"], given["shape"], layers) for layers in LAYERS]
+        files = [_file(given["folder"], given["shape"], given["layers"] + more) for more in (0, 2)]
         for line in _table(_race(racers, files, events, given["repeats"]), events):
             print(line, flush=True)
 
@@ -86,12 +91,12 @@ def _race(
     for repeat in range(repeats):
         for file in files:
             for number, (_, racer) in list(enumerate(racers))[:: -1 if repeat % 2 else 1]:
-                runs[number, file].append(racer(file, events))
+                runs[number, file].append(racer(file, [event.context for event in events if not event.is_prompt]))
     best: dict[str, Seconds] = {}
     for number, (name, _) in enumerate(racers):
         for event in events:
             fewer, more = (min(run[event] for run in runs[number, file]) for file in files)
-            seconds = (more - fewer) / (LAYERS[1] - LAYERS[0])
+            seconds = (more - fewer) / 2
             best.setdefault(name, {})[event] = min(seconds, best.get(name, {}).get(event, seconds))
     return best
 
@@ -108,26 +113,23 @@ def _table(results: dict[str, Seconds], events: Sequence[Event]) -> Iterator[str
         yield f"| {' | '.join(cells)} |"
 
 
-def _ours(threads: int, file: Path, events: Sequence[Event]) -> Seconds:
-    context = max(event.context for event in events) + 2 * REPLY
-    arguments = [f"--model={file}", "--speculation=off", f"--threads={threads}", f"--max-context={context}"]
-    with Server([*arguments, "--max-batch=1"]) as server:
+def _ours(threads: int, file: Path, contexts: Sequence[int]) -> Seconds:
+    arguments = [f"--model={file}", "--speculation=off", f"--threads={threads}", "--max-batch=1"]
+    with Server([*arguments, f"--max-context={max(contexts) + 2 * REPLY}"]) as server:
         client = Client(server.url)
         seconds = {}
-        for event in events:
-            if event.is_prompt:
-                continue
+        for context in contexts:
             salt = uuid.uuid4().hex
-            replies = [_complete(client, event.context, salt, seed) for seed in range(3)]  # The first reads the prompt.
-            seconds[Event(True, event.context)] = replies[0]["prompt_ms"] / 1000 / event.context
-            seconds[event] = 1 / statistics.median(reply["predicted_per_second"] for reply in replies)
+            replies = [complete(client, context, salt, seed) for seed in range(REPLIES)]  # The first reads the prompt.
+            seconds[Event(True, context)] = replies[0]["prompt_ms"] / 1000 / context
+            seconds[Event(False, context)] = 1 / max(reply["predicted_per_second"] for reply in replies)
     return seconds
 
 
-def _complete(client: Client, context: int, salt: str, seed: int) -> dict[str, Any]:
+def complete(client: Client, context: int, salt: str, seed: int, tokens: int = REPLY) -> dict[str, Any]:
     """The reply's tokens are nearly random, as `llama-bench`'s are."""
     prompt = random.Random(0).choices(range(random_gguf.SMALL_VOCABULARY - 1), k=context)
-    body = {"model": client.model, "prompt": prompt, "max_tokens": REPLY, "ignore_eos": True, "cache_salt": salt}
+    body = {"model": client.model, "prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "cache_salt": salt}
     response = client.http.post(
         f"{client.url}/v1/completions", json=body | {"temperature": 2, "seed": seed}, timeout=None
     )
@@ -136,22 +138,40 @@ def _complete(client: Client, context: int, salt: str, seed: int) -> dict[str, A
     return dict(response.json()["timings"])
 
 
-def _peer(command: Sequence[str], file: Path, events: Sequence[Event]) -> Seconds:
+def _peer(command: Sequence[str], file: Path, contexts: Sequence[int]) -> Seconds:
+    """Neither `llama-bench` reports the prompt that it decodes after, so that time is read from its log."""
     usage = subprocess.run([command[0], "--help"], capture_output=True, text=True).stdout
-    has_depth = "--n-depth" in usage  # llama.cpp's has. ik_llama.cpp's has `-gp`.
-    seconds = {}
-    for event in events:
-        repeats = 1 if event.is_prompt or not (has_depth or event.context == SHORT) else 3
-        if event.is_prompt:
-            test = ["-p", event.context, "-n", 0]
-        elif has_depth:
-            test = ["-p", 0, "-n", REPLY, "-d", event.context]
-        else:
-            test = ["-p", 0, "-n", 0, "-gp", f"{event.context},{REPLY}"]
-        arguments = ["-m", file, *test, "-r", repeats, "-o", "json", *(["--no-warmup"] if has_depth else ["-w", 0])]
-        done = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True)
-        if done.returncode:
-            raise SettingsError(f"{command[0]} failed: {done.stderr.strip()[-300:]}")
-        (result,) = json.loads(done.stdout[done.stdout.index("[\n") : done.stdout.rindex("]") + 1])
-        seconds[event] = 1 / statistics.median(result["samples_ts"])
+    runner = _llama_cpp if "--n-depth" in usage else _ik_llama_cpp
+    seconds: Seconds = {}
+    for context, prompt_seconds, result in runner([*command, "-m", str(file), "-p", "0", "-o", "json"], contexts):
+        for event, own in (True, prompt_seconds / context), (False, 1 / max(result["samples_ts"])):
+            seconds[Event(event, context)] = min(own, seconds.get(Event(event, context), own))
     return seconds
+
+
+def _llama_cpp(command: Sequence[str], contexts: Sequence[int]) -> Iterator[Run]:
+    depths = ",".join(map(str, contexts))
+    results, log = _logged([*command, "-n", str(REPLY), "-d", depths, "-r", str(REPLIES), "--progress"])
+    starts, ends = ([at for at, line in log if f"{step} run 1/" in line] for step in ("depth", ": generation"))
+    return zip(contexts, map(operator.sub, ends, starts), results, strict=True)
+
+
+def _ik_llama_cpp(command: Sequence[str], contexts: Sequence[int]) -> Iterator[Run]:
+    """It reads the prompt again for each reply, so only the short context gets several."""
+    contexts = [*[SHORT] * (REPLIES - 1), *contexts]
+    tests = [word for context in contexts for word in ("-gp", f"{context},{REPLY}")]
+    results, log = _logged([*command, "-n", "0", *tests, "-r", "1", "--verbose"])
+    found = (re.search(r"prompt eval time = *([\d.]+) ms", line) for _, line in log)
+    return zip(contexts, (float(match[1]) / 1000 for match in found if match), results, strict=True)
+
+
+def _logged(command: Sequence[str]) -> tuple[list[dict[str, Any]], list[tuple[float, str]]]:
+    """The results, and each line of the log with the time at which it came."""
+    with tempfile.TemporaryFile("w+") as out:
+        with subprocess.Popen(command, stdout=out, stderr=subprocess.PIPE, text=True, errors="replace") as process:
+            log = [(time.perf_counter(), line) for line in process.stderr or ()]
+        if process.returncode:
+            raise SettingsError(f"{command[0]} failed: {''.join(line for _, line in log[-3:]).strip()}")
+        out.seek(0)
+        text = out.read()
+    return json.loads(text[text.index("[\n") : text.rindex("]") + 1]), log

@@ -127,6 +127,10 @@ class Body(Parsed):
     thinking: Thinking | None = None
 
     @property
+    def reports_progress(self) -> bool:
+        return False
+
+    @property
     def choices(self) -> int:
         """For each prompt."""
         return 1

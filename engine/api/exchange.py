@@ -41,6 +41,7 @@ class Exchange:
                 choices=body.choices,
                 tenant=(key, body.cache_salt),
                 prediction=prediction,
+                reports_progress=body.reports_progress,
             )
         self._writer = body.writer(model, prompts, service.tokenizer)  # It may rely on the prompts' ids by now.
 

@@ -59,6 +59,7 @@ class Metrics(Collector):
         yield _counter("tokens", "Committed.", stats.tokens)
         yield _counter("prompt_tokens", "Of prompts that have been prefilled.", stats.prompt_tokens)
         yield _counter("prefix_hit_tokens", "Those of them that the prefix cache held.", stats.cached_tokens)
+        yield _counter("prefix_disk_tokens", "Those of the hits that came from disk.", stats.disk_tokens)
         yield _counter("drafts_proposed", "Draft tokens sent.", stats.proposed, "source", "depth")
         yield _counter("drafts_accepted", "Draft tokens that were right.", stats.accepted, "source", "depth")
         yield _counter("full_accepts", "Paths of drafts that were right to their end.", stats.full_accepts)

@@ -24,7 +24,7 @@ class Record:
 
     def add(self, piece: Piece) -> None:
         self._tokens += len(piece.token_ids)
-        if self._first is None:
+        if self._first is None and not piece.progress:
             self._first = time.monotonic() - self._arrived
             self._metrics.first_token.observe(self._first)
         if piece.timings and piece.finish_reason:
@@ -42,6 +42,7 @@ class Record:
             facts.append(f"{self._tokens} tokens, the first after {self._first:.2f} s")
         for own in self._timings[:1]:
             facts.append(f"{own.predicted_per_second:.1f} tok/s in {own.round_trips} trips")
-            facts.append(f"prompt {own.prompt_n} ({own.cache_n} cached)")
+            on_disk = f", {own.cache_disk_n} of them on disk" if own.cache_disk_n else ""
+            facts.append(f"prompt {own.prompt_n} ({own.cache_n} cached{on_disk})")
         self._metrics.requests.labels(self._outcome).inc()
         log.info("%s", "; ".join(facts))

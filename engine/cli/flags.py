@@ -83,6 +83,12 @@ def add_host_flags(parser: Parser) -> None:
         metavar="N|auto",
         help="keep the experts of N layers in RAM, on the CPU kernels (default: auto, as few as will fit)",
     )
+    add(
+        "--kv-disk-gib",
+        type=float,
+        metavar="GIB",
+        help="the most KV to keep in --cache-dir; 0 for none (default: a quarter of the free disk, up to 100)",
+    )
     add("--threads", type=int, metavar="N", help="for the CPU kernels (default: one for each core)")
 
 
@@ -122,11 +128,16 @@ def add_number_flags(parser: Parser) -> None:
     )
     add_quantize_flag(add)
     add("--kv-dtype", choices=["auto", "int8"], help="int8 halves the cache (default: auto, which follows --dtype)")
-    add("--wire-dtype", choices=["lossless", "bfloat16", "int8"], help="of activations on links (default: lossless)")
+    add(
+        "--wire-dtype",
+        choices=["lossless", "bfloat16", "int8", "compact"],
+        help="of activations on links; compact rounds them to about 5 bits (default: lossless)",
+    )
     add(
         "--residual-dtype",
-        choices=["float32", "bfloat16", "int8"],
-        help="round activations after every layer, so that links carry this type without loss (default: float32)",
+        choices=["auto", "float32", "bfloat16", "int8"],
+        help="round activations after every layer, so that links carry this type without loss "
+        "(default: auto, which follows --dtype)",
     )
     add("--max-context", type=int, metavar="TOKENS", help="default: the model's, if the KV pool holds that")
     add("--max-batch", type=int, metavar="N", help="requests decoding at once")

@@ -6,8 +6,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from engine.cli import flags
-from engine.cli.progress import Bars
 from engine.errors import SettingsError
+from engine.progress import Bars
 
 log = logging.getLogger(__name__)
 

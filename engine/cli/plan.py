@@ -120,6 +120,7 @@ def _speeds(plan: "Plan", head: "Head | None") -> Iterator[str]:
     speeds = [f"{speculative_speed(plan, ngrams, head):.1f} tok/s {text}" for text, ngrams in NGRAMS.items()]
     yield f"with {'mtp-ngram' if head else 'ngram'}: about {', and '.join(speeds)}"
     yield f"a typical request: about {speed.request:.1f} s for a reply of {workload.reply:,} tokens, before speculation"
+    yield from plan.link_advice()
     if any(load.capabilities.platform != "cpu" for load in plan.loads):
         yield "these times are estimates, which no run on such devices has checked"
 

@@ -1,5 +1,6 @@
 """Chat with a running server in the terminal. Ctrl-C stops a reply, /clear starts again, and Ctrl-D leaves."""
 
+import collections
 import contextlib
 import importlib
 import io
@@ -8,8 +9,11 @@ import math
 import os
 import re
 import sys
+import threading
+from collections.abc import Iterator
 from typing import Any, get_args
 
+import rich.progress
 from rich.console import Console
 
 from engine.cli import flags
@@ -20,6 +24,7 @@ from engine.errors import SettingsError
 log = logging.getLogger(__name__)
 
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A model's output must not drive the terminal.
+NOTICED_MS = 300
 
 
 def main() -> None:
@@ -105,6 +110,8 @@ def _converse(server: Connection, start: list[Json], fields: Json) -> None:
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
     _show(console, f"{server.model}. Ctrl-C stops a reply, /clear starts again, Ctrl-D leaves.\n", "dim")
     while True:
+        if messages and sys.stdin.isatty():
+            threading.Thread(target=_send_ahead, args=(server, messages), daemon=True).start()
         try:
             line = input("> " if sys.stdin.isatty() else "")
         except EOFError:
@@ -122,12 +129,42 @@ def _converse(server: Connection, start: list[Json], fields: Json) -> None:
                 _show(console, f"\nerror: {error}\n", "red")
 
 
+def _send_ahead(server: Connection, messages: list[Json]) -> None:
+    """While the user types, the server reads the history as the next request will render it."""
+    body = {"messages": [*messages, {"role": "user", "content": "."}], "max_tokens": 1}
+    with contextlib.suppress(SettingsError, RuntimeError):  # The second, if the chat has ended meanwhile.
+        collections.deque(server.chat(body), maxlen=0)
+
+
+def _with_progress(chunks: Iterator[Json], console: Console) -> Iterator[Json]:
+    """Shows a bar for a prompt that takes a while, and removes it before the first word."""
+    columns = rich.progress.TextColumn("reading the prompt"), *rich.progress.Progress.get_default_columns()[1:]
+    bar = rich.progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    task = bar.add_task("")
+    try:
+        for chunk in chunks:
+            if progress := chunk.get("prompt_progress"):
+                bar.update(task, completed=progress["processed"], total=progress["total"])
+                if progress["time_ms"] > NOTICED_MS:
+                    bar.start()
+            elif bar.live.is_started and any(map(_has_text, chunk.get("choices") or ())):
+                bar.stop()
+            yield chunk
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+
+
+def _has_text(choice: Json) -> bool:
+    return bool(choice["delta"].get("content") or choice["delta"].get("reasoning_content"))
+
+
 def _reply(server: Connection, body: Json, console: Console) -> Json:
     """A reply that was stopped stays in the conversation, as far as it came."""
     said = {"reasoning_content": "", "content": ""}
     timings = dict[str, Any]()
     try:
-        for chunk in server.chat(body):
+        for chunk in _with_progress(server.chat(body | {"return_progress": True}), console):
             timings = chunk.get("timings") or timings
             for choice in chunk.get("choices") or ():
                 for field, style in ("reasoning_content", "dim"), ("content", None):

@@ -140,9 +140,9 @@ def _check_worker(given: dict[str, Any], allowed: set[str]) -> None:
 
 
 def _be_worker(given: dict[str, Any], host: "Host") -> None:
-    from engine.cli.progress import Bars
     from engine.cluster.worker import Worker
     from engine.cluster.worker_id import kept_worker_id
+    from engine.progress import Bars
     from transport.stream import LinkError
 
     terminations: list[int] = []  # Not an Event, whose lock the interrupted thread might hold.

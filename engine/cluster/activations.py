@@ -2,14 +2,45 @@
 
 import functools
 import zlib
+from collections.abc import Sequence
 
 import ml_dtypes
 import numpy as np
 
 from models.limits import RESIDUAL_GROUP as GROUP
+from transport.emulator import Link
 
-DTYPES = "lossless", "bfloat16", "int8"
+DTYPES = "lossless", "bfloat16", "int8"  # `compact` has a coder of its own.
+# What a value takes once it is compressed, as `bench.perplexity` measures.
+COMPRESSED_BITS = {"lossless": 27.0, "bfloat16": 11.0, "int8": 7.5, "compact": 4.8}
+# A link that is nearer and faster than these carries bytes faster than we compress them.
+NEAR_MS = 5.0
+FAST_MBPS = 400.0
 FLOATS = {"lossless": np.dtype("<f4"), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
+
+
+def link_dtype(wire_dtype: str, residual_dtype: str) -> str:
+    """The narrowest type that loses nothing, unless `wire_dtype` names one."""
+    return residual_dtype if wire_dtype == "lossless" and residual_dtype != "float32" else wire_dtype
+
+
+def sum_dtype_of(dtype: str, has_head: bool, link_dtype: str) -> str:
+    """Of a draft head's running sum. Rounding it changes drafts, and never the text. With no head it trains one."""
+    if dtype == "float32":
+        return "lossless"
+    if not has_head:
+        return "bfloat16"
+    return "compact" if link_dtype == "compact" else "int8"
+
+
+def is_worth_compressing(links: Sequence[Link]) -> bool:
+    return any(link.rtt_ms > NEAR_MS or (link.mbps or FAST_MBPS) < FAST_MBPS for link in links)
+
+
+def typical_row_bytes(hidden: int, dtype: str, compressed: bool) -> int:
+    if compressed or dtype == "compact":
+        return round(hidden * COMPRESSED_BITS[dtype] / 8)
+    return encoded_size(1, hidden, dtype)
 
 
 def encoded_size(rows: int, hidden: int, dtype: str) -> int:

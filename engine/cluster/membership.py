@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from engine.cluster import codec
 from engine.cluster.peers import Peers
 from engine.cluster.remote import Dialer, Remote, connect, has_joined
-from engine.cluster.routes import Route, find_routes
+from engine.cluster.routes import Route, RouteFinder
 from engine.config.settings import Settings
 from engine.errors import SettingsError, StageError
 from engine.planner.partition import Plan, Planner
@@ -42,9 +42,11 @@ class Proposal:
         return {stage: self.addresses[stage] for stage, route in enumerate(self.routes) if route.relayed}
 
     def stage_lines(self) -> Iterator[str]:
-        distances = ["", *(f", {1000 * seconds:.1f} ms away" for seconds in self.round_trips)]
+        pairs = zip(self.round_trips, self.routes, strict=False)  # The last route leads back to stage 0.
+        distances = ["", *(f", {1000 * seconds:.1f} ms away, at {route.mbps:,.0f} Mbit/s" for seconds, route in pairs)]
         for line, load, distance in zip(self.plan.lines(), self.plan.loads, distances, strict=True):
             yield f"{line}, {load.capabilities.bandwidth * load.capabilities.devices / 1e9:.0f} GB/s{distance}"
+        yield from self.plan.link_advice()
 
     def relay_lines(self) -> Iterator[str]:
         for stage, target in self.relays.items():
@@ -60,6 +62,7 @@ class Membership:
         self._host = host
         self._settings = settings
         self._planner = planner
+        self._routes = RouteFinder()
         self.dialer = dialer
         self.current: Proposal | None = None
 
@@ -138,7 +141,7 @@ class Membership:
         addresses = [remote.address for remote in remotes]
         if len(remotes) >= self._host.checkpoint.config.num_hidden_layers:
             raise SettingsError(f"{self._settings.model} has too few layers for {1 + len(remotes)} stages")
-        routes = find_routes(remotes)
+        routes = self._routes.find(remotes)
         capabilities = [self._host.machine.capabilities, *(remote.capabilities for remote in remotes)]
         shared = _shared(capabilities, local=bool(self._settings.local_stages))
 
@@ -146,7 +149,7 @@ class Membership:
         current_split = [len(assignment.layers) for assignment in self.assignments]
         if len(current_split) != len(capabilities):
             current_split = self._kept_split(addresses)
-        links = [Link(rtt_ms=1000 * route.round_trip, mbps=self._settings.link_mbps) for route in routes]
+        links = [Link(rtt_ms=1000 * route.round_trip, mbps=route.mbps) for route in routes]
         plan = self._planner.plan(shared, current_split, links)
         return Proposal(
             addresses=addresses,

@@ -8,8 +8,9 @@ from transport import stage_pb2 as pb
 from transport.address import WORKER_ID
 from transport.credentials import ClusterKey
 from transport.joining import Lobby
+from transport.pings import ping
 from transport.stream import LinkError, Stream
-from transport.streams import LOADING_SILENCE_SECONDS, OPEN_SECONDS, dial, ping
+from transport.streams import LOADING_SILENCE_SECONDS, OPEN_SECONDS, dial
 
 
 def has_joined(address: str) -> bool:

@@ -4,18 +4,18 @@ import threading
 
 from engine.stage.assignment import Assignment
 from engine.stage.host import Host
-from engine.stage.model_runner import ModelRunner
+from engine.stage.interface import Stage
 from models.checkpoint.files import Progress
 
 
 class StageLoader:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._current: ModelRunner | None = None
-        self._ahead: ModelRunner | None = None
+        self._current: Stage | None = None
+        self._ahead: Stage | None = None
         self._loading = threading.Lock()
 
-    def load(self, assignment: Assignment, progress: Progress) -> ModelRunner:
+    def load(self, assignment: Assignment, progress: Progress) -> Stage:
         """Nothing may be running on the current stage."""
         current = self._current
         if current and current.assignment == assignment:
@@ -45,6 +45,6 @@ class StageLoader:
         """The next `load` starts afresh."""
         self._current = None
 
-    def _read(self, assignment: Assignment, progress: Progress) -> ModelRunner:
+    def _read(self, assignment: Assignment, progress: Progress) -> Stage:
         self._host.checkpoint.reports.clear()  # The files may have changed since those were made.
         return self._host.load(assignment, progress)

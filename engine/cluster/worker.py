@@ -10,26 +10,28 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from engine.cli.progress import Bars
 from engine.cluster import codec
 from engine.cluster.assignment_check import check_address, checked_assignment
 from engine.cluster.routes import try_route
 from engine.cluster.stage_loader import StageLoader
+from engine.cluster.work_frames import EXACT, Encoding, RowFormat, WorkCoder
 from engine.errors import DeviceError
+from engine.progress import Bars
 from engine.stage.assignment import Assignment
 from engine.stage.host import Host
-from engine.stage.model_runner import Activations, ModelRunner, Output
+from engine.stage.interface import Activations, Stage
 from engine.stage.packed_window import MalformedWindowError
 from engine.stage.stale import StaleRows
-from engine.stage.step_queue import StepQueue
+from engine.stage.step_queue import Result, StepQueue
 from engine.stage.window_checker import WindowChecker
-from engine.window import CancelledRows
+from engine.window import CancelledRows, PageTransfer
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.comparing import read_samples, report_weights
 from models.checkpoint.files import Progress
 from models.errors import ModelError
 from transport import stage_pb2 as pb
 from transport.joining import Joiner
+from transport.pings import answer_ping
 from transport.stream import LinkError, Stream
 from transport.streams import GRACE_SECONDS, SILENCE_SECONDS, Listener, dial
 
@@ -43,8 +45,10 @@ STANDBY_SECONDS = 300.0  # The same, on a stream that holds up nothing. Stage 0 
 class Serving(NamedTuple):
     """What runs an epoch's windows."""
 
-    rows: codec.RowFormat
+    inward: WorkCoder
+    onward: WorkCoder
     input_width: int
+    pages: int
     checker: WindowChecker
     steps: StepQueue
 
@@ -104,7 +108,7 @@ class Worker:
     def close(self) -> None:
         self._streams.close()
         if self._steps:
-            self._steps.close()
+            self._steps.join()
 
     def _serve(self, opening: pb.Open, stream: Stream) -> None:
         if opening.purpose == pb.Open.STANDBY:
@@ -225,7 +229,7 @@ class Worker:
         while True:
             frame = stream.receive()
             if frame.HasField("ping"):
-                stream.send(frame)
+                answer_ping(stream, frame.ping)
             elif frame.HasField("reach"):
                 check_address(frame.reach.address)
                 stream.send(try_route(frame.reach, codec.with_purpose(opening, pb.Open.STANDBY), self._host.key))
@@ -243,10 +247,12 @@ class Worker:
                 self._host.download(assignment, progress)
             else:
                 stage = self._load(assignment, epoch.opening.owner, progress)
-                self._steps = StepQueue(stage, failed=functools.partial(self._fail, epoch))
+                self._steps = StepQueue(stage, functools.partial(self._fail, epoch), self._host.disk_pages(stage))
                 checker = WindowChecker(assignment, stage.config.vocab_size)
-                rows = codec.RowFormat.of(assignment, stage.config.hidden_size)
-                serving = Serving(rows, stage.input_width, checker, self._steps)
+                rows = RowFormat.of(assignment, stage.config.hidden_size)
+                serving = Serving(
+                    WorkCoder(rows), WorkCoder(rows), stage.input_width, assignment.pages, checker, self._steps
+                )
         if message.next_address:
             self._dial_onward(epoch, message)
         epoch.serving = serving
@@ -254,11 +260,13 @@ class Worker:
         done = "serving" if serving else "downloaded"
         log.info("%s layers %d to %d", done, assignment.layers[0], assignment.layers[-1])
 
-    def _loaded_frame(self, assignment: Assignment, stage: ModelRunner | None) -> pb.Frame:
+    def _loaded_frame(self, assignment: Assignment, stage: Stage | None) -> pb.Frame:
         loaded = pb.Loaded(samples=report_weights(self._host.checkpoint, assignment.layers))
         if stage:
             loaded.cache = stage.identity
             loaded.streams = stage.streams
+            loaded.keeps_pages = self._host.keeps_pages
+            loaded.arithmetic, loaded.weights = stage.provenance
         return pb.Frame(loaded=loaded)
 
     def _finish_steps(self) -> None:
@@ -266,7 +274,7 @@ class Worker:
             self._steps.join()  # The last epoch's windows may still be on the device.
             self._steps = None
 
-    def _load(self, assignment: Assignment, owner: int, progress: Progress) -> ModelRunner:
+    def _load(self, assignment: Assignment, owner: int, progress: Progress) -> Stage:
         stage = self._loader.load(assignment, progress)
         if self._owner != owner:
             self._owner = owner
@@ -314,15 +322,20 @@ class Worker:
             serving = epoch.serving
             if not serving:
                 raise LinkError("it got a window outside its epoch")
+            if frame.HasField("pages"):
+                if not serving.steps.disk:
+                    raise LinkError("it was sent pages, and keeps none")
+                deliver = functools.partial(_pass_on, epoch, serving.onward, EXACT)
+                return serving.steps.transfer(codec.read_pages(frame.pages, serving.pages), deliver)
             work = frame.work
-            window, x = codec.read_work(work, serving.rows, serving.input_width)
+            window, x = serving.inward.read(work, serving.input_width)
             serving.checker.check(window)
             serving.steps.wait_for_room()  # First, since more of its rows may be cancelled meanwhile.
             stale = epoch.stale.take(window.id)
             if stale:
                 window, kept = window.without(stale)
                 x = x[kept]
-            deliver = functools.partial(_pass_on, epoch, serving.rows, codec.Encoding.of(work))
+            deliver = functools.partial(_pass_on, epoch, serving.onward, Encoding.of(work))
             serving.steps.submit(window, x, work.seconds[:], deliver)
 
 
@@ -336,10 +349,14 @@ def _as_link_error(error: Exception) -> LinkError:
     return LinkError(reason, permanent=True)
 
 
-def _pass_on(epoch: Epoch, rows: codec.RowFormat, encoding: codec.Encoding, output: Output) -> None:
-    if isinstance(output, Activations):
+def _pass_on(epoch: Epoch, coder: WorkCoder, encoding: Encoding, output: Result) -> None:
+    if isinstance(output, PageTransfer):
+        if epoch.onward or output.action == "load":
+            (epoch.onward or epoch.control).send(codec.pages_frame(output))
+        epoch.window = max(epoch.window, output.id)
+    elif isinstance(output, Activations):
         assert epoch.onward
-        epoch.onward.send(codec.work_frame(output.window, output.x, output.seconds, rows, encoding))
+        epoch.onward.send(coder.write(output.window, output.x, output.seconds, encoding))
         epoch.onward.silence_timeout = SILENCE_SECONDS
         epoch.window = output.window.id
     else:

@@ -53,6 +53,7 @@ class HostSettings(Flags):
     threads: int | None = Field(default=None, ge=1, le=512)
     device: DeviceKind = "auto"
     memory_gib: float | None = Field(default=None, ge=0.01, le=1e6)
+    kv_disk_gib: float | None = Field(default=None, ge=0, le=1e6)
     cpu_experts: int | Literal["auto"] = "auto"
     cluster_key: Path | None = None
     drain_timeout: float = Field(default=60.0, ge=0, le=1e6)
@@ -155,8 +156,8 @@ class Settings(HostSettings):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     quantize: Literal["none", "int8", "int4"] = "none"
     kv_dtype: Literal["auto", "int8"] = "auto"
-    wire_dtype: Literal["lossless", "bfloat16", "int8"] = "lossless"
-    residual_dtype: Literal["float32", "bfloat16", "int8"] = "float32"
+    wire_dtype: Literal["lossless", "bfloat16", "int8", "compact"] = "lossless"
+    residual_dtype: Literal["auto", "float32", "bfloat16", "int8"] = "auto"
     link_row_width: int | None = Field(default=None, ge=1, le=MAX_LINK_ROW_WIDTH)
     tensor_parallel: PositiveInt | None = None
     download_only: bool = False
@@ -178,13 +179,6 @@ class Settings(HostSettings):
     def joining_workers(self) -> int:
         """How many to wait for at the start."""
         return (self.workers or 1) if self.accept else 0
-
-    @property
-    def link_dtype(self) -> str:
-        """Of activations on links: the narrowest type that loses nothing, unless `wire_dtype` names one."""
-        if self.wire_dtype == "lossless" and self.residual_dtype != "float32":
-            return self.residual_dtype
-        return self.wire_dtype
 
     @property
     def link(self) -> Link | None:

@@ -1,7 +1,10 @@
 """The model of `--draft-model`, which runs whole on stage 0 and uses the pipeline's lanes and pages."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 
+from engine.cluster.page_secrets import OwnDisk, PageSecrets
 from engine.config.settings import Settings
 from engine.core.draft_vocabulary import readable, sendable
 from engine.errors import DeviceError, StageError
@@ -12,7 +15,7 @@ from engine.stage.assignment import Assignment
 from engine.stage.host import Host
 from engine.stage.model_runner import ModelRunner
 from engine.stage.packed_window import MalformedWindowError
-from engine.window import DRAFT_MODEL_ROWS, Reply, Window
+from engine.window import DRAFT_MODEL_ROWS, PageTransfer, Reply, Window
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.files import Progress
 
@@ -25,6 +28,7 @@ class DraftModel:
         self._settings = settings
         self._checkpoint = checkpoint
         self._runner: ModelRunner | None = None
+        self._disk: OwnDisk | None = None
         self.costs: CostModel | None = None  # Known once it has loaded.
 
     def download(self, first_stage: Assignment, progress: Progress) -> None:
@@ -35,13 +39,25 @@ class DraftModel:
 
     def load(self, first_stage: Assignment, progress: Progress) -> None:
         """It starts with an empty KV cache."""
-        self._runner = None  # Frees the old weights first.
-        self._runner = self._host.load(self._assignment(first_stage), progress, self._checkpoint)
+        self.unload()  # Frees the old weights first.
+        self._runner = runner = self._host.load(self._assignment(first_stage), progress, self._checkpoint)
+        if pages := self._host.disk_pages(runner, self._checkpoint):
+            self._disk = OwnDisk(pages, PageSecrets(self._host, [(runner.assignment, runner.provenance)]))
         vocab_size = self._checkpoint.config.vocab_size
         self.costs = measure(self._trip, ["stage 0"], vocab_size, first_stage.max_context, DRAFT_MODEL_ROWS)
 
     def unload(self) -> None:
+        if self._disk:
+            self._disk.pages.join()
+        self._disk = None
         self._runner = None
+
+    def transfer(self, transfer: PageTransfer) -> PageTransfer:
+        """Returns a load with only the pages that were found."""
+        if not self._disk:
+            return transfer.keeping(())
+        with self._reporting_device():
+            return self._disk.pages.transfer(self._disk.secrets.for_stages(transfer))
 
     def run(self, window: Window) -> Reply:
         own_size = self._checkpoint.config.vocab_size
@@ -55,13 +71,21 @@ class DraftModel:
 
     def _reply(self, window: Window) -> Reply:
         assert self._runner
+        slots = [segment.slots for segment in window.segments]
+        writing = self._disk.pages.overwriting(window.move_targets, *slots) if self._disk else contextlib.nullcontext()
         try:
-            return self._runner.reply(window, None)
+            with self._reporting_device(), writing:
+                return self._runner.reply(window, None)
         except MalformedWindowError as error:
             lanes = self._runner.faulty_lanes(window)
             raise StageError(f"the draft model: {error}", permanent=True, lanes=lanes) from None
+
+    @contextlib.contextmanager
+    def _reporting_device(self) -> Iterator[None]:
+        try:
+            yield
         except DeviceError as error:
-            self._runner = None  # A failed step may have consumed the donated cache.
+            self.unload()  # A failed step may have consumed the donated cache.
             raise StageError(f"the draft model: {error}", permanent=True) from None
 
     def _trip(self, window: Window) -> tuple[Reply, float]:

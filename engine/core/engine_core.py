@@ -1,13 +1,17 @@
 """One turn of the decode loop. It has no JAX, sockets or clock, so the server and the simulator both run it."""
 
+import itertools
+import math
 from collections.abc import Callable, Collection
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from engine.errors import StageError, log_fault
 from engine.scheduler.drafting import Drafting
 from engine.scheduler.request import Request, Update
 from engine.scheduler.scheduler import Scheduler
-from engine.window import CancelledRows, Reply, Window
+from engine.window import CancelledRows, PageTransfer, Reply, Window
+
+Work = TypeVar("Work", Window, PageTransfer)
 
 
 class WindowPipeline(Protocol):
@@ -16,15 +20,18 @@ class WindowPipeline(Protocol):
     def send(self, window: Window) -> None:
         """Starts a window on its trip. Replies come back in the order sent."""
 
-    def declare(self, notice: CancelledRows) -> None:
+    def cancel(self, notice: CancelledRows) -> None:
         """Tells the stages of rows in flight that they may skip."""
 
-    def receive(self) -> tuple[Reply, float] | None:
+    def transfer(self, transfer: PageTransfer) -> None:
+        """Has every stage save, load or discard pages, in order with the windows. Only a load comes back."""
+
+    def receive(self) -> tuple[Reply | PageTransfer, float] | None:
         """The next reply and the time at which it arrived, or None if none is waiting. It never blocks."""
 
 
-class AwaitedWindow(NamedTuple):
-    window: Window
+class Awaited(NamedTuple):
+    id: int  # Of a window or a load.
     since: float  # When it was sent, or when the reply before it came if that was later.
 
 
@@ -53,7 +60,7 @@ class EngineCore:
         self._commit_replies()
         cancelled_rows = self._scheduler.cancelled_rows()
         if cancelled_rows:
-            self._pipeline.declare(cancelled_rows)
+            self._pipeline.cancel(cancelled_rows)
 
         drafted = self._drafting.step() if self._drafting else None
         if drafted == "guessed":
@@ -63,17 +70,25 @@ class EngineCore:
         window = self._scheduler.next_window()
         for failure in self._scheduler.take_failures():
             self._on_update(failure, failure.started)
-        if window is None:
-            return drafted is not None
-        self._send(window)
-        return True
+        if window:
+            self._save_pages(before_window=window.id)
+            self._on_stage_0(self._pipeline.send, window)
+        self._save_pages()
+        load = self._scheduler.next_load()
+        if load:
+            self._on_stage_0(self._pipeline.transfer, load)
+        return bool(window or load or drafted)
 
-    def awaited_window(self) -> AwaitedWindow | None:
-        """The oldest window in flight, whose reply comes next."""
-        if not self._scheduler.flights:
+    def awaited(self) -> Awaited | None:
+        """The oldest window or load in flight, whose reply comes next."""
+        disk = self._scheduler.kv.disk
+        oldest = [(flight.window.id, flight.sent_at) for flight in itertools.islice(self._scheduler.flights, 1)]
+        if disk and disk.loads:
+            oldest.append((disk.loads[0].transfer.id, disk.loads[0].sent_at))
+        if not oldest:
             return None
-        oldest = self._scheduler.flights[0]
-        return AwaitedWindow(oldest.window, since=max(oldest.sent_at, self._last_reply_at))
+        awaited_id, sent_at = min(oldest)
+        return Awaited(awaited_id, since=max(sent_at, self._last_reply_at))
 
     def requests_in_flight(self) -> list[Request]:
         """Those with rows in a window that has not been answered."""
@@ -89,9 +104,14 @@ class EngineCore:
         """Whether waiting requests may start."""
         self._scheduler.queues.admitting = admitting
 
-    def _send(self, window: Window) -> None:
+    def _save_pages(self, before_window: float = math.inf) -> None:
+        if disk := self._scheduler.kv.disk:
+            for transfer in disk.take_transfers(before_window):
+                self._on_stage_0(self._pipeline.transfer, transfer)
+
+    def _on_stage_0(self, start: Callable[[Work], None], work: Work) -> None:
         try:
-            self._pipeline.send(window)
+            start(work)
         except StageError:
             raise
         except Exception as error:
@@ -103,5 +123,9 @@ class EngineCore:
         while received := self._pipeline.receive():
             reply, arrived = received
             self._last_reply_at = arrived
-            for update in self._scheduler.on_reply(reply, arrived):
+            if isinstance(reply, PageTransfer):
+                updates = self._scheduler.on_loaded(reply, arrived)
+            else:
+                updates = self._scheduler.on_reply(reply, arrived)
+            for update in updates:
                 self._on_update(update, arrived)

@@ -142,7 +142,9 @@ class RequestQueue:
 
     def deliver(self, update: Update, arrived: float) -> None:
         """Only the engine's thread calls this."""
-        if not (update.tokens or update.finish or update.scores or update.request.wants_states):
+        request = update.request
+        is_progress = request.reports_progress and not update.trips
+        if not (update.tokens or update.finish or update.scores or request.wants_states or is_progress):
             return  # A chunk of a prompt, or an answer to guesses alone: nothing worth waking the reader for.
         if update.finish:  # The scheduler has already let go of it.
             with self._lock:

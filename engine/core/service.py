@@ -128,7 +128,7 @@ class Service:
         return Replies(self._requests, generations, post)
 
     def summary(self) -> str:
-        assignments = self._supervisor.pipeline.assignments
+        assignments = self._supervisor.cluster.assignments
         own = assignments[0]
         split = "+".join(str(len(assignment.layers)) for assignment in assignments)
         capacity = f"context {own.max_context:,}, KV for {own.pages * PAGE_SIZE:,} tokens"
@@ -141,7 +141,7 @@ class Service:
     @property
     def max_context(self) -> int | None:
         """None until the stages have been planned."""
-        return next((assignment.max_context for assignment in self._supervisor.pipeline.assignments), None)
+        return next((assignment.max_context for assignment in self._supervisor.cluster.assignments), None)
 
     def prepare(
         self,
@@ -153,6 +153,7 @@ class Service:
         wants_states: bool = False,
         tenant: tuple[str, str | None] = ("", None),
         prediction: str | None = None,
+        reports_progress: bool = False,
     ) -> list[Generation]:
         """Checks a request, and makes each of its choices for `submit`. A `tenant` is an API key and a salt.
 
@@ -199,6 +200,7 @@ class Service:
                 choices=choices,
                 scoring=None if sampling.prompt_logprobs is None else self._grammars.masks.only,
                 min_tokens=sampling.min_tokens,
+                reports_progress=reports_progress,
             )
             parser = prompt.parser() if prompt.parser else None
             generations.append(Generation(request, sampling, spell, parser))

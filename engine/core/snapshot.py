@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 
-from engine.cli.progress import Task
-from engine.cluster.pipeline import Hop, Pipeline
+from engine.cluster.cluster import Cluster, Hop
+from engine.progress import Task
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.stats import Stats
 from engine.speculation.cost_model import CostModel
@@ -54,10 +54,10 @@ def snapshot_scheduler(scheduler: Scheduler) -> SchedulerSnapshot:
     )
 
 
-def snapshot_stages(pipeline: Pipeline, own_platform: str) -> list[StageSnapshot]:
+def snapshot_stages(cluster: Cluster, own_platform: str) -> list[StageSnapshot]:
     hosts: list[tuple[str, str | None]] = [(own_platform, None)]
-    for remote in pipeline.remotes:
+    for remote in cluster.remotes:
         hosts.append((remote.capabilities.platform, remote.address))
     # While the stages are being joined, the plan and the workers may differ in number.
-    pairs = zip(pipeline.assignments, hosts, strict=False)
+    pairs = zip(cluster.assignments, hosts, strict=False)
     return [StageSnapshot(assignment.layers, platform, address) for assignment, (platform, address) in pairs]

@@ -18,8 +18,9 @@ import logging
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
-from engine.cli.progress import Bars
+from engine.cluster.cluster import Cluster
 from engine.cluster.growth import Growth
 from engine.cluster.local import LocalStages
 from engine.cluster.membership import Proposal
@@ -32,6 +33,7 @@ from engine.core.request_queue import RequestQueue
 from engine.core.snapshot import Snapshot, snapshot_scheduler, snapshot_stages
 from engine.errors import ReplyError, SettingsError, StageError, log_fault
 from engine.planner.partition import Planner
+from engine.progress import Bars
 from engine.scheduler.drafting import Drafting
 from engine.scheduler.request import Update
 from engine.scheduler.scheduler import Scheduler
@@ -91,7 +93,7 @@ class Supervisor:
         self._woken = threading.Event()  # Set whenever a reply, a request or a heartbeat needs the engine's thread.
         self._state_changed = threading.Condition()
 
-        self.pipeline = Pipeline(host, settings, planner, self._bars, self._woken.set, lobby)
+        self.cluster = Cluster(host, settings, planner, self._bars, self._woken.set, lobby)
         self.requests = RequestQueue(settings.max_batch, self._woken.set)
         self.scheduler: Scheduler | None = None  # Made when the stages first join.
         self.state = SupervisorState.STARTING
@@ -103,12 +105,13 @@ class Supervisor:
         self._fruitless_losses = 0
         self._caches_kept = False  # Whether every KV cache is as the scheduler left it.
         self._measured_on: object = None  # The workers, assignments and relays on which the costs were measured.
+        self._pipeline: Pipeline | None = None  # Set while the state is one of `SERVING_STATES`.
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
         self._stop(SupervisorState.CLOSED, CLOSED)
-        self.pipeline.leave()
+        self.cluster.leave()
         self._woken.set()
         self._local.close()
         if self._lobby:
@@ -136,8 +139,8 @@ class Supervisor:
             progress=self._bars.unfinished(),
             open_requests=len(self.requests),
             stats=self._stats,
-            stages=snapshot_stages(self.pipeline, self._host.machine.platform),
-            hops=self.pipeline.hops(),
+            stages=snapshot_stages(self.cluster, self._host.machine.platform),
+            hops=self.cluster.hops(),
             scheduler=snapshot_scheduler(scheduler) if scheduler else None,
             draft_costs=self._draft_model.costs if self._draft_model else None,
         )
@@ -151,8 +154,9 @@ class Supervisor:
                 if self.state in JOINING_STATES:
                     self._try_to_join(peers)
                 else:
-                    with contextlib.closing(self.pipeline.growth(peers)) as growth:
-                        self._serve_until_change(peers, growth)
+                    with contextlib.closing(self.cluster.growth(peers)) as growth:
+                        if proposal := self._serve_until_change(growth):
+                            self._grow(peers, proposal)
         except Exception as error:
             if self.state is not SupervisorState.CLOSED:
                 if not isinstance(error, EXPLAINED_ERRORS):
@@ -161,8 +165,9 @@ class Supervisor:
                 self._stop(SupervisorState.FAILED, str(error))
         finally:
             self._bars.close()
-            self.pipeline.leave()
-            self.pipeline.unload()
+            self.cluster.leave()
+            self._pipeline = None
+            self.cluster.unload()
             if self._draft_model:
                 self._draft_model.unload()
             self._indexer.shutdown(wait=False, cancel_futures=True)
@@ -206,29 +211,31 @@ class Supervisor:
             self._local.check(revive=self.state is SupervisorState.RECOVERING)
 
     def _download(self, peers: Peers) -> None:
-        self.pipeline.join(peers, self._progress("stage 0"), download_only=True)
+        self.cluster.download(peers, self._progress("stage 0"))
         if self._draft_model:
-            self._draft_model.download(self.pipeline.assignments[0], self._progress("draft model"))
+            self._draft_model.download(self.cluster.assignments[0], self._progress("draft model"))
         self._stop(SupervisorState.DOWNLOADED, "the engine was started only to download")
 
     def _join(self, peers: Peers, proposal: Proposal | None) -> None:
         """Ends in SERVING only once a token has crossed every stage."""
-        stages_kept_caches = self.pipeline.join(
+        self._pipeline = None  # It holds the old weights.
+        pipeline = self.cluster.join(
             peers, self._progress("stage 0"), self._seconds_since_loss(), proposal=proposal, gathered=self._gathered
         )
-        if not stages_kept_caches:
+        if not pipeline.has_kept_caches:
             self._caches_kept = False
-        first_stage = self.pipeline.assignments[0]
+        first_stage = self.cluster.assignments[0]
         if self._draft_model and not self._draft_model.is_loaded(first_stage):
             self._caches_kept = False
             self._draft_model.load(first_stage, self._progress("draft model"))
         self._bars.close()
 
         if self.scheduler:
-            self._resume(self.scheduler, peers)
+            self._resume(self.scheduler, pipeline, peers)
             self._report_return(grown=proposal is not None)
         else:
-            self.scheduler = self._new_scheduler(self._measure_costs(peers))
+            self.scheduler = self._new_scheduler(pipeline, self._measure_costs(pipeline, peers))
+        self._pipeline = pipeline
         self._unreachable_since = None
         self._outage = None
         self._caches_kept = True
@@ -239,23 +246,23 @@ class Supervisor:
         """Every worker answers, so a lost one is no longer the trouble. A refusal stands until they have loaded."""
         outage = self._outage
         if isinstance(outage, StageError) and not outage.permanent:
-            workers = ", ".join(remote.address for remote in self.pipeline.remotes)
+            workers = ", ".join(remote.address for remote in self.cluster.remotes)
             self._enter(self.state, f"the model is loading{f' here and on {workers}' if workers else ''}")
 
     def _is_news(self, error: Exception) -> bool:
         return self._outage is None or str(error) != str(self._outage)
 
-    def _resume(self, scheduler: Scheduler, peers: Peers) -> None:
+    def _resume(self, scheduler: Scheduler, pipeline: Pipeline, peers: Peers) -> None:
         if not self._caches_kept:
-            scheduler.start_over(**self._capacity())
-        if self._caches_kept or self._measured_on == (peers.addresses, self.pipeline.assignments, self.pipeline.relays):
-            self.pipeline.trip(scheduler.probe())
+            scheduler.start_over(**self._capacity(pipeline))
+        if self._caches_kept or self._measured_on == (peers.addresses, self.cluster.assignments, self.cluster.relays):
+            pipeline.trip(scheduler.probe())
         else:
-            scheduler.costs = self._measure_costs(peers)
+            scheduler.costs = self._measure_costs(pipeline, peers)
 
     def _report_return(self, grown: bool) -> None:
         if grown:
-            workers = ", ".join(remote.address for remote in self.pipeline.remotes)
+            workers = ", ".join(remote.address for remote in self.cluster.remotes)
             log.info("the pipeline has grown; the workers are now: %s", workers)
         elif self._caches_kept:
             self._stats.recoveries["reconnect"] += 1
@@ -264,30 +271,31 @@ class Supervisor:
             self._stats.recoveries["replay"] += 1
             log.info("every stage is back, and the KV will be rebuilt")
 
-    def _measure_costs(self, peers: Peers) -> CostModel:
+    def _measure_costs(self, pipeline: Pipeline, peers: Peers) -> CostModel:
         """Its probes overwrite KV, so it must not run while any is being kept."""
-        pipeline = self.pipeline
-        if pipeline.remotes:
+        cluster = self.cluster
+        if cluster.remotes:
             log.info("timing the stages and their links")
         vocab_size = self._host.checkpoint.config.vocab_size
-        first_stage = pipeline.assignments[0]
-        costs = measure(pipeline.trip, pipeline.machines, vocab_size, first_stage.max_context, first_stage.decode_rows)
-        self._measured_on = (peers.addresses, pipeline.assignments, pipeline.relays)
+        first_stage = cluster.assignments[0]
+        costs = measure(pipeline.trip, cluster.machines, vocab_size, first_stage.max_context, first_stage.decode_rows)
+        self._measured_on = (peers.addresses, cluster.assignments, cluster.relays)
         return costs
 
-    def _capacity(self) -> dict[str, int]:
-        first_stage = self.pipeline.assignments[0]
+    def _capacity(self, pipeline: Pipeline) -> dict[str, Any]:
+        first_stage = self.cluster.assignments[0]
         return {
             "lanes": first_stage.lanes,
             "pages": first_stage.pages,
             "prompt_rows": first_stage.rows,
-            "streamed_prompt": self.pipeline.streamed_prompt,
+            "streamed_prompt": pipeline.streamed_prompt,
+            "has_page": self.cluster.has_page if pipeline.keeps_pages else None,
         }
 
-    def _new_scheduler(self, costs: CostModel) -> Scheduler:
+    def _new_scheduler(self, pipeline: Pipeline, costs: CostModel) -> Scheduler:
         library = speculation_library(self._host.cache_dir)
         return Scheduler(
-            **self._capacity(),
+            **self._capacity(pipeline),
             costs=costs,
             clock=time.monotonic,
             stats=self._stats,
@@ -312,7 +320,7 @@ class Supervisor:
 
     def _report_outage(self, state: SupervisorState, error: Exception) -> None:
         """Ends the epoch, and enters a state that will join the stages again."""
-        self.pipeline.leave()
+        self.cluster.leave()
         self._bars.close()
         if self.state is SupervisorState.CLOSED:
             return
@@ -327,30 +335,33 @@ class Supervisor:
 
     # SERVING and DRAINING.
 
-    def _serve_until_change(self, peers: Peers, growth: Growth) -> None:
+    def _serve_until_change(self, growth: Growth) -> Proposal | None:
         scheduler = self.scheduler
-        assert scheduler
-        core = EngineCore(scheduler, self.pipeline, self._deliver, self._drafting(scheduler))
+        pipeline = self._pipeline
+        assert scheduler and pipeline
+        core = EngineCore(scheduler, pipeline, self._deliver, self._drafting(scheduler))
         try:
-            proposal = self._serve(core, scheduler, growth)
+            return self._serve(core, scheduler, pipeline, growth)
         except StageError as error:
             self._recover_from_loss(core, scheduler, error)
         except Exception as error:
-            self._recover_from_fault(scheduler, error)
-        else:
-            if proposal:
-                scheduler.interrupt()
-                self._unreachable_since = time.monotonic()
-                self._enter(SupervisorState.RECOVERING, "the pipeline is growing")
-                self._try_to_join(peers, proposal)  # If that fails, the next attempt is with the old workers.
+            self._recover_from_fault(scheduler, pipeline, error)
+        return None
+
+    def _grow(self, peers: Peers, proposal: Proposal) -> None:
+        assert self.scheduler
+        self.scheduler.interrupt()
+        self._unreachable_since = time.monotonic()
+        self._enter(SupervisorState.RECOVERING, "the pipeline is growing")
+        self._try_to_join(peers, proposal)  # If that fails, the next attempt is with the old workers.
 
     def _drafting(self, scheduler: Scheduler) -> Drafting | None:
         if not self._draft_model:
             return None
         assert self._draft_model.costs
-        return Drafting(scheduler, self._draft_model.costs, self._draft_model.run)
+        return Drafting(scheduler, self._draft_model.costs, self._draft_model.run, self._draft_model.transfer)
 
-    def _serve(self, core: EngineCore, scheduler: Scheduler, growth: Growth) -> Proposal | None:
+    def _serve(self, core: EngineCore, scheduler: Scheduler, pipeline: Pipeline, growth: Growth) -> Proposal | None:
         """Returns a better pipeline, at a moment when it can be switched to."""
         self._fail_overlong_requests(scheduler)
         planned_change: StageError | None = None
@@ -359,7 +370,7 @@ class Supervisor:
             if self.requests.hand_over(scheduler):
                 self._fail_overlong_requests(scheduler)
             if self.state is SupervisorState.SERVING:
-                planned_change = self._planned_change()
+                planned_change = pipeline.leaving_worker()
                 if planned_change:
                     self._enter(SupervisorState.DRAINING)
             proposal = None if planned_change else growth.proposal
@@ -372,29 +383,25 @@ class Supervisor:
             if planned_change and not core.running_requests():
                 raise planned_change
             if not worked and not (may_switch and not core.running_requests()):
-                self._wait_for_news(core)
+                self._wait_for_news(core, pipeline)
         return None
-
-    def _planned_change(self) -> StageError | None:
-        """A reason to join the stages again that can wait for the running requests: a worker has been told to stop."""
-        return self.pipeline.farewell()
 
     def _fail_overlong_requests(self, scheduler: Scheduler) -> None:
         """A request may have been checked against the context of stages that have since been lost."""
-        context = self.pipeline.assignments[0].max_context
+        context = self.cluster.assignments[0].max_context
         while overlong := scheduler.confine(context):
             error = StageError(f"the stages that are left hold a context of only {context} tokens")
             self.requests.fail(overlong, error)
             self.requests.hand_over(scheduler)
 
-    def _wait_for_news(self, core: EngineCore) -> None:
-        awaited = core.awaited_window()
+    def _wait_for_news(self, core: EngineCore, pipeline: Pipeline) -> None:
+        awaited = core.awaited()
         if awaited is None:
             self._woken.wait()
             return
         deadline = awaited.since + self._settings.stage_timeout
         if not self._woken.wait(deadline - time.monotonic()):
-            raise self.pipeline.silence(awaited.window)
+            raise pipeline.silence(awaited.id)
 
     def _deliver(self, update: Update, arrived: float) -> None:
         if update.tokens:
@@ -416,11 +423,11 @@ class Supervisor:
         elif error.permanent:
             self.requests.fail(suspects, StageError(str(error)))
 
-    def _recover_from_fault(self, scheduler: Scheduler, error: Exception) -> None:
+    def _recover_from_fault(self, scheduler: Scheduler, pipeline: Pipeline, error: Exception) -> None:
         """After a bug, nothing that the scheduler holds can be trusted. Its requests end, and a new one takes over."""
         log_fault("the scheduler failed", error)
         failure = ReplyError(f"the scheduler failed ({type(error).__name__})")
-        self.scheduler = self._new_scheduler(scheduler.costs)
+        self.scheduler = self._new_scheduler(pipeline, scheduler.costs)
         self._caches_kept = False
         self._unreachable_since = time.monotonic()
         self.requests.fail_all(failure)

@@ -35,6 +35,10 @@ def storage_dtype(config: ModelConfig, settings: Settings) -> str:
     return "bfloat16" if config.dtype == "bfloat16" else "float32"
 
 
+def residual_dtype(config: ModelConfig, settings: Settings) -> str:
+    return storage_dtype(config, settings) if settings.residual_dtype == "auto" else settings.residual_dtype
+
+
 def cpu_window_rows(config: ModelConfig) -> int:
     """An expert is read and unpacked once for all its rows, and so should have a good many."""
     top_k, experts = config.routing

@@ -9,16 +9,17 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from engine.cluster.activations import encoded_size
+from engine.cluster.activations import encoded_size, is_worth_compressing, link_dtype, sum_dtype_of, typical_row_bytes
 from engine.config.settings import Settings, flag
 from engine.errors import SettingsError
 from engine.planner import streaming
 from engine.planner.estimate import Estimate, Speed, Workload
-from engine.planner.load import Load, Loads, cpu_window_rows, gib, storage_dtype
+from engine.planner.load import Load, Loads, cpu_window_rows, gib, residual_dtype, storage_dtype
 from engine.planner.pool import USEFUL_CONTEXT, size_pool
 from engine.planner.search import Table, best_split, least_sum, possible_runs
 from engine.stage.assignment import Assignment
 from engine.stage.hardware.capabilities import Capabilities
+from engine.stage.packed_window import ROW_COLUMNS
 from engine.window import ACCELERATOR_DECODE_ROWS, CPU_DECODE_ROWS, CPU_WINDOW_ROWS, PREFILL_BUCKETS, STREAMING_BUCKET
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.heads import Head
@@ -32,6 +33,8 @@ SHORTEST_CONTEXT = 4096  # A model fits only with room for this.
 LARGEST_FRAME = 48 << 20
 EVENNESS = 1e-3  # The weight of the stages' unevenness: enough to decide between splits that are as fast.
 WORTH_MOVING = 1.25  # A kept split is reported when it is so many times slower than the best.
+WORTH_ROUNDING = 1.25  # `compact` is suggested when a first token would come so many times as soon,
+NOTICED_SECONDS = 1.0  # and takes longer than this.
 
 Runs = dict[tuple[int, int, int], Load]  # By stage, first layer and end.
 
@@ -63,6 +66,7 @@ class Plan:
     assignments: list[Assignment]
     loads: list[Load]
     estimate: Estimate
+    compact_row_bytes: int  # On a link, with `--wire-dtype compact`.
 
     @property
     def split(self) -> list[int]:
@@ -92,6 +96,16 @@ class Plan:
             lines.append(f"stage {stage}: {place}, download {load.size.download / 1e9:.2f} GB, {memory}")
         return lines
 
+    def link_advice(self) -> Iterator[str]:
+        """A line, where a link is the limit and fewer bytes would help."""
+        compact = dataclasses.replace(self.estimate, row_bytes=self.compact_row_bytes).speed(self.loads)
+        if self.speed.first_token > WORTH_ROUNDING * compact.first_token and self.speed.first_token > NOTICED_SECONDS:
+            yield (
+                "the link limits prompts: --wire-dtype compact would bring the first token after a prompt of "
+                f"{self.estimate.workload.prompt:,} tokens from {self.speed.first_token:.1f} s to "
+                f"{compact.first_token:.1f} s; it rounds activations, which changes about 1 token in 100"
+            )
+
 
 class Planner:
     """Reads only the config, and the headers of a GGUF, so a model that cannot fit costs no download."""
@@ -112,6 +126,7 @@ class Planner:
         self._boundaries = tuple(boundaries or (head.boundaries if head else ()))
         self._loads = Loads(model, settings, head, draft_model, self._boundaries)
         self._dtype = storage_dtype(model.config, settings)
+        self._residual_dtype = residual_dtype(model.config, settings)
         self._context = longest_context(model.config, settings)
         self._workload = Workload(
             prompt=min(settings.typical_context, self._context),
@@ -141,7 +156,7 @@ class Planner:
         self._require_fit(loads)
         if any(load.fetched for load in loads):
             estimate = dataclasses.replace(estimate, rows=streamed_rows, streams=True)
-        return Plan(self._assignments(loads, split, estimate.rows), loads, estimate)
+        return Plan(self._assignments(loads, split, estimate.rows), loads, estimate, self._row_bytes("compact", links))
 
     def _streaming_if_it_pays(self, stage: Capabilities, rows: int) -> Capabilities:
         """It takes the CUDA kernels, and a window that is wider than any of decoding."""
@@ -187,7 +202,7 @@ class Planner:
             workload=self._workload,
             links=(links or [Link()] * len(stages)) if len(stages) > 1 else [],
             crowding=[cores.count(own) if own else 1 for own in cores],
-            row_bytes=encoded_size(1, self._config.hidden_size, self._settings.link_dtype) + self._running_sum_bytes,
+            row_bytes=self._row_bytes(link_dtype(self._settings.wire_dtype, self._residual_dtype), links),
             rows=rows,
             decode_rows=ACCELERATOR_DECODE_ROWS if _decodes_widely(stages, rows) else CPU_DECODE_ROWS,
         )
@@ -331,7 +346,7 @@ class Planner:
                 boundaries=self._boundaries,
                 quantize=settings.quantize,
                 kv_dtype=settings.kv_dtype,
-                residual_dtype=settings.residual_dtype,
+                residual_dtype=self._residual_dtype,
                 devices=load.capabilities.devices,
                 rows=rows,
                 decode_rows=pool.decode_rows,
@@ -345,16 +360,23 @@ class Planner:
         """As many as pay, so long as the activations fit in a frame."""
         if any(stage.platform == "cpu" for stage in stages):
             widths = [rows for rows in widths if rows <= cpu_window_rows(self._config)]
-        row_bytes = 4 * max(self._config.hidden_size, self._settings.link_row_width or 0) + self._running_sum_bytes
+        sum_dtype = sum_dtype_of(self._dtype, has_head=self._head is not None, link_dtype="lossless")
+        row_bytes = 4 * max(self._config.hidden_size, self._settings.link_row_width or 0)
+        row_bytes += encoded_size(1, self._running_sum_width, sum_dtype)
         return max((rows for rows in widths if rows * row_bytes <= LARGEST_FRAME), default=CPU_WINDOW_ROWS)
 
+    def _row_bytes(self, dtype: str, links: Sequence[Link]) -> int:
+        """Typical of a row on a link, as `WorkCoder` writes it."""
+        compressed = is_worth_compressing(links)
+        sum_dtype = sum_dtype_of(self._dtype, has_head=self._head is not None, link_dtype=dtype)
+        residual = typical_row_bytes(self._settings.link_row_width or self._config.hidden_size, dtype, compressed)
+        return 4 * ROW_COLUMNS + residual + typical_row_bytes(self._running_sum_width, sum_dtype, compressed)
+
     @property
-    def _running_sum_bytes(self) -> int:
-        """Of a row, as `codec.RowFormat` writes it."""
+    def _running_sum_width(self) -> int:
         if not self._boundaries:
             return 0
-        width = self._head.config.hidden_size if self._head else len(self._boundaries) * self._config.hidden_size
-        return width * (4 if self._dtype == "float32" else 1 if self._head else 2)
+        return self._head.config.hidden_size if self._head else len(self._boundaries) * self._config.hidden_size
 
 
 def _decodes_widely(stages: Sequence[Capabilities], rows: int) -> bool:

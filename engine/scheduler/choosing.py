@@ -25,7 +25,7 @@ def choose(costs: CostModel, running: abc.Sequence[Sequence], flights: Flights, 
     decoding = 0
     prompt_rows = 0
     for sequence in running:
-        if sequence.awaits_mask():
+        if sequence.must_wait():
             continue
         if not sequence.decoding:
             prompt_rows += sequence.unsent
@@ -46,7 +46,7 @@ def choose(costs: CostModel, running: abc.Sequence[Sequence], flights: Flights, 
         return NOTHING
 
     del leaders[costs.decode_rows :]
-    load = Load(len(leaders), sum([each.kv.target.sent for each in leaders]), len(leaders)) if leaders else NOTHING.load
+    load = Load(len(leaders), sum([each.sent for each in leaders]), len(leaders)) if leaders else NOTHING.load
     traffic = flights.traffic()
     if leaders and costs.gains_by_waiting(load, traffic):
         return NOTHING

@@ -11,7 +11,7 @@ from collections import abc
 from typing import Literal
 
 from engine.scheduler.flights import Share
-from engine.scheduler.kv_cache_manager import take_moves
+from engine.scheduler.kv.allocation import DRAFT_MODEL
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.segments import next_segment
 from engine.scheduler.sequence import Sequence
@@ -20,7 +20,7 @@ from engine.speculation.cost_model import QUIET, CostModel, Load
 from engine.speculation.guesses import ROOT_ID, GuessTree, Question
 from engine.speculation.proposers.recycled import distributions_of_rows
 from engine.speculation.selection import select
-from engine.window import Reply, Window
+from engine.window import PageTransfer, Reply, Window
 
 LONG_SHOT = 0.05  # Tokens. For less, a step is not worth making even in idle time.
 IDLE_PRICE = 0.5  # Even idle time is charged this much: a better question, or a window, could have had it.
@@ -28,16 +28,24 @@ READING_SHARE = 0.25  # Of the wait for a first token, the most that one step ma
 RETRY_TRIPS = 32  # A draft model that does not pay is still asked once in this many.
 TYPICAL_REPLY = 256  # Tokens. A reply that has run longer is expected to run as long again.
 HORIZON = 96  # The most nodes of a tree that are considered.
+LOADED_PAGES = 64  # The most that one step loads from disk.
 
 Asked = tuple[Sequence, Question]
 
 
 class Drafting:
-    def __init__(self, scheduler: Scheduler, costs: CostModel, run: abc.Callable[[Window], Reply]) -> None:
-        """`costs` are the draft model's own."""
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        costs: CostModel,
+        run: abc.Callable[[Window], Reply],
+        transfer: abc.Callable[[PageTransfer], PageTransfer] | None = None,
+    ) -> None:
+        """`costs` are the draft model's own. With `transfer`, it keeps its pages on stage 0's disk."""
         self._scheduler = scheduler
         self._costs = costs
         self._run = run
+        self._transfer = transfer
 
     def step(self) -> Literal["guessed", "read"] | None:
         """Runs the draft model once, if that is worth more than sending or waiting.
@@ -45,6 +53,9 @@ class Drafting:
         Reading a long prompt takes many steps, and windows must go out between them.
         """
         self._scheduler.queues.make_room()
+        if self._load_pages():
+            return "read"
+        kv = self._scheduler.kv
         shares = []
         wanted = self._wanted()
         free_rows = self._costs.decode_rows
@@ -57,7 +68,7 @@ class Drafting:
         if not shares:
             return None
 
-        sources, targets = take_moves(share.sequence.kv.draft for share in shares)
+        sources, targets = kv.take_moves([share.sequence for share in shares], DRAFT_MODEL)
         window = Window(0, [share.segment for share in shares], sources, targets)
         reply = self._run(window)
         sampled = sum(len(share.nodes) for share in shares)
@@ -65,12 +76,24 @@ class Drafting:
             Load(window.rows, window.context), reply.seconds, all_sampled=sampled == window.rows
         )
         for share, answer in zip(shares, reply.answers, strict=True):
+            if self._transfer and (saves := kv.take_draft_saves(share.sequence)):
+                self._transfer(saves)
             try:
                 if share.nodes:
                     _guesses(share.sequence).hear([node.id for node in share.nodes], distributions_of_rows(answer))
             except Exception as error:
                 self._scheduler.fail(share.sequence.request, error)
         return "guessed" if sampled else "read"
+
+    def _load_pages(self) -> bool:
+        """A sequence's block table may change until all its prompt has been sent, so its load waits for that."""
+        if not self._transfer:
+            return False
+        for sequence in self._running():
+            if not sequence.kv.cursors[DRAFT_MODEL].has_searched_disk and (sequence.decoding or not sequence.unsent):
+                self._scheduler.kv.load_draft_pages(sequence, self._transfer, LOADED_PAGES)
+                return True
+        return False
 
     def _wanted(self) -> dict[Sequence, list[int]]:
         """The sequences to run, each with the ids of the nodes after which to guess."""
@@ -87,11 +110,11 @@ class Drafting:
         """The wait for a first token is idle time. Also returns the rows that can be read without making it longer."""
         if any(sequence.decoding or sequence.unsent for sequence in self._scheduler.queues.running):
             return {}, 0
-        unread = [sequence for sequence in self._running() if sequence.kv.draft.sent < len(sequence.tokens)]
+        unread = [sequence for sequence in self._running() if _read(sequence) < len(sequence.tokens)]
         if not unread:
             return {}, 0
         seconds = min(self._until_next_reply(), READING_SHARE * self._scheduler.flights.slack)
-        position = max(sequence.kv.draft.sent for sequence in unread)
+        position = max(_read(sequence) for sequence in unread)
         widths = range(1, self._costs.decode_rows + 1)
         rows = bisect.bisect_right(widths, seconds, key=lambda rows: self._costs.compute(rows, rows * position))
         return {sequence: [] for sequence in unread}, rows
@@ -99,7 +122,7 @@ class Drafting:
     def _is_worth_reading(self, sequence: Sequence) -> bool:
         """Whether the rest of the reply can repay the reading of all that the model has not yet seen."""
         length = len(sequence.tokens)
-        unread = length - sequence.kv.draft.sent
+        unread = length - _read(sequence)
         if sequence.policy.fixed_window or unread <= self._costs.decode_rows:
             return True
         remaining = min(sequence.limit - length, max(length - sequence.prompt_length, TYPICAL_REPLY))
@@ -188,7 +211,7 @@ class Drafting:
 
     def _share_of(self, sequence: Sequence, node_ids: abc.Sequence[int], most_rows: int) -> Share | None:
         """Brings the model's cache up to these nodes, or `most_rows` nearer."""
-        cursor = sequence.kv.draft
+        cursor = sequence.kv.cursors[DRAFT_MODEL]
         committed = sequence.tokens[cursor.sent : cursor.sent + most_rows].tolist()
         reaches_root = cursor.sent + len(committed) == len(sequence.tokens)
         nodes = self._paths_to(sequence, node_ids, most_rows - len(committed)) if reaches_root else []
@@ -199,6 +222,7 @@ class Drafting:
         segment = next_segment(
             sequence.kv, cursor, committed, nodes, settings, sampled=len(sampled), wants_alternatives=True
         )
+        self._scheduler.kv.advance(sequence, DRAFT_MODEL, len(committed))
         return Share(sequence, segment, sampled, trips=sequence.trips)
 
     def _paths_to(self, sequence: Sequence, node_ids: abc.Sequence[int], most_rows: int) -> list[Node]:
@@ -218,3 +242,8 @@ class Drafting:
 def _guesses(sequence: Sequence) -> GuessTree:
     assert sequence.guesses
     return sequence.guesses
+
+
+def _read(sequence: Sequence) -> int:
+    """How many of a sequence's committed tokens the draft model has read."""
+    return sequence.kv.cursors[DRAFT_MODEL].sent

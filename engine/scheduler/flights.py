@@ -33,7 +33,8 @@ class Flight:
     ahead: float  # Seconds of such work that the pipeline already had.
     work_before: float  # A running total of it, since the pipeline was last idle.
     rows_before: int  # Likewise.
-    doublings: float  # That TCP's window would need, to let it out.
+    doublings: float  # How many times TCP's congestion window must double before this window fits in it.
+    follows_load: bool = False  # Pages were being loaded ahead of it, so its trip says nothing of the link.
 
 
 class Flights(collections.deque[Flight]):

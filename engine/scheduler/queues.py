@@ -2,7 +2,7 @@
 
 import collections
 
-from engine.scheduler.kv_cache_manager import KVCacheManager
+from engine.scheduler.kv.manager import KVCacheManager
 from engine.scheduler.sequence import Sequence
 from engine.scheduler.stats import Stats
 from engine.window import pages_for
@@ -122,13 +122,10 @@ class Queues:
         self.waiting.appendleft(sequence)
 
     def remove(self, sequence: Sequence, *, is_sound: bool = True) -> None:
-        """The pages of one that is not sound may not hold what it believes, and are not shared."""
         if sequence not in self.running:
             self._ahead.pop(sequence, None)
             self.waiting.remove(sequence)
             return
         self.running.remove(sequence)
-        if is_sound:
-            self.kv.share_pages(sequence, self._stats.windows + 1)
-        self.kv.free(sequence)
+        self.kv.free(sequence, is_sound=is_sound)
         sequence.tree.clear()

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from engine.config.policy import Policy
 from engine.scheduler.guide import Guide, Lease
+from engine.scheduler.time_spent import TimeSpent
 from engine.window import LaneSettings, Token
 
 Finish = Literal["stop", "length", "non-finite", "grammar", "error"]
@@ -26,6 +27,7 @@ class Request:
     choices: int = 1  # The requests that have this same `prompt` object.
     # If the prompt's logprobs are wanted: makes the mask that allows only the given tokens.
     scoring: abc.Callable[[abc.Sequence[int]], bytes] | None = None
+    reports_progress: bool = False  # Whether its reader wants an update for each part of the prompt.
     min_tokens: int = 0  # For the reader, which heeds no stop string until then. The guide holds back the stop tokens.
 
 
@@ -38,10 +40,10 @@ class Update(NamedTuple):
     started: float  # When its prefill began.
     drafted: int  # So far.
     trips: int
-    states: tuple[int, bytes] = (
-        0,
-        b"",
-    )  # If asked for: the offset in bytes at which they belong, and the rows' states.
-    cached: int = 0  # Prompt tokens that the prefix cache spared.
+    states: tuple[int, bytes] = (0, b"")  # If asked for, the rows' states, after the byte at which they belong.
+    cached: int = 0  # Prompt tokens that the prefix cache spared,
+    cached_on_disk: int = 0  # and those of them that came from disk.
+    processed: int = 0  # Prompt tokens that every stage has computed, or found.
+    spent: TimeSpent | None = None
     fault: str = ""  # With the finish "grammar" or "error", the cause.
     scores: abc.Sequence[Token] = ()  # The prompt's next tokens with their logprobs, from its second on, if asked for.

@@ -12,7 +12,8 @@ from engine.scheduler import scoring
 from engine.scheduler.choosing import Choice, choose
 from engine.scheduler.flights import Flight, Flights, Share
 from engine.scheduler.guide import MaskTable
-from engine.scheduler.kv_cache_manager import KVCacheManager, take_moves
+from engine.scheduler.kv.allocation import TARGET
+from engine.scheduler.kv.manager import KVCacheManager
 from engine.scheduler.prompt_width import widest_prompt
 from engine.scheduler.queues import BRIEF_TOKENS, Queues
 from engine.scheduler.request import Finish, Request, Update
@@ -25,7 +26,7 @@ from engine.speculation.link_costs import LinkTrip
 from engine.speculation.memory import Memories
 from engine.speculation.proposers.head import HeadRecord
 from engine.speculation.proposers.protocol import Outgoing
-from engine.window import Answer, CancelledRows, LaneSettings, Reply, Segment, Token, Window
+from engine.window import Answer, CancelledRows, LaneSettings, PageTransfer, Reply, Segment, Token, Window
 
 
 class Scheduler:
@@ -40,14 +41,15 @@ class Scheduler:
         stats: Stats,
         memories: Memories | None,
         streamed_prompt: int = 0,
+        has_page: abc.Callable[[bytes], bool] | None = None,
     ) -> None:
         """`prompt_rows` is the widest window that a prompt may fill. Without `memories` nothing is guessed.
 
-        `streamed_prompt` is as in `Assignment`.
+        `streamed_prompt` is as in `Assignment`, and `has_page` as in `DiskCache`.
         """
         self.costs = costs
         self.clock = clock
-        self.queues = Queues(KVCacheManager(lanes, pages), stats)
+        self.queues = Queues(KVCacheManager(lanes, pages, has_page), stats)
         self.flights = Flights()
         self._prompt_rows = prompt_rows
         self._streamed_prompt = streamed_prompt
@@ -68,7 +70,7 @@ class Scheduler:
     # Requests.
 
     def submit(self, request: Request) -> None:
-        sequence = Sequence(request, self._memories, self._head_record)
+        sequence = Sequence(request, self._memories, self._head_record, self.clock())
         self._sequences[request] = sequence
         self.queues.add(sequence)
 
@@ -108,16 +110,26 @@ class Scheduler:
             self.queues.preempt(self.queues.running[-1])
         if self.flights:
             self.kv.pool.forget_after(self.flights[0].window.id - 1)
+        if self.kv.disk:
+            self.kv.disk.interrupt()
         for sequence in self.queues.waiting:
             sequence.tree.stale_rows.clear()
         self._stale_rows.clear()
         self.flights.clear()
         self._masks = MaskTable()
 
-    def start_over(self, *, lanes: int, pages: int, prompt_rows: int, streamed_prompt: int = 0) -> None:
+    def start_over(
+        self,
+        *,
+        lanes: int,
+        pages: int,
+        prompt_rows: int,
+        streamed_prompt: int = 0,
+        has_page: abc.Callable[[bytes], bool] | None = None,
+    ) -> None:
         """After `interrupt`, if a stage has lost its KV."""
         assert not self.queues.running
-        self.queues.kv = KVCacheManager(lanes, pages)
+        self.queues.kv = KVCacheManager(lanes, pages, has_page, self.kv.last_id)
         self._prompt_rows = prompt_rows
         self._streamed_prompt = streamed_prompt
 
@@ -150,6 +162,7 @@ class Scheduler:
             self.costs.observe_host(load.rows, self._own_seconds)
         self._own_seconds = 0.0
         flight = self.flights.launch(window, shares, load, self.costs, now)
+        flight.follows_load = bool(self.kv.disk and self.kv.disk.loads)
         for share in shares:
             if share.nodes and share.sequence.guesses:
                 share.sequence.guesses.mark_sent([node.id for node in share.nodes], flight.due)
@@ -165,7 +178,7 @@ class Scheduler:
                 self.fail(sequence.request, error)
         self.costs.cold_starts.advance(now, self.costs.link, self.flights.rows)
         slack = self.flights.slack
-        number = self._stats.windows + 1
+        number = self.kv.next_id
         choice = choose(self.costs, self.queues.running, self.flights, slack, now)
         shares = [share for sequence in choice.guesses if (share := self._add_rows(sequence, number, choice))]
         if shares:
@@ -175,11 +188,11 @@ class Scheduler:
         if not shares:
             return None
 
-        self._stats.windows = number
+        self._stats.windows += 1
         segments = [share.segment for share in shares]
-        sources, targets = take_moves([share.sequence.kv.target for share in shares])
+        sources, targets = self.kv.take_moves([share.sequence for share in shares], TARGET)
         mask_places, masks = self._masks.take_news()
-        window = Window(number, segments, sources, targets, mask_places, masks)
+        window = Window(self.kv.issue_id(), segments, sources, targets, mask_places, masks)
         rows = sum([len(segment.positions) for segment in segments])
         context = sum([sum(segment.positions) for segment in segments])
         return window, shares, Load(rows, context, choice.load.tokens)
@@ -198,6 +211,34 @@ class Scheduler:
                 self.fail(share.sequence.request, error)
         self._own_seconds += self.clock() - began
         return updates
+
+    def next_load(self) -> PageTransfer | None:
+        """The pages to load from the stages' disks now, if there are any. The request that wants fewest goes first."""
+        disk = self.kv.disk
+        loading = [sequence for sequence in self.queues.running if sequence.kv.to_load]
+        if not disk or not loading:
+            return None
+        now = self.clock()
+        for sequence in sorted(loading, key=lambda sequence: len(sequence.kv.to_load)):
+            self.kv.match_prefix(sequence)
+            if sequence.kv.to_load and (transfer := disk.next_load(sequence, self.kv.next_id, now)):
+                self.kv.issue_id()
+                if sequence.started is None:
+                    sequence.start(now)
+                return transfer
+        return None
+
+    def on_loaded(self, loaded: PageTransfer, arrived: float) -> list[Update]:
+        assert self.kv.disk
+        load = self.kv.disk.on_loaded(loaded)
+        sequence = load.sequence
+        sequence.spent.disk += arrived - max(load.sent_at, self._last_arrival)
+        self._last_arrival = arrived
+        if sequence.kv is not load.allocation:
+            return []
+        self.kv.match_prefix(sequence)
+        sequence.processed = max(sequence.processed, sequence.sent)
+        return [_update(sequence, tokens=(), finish=None)]
 
     def cancelled_rows(self) -> CancelledRows | None:
         """The rows in flight that have become stale since the last call."""
@@ -232,16 +273,16 @@ class Scheduler:
         """Fills the window. The oldest prompt and the shortest take turns to go first, so that neither waits long."""
         running = self.queues.running
         prompts = [sequence for sequence in running if sequence.unsent and not sequence.decoding]
-        prompts = [sequence for sequence in prompts if not sequence.awaits_mask()]
+        prompts = [sequence for sequence in prompts if not sequence.must_wait()]
         if not prompts:
             return
-        if window % 2:
+        if self._stats.windows % 2 == 0:
             # Among brief requests, the reply counts toward which is the shortest.
             prompts.sort(key=lambda sequence: (min(sequence.limit, BRIEF_TOKENS + 1), sequence.unsent))
         decode_rows = self.costs.decode_rows
         is_shared = any(sequence.decoding for sequence in running)
         unsent = sum(sequence.unsent for sequence in prompts)
-        position = prompts[0].kv.target.sent
+        position = prompts[0].sent
         widest = widest_prompt(self.costs, self._prompt_rows, position, unsent=unsent, is_shared=is_shared)
         if self._streamed_prompt:
             for sequence in prompts:
@@ -255,8 +296,8 @@ class Scheduler:
             if not free:
                 return
             self.kv.match_prefix(sequence)
-            extra = 0 if sequence.unscored else min(unsampled, sequence.unsent - 1)
-            count = min(free + extra, sequence.unsent)
+            extra = 0 if sequence.unscored else min(unsampled, sequence.rows_to_next_hit - 1)
+            count = min(free + extra, sequence.rows_to_next_hit)
             if share := self._add_rows(sequence, window, choice, count):
                 shares.append(share)
             unsampled -= extra
@@ -275,7 +316,8 @@ class Scheduler:
         tree = sequence.tree
         was_decoding = sequence.decoding
         unsent = sequence.unsent
-        committed = sequence.tokens[kv.target.sent : kv.target.sent + (prompt_rows or unsent)].tolist()
+        cursor = kv.cursors[TARGET]
+        committed = sequence.tokens[cursor.sent : cursor.sent + (prompt_rows or unsent)].tolist()
         guesses = choice.guesses.get(sequence)
         drafts = self.kv.allocate_guesses(sequence, guesses, spare_pages=len(self.queues)) if guesses else []
         if not committed and not drafts:
@@ -289,7 +331,7 @@ class Scheduler:
 
         segment = next_segment(
             kv,
-            kv.target,
+            cursor,
             committed,
             drafts,
             sequence.request.settings,
@@ -300,6 +342,7 @@ class Scheduler:
             wants_states=sequence.request.wants_states,
             **(self._ask_proposers(sequence, drafts, choice.load) if nodes and sequence.proposers else {}),
         )
+        self.kv.advance(sequence, TARGET, len(committed))
         if nodes:
             tree.mark_sent(nodes, segment.slots[-len(nodes) :], window)
         if drafts:
@@ -309,7 +352,7 @@ class Scheduler:
             self._stats.count_width(sequence.last_width, len(drafts))
             sequence.last_width = len(drafts)
         if sequence.started is None:
-            sequence.started = self.clock()
+            sequence.start(self.clock())
         self.kv.share_pages(sequence, window)
         return Share(sequence, segment, nodes, sequence.trips + 1 if was_decoding else sequence.trips, scored)
 
@@ -345,9 +388,18 @@ class Scheduler:
             is_queued_prompt=flight.ahead > 0 and not (all_sampled or was_pruned),
             was_pruned=was_pruned,
         )
-        self._last_arrival = arrived
-        self.costs.observe_link(trip)
+        if not flight.follows_load:
+            self.costs.observe_link(trip)
         self.costs.cold_starts.answered(arrived, self.costs.link, flight.load.rows + self.flights.rows)
+
+        # Behind another window, only the slowest machine's part of the compute is still to come.
+        overlaps = self._last_arrival > flight.sent_at
+        seconds = arrived - max(flight.sent_at, self._last_arrival)
+        compute *= self.costs.busiest if overlaps else 1
+        for share in flight.shares:
+            sequence = share.sequence
+            sequence.spent.add_window(seconds, compute, is_prompt=len(sequence.tokens) == sequence.prompt_length)
+        self._last_arrival = arrived
 
     def _settle(self, share: Share, answer: Answer, window: int) -> Update | None:
         """Gives each row its answer, and commits the model's tokens for as long as the root has one."""
@@ -383,22 +435,12 @@ class Scheduler:
         elif tokens:
             self.kv.straighten(sequence)
             self._collect_stale_rows(sequence)
-        if finish == "non-finite":  # The fault may have been in passing, and must not be kept.
-            self.kv.pool.forget_after(-1)
-        assert sequence.started is not None
-        states_offset = share.segment.positions[0] * len(answer.states) // len(share.segment.tokens)
-        return Update(
-            sequence.request,
-            tokens,
-            finish,
-            started=sequence.started,
-            drafted=sequence.drafted,
-            trips=sequence.trips,
-            states=(states_offset, answer.states),
-            cached=sequence.cached,
-            fault=grammar.fault if grammar else "",
-            scores=scores,
-        )
+        if finish == "non-finite":
+            self.kv.forget_damaged(sequence)
+        positions = share.segment.positions
+        sequence.processed = max(sequence.processed, positions[-1] + 1)
+        states = positions[0] * len(answer.states) // len(positions), answer.states
+        return _update(sequence, tokens, finish, states=states, fault=grammar.fault if grammar else "", scores=scores)
 
     def _commit(self, sequence: Sequence) -> tuple[list[Token], Finish | None]:
         tree = sequence.tree
@@ -413,6 +455,7 @@ class Scheduler:
             if len(sequence.tokens) == sequence.prompt_length:
                 self._stats.prompt_tokens += sequence.prompt_length
                 self._stats.cached_tokens += sequence.cached
+                self._stats.disk_tokens += sequence.cached_on_disk
                 if not sequence.request.max_tokens:
                     return tokens, "length"
 
@@ -432,3 +475,20 @@ class Scheduler:
         if sequence.tree.stale_rows:
             self._stale_rows += sequence.tree.stale_rows
             sequence.tree.stale_rows.clear()
+
+
+def _update(sequence: Sequence, tokens: abc.Sequence[Token], finish: Finish | None, **fields: Any) -> Update:
+    assert sequence.started is not None
+    return Update(
+        sequence.request,
+        tokens,
+        finish,
+        started=sequence.started,
+        drafted=sequence.drafted,
+        trips=sequence.trips,
+        cached=sequence.cached,
+        cached_on_disk=sequence.cached_on_disk,
+        processed=min(sequence.processed, sequence.prompt_length),
+        spent=sequence.spent.copy(),
+        **fields,
+    )

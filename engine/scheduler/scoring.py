@@ -24,7 +24,7 @@ BY_ROW = (
 
 def scored_among(sequence: Sequence, count: int) -> range:
     """The positions, of its next `count` rows, whose answers it still needs."""
-    sent = sequence.kv.target.sent
+    sent = sequence.sent
     return range(max(sent, sequence.unscored.start), min(sent + count, sequence.unscored.stop))
 
 

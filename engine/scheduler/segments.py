@@ -3,7 +3,7 @@
 from collections import abc
 from typing import Any
 
-from engine.scheduler.sequence import Allocation, CacheCursor
+from engine.scheduler.kv.allocation import Allocation, CacheCursor
 from engine.scheduler.tree import Node
 from engine.window import LaneSettings, Segment, home_slot
 
@@ -18,7 +18,7 @@ def next_segment(
     settings: LaneSettings,
     **fields: Any,
 ) -> Segment:
-    """The next committed tokens, and then nodes whose parents are here or already in the cache. It moves the cursor."""
+    """The next committed tokens, and then nodes whose parents are here or already in the cache."""
     positions = list(range(cursor.sent, cursor.sent + len(committed)))
     parents = list(range(AT_HOME, len(committed) - 1))
     slots = [home_slot(kv.pages, position) for position in positions]
@@ -43,7 +43,7 @@ def next_segment(
         positions.append(node.position)
         slots.append(node.slot)
 
-    segment = Segment(
+    return Segment(
         lane=kv.lane,
         tokens=committed + [node.token for node in nodes],
         positions=positions,
@@ -56,6 +56,3 @@ def next_segment(
         settings=None if cursor.pages_sent else settings,
         **fields,
     )
-    cursor.sent += len(committed)
-    cursor.pages_sent = len(kv.pages)
-    return segment

@@ -1,12 +1,12 @@
 """A request's state while it waits and runs."""
 
-import dataclasses
 from array import array
-from typing import NamedTuple
 
 from engine.scheduler.guide import GrammarPaths, GrammarState
-from engine.scheduler.page_pool import PageKeys
+from engine.scheduler.kv.allocation import TARGET, Allocation
+from engine.scheduler.kv.page_pool import PageKeys
 from engine.scheduler.request import Request
+from engine.scheduler.time_spent import TimeSpent
 from engine.scheduler.tree import DraftTree
 from engine.speculation.guesses import GuessTree
 from engine.speculation.memory import Memories
@@ -17,36 +17,8 @@ from engine.speculation.proposers.suffix import Texts
 from models.limits import PAGE_SIZE
 
 
-class Move(NamedTuple):
-    source: int
-    target: int
-    position: int
-
-
-@dataclasses.dataclass(slots=True)
-class CacheCursor:
-    """How far one cache, the pipeline's or the draft model's, has come with a sequence."""
-
-    sent: int = 0  # The committed positions that have rows.
-    pages_sent: int = 0  # Of its block table.
-    moves: list[Move] = dataclasses.field(default_factory=list)  # To go with its next segment.
-
-
-@dataclasses.dataclass(slots=True)
-class Allocation:
-    """What a running sequence holds. It is the `KVCacheManager`'s."""
-
-    lane: int = 0
-    pages: list[int] = dataclasses.field(default_factory=list)  # Its block table.
-    shared_pages: int = 0  # How many of those came from the prefix cache, or have been offered to it.
-    scratch_pages: list[int] = dataclasses.field(default_factory=list)  # For branches.
-    free_scratch: list[int] = dataclasses.field(default_factory=list)  # Their free slots.
-    target: CacheCursor = dataclasses.field(default_factory=CacheCursor)
-    draft: CacheCursor = dataclasses.field(default_factory=CacheCursor)
-
-
 class Sequence:
-    def __init__(self, request: Request, memories: Memories | None, head_record: HeadRecord) -> None:
+    def __init__(self, request: Request, memories: Memories | None, head_record: HeadRecord, now: float) -> None:
         """Without `memories` nothing can be guessed."""
         self.request = request
         self.policy = request.policy
@@ -68,29 +40,38 @@ class Sequence:
 
         self.is_paused = False  # Its client is not reading, so it stays in the queue.
         self.started: float | None = None
+        self.spent = TimeSpent()
+        self._submitted = now
         self.drafted = 0
         self.trips = 0
-        self.cached = 0
+        self.cached = 0  # Prompt tokens that the prefix cache has spared,
+        self.cached_on_disk = 0  # and those of them that came from disk.
+        self.processed = 0  # Prompt tokens that every stage has computed, or found.
         self.computed_before = 0  # The most positions that it had before a pre-emption.
         self.last_width = 0  # The drafts that went with its newest token.
         self._first_computed: int | None = None  # Where the prefix cache ended, when it was first admitted.
         self._streamed_end = 0
 
     @property
+    def sent(self) -> int:
+        """Committed tokens whose KV the stages have, or have been sent the rows for."""
+        return self.kv.cursors[TARGET].sent
+
+    @property
     def unsent(self) -> int:
         """Committed tokens that have no row yet."""
-        return len(self.tokens) - self.kv.target.sent
+        return len(self.tokens) - self.kv.cursors[TARGET].sent
 
     @property
     def decoding(self) -> bool:
         """Past its first token, and not rebuilding its KV."""
         length = len(self.tokens)
-        return length > self.prompt_length and length - self.kv.target.sent <= 1
+        return length > self.prompt_length and length - self.kv.cursors[TARGET].sent <= 1
 
     @property
     def unsent_streamed(self) -> int:
         """How many of the next tokens have their experts brought to the card."""
-        return max(self._streamed_end - self.kv.target.sent, 0)
+        return max(self._streamed_end - self.sent, 0)
 
     def choose_streamed(self, least: int) -> None:
         """A card and a CPU round differently, so the choice depends on no window: only on how long the prompt is.
@@ -98,7 +79,7 @@ class Sequence:
         Its last page is never streamed, since the same prompt sent again would compute that page alone. After a
         pre-emption its own tokens go the way that they went. A cached prefix that is lost may go either way.
         """
-        sent = self.kv.target.sent
+        sent = self.sent
         end = self._first_computed
         if end is None:
             end = (self.prompt_length - 1) // PAGE_SIZE * PAGE_SIZE
@@ -106,10 +87,22 @@ class Sequence:
         if end - sent >= least:
             self._streamed_end = max(self._streamed_end, end)
 
-    def awaits_mask(self) -> bool:
-        """Whether its grammar has yet to say what may follow its newest token. It sends no rows until then."""
+    @property
+    def rows_to_next_hit(self) -> int:
+        """The rows that it must send before it comes to a page that has been loaded from disk, or to its end."""
+        return self.kv.loaded[0] * PAGE_SIZE - self.sent if self.kv.loaded else self.unsent
+
+    def must_wait(self) -> bool:
+        """It sends no rows while its pages load, or until its grammar has said what may follow its newest token."""
+        if self.kv.to_load or self.kv.loads_in_flight:
+            return True
         grammar = self.tree.root.grammar
         return grammar is not None and not grammar.is_ready()
+
+    def start(self, now: float) -> None:
+        """Its first rows, or its first load, are being sent."""
+        self.started = now
+        self.spent.queue = now - self._submitted
 
     def start_guessing(self) -> None:
         """It has been admitted, for the first time or after a pre-emption."""

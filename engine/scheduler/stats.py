@@ -25,6 +25,7 @@ class Stats:
     tokens: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    disk_tokens: int = 0
     preemptions: int = 0
     full_accepts: int = 0
     early_rejects: int = 0

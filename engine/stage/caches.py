@@ -17,9 +17,7 @@ from models.kernels.pool import Moves
 from models.limits import PAGE_SIZE
 
 CacheArrays = dict[str, Any]  # By name: a `Pool` for attention's cache, and an array for any other.
-PageArrays = dict[
-    str, list[Any]
-]  # By name: one page of each of its arrays, with the layers on the first axis.
+PageArrays = dict[str, list[Any]]  # By name: one page of each of its arrays, with the layers on the first axis.
 
 
 class Caches:

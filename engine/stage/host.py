@@ -9,12 +9,16 @@ import jax
 
 from engine.config.settings import HostSettings, read_key
 from engine.stage.assignment import Assignment
+from engine.stage.disk.disk_pages import DiskPages
+from engine.stage.disk.page_folder import PageFolder
 from engine.stage.drafters import drafter_for
 from engine.stage.hardware.devices import Device, Devices
 from engine.stage.hardware.machine import Machine, caching_on_every_host
 from engine.stage.hardware.offload_check import check_offload
 from engine.stage.input_batch import buckets_of
-from engine.stage.model_runner import Followers, ModelRunner
+from engine.stage.interface import Followers, Provenance, Stage
+from engine.stage.model_runner import ModelRunner
+from engine.stage.provenance import arithmetic_of
 from engine.stage.step import Model
 from models.checkpoint import loader
 from models.checkpoint.checkpoint import Checkpoint
@@ -62,6 +66,18 @@ class Host:
         self.head: Head | None = find_head(self.checkpoint, draft_head, self.cache_dir)
         self.machine = Machine(settings, **placing)
         self.followers: Followers | None = None
+        self._page_folder = None if settings.kv_disk_gib == 0 else PageFolder(self.cache_dir, settings.kv_disk_gib)
+
+    @property
+    def keeps_pages(self) -> bool:
+        return self._page_folder is not None
+
+    def disk_pages(self, stage: Stage, draft_model: Checkpoint | None = None) -> DiskPages | None:
+        """None if this host keeps no KV on disk."""
+        if not self._page_folder:
+            return None
+        followers = None if draft_model else self.followers
+        return DiskPages(stage, self._page_folder, (draft_model or self.checkpoint).short_name, followers)
 
     def download(self, assignment: Assignment, progress: Progress, draft_model: Checkpoint | None = None) -> None:
         def fetch() -> None:
@@ -109,6 +125,8 @@ class Host:
             if isinstance(offload, RamExperts) and bus_of(kernels):
                 _check_bus(offload, kernels, devices.local[0][1], workload())
         places = [(config, device) for config, (_, device) in zip(configs, devices.local, strict=True)]
+        streams = isinstance(offload, RamExperts) and offload.streams
+        stamp = (draft_model or self.checkpoint).weights_stamp()  # Before they are read, since they may change.
         try:
             models = self._load_models(self._parts(assignment, draft_model), places, progress)
             return ModelRunner(
@@ -119,7 +137,8 @@ class Host:
                 progress,
                 turn=self.machine.turn,
                 followers=followers,
-                streams=isinstance(offload, RamExperts) and offload.streams,
+                streams=streams,
+                provenance=Provenance(arithmetic_of(self.machine, configs[0], streams), stamp),
             )
         except MemoryError as error:
             raise ModelError(f"the host ran out of RAM for {len(assignment.layers)} layers: {error}") from None

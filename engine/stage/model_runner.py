@@ -5,9 +5,9 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import ml_dtypes
@@ -21,9 +21,11 @@ from engine.stage.compiled import Compiled, Launching, compile_all, slower_launc
 from engine.stage.hardware.devices import Devices
 from engine.stage.hardware.machine import caching_on_every_host
 from engine.stage.input_batch import BatchLayout, buckets_of, updates_for
+from engine.stage.interface import Activations, Followers, Output, Provenance, Records
 from engine.stage.masks import Masks
 from engine.stage.packed_window import STREAMED, WANTS_STATES, PackedWindow
 from engine.stage.packer import Packer
+from engine.stage.page_copier import PageCopier
 from engine.stage.programs import Programs
 from engine.stage.replies import PackedReply
 from engine.stage.step import Model, Results
@@ -42,17 +44,6 @@ BRIEF_SECONDS = 0.0005  # A step this short is over before it could gain anythin
 MOST_DRAFT_SHARE = 0.9  # Of a step's time that is put down to drafting.
 
 
-class Followers(Protocol):
-    """The other hosts of a stage that spans several. They do all that their leader does, at the same time."""
-
-    def loading(self, assignment: Assignment, download_only: bool) -> AbstractContextManager[None]: ...
-
-    def submit(self, window: PackedWindow, x: np.ndarray | None) -> None: ...
-
-    def abandon(self, error: Exception) -> None:
-        """The leader's step has failed. They are waiting inside theirs, and nothing can call them back."""
-
-
 class Submitted(NamedTuple):
     window: PackedWindow
     layout: BatchLayout
@@ -61,19 +52,8 @@ class Submitted(NamedTuple):
     started: float
 
 
-class Activations(NamedTuple):
-    """What any stage but the last sends on."""
-
-    window: PackedWindow
-    x: np.ndarray
-    seconds: Sequence[float]  # Of each stage so far.
-
-
-Output = Activations | PackedReply
-
-
 class ModelRunner:
-    """One thread submits. Windows are collected in the same order, by that thread or by one other."""
+    """A `Stage`. One thread submits. Windows are collected in the same order, by that thread or by one other."""
 
     def __init__(
         self,
@@ -85,6 +65,7 @@ class ModelRunner:
         turn: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
         followers: Followers | None = None,
         streams: bool = False,
+        provenance: Provenance | None = None,
     ) -> None:
         """`models` has one for each local device. Within a `turn`, no other stage uses this machine's cores.
 
@@ -93,6 +74,7 @@ class ModelRunner:
         self.model = models[0]
         self.assignment = assignment
         self.kernels = kernels
+        self.provenance = provenance or Provenance()
         self.config = self.model.trunk.config
         self.first = self.model.trunk.first
         self.last = self.model.trunk.last
@@ -120,11 +102,14 @@ class ModelRunner:
         self.cache: CacheArrays
         self._compiled: Compiled
         self._prepare(Launching(kernels), progress)
+        with caching_on_every_host():
+            head = f"{assignment.head} at {assignment.boundaries}" if assignment.head else ""
+            self._copier = PageCopier(self.model.caches(kernels, assignment), devices, head)
+        self.record_sizes: Mapping[str, int] = self._copier.record_sizes
         if not self._is_tried and not devices.span_hosts:
             self._try_buckets(progress)
 
     def submit(self, window: PackedWindow, x: np.ndarray | None, seconds: Sequence[float] = ()) -> Submitted:
-        """Starts a window that has been checked. `seconds` is the compute of the stages before this one."""
         layout = self._layout(window)
         forbidden = self._forbidden(window, layout)
         if self._followers:
@@ -142,11 +127,22 @@ class ModelRunner:
             self._fail(error)
 
     def collect(self, submitted: Submitted) -> Output:
-        """Waits for the device."""
         try:
             if self.last:
                 return self._collect_reply(submitted)
             return self._collect_activations(submitted)
+        except Exception as error:
+            self._fail(error)
+
+    def read_page(self, page: int) -> Callable[[], Records]:
+        try:
+            return self._copier.read(self.cache, page)
+        except (RuntimeError, ValueError) as error:  # A step that failed has consumed the cache.
+            raise DeviceError(f"its device failed: {error}".splitlines()[0]) from None
+
+    def write_page(self, page: int, records: Records) -> None:
+        try:
+            self.cache = self._copier.write(self.cache, page, records)
         except Exception as error:
             self._fail(error)
 

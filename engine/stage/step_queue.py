@@ -1,18 +1,25 @@
 """Keeps a stage's device busy: while it runs one window, the host prepares the next and sends the last."""
 
+import contextlib
+import functools
 import queue
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 
-from engine.stage.model_runner import ModelRunner, Output, Submitted
-from engine.stage.packed_window import PackedWindow
+from engine.stage.disk.disk_pages import DiskPages
+from engine.stage.interface import Output, Stage
+from engine.stage.packed_window import SLOT, PackedWindow
+from engine.window import PageTransfer
 
 # One that runs, and one behind it. A longer queue would only hold rows that a reject could have taken out.
 WINDOWS_ON_DEVICE = 2
 
-Deliver = Callable[[Output], None]
+Result = Output | PageTransfer
+Deliver = Callable[[Result], None]
 
 
 class StepQueue:
@@ -21,10 +28,11 @@ class StepQueue:
     On a CPU the step uses the host's own cores, so there is nothing to overlap, and `submit` does it all.
     """
 
-    def __init__(self, stage: ModelRunner, failed: Callable[[Exception], None]) -> None:
+    def __init__(self, stage: Stage, failed: Callable[[Exception], None], disk: DiskPages | None) -> None:
+        self.disk = disk
         self._stage = stage
         self._failed = failed
-        self._submitted: queue.SimpleQueue[tuple[Submitted, Deliver] | None] = queue.SimpleQueue()
+        self._submitted: queue.SimpleQueue[tuple[Callable[[], Result], Deliver] | None] = queue.SimpleQueue()
         self._room = threading.Condition()
         self._on_device = 0
         self._closed = False
@@ -41,13 +49,23 @@ class StepQueue:
 
     def submit(self, window: PackedWindow, x: np.ndarray | None, seconds: Sequence[float], deliver: Deliver) -> None:
         self.wait_for_room()
-        submitted = self._stage.submit(window, x, seconds)
+        with overwriting(self.disk, window):
+            submitted = self._stage.submit(window, x, seconds)
         if not self._collector:
             deliver(self._stage.collect(submitted))
             return
         with self._room:
             self._on_device += 1
-        self._submitted.put((submitted, deliver))
+        self._submitted.put((functools.partial(self._collect_window, submitted), deliver))
+
+    def transfer(self, transfer: PageTransfer, deliver: Deliver) -> None:
+        """It is delivered after the windows that were submitted before it."""
+        assert self.disk, "stage 0 sends transfers only if every stage keeps pages"
+        done = self.disk.transfer(transfer)
+        if self._collector:
+            self._submitted.put((lambda: done, deliver))
+        else:
+            deliver(done)
 
     def close(self) -> None:
         """Any thread may call it. The collector ends once it has taken what was submitted."""
@@ -55,29 +73,37 @@ class StepQueue:
         with self._room:
             self._closed = True
             self._room.notify()
+        if self.disk:
+            self.disk.close()
 
     def join(self) -> None:
-        """Closes it, and waits until it has let go of the device."""
+        """Closes it, and waits until it has saved its pages and let go of the device."""
         self.close()
         if self._collector:
             self._collector.join()
+        if self.disk:
+            self.disk.join()
 
     def _collect(self) -> None:
         sound = True
-        for submitted, deliver in iter(self._submitted.get, None):
+        for collect, deliver in iter(self._submitted.get, None):
             try:
-                output = self._collect_one(submitted)
+                result = collect()
                 if sound:  # Stage 0 must not see a reply from after a gap.
-                    deliver(output)
+                    deliver(result)
             except Exception as error:
                 if sound:
                     self._failed(error)
                 sound = False
 
-    def _collect_one(self, submitted: Submitted) -> Output:
+    def _collect_window(self, submitted: Any) -> Output:
         try:
             return self._stage.collect(submitted)
         finally:
             with self._room:
                 self._on_device -= 1
                 self._room.notify()
+
+
+def overwriting(disk: DiskPages | None, window: PackedWindow) -> AbstractContextManager[None]:
+    return disk.overwriting(window.rows[:, SLOT], window.moves[:, 1]) if disk else contextlib.nullcontext()

@@ -13,6 +13,7 @@ from engine.chat.reply_parts import ReplyPart
 from engine.config.sampling import Sampling
 from engine.errors import ReplyError, RequestError, StageError
 from engine.scheduler.request import Request, Update
+from engine.scheduler.time_spent import TimeSpent
 from engine.text.stream import TextStream
 from engine.window import Source, Token
 
@@ -32,6 +33,24 @@ class Timings:
     round_trips: int
     cache_n: int = 0  # Of the prompt's tokens, those that the prefix cache held.
     reasoning_n: int = 0  # Of the reply's.
+    cache_disk_n: int = 0  # Of `cache_n`, those that came from disk.
+    queue_ms: float = 0.0  # Before `prompt_ms` began.
+    # The parts of `prompt_ms`, and then of `predicted_ms`. The rest of either is time with no window in flight.
+    cache_disk_ms: float = 0.0
+    prompt_compute_ms: float = 0.0
+    prompt_link_ms: float = 0.0
+    predicted_compute_ms: float = 0.0
+    predicted_link_ms: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class PromptProgress:
+    """As llama-server reports it. `processed` counts the tokens of `cache` too."""
+
+    total: int
+    cache: int
+    processed: int
+    time_ms: float
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -66,6 +85,7 @@ class Piece:
     sources: Sequence[Source | None] = ()  # The proposer that had guessed each token.
     stop: str | None = None  # The stop string that ended the reply.
     prompt_logprobs: Sequence[Logprob] | None = None  # On the first piece, if asked for: from the second token on.
+    progress: PromptProgress | None = None  # If asked for. Such a piece has no tokens.
 
     @property
     def reasoning(self) -> str:
@@ -135,7 +155,7 @@ class Generation:
         if self._prompt_logprobs is not None:
             self._prompt_logprobs += [Logprob.of(score, self._prompt_alternatives) for score in update.scores]
         if not update.tokens and not update.finish:
-            return None
+            return self._progress(update, arrived)
         if self._token_count == 0:
             self._first_at = arrived
 
@@ -165,6 +185,14 @@ class Generation:
             sources=[token.source for token in tokens],
             stop=self._answer.stop,
             prompt_logprobs=prompt_logprobs,
+        )
+
+    def _progress(self, update: Update, arrived: float) -> Piece | None:
+        if not self.request.reports_progress or self._token_count:
+            return None
+        milliseconds = 1000 * (arrived - update.started)
+        return Piece(
+            "", [], progress=PromptProgress(len(self.request.prompt), update.cached, update.processed, milliseconds)
         )
 
     def _add(self, token: Token) -> list[ReplyPart]:
@@ -226,6 +254,7 @@ class Generation:
 
     def _timings(self, update: Update, last_at: float) -> Timings:
         seconds = last_at - self._first_at
+        spent = update.spent or TimeSpent()
         return Timings(
             prompt_n=len(self.request.prompt),
             prompt_ms=1000 * (self._first_at - update.started),
@@ -237,4 +266,11 @@ class Generation:
             round_trips=update.trips,
             cache_n=update.cached,
             reasoning_n=self._reasoning_count,
+            cache_disk_n=update.cached_on_disk,
+            queue_ms=1000 * spent.queue,
+            cache_disk_ms=1000 * spent.disk,
+            prompt_compute_ms=1000 * spent.prompt_compute,
+            prompt_link_ms=1000 * spent.prompt_link,
+            predicted_compute_ms=1000 * spent.reply_compute,
+            predicted_link_ms=1000 * spent.reply_link,
         )

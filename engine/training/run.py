@@ -17,10 +17,10 @@ import orbax.checkpoint as orbax
 from pydantic import BaseModel, ValidationError
 
 from engine.cli.corpus import Conversation
-from engine.cli.progress import Bars
 from engine.config.settings import Settings
 from engine.core.service import Service
 from engine.errors import SettingsError
+from engine.progress import Bars
 from engine.stage.host import Host
 from engine.training.eagle3 import Eagle3Recipe
 from engine.training.folder import JOURNAL, open_run_folder

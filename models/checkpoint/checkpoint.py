@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,19 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """Equal wherever the maths is equal. `layer_digest` tells apart the weights. Heads and packages store both."""
         return fingerprint_of(self.config)
+
+    @functools.cached_property
+    def short_name(self) -> str:
+        """Fit to name a folder: a hub id with `--` for its slash, or the name of the model's own file or folder."""
+        place = Path(self.name).expanduser()
+        name = place.resolve().name if isinstance(self.files, Folder) else self.name.partition(":")[0]
+        return re.sub(r"[^\w.-]|^\.", "-", name.replace("/", "--"), flags=re.ASCII)[:100] or "model"
+
+    def weights_stamp(self) -> str:
+        """Changes whenever any weight may have, and reads none."""
+        names = self._gguf.shards if self._gguf else self.files.names()
+        weights = sorted(name for name in names if self._gguf or name.endswith((".safetensors", package.MANIFEST)))
+        return hashlib.sha256(ascii((self.fingerprint, weights, self.files.stamp(weights))).encode()).hexdigest()
 
     def layer_digest(self, layer: int) -> str:
         """A hash of the first values of one of a layer's matrices, the same for any lossless copy."""

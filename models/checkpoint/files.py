@@ -28,6 +28,9 @@ class Files(Protocol):
 
     def names(self) -> Collection[str]: ...
 
+    def stamp(self, names: Sequence[str]) -> str:
+        """Changes whenever these files do."""
+
     def small(self, name: str) -> bytes | None:
         """A whole small file, or None if the checkpoint has none by that name."""
 
@@ -74,6 +77,10 @@ class Folder:
 
     def names(self) -> Collection[str]:
         return {str(path.relative_to(self._path)) for pattern in ("*", "*/*") for path in self._path.glob(pattern)}
+
+    def stamp(self, names: Sequence[str]) -> str:
+        found = [(self._path / name).stat() for name in names if self.has_file(name)]
+        return repr([(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in found])
 
     def has_file(self, name: str) -> bool:
         return (self._path / name).is_file()

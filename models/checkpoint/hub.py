@@ -32,6 +32,7 @@ from models.errors import DownloadError, ModelError
 log = logging.getLogger(__name__)
 
 DEFAULT_MARK = "@default"  # An empty file in the folder of the commit that the name alone stands for.
+MENDED_MARK = "@mended"  # Touched when bytes that may have been served fail their hash.
 
 
 class Repository:
@@ -53,6 +54,10 @@ class Repository:
 
     def names(self) -> Collection[str]:
         return self._names
+
+    def stamp(self, names: Sequence[str]) -> str:
+        mark = self._folder / MENDED_MARK
+        return f"{self._repo} {self._commit} {mark.stat().st_mtime_ns if mark.exists() else 0}"
 
     def origin(self, name: str) -> str:
         return self._client.origin(name)
@@ -142,6 +147,8 @@ class Repository:
             return True
         if not sound:
             log.warning("%s does not match its published hash; deleting what was downloaded of it", file.origin)
+            with contextlib.suppress(OSError):
+                (self._folder / MENDED_MARK).touch()
         _check_headers(file)
         return sound
 

@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 
 from engine import Engine, Sampling, Speculation
-from engine.cluster import codec
+from engine.cluster.work_frames import WorkCoder
 from engine.config.settings import Settings
 from engine.errors import SettingsError
 from engine.planner.partition import Planner
@@ -147,14 +147,14 @@ def test_over_a_link_the_sum_takes_a_byte_a_value_and_the_text_is_unchanged(
     model, folder = llama
     kind.write(model, tmp_path)
     sizes = set()
-    read_work = codec.read_work
+    read_work = WorkCoder.read
 
-    def measure(work, *rest):
-        window, x = read_work(work, *rest)
+    def measure(coder, work, *rest):
+        window, x = read_work(coder, work, *rest)
         sizes.add(len(work.running_sum) / max(window.count, 1))
         return window, x
 
-    monkeypatch.setattr(codec, "read_work", measure)
+    monkeypatch.setattr(WorkCoder, "read", measure)
     speculation = Speculation(draft_head=tmp_path, draft_boundaries=(0, 2, 3))
     sampling = Sampling(temperature=5, seed=1, max_tokens=40, ignore_eos=True)  # The noise makes a random head right.
     with (

@@ -41,6 +41,12 @@ class CompletionWriter(Writer):
 
     def piece(self, index: int, piece: Piece) -> Events:
         choice = self._choice(index, piece)
+        if piece.progress:
+            progress = dataclasses.asdict(piece.progress)
+            yield "".join(
+                ["data: ", *json_parts(self._heading | {"choices": [choice], "prompt_progress": progress}), "\n\n"]
+            )
+            return
         if not piece.timings and piece.prompt_logprobs is None:
             yield f'data: {{{self._encoded_heading},"choices":[{compact_json(choice)}]}}\n\n'
             return

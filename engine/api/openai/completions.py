@@ -29,11 +29,17 @@ class CompletionBody(Body):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     return_sources: bool = False
+    return_progress: bool = False
     prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
 
     @property
     def choices(self) -> int:
         return self.n
+
+    @property
+    def reports_progress(self) -> bool:
+        """As in llama-server, a reply that is not streamed has nowhere to report it."""
+        return self.return_progress and self.stream
 
     def _options(self, prompts: int) -> Options:
         return Options(

@@ -8,7 +8,7 @@ export function describeReply(reply) {
     case "waiting":
       return "Runs next, so that the two do not share the stages.";
     case "running":
-      return reply.runs.length ? "" : "Waiting for the first token…";
+      return reply.runs.length ? "" : describeWait(reply.progress);
     case "stopped":
       return "Stopped.";
     case "failed":
@@ -34,6 +34,16 @@ export function describeComparison({ reply, baseline }) {
   }
   const gain = (on.predicted_per_second / off.predicted_per_second).toFixed(1);
   return `The same text, at ${gain}× the speed, in ${counted(on.round_trips, "trip")} against ${off.round_trips}.`;
+}
+
+function describeWait(progress) {
+  if (!progress) {
+    return "Waiting for the first token…";
+  }
+  const { total, cache, processed, time_ms: elapsed } = progress;
+  const done = `Reading the prompt: ${processed.toLocaleString("en")} of ${counted(total, "token")}`;
+  const left = processed > cache ? ((total - processed) * elapsed) / (processed - cache) : 0;
+  return left > 1000 ? `${done}, about ${Math.round(left / 1000)} s to go.` : `${done}.`;
 }
 
 function describeFinished({ timings, finishReason }) {

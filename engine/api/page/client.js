@@ -48,7 +48,7 @@ export async function* streamChat(fields, signal) {
   const response = await request("v1/chat/completions", {
     method: "POST",
     headers: { "Content-Type": "application/json" },
-    body: JSON.stringify({ ...fields, stream: true, return_sources: true }),
+    body: JSON.stringify({ ...fields, stream: true, return_sources: true, return_progress: true }),
     signal,
   });
   for await (const data of eventsOf(response)) {

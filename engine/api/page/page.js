@@ -11,7 +11,7 @@ import {
   stopUnfinished,
 } from "./conversation.js";
 import { byId, followEnd, followEndOnResize, say, scrollToEnd, sentence } from "./dom.js";
-import { receiveReply } from "./reply.js";
+import { receiveReply, sendAhead } from "./reply.js";
 import { strategyWhenOn, watchServer } from "./status.js";
 import { TurnView } from "./turn-view.js";
 
@@ -22,6 +22,7 @@ const notice = byId("notice");
 
 const conversation = loadConversation();
 let running = null; // The AbortController of the turn that is being answered.
+let ahead = null; // That of the history's request, once it has been sent ahead of the next question.
 
 function send() {
   if (box.value.trim()) {
@@ -44,6 +45,7 @@ function compare() {
 /** It takes a new tenant too, or the same question would just be copied from the last answer. */
 function clear() {
   running?.abort();
+  stopSendingAhead();
   conversation.turns = [];
   conversation.salt = newSalt();
   say(notice, "");
@@ -119,7 +121,23 @@ function drawConversation() {
   return views;
 }
 
+function onTyping() {
+  if (running || ahead || !conversation.turns.length) {
+    return;
+  }
+  ahead = new AbortController();
+  const fields = { messages: messagesOf(conversation.turns, "."), cache_salt: conversation.salt, speculation: "off" };
+  sendAhead(fields, ahead.signal);
+}
+
+/** The server keeps what it has read. */
+function stopSendingAhead() {
+  ahead?.abort();
+  ahead = null;
+}
+
 function setRunning(controller) {
+  stopSendingAhead();
   running = controller;
   chat.ariaBusy = String(running !== null);
   byId("send").disabled = running !== null;
@@ -160,6 +178,7 @@ onSingleClick("compare", compare);
 onSingleClick("clear", clear);
 onSingleClick("stop", () => running?.abort());
 box.addEventListener("keydown", onKeyInBox);
+box.addEventListener("input", onTyping);
 // A phone may discard a hidden tab with no later event.
 document.addEventListener("visibilitychange", remember);
 window.addEventListener("pagehide", remember);

@@ -22,6 +22,15 @@ export async function receiveReply(reply, fields, signal, onChange) {
   onChange();
 }
 
+/** Has the server read the history while the user types. What they are typing stays here until they send it. */
+export async function sendAhead(fields, signal) {
+  try {
+    for await (const _ of streamChat({ ...fields, max_tokens: 1 }, signal));
+  } catch {
+    // The question itself will report whatever is wrong.
+  }
+}
+
 function addChunk(reply, chunk, tokens) {
   const { delta, sources, finish_reason: finishReason } = chunk.choices[0];
   tokens.add(sources);
@@ -32,6 +41,7 @@ function addChunk(reply, chunk, tokens) {
     }
   }
   reply.finishReason = finishReason ?? reply.finishReason;
+  reply.progress = chunk.prompt_progress ?? reply.progress;
   reply.timings = chunk.timings ?? reply.timings;
 }
 

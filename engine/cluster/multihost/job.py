@@ -12,13 +12,13 @@ from typing import NoReturn
 
 import jax
 
-from engine.cli.progress import Bars
 from engine.cluster.multihost.placement import place
 from engine.cluster.multihost.rendezvous import Rendezvous
 from engine.cluster.multihost.tensor_parallel_group import Follower, TensorParallelGroup
 from engine.cluster.worker import Worker
 from engine.config.settings import HostSettings, JobSettings, read_key
 from engine.errors import SettingsError, StageError
+from engine.progress import Bars
 from engine.stage.hardware.machine import find_devices, prepare_jax
 from engine.stage.host import Host
 from models.checkpoint.checkpoint import Checkpoint

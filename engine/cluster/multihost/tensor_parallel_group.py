@@ -7,11 +7,15 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from engine.cluster import codec
+from engine.cluster.work_frames import RowFormat, WorkCoder
 from engine.stage.assignment import Assignment
+from engine.stage.disk.disk_pages import DiskPages
 from engine.stage.host import Host
 from engine.stage.model_runner import ModelRunner, Submitted
 from engine.stage.packed_window import PackedWindow
+from engine.stage.step_queue import overwriting
 from engine.stage.window_checker import WindowChecker
+from engine.window import PageTransfer
 from models.checkpoint.comparing import (
     Report,
     compare,
@@ -54,7 +58,16 @@ class TensorParallelGroup:
     def submit(self, window: PackedWindow, x: np.ndarray | None) -> None:
         if x is None:
             x = np.empty((window.count, 0), np.float32)
-        self._tell(codec.work_frame(window, x, seconds=(), rows=codec.RowFormat(x.shape[1])))
+        self._tell(WorkCoder(RowFormat(x.shape[1])).write(window, x, seconds=()))
+
+    def transfer(self, transfer: PageTransfer) -> PageTransfer:
+        self._tell(codec.pages_frame(transfer))
+        if transfer.action != "load":
+            return transfer
+        for stream in self._streams.values():
+            answer = stream.receive().pages
+            transfer = transfer.keeping(answer.pages, answer.seconds)
+        return transfer
 
     def abandon(self, error: Exception) -> None:
         self._end(f"the step failed: {type(error).__name__}: {error}".splitlines()[0])
@@ -95,6 +108,7 @@ class Follower:
         self._stage: ModelRunner | None = None
         self._checker: WindowChecker | None = None
         self._running: Submitted | None = None
+        self._disk: DiskPages | None = None
         self._listener = Listener(address, host.checkpoint.fingerprint, self._serve, key=host.key)
         self.address = f"{address.rpartition(':')[0]}:{self._listener.port}"
 
@@ -112,6 +126,8 @@ class Follower:
                 elif frame.HasField("sample"):
                     samples = read_samples(self._host.checkpoint, frame.sample.keys)
                     stream.send(pb.Frame(sampled=pb.Sampled(samples=samples)))
+                elif frame.HasField("pages"):
+                    self._transfer(frame.pages, stream)
                 else:
                     self._step(frame.work)
             except Exception as error:
@@ -124,21 +140,33 @@ class Follower:
             if message.download_only:
                 self._host.download(assignment, lambda *_: None)
             else:
+                if self._disk:
+                    self._disk.join()
+                self._disk = None
                 self._running = None
                 self._stage = None  # Frees the old weights first.
                 self._stage = self._host.load(assignment, lambda *_: None)
                 self._checker = WindowChecker(assignment, self._stage.config.vocab_size)
+                self._disk = self._host.disk_pages(self._stage)
             return pb.Frame(loaded=pb.Loaded(samples=report_weights(self._host.checkpoint, assignment.layers)))
         except ModelError as error:
             return pb.Frame(failure=pb.Failure(reason=str(error)))
+
+    def _transfer(self, message: pb.Pages, stream: Stream) -> None:
+        assert self._stage
+        transfer = codec.read_pages(message, self._stage.assignment.pages)
+        done = self._disk.transfer(transfer) if self._disk else transfer.keeping(())
+        if transfer.action == "load":
+            stream.send(codec.pages_frame(done))
 
     def _step(self, work: pb.Work) -> None:
         assert self._stage and self._checker
         stage = self._stage
         width = 0 if stage.first else stage.input_width  # All of it is lossless: every host must have the same rows.
-        window, x = codec.read_work(work, codec.RowFormat(width), width)
+        window, x = WorkCoder(RowFormat(width)).read(work, width)
         self._checker.check(window)
         previous = self._running
-        self._running = stage.submit(window, None if stage.first else x)
+        with overwriting(self._disk, window):
+            self._running = stage.submit(window, None if stage.first else x)
         if previous:
             stage.collect(previous)  # Only to learn of a failure: the leader sends the results on.

@@ -55,6 +55,12 @@ class Devices:
 
         return jax.tree.map(joined, *trees)
 
+    def split(self, tree: Any) -> list[Any]:
+        """The inverse of `join`, which copies nothing."""
+        leaves, structure = jax.tree.flatten(tree)
+        on_device = [{shard.device: shard.data for shard in leaf.addressable_shards} for leaf in leaves]
+        return [jax.tree.unflatten(structure, [leaf[device] for leaf in on_device]) for _, device in self.local]
+
     def zeros(self, shapes: Any) -> Any:
         def on(device: Device) -> Any:
             if self._platform == "cpu":  # Nothing to compile.

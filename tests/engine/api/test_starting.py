@@ -6,7 +6,7 @@ import sys
 
 import httpx
 
-from engine.cli.progress import Bars
+from engine.progress import Bars
 from models.kernels.build_lock import FOLDER, build_lock, is_building
 from tests.helpers import PATIENCE, ROOT, Process, free_port, health, wait_for
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from engine import SettingsError
-from engine.cluster import codec
 from engine.cluster.activations import DTYPES, compress, decode, decompress, encode, widened
+from engine.cluster.compact import CompactCoder, to_grid
+from engine.cluster.work_frames import Encoding, RowFormat, WorkCoder, choose_encoding
 from engine.config.settings import Settings
 from engine.stage.assignment import Assignment
 from engine.stage.packed_window import MalformedWindowError
@@ -15,6 +16,7 @@ from engine.stage.packer import Packer
 from engine.window import Window
 from models.kernels.residual import round_residual
 from tests.helpers import Stages, chain, random_tokens
+from transport.emulator import Link
 
 
 def heavy_tailed(rows, hidden):
@@ -48,15 +50,16 @@ def test_padded_rows_shrink_no_more_than_real_ones(dtype, share):
 
 def test_a_frame_gives_back_its_rows_without_their_padding():
     x = heavy_tailed(5, 100)
-    rows = codec.RowFormat(hidden=60)
-    work = codec.work_frame(packed(5), x, [], rows, codec.Encoding(compressed=True, padding=900)).work
+    coder = WorkCoder(RowFormat(hidden=60))
+    work = coder.write(packed(5), x, [], Encoding(compressed=True, padding=900)).work
     assert len(work.activations) > 5 * 960 * 3
-    assert codec.read_work(work, rows, width=100)[1].tobytes() == x.tobytes()
+    assert coder.read(work, width=100)[1].tobytes() == x.tobytes()
 
 
-def test_damaged_or_swelling_activations_are_malformed():
-    rows = codec.RowFormat(hidden=64)
-    sound = codec.work_frame(packed(2), heavy_tailed(2, 64), [], rows, codec.Encoding("int8", compressed=True)).work
+@pytest.mark.parametrize("dtype", ["int8", "compact"])
+def test_damaged_or_swelling_activations_are_malformed(dtype):
+    rows = RowFormat(hidden=64)
+    sound = WorkCoder(rows).write(packed(2), heavy_tailed(2, 64), [], Encoding(dtype, compressed=True)).work
     data = sound.activations
     swelling = zlib.compress(bytes(1 << 20), wbits=-15)
     damage = [{"activations": own} for own in (data[:-1], data + b"x", b"\xff" * 99, swelling)]
@@ -65,18 +68,52 @@ def test_damaged_or_swelling_activations_are_malformed():
         work.CopyFrom(sound)
         work.MergeFrom(type(sound)(**fields))
         with pytest.raises(MalformedWindowError):
-            codec.read_work(work, rows, width=64)
+            WorkCoder(rows).read(work, width=64)
 
 
-def test_stage_0_chooses_the_narrowest_exact_type_and_compresses_for_distant_workers():
-    def chosen(round_trip, **fields):
-        return codec.choose_encoding(Settings(local_stages=2, **fields), hidden=100, round_trips=[round_trip])
+def test_stage_0_chooses_the_narrowest_exact_type_and_compresses_for_far_or_slow_links():
+    def chosen(link, residual_dtype="float32", **fields):
+        assignment = Assignment(range(1), "bfloat16", 8, 2, 100, residual_dtype=residual_dtype)
+        return choose_encoding(Settings(local_stages=2, **fields), assignment, hidden=100, links=[link])
 
-    assert chosen(0.0003) == ("lossless", False, 0)
-    assert chosen(0.025, residual_dtype="bfloat16", link_row_width=500) == ("bfloat16", True, 400)
-    assert chosen(0.025, residual_dtype="bfloat16", wire_dtype="int8").dtype == "int8"
+    assert chosen(Link(0.3, mbps=900)) == ("lossless", False, 0)
+    assert chosen(Link(0.3, mbps=90)).compressed
+    assert chosen(Link(25), residual_dtype="bfloat16", link_row_width=500) == ("bfloat16", True, 400)
+    assert chosen(Link(25), residual_dtype="bfloat16", wire_dtype="int8").dtype == "int8"
     with pytest.raises(SettingsError, match="can only widen"):
-        chosen(0, link_row_width=99)
+        chosen(Link(), link_row_width=99)
+
+
+def through_compact(x, sizes):
+    sender, receiver = CompactCoder(x.shape[1]), CompactCoder(x.shape[1])
+    windows = np.split(x, np.cumsum(sizes))
+    sent = [sender.encode(window) for window in windows]
+    rows = [receiver.decode(data, len(window)) for data, window in zip(sent, windows, strict=True)]
+    return np.vstack(rows), sum(map(len, sent))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_compact_row_depends_on_no_other_row(seed):
+    generator = np.random.default_rng(seed)
+    x = (heavy_tailed(700, 70) + 3) * np.logspace(-25, 25, 700, dtype=np.float32)[:, None]
+    x[1] = 0
+    x[2, :60] = 0
+    x[3, 5] *= 1e9
+    x = generator.permutation(x)
+    codes, steps = to_grid(x)
+    received, _ = through_compact(x, generator.integers(0, 60, 12))
+    assert received.tobytes() == through_compact(x, [])[0].tobytes()
+    np.testing.assert_array_equal(received, codes * steps)
+    assert (np.abs(received - x) <= 0.6 * steps).all()
+
+
+def test_compact_learns_the_channels_and_carries_a_fault_across():
+    generator = np.random.default_rng(0)
+    x = (generator.normal(size=(600, 1024)) + 4 * generator.normal(size=1024)).astype(np.float32)
+    x[7, 3], x[8, 900] = np.inf, np.nan
+    received, size = through_compact(x, [64] * 9)
+    assert np.flatnonzero(np.isnan(received).all(axis=1)).tolist() == [7, 8]
+    assert 8 * size / x.size < 3  # Unless the means are taken off, these codes need 4.6 bits.
 
 
 @pytest.mark.parametrize(("dtype", "error"), [("bfloat16", 2**-8), ("int8", 2**-7)])

@@ -13,10 +13,10 @@ import openai
 import psutil
 import pytest
 
+from engine.cluster import cluster as clusters
 from engine.cluster import routes
 from engine.cluster.membership import Membership
 from engine.cluster.peers import Peers
-from engine.cluster.pipeline import Pipeline
 from engine.cluster.worker_id import kept_worker_id
 from engine.errors import StageError
 from engine.planner.partition import Planner
@@ -339,8 +339,8 @@ def test_a_worker_that_leaves_before_the_switch_is_not_switched_to(rig, says, ex
 
 def test_a_worker_that_goes_quiet_before_the_switch_is_waited_for(rig, says, expected, monkeypatch):
     growths = []
-    start = Pipeline.growth
-    monkeypatch.setattr(Pipeline, "growth", lambda *given: growths.append(start(*given)) or growths[-1])
+    start = clusters.Cluster.growth
+    monkeypatch.setattr(clusters.Cluster, "growth", lambda *given: growths.append(start(*given)) or growths[-1])
     cluster, _, second = shrunk(rig)
     with held_reply(cluster) as stream:
         second.start()

@@ -7,14 +7,15 @@ import threading
 import numpy as np
 import pytest
 
-from engine.cli.progress import Bars
 from engine.cluster import codec
+from engine.cluster.cluster import Cluster, streamed_prompt
 from engine.cluster.peers import Peers
-from engine.cluster.pipeline import Pipeline
 from engine.config.settings import Settings
 from engine.errors import DeviceError, StageError
 from engine.planner.partition import Planner
+from engine.progress import Bars
 from engine.stage import replies
+from engine.stage.assignment import Assignment
 from engine.stage.host import Host
 from engine.stage.model_runner import ModelRunner
 from engine.stage.step_queue import StepQueue
@@ -32,11 +33,25 @@ def joined(model, cache_dir, stages):
         addresses = [stack.enter_context(worker_here(model, cache_dir)) for _ in range(stages - 1)]
         settings = Settings(model=model, cache_dir=cache_dir, peers=addresses, max_batch=2, max_context=64)
         host = stack.enter_context(contextlib.closing(Host(settings, None)))
-        pipeline = Pipeline(host, settings, Planner(host.checkpoint, settings, host.head), Bars(), wake=quiet)
-        stack.callback(pipeline.leave)
-        peers = Peers(addresses, settings)
-        pipeline.join(peers, quiet)
-        yield pipeline, lambda: pipeline.join(peers, quiet)
+        cluster = Cluster(host, settings, Planner(host.checkpoint, settings, host.head), Bars(), wake=quiet)
+        stack.callback(cluster.leave)
+        current = Current(cluster, Peers(addresses, settings))
+        yield current, current.rejoin
+
+
+class Current:
+    """Stands for the pipeline of the latest epoch."""
+
+    def __init__(self, cluster, peers):
+        self._join = lambda: cluster.join(peers, quiet)
+        self.rejoin()
+
+    def __getattr__(self, name):
+        return getattr(self._pipeline, name)
+
+    def rejoin(self):
+        self._pipeline = self._join()
+        return self._pipeline.has_kept_caches
 
 
 def window(number, **fields):
@@ -114,7 +129,7 @@ def test_a_reply_may_leave_out_cancelled_rows(two_fake_stages, monkeypatch):
     frame = codec.reply_frame
     monkeypatch.setattr(codec, "reply_frame", lambda reply: frame(reply._replace(rows=reply.rows[:1])))
     pipeline.send(window(1))
-    pipeline.declare(CancelledRows(windows=[1], slots=[1]))
+    pipeline.cancel(CancelledRows(windows=[1], slots=[1]))
     ((answer,),) = answers(pipeline, 1)
     assert (answer.pruned, answer.slots, len(answer.tokens)) == (True, [0], 1)
 
@@ -130,9 +145,9 @@ def test_overlapped_stages_answer_as_others_do(checkpoint, cache_dir, monkeypatc
         threads.add((stage.last, threading.current_thread().name == "collector"))
         return own(stage, submitted)
 
-    def overlapping(steps, stage, failed, own=StepQueue.__init__):
+    def overlapping(steps, stage, *rest, own=StepQueue.__init__):
         stage.asynchronous = True
-        own(steps, stage, failed)
+        own(steps, stage, *rest)
 
     threads = set()
     monkeypatch.setattr(ModelRunner, "collect", collect)
@@ -217,18 +232,9 @@ def test_a_device_that_fails_after_submit_is_named_and_loaded_again(checkpoint, 
 
 
 @pytest.mark.parametrize(("workers_stream", "expected"), [(True, 8), (False, 0)])
-def test_prompts_are_streamed_only_if_every_stage_that_was_planned_to_can(
-    checkpoint, cache_dir, monkeypatch, workers_stream, expected
-):
-    def load(self, *given, **options):
-        stage = plain_load(self, *given, **options)
-        stage.streams = stage.first or workers_stream
-        return stage
-
-    plain_load = Host.load
-    monkeypatch.setattr(Host, "load", load)
-    with joined(str(checkpoint("llama")[1]), cache_dir, stages=2) as (pipeline, _):
-        assert pipeline.streamed_prompt == 0
-        planned = [dataclasses.replace(own, streamed_prompt=8) for own in pipeline.assignments]
-        monkeypatch.setattr(Pipeline, "assignments", planned)
-        assert pipeline.streamed_prompt == expected
+def test_prompts_are_streamed_only_if_every_stage_that_was_planned_to_can(workers_stream, expected):
+    plain = Assignment(range(2), "bfloat16", 8, 1, 64)
+    planned = dataclasses.replace(plain, streamed_prompt=8)
+    assert streamed_prompt([plain, plain], [True, workers_stream]) == 0
+    assert streamed_prompt([planned, plain], [True, workers_stream]) == 8
+    assert streamed_prompt([planned, planned], [True, workers_stream]) == expected

@@ -11,6 +11,7 @@ import pytest
 
 from engine import Engine, Sampling, SettingsError, StageError
 from engine.cluster import codec
+from engine.cluster.work_frames import RowFormat, WorkCoder
 from engine.cluster.worker import Worker
 from engine.config.settings import HostSettings, read_key
 from engine.stage import replies
@@ -139,7 +140,7 @@ def test_no_malformed_frame_harms_a_worker(worker, caplog, monkeypatch):
         rows = {"tokens": [1, 2, 3, 4], "positions": [0, 1, 2, 2], "parents": [-1, 0, 1, 1], "slots": [0, 1, 2, 40]}
         segment = Segment(0, **rows, sampled=3, pages=[0, 1], settings=settings, draft_depth=2, masks=[0, 0, 0])
         packed = Packer(assignment, tiny.VOCAB).pack(Window(number, [segment], [40], [41])).packed
-        return codec.work_frame(packed, np.ones((4, 54), np.float32), [0.0], codec.RowFormat(54))
+        return WorkCoder(RowFormat(54)).write(packed, np.ones((4, 54), np.float32), [0.0])
 
     def tokens_of(frame):
         """For a window whose count of top logprobs may have been spoiled."""

@@ -42,6 +42,7 @@ def test_any_mix_of_requests_gives_plain_tokens_and_frees_every_page(seed):
         choose.choice([0, 0.001]),
         0.03,
         256 if seed % 3 else 64,
+        page_seconds=0.003 if seed % 2 else None,
         **shape,
     )
     world.checks_invariants = True
@@ -63,6 +64,9 @@ def test_any_mix_of_requests_gives_plain_tokens_and_frees_every_page(seed):
             cancelled.add(victim := choose.choice(list(expected)))
             world.scheduler.cancel(victim)
         world.scheduler.set_paused(choose.choice(list(expected)), choose.random() < 0.4)
+        for disk in world.last_stage.disk, world.drafter.disk:
+            if disk and choose.random() < 0.4:
+                del disk[choose.choice(list(disk))]
     for request in expected:
         world.scheduler.set_paused(request, False)
     world.run()

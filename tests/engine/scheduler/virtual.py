@@ -68,6 +68,7 @@ class Watched(Simulator):
         host=lambda rows: 0.0,
         stage_seconds=None,
         decode_rows=CPU_DECODE_ROWS,
+        page_seconds=None,
     ):
         """`host` and `stage_seconds` give the scheduler's time and each stage's, from a window's rows."""
         stage_seconds = stage_seconds or (lambda rows: 0.02 / stages + per_row / stages * rows)
@@ -82,6 +83,7 @@ class Watched(Simulator):
             stand_in=Calibrated(skill),
             scheduler=lambda window: host(window.rows),
             decode_rows=decode_rows,
+            page_seconds=page_seconds,
         )
         super().__init__(hosts, model, lanes, pages, rows, self.cache_dir)
         self.checks_invariants = False

@@ -50,7 +50,7 @@ def training(tmp_path_factory, cache_dir):
 
     with worker_here(folder, cache_dir) as worker, pytest.MonkeyPatch.context() as patch:
         patch.setattr(Student, "step", step)
-        patch.setattr("engine.cli.progress.LOG_SECONDS", 0)
+        patch.setattr("engine.progress.LOG_SECONDS", 0)
         command = train_mtp.main, "--model", folder, "--cache-dir", cache_dir, "--out", out, "--data", data
         flags = "--max-batch", 3, "--peers", worker, "--minutes", 0.02
         interrupted = run_main(*command, *flags)

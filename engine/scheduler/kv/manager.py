@@ -10,23 +10,37 @@ before the new owner's. For the same reason, a page can be shared as soon as its
 import collections
 import itertools
 from collections import abc
+from typing import Literal
 
-from engine.scheduler.page_pool import PagePool
-from engine.scheduler.sequence import Allocation, CacheCursor, Move, Sequence
+from engine.scheduler.kv.allocation import DRAFT_MODEL, TARGET, Allocation, CacheCursor, Move
+from engine.scheduler.kv.disk_cache import DiskCache
+from engine.scheduler.kv.page_pool import PagePool
+from engine.scheduler.sequence import Sequence
 from engine.scheduler.tree import UNSENT, Node, with_descendants
 from engine.speculation.guesses import SOURCES
 from engine.speculation.library import Guess
-from engine.window import home_slot, pages_for
+from engine.window import PageTransfer, home_slot, pages_for
 from models.limits import MAX_BRANCH, PAGE_SIZE
 
 LONGEST_BRANCH = MAX_BRANCH - 8  # Which leaves a head's drafts some room to follow any row.
 
 
 class KVCacheManager:
-    def __init__(self, lanes: int, pages: int) -> None:
+    def __init__(self, lanes: int, pages: int, has_page: abc.Callable[[bytes], bool] | None, last_id: int = 0) -> None:
+        """With `has_page`, which is as `DiskCache` takes it, the stages keep pages on their disks."""
         self.lanes = lanes
         self.free_lanes = list(reversed(range(lanes)))
         self.pool = PagePool(pages)
+        self.disk = DiskCache(has_page, pages) if has_page else None
+        self.last_id = last_id  # Of the last window or load that was sent.
+
+    @property
+    def next_id(self) -> int:
+        return self.last_id + 1
+
+    def issue_id(self) -> int:
+        self.last_id += 1
+        return self.last_id
 
     # A sequence's pages.
 
@@ -41,6 +55,9 @@ class KVCacheManager:
         sequence.kv.lane = self.free_lanes.pop()
         self.match_prefix(sequence)
         self._grow(sequence.kv, len(sequence.tokens))
+        if self.disk:
+            places = range(sequence.sent // PAGE_SIZE, _cacheable_pages(sequence))
+            sequence.kv.to_load.extend(place for place in places if self.disk.has_page(sequence.page_keys[place]))
 
     def try_to_grow(self, sequence: Sequence) -> bool:
         """Finds a home slot for every committed token, if there are pages enough."""
@@ -55,11 +72,19 @@ class KVCacheManager:
         self._grow(kv, length)
         return True
 
-    def free(self, sequence: Sequence) -> None:
-        """Its shared pages stay in the prefix cache. No stage need be told: later rows overwrite the others."""
+    def free(self, sequence: Sequence, *, is_sound: bool) -> None:
+        """Its shared pages stay in the prefix cache. No stage need be told: later rows overwrite the others.
+
+        The pages of a sequence that is not sound may not hold what it believes, and no more of them are shared.
+        """
         kv = sequence.kv
         keys = sequence.page_keys
-        for index in range(min(kv.shared_pages, _whole_pages(sequence, kv.draft))):
+        if is_sound:
+            self.share_pages(sequence, self.last_id)
+        if is_sound and self.disk and not sequence.request.wants_states:
+            for index in range(kv.shared_pages):
+                self.disk.refresh(kv.pages[index], keys[index], self.last_id)
+        for index in range(min(kv.shared_pages, _whole_pages(sequence, kv.cursors[DRAFT_MODEL]))):
             if self.pool.find(keys[index]) == kv.pages[index]:
                 self.pool.in_draft_cache.add(kv.pages[index])
         self.free_lanes.append(kv.lane)
@@ -68,7 +93,7 @@ class KVCacheManager:
         # A prefix is evicted from its end, even where some of its pages were another sequence's.
         for index in reversed(range(kv.shared_pages)):
             self.pool.touch(keys[index])
-        sequence.computed_before = max(sequence.computed_before, kv.target.sent)
+        sequence.computed_before = max(sequence.computed_before, sequence.sent)
         sequence.kv = Allocation()
 
     def unused_page(self) -> int:
@@ -77,39 +102,76 @@ class KVCacheManager:
         self.pool.release(page)
         return page
 
+    # Cursors.
+
+    def advance(self, sequence: Sequence, reader: int, rows: int) -> None:
+        """A segment has been built that gives the reader so many more committed tokens, and all of the block table."""
+        cursor = sequence.kv.cursors[reader]
+        cursor.sent += rows
+        cursor.pages_sent = len(sequence.kv.pages)
+
+    def take_moves(self, sequences: abc.Iterable[Sequence], reader: int) -> tuple[list[int], list[int]]:
+        """The sources and targets for a reader's window that has a segment from each of these sequences."""
+        sources = []
+        targets = []
+        for sequence in sequences:
+            moves = sequence.kv.cursors[reader].moves
+            for move in moves:
+                sources.append(move.source)
+                targets.append(move.target)
+            moves.clear()
+        return sources, targets
+
     # The prefix cache.
 
     def match_prefix(self, sequence: Sequence) -> None:
-        """Skips as much of what is left of its prompt as the cache holds."""
-        kv = sequence.kv
-        found = list(self._cached_pages(sequence))
-        if not found:
-            return
-        first = kv.target.sent // PAGE_SIZE
-        end = first + len(found)
-        for page in found:
-            self.pool.hold(page)
-        for page in kv.pages[first:end]:
-            self.pool.release(page)
-        kv.pages[first:end] = found
-        if len(sequence.tokens) == sequence.prompt_length:  # What it computed before a pre-emption is no hit.
-            sequence.cached += max(end * PAGE_SIZE - max(kv.target.sent, sequence.computed_before), 0)
-        kv.shared_pages = end
-        kv.target.sent = end * PAGE_SIZE
-        kv.target.pages_sent = min(kv.target.pages_sent, first)
-        if kv.draft.sent == first * PAGE_SIZE:
-            drafted = list(itertools.takewhile(self.pool.in_draft_cache.__contains__, found))
-            kv.draft.sent += PAGE_SIZE * len(drafted)
+        """Skips as much of what is left of its prompt as the pool holds, or as has been loaded from disk."""
+        self._skip_cached(sequence)
+        while sequence.kv.loaded and not sequence.rows_to_next_hit:
+            self._skip_loaded(sequence)
+            self._skip_cached(sequence)
 
     def share_pages(self, sequence: Sequence, window: int) -> None:
-        """Offers the prefix cache those of its pages that are whole once `window` has run."""
+        """Offers the prefix cache, and the disks, those of its pages that are whole once `window` has run."""
         kv = sequence.kv
-        if kv.target.sent < (kv.shared_pages + 1) * PAGE_SIZE:
+        cursor = kv.cursors[TARGET]
+        if cursor.sent < (kv.shared_pages + 1) * PAGE_SIZE:
             return
-        whole = _whole_pages(sequence, kv.target)
+        whole = _whole_pages(sequence, cursor)
         for index in range(kv.shared_pages, whole):
             self.pool.share(kv.pages[index], sequence.page_keys[index], window)
+            if self.disk and not sequence.request.wants_states:  # A head's training reads no text twice.
+                self.disk.save(kv.pages[index], sequence.page_keys[index], window)
         kv.shared_pages = max(kv.shared_pages, whole)
+
+    def forget_damaged(self, sequence: Sequence) -> None:
+        """A sequence that has been freed met non-finite logits. The fault may have been in passing, in any page."""
+        self.pool.forget_after(-1)
+        if self.disk:
+            self.disk.discard(sequence.page_keys[index] for index in range(len(sequence.tokens) // PAGE_SIZE))
+
+    # The draft model's pages on stage 0's disk. It runs on the engine's thread, so nothing of its is ever in flight.
+
+    def load_draft_pages(
+        self, sequence: Sequence, load: abc.Callable[[PageTransfer], PageTransfer], most_pages: int
+    ) -> None:
+        """The draft model reads on from the first page that its disk lacks."""
+        cursor = sequence.kv.cursors[DRAFT_MODEL]
+        places = range(cursor.sent // PAGE_SIZE, _cacheable_pages(sequence))[:most_pages]
+        wanted = _transfer("load", sequence, places)
+        found = set(load(wanted).pages) if places else set()
+        count = len(list(itertools.takewhile(found.__contains__, wanted.pages)))
+        if count:
+            cursor.sent = (places.start + count) * PAGE_SIZE
+        cursor.has_searched_disk = count < most_pages
+
+    def take_draft_saves(self, sequence: Sequence) -> PageTransfer | None:
+        cursor = sequence.kv.cursors[DRAFT_MODEL]
+        places = range(cursor.saved_pages, _whole_pages(sequence, cursor))
+        if not places:
+            return None
+        cursor.saved_pages = places.stop
+        return _transfer("save", sequence, places)
 
     # Slots for guesses.
 
@@ -151,9 +213,9 @@ class KVCacheManager:
         if root.scratch_depth:
             self._move_home(kv, root)
         if root.state is not UNSENT:
-            kv.target.sent += 1
+            kv.cursors[TARGET].sent += 1
         if root.in_draft_cache:
-            kv.draft.sent += 1
+            kv.cursors[DRAFT_MODEL].sent += 1
 
     def straighten(self, sequence: Sequence) -> None:
         """Once a branch has won, its likeliest guesses take the home slots that the losers left."""
@@ -173,7 +235,8 @@ class KVCacheManager:
             nodes = with_descendants([sequence.tree.root])
             writable = (*kv.pages[kv.shared_pages :], *kv.scratch_pages)
             assert all(held.count(page) == 1 and not self.pool.is_shared(page) for page in writable)
-            assert kv.shared_pages * PAGE_SIZE <= kv.target.sent <= len(sequence.tokens)
+            assert kv.shared_pages * PAGE_SIZE <= sequence.sent <= len(sequence.tokens)
+            assert all(place * PAGE_SIZE >= sequence.sent for place in (*kv.loaded, *kv.to_load))
 
             scratch = [slot for page in kv.scratch_pages for slot in _slots_of(page)]
             in_use = [node.slot for node in nodes if node.scratch_depth]
@@ -210,36 +273,71 @@ class KVCacheManager:
         assert node.slot is not None
         move = Move(node.slot, home_slot(kv.pages, node.position), node.position)
         if node.state is not UNSENT:
-            kv.target.moves.append(move)
+            kv.cursors[TARGET].moves.append(move)
         if node.in_draft_cache:
-            kv.draft.moves.append(move)
+            kv.cursors[DRAFT_MODEL].moves.append(move)
         kv.free_scratch.append(move.source)
         node.slot = move.target
         for descendant in with_descendants([node]):
             descendant.scratch_depth -= 1
 
     def _cached_pages(self, sequence: Sequence) -> abc.Iterator[int]:
-        """From its cursor on. The last token always needs a row, for the token after it."""
-        end = 0 if sequence.request.wants_states else (len(sequence.tokens) - 1) // PAGE_SIZE
-        if sequence.unscored:  # The cache keeps no logprobs.
-            end = sequence.unscored.start // PAGE_SIZE
-        for index in range(sequence.kv.target.sent // PAGE_SIZE, end):
+        """The pool's pages that continue a sequence from its cursor."""
+        for index in range(sequence.sent // PAGE_SIZE, _cacheable_pages(sequence)):
             page = self.pool.find(sequence.page_keys[index])
             if page is None:
                 return
             yield page
 
+    def _skip_cached(self, sequence: Sequence) -> None:
+        kv = sequence.kv
+        found = list(self._cached_pages(sequence))
+        if not found:
+            return
+        target, draft = kv.cursors
+        first = target.sent // PAGE_SIZE
+        end = first + len(found)
+        for page in found:
+            self.pool.hold(page)
+        for page in kv.pages[first:end]:
+            self.pool.release(page)
+        kv.pages[first:end] = found
+        target.pages_sent = min(target.pages_sent, first)
+        if draft.sent == first * PAGE_SIZE:
+            draft.sent += PAGE_SIZE * len(list(itertools.takewhile(self.pool.in_draft_cache.__contains__, found)))
+        _skip_to(sequence, end)
 
-def take_moves(cursors: abc.Iterable[CacheCursor]) -> tuple[list[int], list[int]]:
-    """The sources and targets for a window that has a segment from each cursor."""
-    sources = []
-    targets = []
-    for cursor in cursors:
-        for move in cursor.moves:
-            sources.append(move.source)
-            targets.append(move.target)
-        cursor.moves.clear()
-    return sources, targets
+    def _skip_loaded(self, sequence: Sequence) -> None:
+        place = sequence.kv.loaded[0]
+        self.pool.share(sequence.kv.pages[place], sequence.page_keys[place], window=0)
+        sequence.cached_on_disk += _skip_to(sequence, place + 1)
+
+
+def _cacheable_pages(sequence: Sequence) -> int:
+    """How many of its first pages may come from a cache. The last token always needs a row, for the token after it."""
+    if sequence.unscored:  # The cache keeps no logprobs.
+        return sequence.unscored.start // PAGE_SIZE
+    return 0 if sequence.request.wants_states else (len(sequence.tokens) - 1) // PAGE_SIZE
+
+
+def _skip_to(sequence: Sequence, end_page: int) -> int:
+    """Moves the target's cursor past pages that are shared. Returns the prompt tokens that this has spared."""
+    kv = sequence.kv
+    spared = 0
+    if len(sequence.tokens) == sequence.prompt_length:  # What it computed before a pre-emption is no hit.
+        spared = max(end_page * PAGE_SIZE - max(sequence.sent, sequence.computed_before), 0)
+    sequence.cached += spared
+    kv.shared_pages = end_page
+    kv.cursors[TARGET].sent = end_page * PAGE_SIZE
+    for places in kv.to_load, kv.loaded:
+        while places and places[0] < end_page:
+            places.popleft()
+    return spared
+
+
+def _transfer(action: Literal["save", "load"], sequence: Sequence, places: range) -> PageTransfer:
+    pages = sequence.kv.pages[places.start : places.stop]
+    return PageTransfer(action, pages, [sequence.page_keys[place] for place in places])
 
 
 def _whole_pages(sequence: Sequence, cursor: CacheCursor) -> int:

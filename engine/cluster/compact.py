@@ -1,0 +1,134 @@
+"""`--wire-dtype compact`: each row is rounded to a grid of its own, and its codes take about five bits each.
+
+A row's step is a quarter of its median magnitude, so its values depend on nothing else in its window. The codes are
+then written without loss, which may learn from earlier rows: both ends of a link keep each channel's mean and spread,
+in integers. A channel's mean is taken off, and channels of like spread share a Huffman code.
+"""
+
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+from jaxtyping import Float32
+
+Rows = Float32[np.ndarray, "rows width"]
+
+STEPS_IN_MEDIAN = 4
+LARGEST_CODE = 2**20  # A row whose largest value is more steps than this gets a coarser grid.
+LEAST_STEP = 1e-30
+ESCAPES = -128, 127  # Either stands for a code that follows in 32 bits.
+VALUES_FOR_A_TABLE = 4096  # Fewer do not repay a Huffman table of their own.
+MOST_TABLES = 8  # Past these, deflate starts new tables by itself.
+FEWEST_ROWS = 8  # Between two updates of what has been learnt,
+MOST_ROWS = 128  # and the most.
+SAMPLED_ROWS = 32  # Of each batch of rows.
+REMEMBERED_ROWS = 512
+LARGEST_LEARNT = 1024  # A sequence's first row has a few huge values, which must not move the means.
+
+
+def to_grid(x: Rows) -> tuple[Rows, Float32[np.ndarray, "rows 1"]]:
+    """The codes, which are whole numbers, and each row's step. That of a row that is not finite is NaN."""
+    middle = x.shape[1] // 2
+    magnitudes = np.abs(x)
+    magnitudes.partition(middle, axis=1)
+    largest = magnitudes[:, middle:].max(axis=1, keepdims=True)
+    steps = np.maximum(magnitudes[:, middle : middle + 1] / STEPS_IN_MEDIAN, largest / LARGEST_CODE + LEAST_STEP)
+    is_faulty = ~np.isfinite(largest[:, 0])
+    steps[is_faulty] = np.nan
+    codes = np.rint(np.divide(x, steps, out=magnitudes), out=magnitudes)
+    codes[is_faulty] = 0
+    return codes, steps
+
+
+class CompactCoder:
+    """One end of one link. It either encodes every window of an epoch, in order, or decodes them."""
+
+    def __init__(self, width: int) -> None:
+        self._width = width
+        self._means = np.zeros(width, np.float32)
+        self._by_spread = np.arange(width)  # The channels, in the order in which they are written.
+        self._places = np.arange(width)  # Of each channel in that order.
+        self._sums = np.zeros(width, np.int64)
+        self._squares = np.zeros(width, np.int64)
+        self._sampled = 0
+        self._interval = FEWEST_ROWS
+        self._until_update = FEWEST_ROWS
+
+    def encode(self, x: Rows) -> bytes:
+        deflate = zlib.compressobj(wbits=-zlib.MAX_WBITS, memLevel=9, strategy=zlib.Z_HUFFMAN_ONLY)
+        written = []
+        for batch in self._batches(len(x)):
+            codes, steps = to_grid(x[batch])
+            centred = codes - self._means
+            small = np.clip(centred, *ESCAPES).astype(np.int8)
+            large = centred.ravel()[_escaped(small)].astype("<i4")
+            by_channel = small.T[self._by_spread]
+            tables = min(max(small.size // VALUES_FOR_A_TABLE, 1), MOST_TABLES)
+            written.append(deflate.compress(steps.astype("<f4").tobytes()))
+            for table, channels in enumerate(np.array_split(by_channel, tables)):
+                written += [deflate.flush(zlib.Z_BLOCK) if table else b"", deflate.compress(channels.tobytes())]
+            written.append(deflate.compress(large.tobytes()))
+            self._learn(codes)
+        return b"".join([*written, deflate.flush()])
+
+    def decode(self, data: bytes, rows: int) -> Rows:
+        """Raises ValueError unless `data` holds so many rows."""
+        inflate = zlib.decompressobj(wbits=-zlib.MAX_WBITS)
+        try:
+            plain = inflate.decompress(data, rows * (4 + 5 * self._width) + 1)
+        except zlib.error as error:
+            raise ValueError(str(error)) from None
+        x = np.empty((rows, self._width), np.float32)
+        read = 0
+
+        def take(dtype: str, count: int) -> np.ndarray:
+            nonlocal read
+            values = np.frombuffer(plain, dtype, count, read)
+            read += values.nbytes
+            return values
+
+        for batch in self._batches(rows):
+            codes = x[batch]
+            steps = take("<f4", len(codes))
+            small = np.ascontiguousarray(take("i1", codes.size).reshape(self._width, -1)[self._places].T)
+            escaped = _escaped(small)
+            codes[:] = small
+            codes.ravel()[escaped] = take("<i4", len(escaped))
+            codes += self._means
+            self._learn(codes)
+            with np.errstate(all="ignore"):
+                codes *= steps[:, None]
+        if read != len(plain) or not inflate.eof or inflate.unused_data:
+            raise ValueError("the wrong number of values")
+        return x
+
+    def _batches(self, rows: int) -> Iterator[slice]:
+        """Each must be learnt from before the next is asked for."""
+        start = 0
+        while start < rows:
+            end = min(start + self._interval, rows)
+            yield slice(start, end)
+            start = end
+
+    def _learn(self, codes: Rows) -> None:
+        sample = np.clip(codes[:: -(-len(codes) // SAMPLED_ROWS)], -LARGEST_LEARNT, LARGEST_LEARNT).astype(np.int32)
+        self._sums += sample.sum(axis=0, dtype=np.int32)
+        self._squares += np.square(sample).sum(axis=0, dtype=np.int32)
+        self._sampled += len(sample)
+        self._until_update -= len(codes)
+        if self._until_update > 0:
+            return
+        count = self._sampled
+        self._means = ((self._sums + count // 2) // count).astype(np.float32)
+        self._by_spread = np.argsort(count * self._squares - self._sums**2, kind="stable")
+        self._places[self._by_spread] = np.arange(self._width)
+        self._until_update = self._interval = min(2 * self._interval, MOST_ROWS)
+        if count > REMEMBERED_ROWS:
+            self._sums //= 2
+            self._squares //= 2
+            self._sampled //= 2
+
+
+def _escaped(small: np.ndarray) -> np.ndarray:
+    """Adding 129 wraps both escapes round to 0 and 1."""
+    return np.flatnonzero(small.view(np.uint8) + np.uint8(129) < 2)
