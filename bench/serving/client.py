@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -66,6 +66,12 @@ class Client(Connection):
     def measure(self, messages: Conversation, fields: dict[str, Any]) -> Measurement:
         with self._place():
             return self._measure(messages, self._body(messages, fields))
+
+    def complete(self, prompt: Sequence[int], fields: dict[str, Any]) -> dict[str, Any]:
+        """A whole reply of a Farstage server's, which goes on past any end token."""
+        body = {"model": self.model, "prompt": prompt, "ignore_eos": True, **fields}
+        with self._place():
+            return dict(self._checked(self.http.post(f"{self.url}/v1/completions", json=body, timeout=None)).json())
 
     def _body(self, messages: Conversation, fields: dict[str, Any]) -> dict[str, Any]:
         # A fresh salt, or a server that remembers could copy its last answer to the same prompt.

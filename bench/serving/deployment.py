@@ -24,10 +24,11 @@ class Deployment(NamedTuple):
 
 
 @contextlib.contextmanager
-def deployed(setup: Setup, given: Given) -> Iterator[Deployment]:
+def deployed(setup: Setup, given: Given, checkout: Path | None = None) -> Iterator[Deployment]:
+    """With a `checkout`, it runs the code in that folder."""
     link = setup.link
     if not link or not link.is_tcp:
-        with Server(setup.arguments(given)) as server, contextlib.closing(Client(server.url)) as client:
+        with Server(setup.arguments(given), checkout) as server, contextlib.closing(Client(server.url)) as client:
             yield Deployment(server, client)
         return
 
@@ -40,9 +41,9 @@ def deployed(setup: Setup, given: Given) -> Iterator[Deployment]:
         workers = []
         for host, address in peers.items():
             with network.inside(host):
-                workers.append(held.enter_context(WorkerProcess(address, setup.worker_arguments(given))))
+                workers.append(held.enter_context(WorkerProcess(address, setup.worker_arguments(given), checkout)))
         with network.inside(0):
-            server = held.enter_context(Server(setup.arguments(given, peers=list(peers.values()))))
+            server = held.enter_context(Server(setup.arguments(given, peers=list(peers.values())), checkout))
         client = Client(server.url, place=functools.partial(network.inside, 0))
         with contextlib.closing(client):
             yield Deployment(server, client, tuple(workers))

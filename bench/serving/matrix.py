@@ -24,6 +24,7 @@ SERVER_FLAGS = (
     "draft_model",
     "cache_dir",
     "threads",
+    "kv_disk_gib",
     "quantize",
     "wire_dtype",
     "kv_dtype",
@@ -32,7 +33,7 @@ SERVER_FLAGS = (
     "link_row_width",
 )
 LINK_FLAGS = ("wire_dtype", "link_mbps", "link_row_width")
-WORKER_FLAGS = ("draft_head", "cache_dir", "threads")
+WORKER_FLAGS = ("draft_head", "cache_dir", "threads", "kv_disk_gib")
 MOST_TCP_STAGES = 64
 MOST_LONG_PROMPT = 1_000_000
 Given = dict[str, Any]

@@ -69,9 +69,11 @@ class Server(_Process):
 
 
 class WorkerProcess(_Process):
-    def __init__(self, address: str, arguments: Sequence[str]) -> None:
+    def __init__(self, address: str, arguments: Sequence[str], checkout: Path | None = None) -> None:
         """It has no cluster key, so `address` must be on a private network."""
-        super().__init__([f"--listen={address}", "--insecure", "--drain-timeout=0", *arguments], "worker listening")
+        super().__init__(
+            [f"--listen={address}", "--insecure", "--drain-timeout=0", *arguments], "worker listening", checkout
+        )
 
 
 def _limiting(files: int) -> Callable[[], None] | None:

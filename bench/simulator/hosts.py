@@ -8,11 +8,12 @@ import numpy as np
 from bench.fixtures.synthetic import config_of
 from bench.simulator.scripts import Calibrated
 from bench.simulator.simulator import Hosts, Seconds
-from engine.cluster.activations import encoded_size
+from engine.cluster.activations import is_worth_compressing, sum_dtype_of, typical_row_bytes
 from engine.errors import SettingsError
 from engine.planner.estimate import Limits
 from engine.planner.sharing import touched
 from engine.planner.sizes import Sizes
+from engine.stage.packed_window import ROW_COLUMNS
 from engine.window import ACCELERATOR_DECODE_ROWS, CPU_WINDOW_ROWS, HeadCosts, Window
 from models.checkpoint.assumed import Assumed
 from models.checkpoint.load_config import LoadConfig
@@ -34,6 +35,14 @@ DRAFT_VOCABULARY = 32000
 def _typical_scheduler(window: Window) -> float:
     """About what `bench.scheduler` measures."""
     return 80e-6 + 8e-6 * sum(segment.sampled for segment in window.segments)
+
+
+def row_bytes(hidden: int, link: Link, dtype: str = "bfloat16", running_sum: bool = False) -> int:
+    """`dtype` is the link's."""
+    compressed = is_worth_compressing([link])
+    sum_dtype = sum_dtype_of("bfloat16", has_head=True, link_dtype=dtype)
+    residual = typical_row_bytes(hidden, dtype, compressed)
+    return 4 * ROW_COLUMNS + residual + running_sum * typical_row_bytes(hidden, sum_dtype, compressed)
 
 
 def measured(metrics: Mapping[str, float], stages: int, link: Link, hidden: int, rtt_ms: float, hops: int) -> Hosts:
@@ -63,7 +72,7 @@ def measured(metrics: Mapping[str, float], stages: int, link: Link, hidden: int,
     return Hosts(
         [stage] * stages,
         link,
-        row_bytes=4 * hidden,
+        row_bytes=row_bytes(hidden, link),
         shared=True,
         handling=handling,
         drafter=cost("draft", 1),
@@ -77,6 +86,7 @@ class Released:
     def __init__(self, model: str, form: str) -> None:
         self._config = config = config_of(model)
         sizes = Sizes(config, Assumed(FORMATS[form]), LoadConfig(layouts_for("cpu", "bfloat16")))
+        self.hidden = config.hidden_size
         self._layer = sizes.layers[-1]
         self._whole = sum(sizes.layers, sizes.ends(True, True))
         self._head = sizes.ends(False, True)
@@ -109,11 +119,10 @@ class Released:
             on_card = max((self.bytes_read(window) - in_ram) / bandwidth, operations / rate)
             return (on_card + (ram.seconds(in_ram, on_cpu) if ram else 0.0)) / stages
 
-        running_sum = 0 if head == "mtp" else encoded_size(1, config.hidden_size, "int8")
         return Hosts(
             [seconds] * stages,
             link,
-            4 * config.hidden_size + running_sum,
+            row_bytes(config.hidden_size, link, running_sum=head != "mtp"),
             head=self._head_costs(head, bandwidth, rate),
             stand_in=STAND_INS[head],
             scheduler=_typical_scheduler,

@@ -1,9 +1,10 @@
-"""Measure what each lossy setting costs: perplexity on a text, and how often the likeliest token changes."""
+"""Measure what each lossy setting costs: perplexity, KL, how often the likeliest token changes, and bits on a link."""
 
 import math
+import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,13 @@ import numpy as np
 
 from engine.cli import flags
 from engine.cli.corpus import read_corpus
-from engine.cluster.activations import compress, decode, encode
+from engine.cluster.activations import link_dtype
+from engine.cluster.work_frames import Encoding, RowCoder
 from engine.config.settings import HostSettings
 from engine.errors import SettingsError
 from engine.stage.hardware.machine import Machine
 from engine.text.tokenizer import Tokenizer
+from engine.window import CPU_WINDOW_ROWS
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.load_config import LoadConfig
 from models.checkpoint.loader import abstract_init, load
@@ -28,16 +31,24 @@ from models.limits import MAX_BRANCH, PAGE_SIZE
 from models.trunk import Trunk
 
 LENGTH = 256  # Of each stretch of text, which starts with no context.
+REFERENCE = "`--residual-dtype float32`"
 VARIANTS: dict[str, dict[str, str]] = {
-    "as it is": {},
+    REFERENCE: {"residual_dtype": "float32"},
+    "The defaults": {},
     "`--quantize int8`": {"quantize": "int8"},
     "`--quantize int4`": {"quantize": "int4"},
     "`--kv-dtype int8`": {"kv_dtype": "int8"},
-    "`--wire-dtype bfloat16`": {"wire_dtype": "bfloat16"},
+    "`--residual-dtype int8`": {"residual_dtype": "int8"},
     "`--wire-dtype int8`": {"wire_dtype": "int8"},
-    "`--residual-dtype bfloat16`": {"residual_dtype": "bfloat16", "wire_dtype": "bfloat16"},
-    "`--residual-dtype int8`": {"residual_dtype": "int8", "wire_dtype": "int8"},
+    "`--wire-dtype compact`": {"wire_dtype": "compact"},
 }
+
+
+class Score(NamedTuple):
+    perplexity: float
+    logprobs: np.ndarray  # After each token that is scored.
+    bits: float  # Of each value between the stages, once compressed.
+    coded_per_second: float  # Values, each both written and read.
 
 
 def main() -> None:
@@ -53,37 +64,48 @@ def main() -> None:
         metavar="MODEL,…",
         help="other copies of the model, such as a GGUF",
     )
+    add("--length", type=flags.positive, default=LENGTH, metavar="N", help=f"of each stretch (default: {LENGTH})")
+    add("--copying", action="store_true", help="each stretch says its first half twice, and only the copy is scored")
+    add("--only", metavar="WORD", help="beside the reference, only the settings that have this in their names")
     add("--like-llama-cpp", action="store_true", help=f"score the text file as `llama-perplexity -c {LENGTH}` does")
     given = vars(parser.parse_args())
     with flags.command():
         machine = Machine(settings := flags.read(HostSettings, given))
         model = Checkpoint(settings.model, machine.cache_dir, settings.revision)
         text = "\n\n".join(message["content"] for messages in read_corpus(given["corpus"]) for message in messages)
-        variants = VARIANTS
-        scored = slice(None)
+        length = given["length"]
+        if length % (2 * PAGE_SIZE):
+            raise SettingsError(f"--length must be a multiple of {2 * PAGE_SIZE}")
+        variants = {name: each for name, each in VARIANTS.items() if name == REFERENCE or given.get("only", "") in name}
+        scored = slice(length // 2, None) if "copying" in given else slice(None)
         if "like_llama_cpp" in given:  # The file as it is, and only the second half of each stretch.
             text = given["corpus"].read_text(encoding="utf-8-sig")
-            variants = {"as it is": {}}
-            scored = slice(LENGTH // 2, -1)
+            variants = {REFERENCE: VARIANTS[REFERENCE]}
+            scored = slice(length // 2, -1)
         tokens = Tokenizer(model).encode(text, add_special_tokens=False)[: given["tokens"] + 1]
-        stretches = [np.array(tokens[start : start + LENGTH + 1]) for start in range(0, len(tokens) - LENGTH, LENGTH)]
+        stretches = [np.array(tokens[start : start + length + 1]) for start in range(0, len(tokens) - length, length)]
         if not stretches:
-            raise SettingsError(f"--corpus and --tokens must give more than {LENGTH} tokens")
+            raise SettingsError(f"--corpus and --tokens must give more than {length} tokens")
+        if "copying" in given:
+            stretches = [np.resize(stretch[: length // 2], length + 1) for stretch in stretches]
         runs = [(name, model, changes) for name, changes in variants.items()]
         runs += [(Path(other).name, Checkpoint(other, machine.cache_dir), {}) for other in given["also"]]
-        print(
-            f"{LENGTH * len(stretches):,} tokens, two stages\n\n"
-            "| | perplexity | change | same likeliest token | bits a value on a link |\n|---|---|---|---|---|"
-        )
-        first = None
+        print(f"{length * len(stretches):,} tokens, two stages\n")
+        print("| | Perplexity | KL | Same likeliest token | Bits a value on a link | Million values a second |")
+        print("|---" * 6 + "|")
+        reference = None
         for name, checkpoint, changes in runs:
-            perplexity, likeliest, bits = score(machine, checkpoint, stretches, scored, **changes)
-            first = first or (perplexity, likeliest)
-            print(
-                f"| {name} | {perplexity:.3f} | {perplexity / first[0] - 1:+.2%} | "
-                f"{np.mean(likeliest == first[1]):.1%} | {bits:.1f} |",
-                flush=True,
-            )
+            own = score(machine, checkpoint, stretches, scored, **changes)
+            reference = reference or own
+            print(f"| {name} | {' | '.join(_cells(own, reference))} |", flush=True)
+
+
+def _cells(own: Score, reference: Score) -> list[str]:
+    pairs = zip(reference.logprobs, own.logprobs, strict=True)
+    divergence = np.mean([np.dot(np.exp(right), right - found) for right, found in pairs])
+    same = np.mean(own.logprobs.argmax(axis=1) == reference.logprobs.argmax(axis=1))
+    speed = own.coded_per_second / 1e6
+    return [f"{own.perplexity:.3f}", f"{divergence:.5f}", f"{same:.1%}", f"{own.bits:.2f}", f"{speed:.0f}"]
 
 
 def score(
@@ -94,9 +116,9 @@ def score(
     quantize: str = "none",
     kv_dtype: str = "bfloat16",
     wire_dtype: str = "lossless",
-    residual_dtype: str = "float32",
-) -> tuple[float, np.ndarray, float]:
-    """The perplexity, each likeliest token, and the bits of each value between the stages once compressed."""
+    residual_dtype: str = "bfloat16",
+) -> Score:
+    length = len(stretches[0]) - 1
     config = model.config
     depth = config.num_hidden_layers
     halves = range(depth // 2), range(depth // 2, depth)
@@ -114,14 +136,14 @@ def score(
 
     @jax.jit
     def through(trunk: Trunk, x: Any) -> jax.Array:
-        index = jnp.arange(LENGTH)
-        pages = LENGTH // PAGE_SIZE
+        index = jnp.arange(length)
+        pages = length // PAGE_SIZE
         rows = Rows(
-            live=jnp.int32(LENGTH),
+            live=jnp.int32(length),
             positions=index,
             lanes=jnp.zeros_like(index),
             paged=index + 1,
-            ancestors=jnp.zeros((LENGTH, MAX_BRANCH), jnp.int32),
+            ancestors=jnp.zeros((length, MAX_BRANCH), jnp.int32),
             block_tables=jnp.arange(pages)[None],
         )
         context = KernelContext(kernels, rows.live)
@@ -130,13 +152,24 @@ def score(
         y, _ = trunk(trunk.embed(x) if trunk.first else x, pool, metadata, context, residual_dtype)
         return jax.nn.log_softmax(trunk.logits(y, context)) if trunk.last else y
 
+    dtype = link_dtype(wire_dtype, residual_dtype)
+    encoding = Encoding(dtype, compressed=True)
+    sender, receiver = RowCoder(), RowCoder()
     surprises = []
-    likeliest = []
-    bits = []
+    kept = []
+    sent_bytes = 0
+    seconds = 0.0
     for tokens in stretches:
-        sent = encode(np.asarray(through(first, tokens[:-1])), wire_dtype)
-        bits.append(8 * len(compress(sent, wire_dtype)) / (LENGTH * config.hidden_size))
-        logprobs = np.asarray(through(last, decode(sent, LENGTH, config.hidden_size, wire_dtype)))
-        surprises.append(-logprobs[np.arange(LENGTH), tokens[1:]][scored].mean())
-        likeliest.append(logprobs.argmax(axis=1))
-    return math.exp(np.mean(surprises)), np.concatenate(likeliest), float(np.mean(bits))
+        x = np.asarray(through(first, tokens[:-1]))
+        received = []
+        began = time.perf_counter()
+        for window in np.split(x, range(CPU_WINDOW_ROWS, length, CPU_WINDOW_ROWS)):
+            data = sender.encode(window, encoding)
+            received.append(receiver.decode(data, window.shape, encoding))
+            sent_bytes += len(data)
+        seconds += time.perf_counter() - began
+        logprobs = np.asarray(through(last, np.vstack(received)))
+        surprises.append(-logprobs[np.arange(length), tokens[1:]][scored].mean())
+        kept.append(logprobs[scored])
+    values = len(stretches) * length * config.hidden_size
+    return Score(math.exp(np.mean(surprises)), np.concatenate(kept), 8 * sent_bytes / values, values / seconds)

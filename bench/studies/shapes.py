@@ -129,13 +129,8 @@ def _ours(threads: int, file: Path, contexts: Sequence[int]) -> Seconds:
 def complete(client: Client, context: int, salt: str, seed: int, tokens: int = REPLY) -> dict[str, Any]:
     """The reply's tokens are nearly random, as `llama-bench`'s are."""
     prompt = random.Random(0).choices(range(random_gguf.SMALL_VOCABULARY - 1), k=context)
-    body = {"model": client.model, "prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "cache_salt": salt}
-    response = client.http.post(
-        f"{client.url}/v1/completions", json=body | {"temperature": 2, "seed": seed}, timeout=None
-    )
-    if response.is_error:
-        raise SettingsError(f"our server failed: {response.text[:300]}")
-    return dict(response.json()["timings"])
+    fields = {"max_tokens": tokens, "cache_salt": salt, "temperature": 2, "seed": seed}
+    return dict(client.complete(prompt, fields)["timings"])
 
 
 def _peer(command: Sequence[str], file: Path, contexts: Sequence[int]) -> Seconds:

@@ -1,7 +1,7 @@
 """A window and its activations as a `Work` frame. Each end of a link has a coder, which lasts for the epoch."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -63,9 +63,8 @@ class WorkCoder:
 
     def __init__(self, rows: RowFormat) -> None:
         self._rows = rows
-        # A peer that changes its padding only costs itself what was learnt.
-        self._compact_residual = functools.lru_cache(maxsize=1)(CompactCoder)
-        self._compact_sum = functools.lru_cache(maxsize=1)(CompactCoder)
+        self._residual = RowCoder()
+        self._sum = RowCoder()
 
     def write(
         self, window: PackedWindow, x: np.ndarray, seconds: Sequence[float], encoding: Encoding = EXACT
@@ -74,11 +73,9 @@ class WorkCoder:
         frame = pb.Frame()
         work = frame.work  # Filled in place, since a message that is passed to another is copied.
         work.window = window.data
-        work.activations = _encoded(
-            activations.widened(x[:, :hidden], encoding.padding), encoding, self._compact_residual
-        )
+        work.activations = self._residual.encode(activations.widened(x[:, :hidden], encoding.padding), encoding)
         if x.shape[1] > hidden:
-            work.running_sum = _encoded(x[:, hidden:], self._of_sum(encoding), self._compact_sum)
+            work.running_sum = self._sum.encode(x[:, hidden:], self._of_sum(encoding))
         work.seconds.extend(seconds)
         work.dtype = encoding.dtype
         work.compressed = encoding.compressed
@@ -94,13 +91,13 @@ class WorkCoder:
         encoding = Encoding.of(work)
         require(encoding.dtype in activations.COMPRESSED_BITS, "its activations are of no known type")
         require(encoding.padding < MAX_LINK_ROW_WIDTH and window.count <= STREAMING_BUCKET, MISMATCH)
-        x = _decoded(work.activations, (window.count, hidden + encoding.padding), encoding, self._compact_residual)
+        x = self._residual.decode(work.activations, (window.count, hidden + encoding.padding), encoding)
         if encoding.padding:
             x = np.ascontiguousarray(x[:, :hidden])
         if width == hidden:
             return window, x
         shape = window.count, width - hidden
-        return window, np.hstack([x, _decoded(work.running_sum, shape, self._of_sum(encoding), self._compact_sum)])
+        return window, np.hstack([x, self._sum.decode(work.running_sum, shape, self._of_sum(encoding))])
 
     def _of_sum(self, encoding: Encoding) -> Encoding:
         return encoding._replace(
@@ -108,24 +105,27 @@ class WorkCoder:
         )
 
 
-def _encoded(x: np.ndarray, encoding: Encoding, compact: Callable[[int], CompactCoder]) -> bytes:
-    if encoding.dtype == "compact":
-        return compact(x.shape[1]).encode(x)
-    data = activations.encode(x, encoding.dtype)
-    return activations.compress(data, encoding.dtype) if encoding.compressed else data
+class RowCoder:
+    """One end of a link, for one kind of row."""
 
+    def __init__(self) -> None:
+        self._compact = functools.lru_cache(maxsize=1)(CompactCoder)  # By width, which no epoch changes.
 
-def _decoded(
-    data: bytes, shape: tuple[int, int], encoding: Encoding, compact: Callable[[int], CompactCoder]
-) -> np.ndarray:
-    rows, width = shape
-    try:
+    def encode(self, x: np.ndarray, encoding: Encoding) -> bytes:
         if encoding.dtype == "compact":
-            return compact(width).decode(data, rows)
-        size = activations.encoded_size(rows, width, encoding.dtype)
-        if encoding.compressed:
-            data = activations.decompress(data, size, encoding.dtype)
-    except ValueError:
-        raise MalformedWindowError(MISMATCH) from None
-    require(len(data) == size, MISMATCH)
-    return activations.decode(data, rows, width, encoding.dtype)
+            return self._compact(x.shape[1]).encode(x)
+        data = activations.encode(x, encoding.dtype)
+        return activations.compress(data, encoding.dtype) if encoding.compressed else data
+
+    def decode(self, data: bytes, shape: tuple[int, int], encoding: Encoding) -> np.ndarray:
+        rows, width = shape
+        try:
+            if encoding.dtype == "compact":
+                return self._compact(width).decode(data, rows)
+            size = activations.encoded_size(rows, width, encoding.dtype)
+            if encoding.compressed:
+                data = activations.decompress(data, size, encoding.dtype)
+        except ValueError:
+            raise MalformedWindowError(MISMATCH) from None
+        require(len(data) == size, MISMATCH)
+        return activations.decode(data, rows, width, encoding.dtype)

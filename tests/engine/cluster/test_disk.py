@@ -11,6 +11,7 @@ import httpx
 import pytest
 
 from engine import Engine, Sampling, Speculation
+from engine.core.draft_model import DraftModel
 from engine.stage.disk import page_file
 from engine.stage.disk.page_folder import PageFolder, stored_pages
 from models.limits import PAGE_SIZE
@@ -195,24 +196,23 @@ def test_weights_that_have_changed_find_nothing(homes, tmp_path):
 
 
 @buckets()
-def test_a_draft_models_pages_go_with_them(model, homes, tmp_path):
-    drafter = tiny.save(tiny.oracle("llama"), tmp_path / "drafter")  # The same weights, so it is always right.
+def test_a_draft_models_pages_go_with_them(model, homes, tmp_path, monkeypatch):
+    drafter = tiny.save(tiny.oracle("llama", seed=1), tmp_path / "drafter")
     speculation = Speculation.draft(draft_model=str(drafter), fixed_window=True, window=3)
+    windows = []
 
-    def run():
+    def run_draft(draft_model, window, own=DraftModel.run):
+        windows.append(window)
+        return own(draft_model, window)
+
+    def first_position_read():
         with engine_on(model, homes[:1], speculation=speculation) as llm:
-            timings = finish(llm.complete(PROMPT, Sampling(temperature=0, max_tokens=12, ignore_eos=True)))[1]
-        return timings
+            windows.clear()
+            finish(llm.complete(PROMPT, Sampling(temperature=0, max_tokens=12, ignore_eos=True)))
+        return windows[0].segments[0].positions[0]
 
-    run()
-    pages = list((homes[0] / "kv-v1" / "drafter").glob("??/*"))
-    assert len(pages) == PAGES
-    for page in pages:
-        os.utime(page, (0, 0))
-    warm = run()
-    assert warm.cache_disk_n == PAGES * PAGE_SIZE
-    assert warm.draft_n_accepted == warm.draft_n > 0
-    assert all(page.stat().st_mtime for page in pages)
+    monkeypatch.setattr(DraftModel, "run", run_draft)
+    assert [first_position_read(), first_position_read()] == [0, PAGES * PAGE_SIZE]
 
 
 def test_after_every_host_is_killed_the_prompt_does_not_cross_the_link_again(model, homes):
