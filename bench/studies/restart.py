@@ -38,7 +38,8 @@ def main() -> None:
     add("--link", type=parse_link, default=parse_link("tcp,mbps=20"), help="default: tcp,mbps=20")
     add("--link-row-width", type=flags.positive, default=5120, metavar="N", help="default: 5120, which is GLM-4.7's")
     add("--repeats", type=flags.positive, default=3, metavar="N", help="whose median counts (default: 3)")
-    given = vars(parser.parse_args()) | {"concurrency": (1,)}
+    parser.set_defaults(concurrency=(1,))
+    given = vars(parser.parse_args())
     with flags.command():
         model = Checkpoint(given["model"], flags.read(HostSettings, given).cache_dir.expanduser())
         text = "\n\n".join(message["content"] for message in read_corpus(given["corpus"])[-1])
@@ -54,9 +55,7 @@ def main() -> None:
             print(f"| {name} | {median:.2f} ({min(each):.2f} to {max(each):.2f}) | {first / median:.1f} |", flush=True)
         ratios = _cost_of_saving(prompt[:16], given, pairs=10 * given["repeats"])
         low, median, high = statistics.quantiles(ratios)
-        print(
-            f"\nDecoding with pages saved takes {median:.3f} of the time without (quartiles {low:.3f} and {high:.3f})."
-        )
+        print(f"\nWith pages saved, decoding takes {median:.3f} of the time (quartiles {low:.3f} and {high:.3f}).")
 
 
 def _first_tokens(prompt: list[int], given: dict[str, Any]) -> Iterator[tuple[str, float]]:
