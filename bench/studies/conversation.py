@@ -145,7 +145,7 @@ def _live(
     stages = given["stages"]
     link = Link(given["rtt_ms"], mbps=given["link_mbps"])
     spec = parse_link(f"{'tcp' if 'tcp' in given else 'delay'},mbps={link.mbps}")
-    common = {name: given[name] for name in ("cache_dir", "link_row_width") if name in given}
+    common: dict[str, Any] = {name: given[name] for name in ("cache_dir", "link_row_width") if name in given}
     common["concurrency"] = (1,)
     context = model.config.max_position_embeddings
     turns, spent, _ = _converse(Setup(model.name, stages, (), 0.0), common, recorded, context)
