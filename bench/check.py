@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 from bench.serving.workloads import WORKLOADS
 from engine import RequestError, Sampling, SettingsError, Speculation
+from engine.chat.prompts.corpus import Conversation, read_corpus
 from engine.cli import flags
-from engine.cli.corpus import Conversation, read_corpus
 from engine.config.settings import DEFAULT_MODEL, HostSettings, Settings, claim_platform
 from engine.config.speculation import Strategy
 from models.limits import MAX_TOP_LOGPROBS
@@ -43,7 +43,7 @@ def main() -> None:
     add("--draft-model", metavar="MODEL", help="likewise")
     add("--dtype", choices=["auto", "float32", "bfloat16"], help="as for engine.serve")
     add("--residual-dtype", choices=["auto", "float32", "bfloat16", "int8"], help="likewise")
-    flags.add_quantize_flag(add)
+    flags.add_fields(parser, "weights", "quantize")
     add("--corpus", type=flags.path, metavar="FILE", help="your own prompts (default: one of each built-in workload)")
     add("--max-tokens", type=flags.positive, default=48, metavar="N", help="default: 48")
     add("--margin", type=float, default=0.0, help="forgive a tie this close in logprob, as accelerators may flip")

@@ -68,7 +68,7 @@ def run(given: dict[str, Any], settings: HostSettings) -> None:
     from engine.stage.hardware import speed
     from engine.stage.hardware.machine import Machine
     from models.checkpoint.load_config import LoadConfig
-    from models.kernels.checks import Workload
+    from models.kernels.checks import KernelWorkload
     from models.kernels.reference.backend import ReferenceKernels
     from models.quant.formats import FORMATS
     from models.sharding import Shard
@@ -84,7 +84,9 @@ def run(given: dict[str, Any], settings: HostSettings) -> None:
     shard = Shard(0, count)
     shape = config.kv_shape(shard)
     kv_dtype = "int8" if given["kv_dtype"] == "int8" else "bfloat16"
-    workload = Workload([FORMATS[given["format"]]], shape, kv_dtype, group=config.query_heads(shard) // shape.heads)
+    workload = KernelWorkload(
+        [FORMATS[given["format"]]], shape, kv_dtype, group=config.query_heads(shard) // shape.heads
+    )
     if given.get("reference"):
         kernels: Any = ReferenceKernels("bfloat16", machine.local[0].platform)
     else:

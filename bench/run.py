@@ -15,9 +15,9 @@ from bench.serving.deployment import check_network, deployed
 from bench.serving.endpoints import endpoints
 from bench.serving.results import Place, ResultRow
 from bench.serving.workloads import long_prompt
+from engine.chat.prompts.corpus import Conversation
 from engine.cli import flags
 from engine.cli.client import Json
-from engine.cli.corpus import Conversation
 from engine.errors import SettingsError
 from engine.progress import Bars
 

@@ -5,7 +5,7 @@ A *row* is one token at one position. A *window* is the rows that cross the stag
 keeps its page table, and the last stage its sampling settings. A *slot* holds one row's KV, and
 position p of a lane is at home in slot `pages[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE`.
 
-Windows and replies are built whole and never changed. They are not frozen, which would make each slow to build.
+Windows and outputs are built whole and never changed. They are not frozen, which would make each slow to build.
 """
 
 import dataclasses
@@ -127,7 +127,7 @@ class Window:
 
 
 @dataclasses.dataclass(slots=True)
-class Answer:
+class SegmentOutput:
     """What the model chose after each sampled row of a segment."""
 
     tokens: Sequence[int]
@@ -164,9 +164,9 @@ NO_HEAD = HeadCosts()
 
 
 @dataclasses.dataclass(slots=True)
-class Reply:
+class WindowOutput:
     id: int
-    answers: Sequence[Answer]
+    answers: Sequence[SegmentOutput]
     seconds: Sequence[float]  # Each stage's compute.
     draft_seconds: float = 0.0  # The head's share of the last stage's step, which `seconds` leaves out.
     head_costs: HeadCosts = NO_HEAD

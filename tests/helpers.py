@@ -23,8 +23,8 @@ from engine.config.settings import EndpointSettings, HostSettings, Settings
 from engine.core.service import Service
 from engine.stage.assignment import Assignment
 from engine.stage.host import Host
+from engine.stage.outputs import unpack_output
 from engine.stage.packer import Packer
-from engine.stage.replies import unpack_reply
 from engine.window import LaneSettings, Segment, Window, pages_for
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.load_config import LoadConfig
@@ -81,7 +81,7 @@ class Stages:
         for stage in self.stages[:-1]:
             x = stage.collect(stage.submit(packed, x)).x
         last = self.stages[-1]
-        return unpack_reply(last.collect(last.submit(packed, x)), sent, last.output_width).answers
+        return unpack_output(last.collect(last.submit(packed, x)), sent, last.output_width).answers
 
     def top(self, tokens, chunks, streamed=0):
         """The 20 likeliest tokens after each token, and their logprobs, from windows of these sizes."""

@@ -8,8 +8,8 @@ import numpy as np
 
 from engine.cluster.worker import Worker
 from engine.config.settings import HostSettings
+from engine.stage import outputs
 from engine.stage import packed_window as columns
-from engine.stage import replies
 from engine.stage.host import Host
 from engine.stage.interface import Activations, Provenance
 from models.limits import PAGE_SIZE
@@ -73,8 +73,8 @@ class FakeStage:
         if self.assignment.layers.stop < self.config.num_hidden_layers:
             return submitted
         window, y, seconds = submitted
-        answers = np.zeros((len(window.sampled), replies.answer_columns(window.top_logprobs)), np.int32)
-        answers[:, replies.LANE] = window.rows[window.sampled, columns.LANE]
-        answers[:, replies.SLOT] = window.rows[window.sampled, columns.SLOT]
-        answers[:, replies.TOKEN] = y[window.sampled, 0] % FAKE_TOKENS
-        return replies.PackedReply(window.id, answers, replies.NO_DRAFTS, b"", seconds)
+        answers = np.zeros((len(window.sampled), outputs.answer_columns(window.top_logprobs)), np.int32)
+        answers[:, outputs.LANE] = window.rows[window.sampled, columns.LANE]
+        answers[:, outputs.SLOT] = window.rows[window.sampled, columns.SLOT]
+        answers[:, outputs.TOKEN] = y[window.sampled, 0] % FAKE_TOKENS
+        return outputs.PackedOutput(window.id, answers, outputs.NO_DRAFTS, b"", seconds)

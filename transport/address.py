@@ -6,6 +6,7 @@ import re
 import socket
 
 WORKER_ID = re.compile(r"[A-Za-z0-9._-]{1,64}")  # With no colon, it cannot be taken for an address.
+HOST_NAME = re.compile(r"[A-Za-z0-9_:][A-Za-z0-9._:-]{0,252}")  # Or an address of either IP version.
 MOST_WORKERS = 64  # That may be joined to one stage 0.
 
 

@@ -21,11 +21,11 @@ COLLAPSED = 0.5  # Of the best rate seen.
 
 TCP_CC_INFO = 26
 BBR_INFO = struct.Struct("2I 4x 2I")  # Linux's tcp_bbr_info: the rate's two halves, and the pacing and window gains.
-TCP_INFO = struct.Struct("x B 66x I 28x I 32x I 4x I I")  # The fields of its tcp_info that `Reading` names.
+TCP_INFO = struct.Struct("x B 66x I 28x I 32x I 4x I I")  # The fields of its tcp_info that `TcpState` names.
 GAIN_UNIT = 256
 
 
-class Reading(NamedTuple):
+class TcpState(NamedTuple):
     recovery_state: int  # Zero unless it is mending a loss.
     round_trip: int
     resent_packets: int
@@ -36,13 +36,13 @@ class Reading(NamedTuple):
     is_cruising: bool  # Past start-up, and not in the pause in which it times the link.
 
     @staticmethod
-    def of(connection: socket.socket) -> "Reading":
+    def of(connection: socket.socket) -> "TcpState":
         low, high, pacing_gain, window_gain = BBR_INFO.unpack(
             connection.getsockopt(socket.IPPROTO_TCP, TCP_CC_INFO, BBR_INFO.size)
         )
         counters = TCP_INFO.unpack(connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, TCP_INFO.size))
         is_cruising = window_gain == 2 * GAIN_UNIT and pacing_gain < 2 * GAIN_UNIT
-        return Reading._make((*counters, high << 32 | low, is_cruising))
+        return TcpState._make((*counters, high << 32 | low, is_cruising))
 
 
 @dataclasses.dataclass
@@ -54,7 +54,7 @@ class Restarts:
     resent_before: int = 0
     sent_before: int = 0
 
-    def is_due(self, reading: Reading) -> bool:
+    def is_due(self, reading: TcpState) -> bool:
         """Start-up overshoots a link that we can fill, so there it waits until the estimate has collapsed."""
         self.best_rate = max(self.best_rate, reading.rate)
         resent = reading.resent_packets - self.resent_before
@@ -104,7 +104,7 @@ def _tend(inode: int, watched: Watched) -> bool:
         if os.fstat(watched.descriptor).st_ino != inode:
             return False
         with socket.fromfd(watched.descriptor, socket.AF_INET, socket.SOCK_STREAM) as connection:
-            if watched.restarts.is_due(Reading.of(connection)):
+            if watched.restarts.is_due(TcpState.of(connection)):
                 # Choosing it afresh resets it, and keeps the window. Every user may choose Reno.
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"bbr")

@@ -22,7 +22,7 @@ CHUNK_BYTES = 256 << 10
 
 
 @dataclasses.dataclass(eq=False)
-class Connection:
+class GateConnection:
     outer: socket.socket
     caller: str
     deadline: float
@@ -38,8 +38,8 @@ class Gate:
         self._listener.settimeout(0.5)
         self.port: int = self._listener.getsockname()[1]
         self._lock = threading.Lock()
-        self._unproven: list[Connection] = []  # Oldest first.
-        self._by_port: dict[int, Connection] = {}  # The port from which gRPC sees each come.
+        self._unproven: list[GateConnection] = []  # Oldest first.
+        self._by_port: dict[int, GateConnection] = {}  # The port from which gRPC sees each come.
         self._closed = False
         self._acceptor = threading.Thread(target=self._accept, name="gate", daemon=True)
         self._acceptor.start()
@@ -71,7 +71,7 @@ class Gate:
             except OSError:
                 time.sleep(0.05)  # It is closing, or the process is out of files.
             else:
-                connection = Connection(outer, host.removeprefix("::ffff:"), time.monotonic() + PROOF_SECONDS)
+                connection = GateConnection(outer, host.removeprefix("::ffff:"), time.monotonic() + PROOF_SECONDS)
                 with self._lock:
                     self._unproven.append(connection)
                 threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
@@ -96,7 +96,7 @@ class Gate:
         for connection, reason in evicted.items():
             self._refusals.note(connection.caller, reason)
 
-    def _serve(self, connection: Connection) -> None:
+    def _serve(self, connection: GateConnection) -> None:
         with connection.outer:
             with contextlib.suppress(OSError):
                 first = connection.outer.recv(len(HTTP2_PREFACE), socket.MSG_PEEK)
@@ -114,7 +114,7 @@ class Gate:
                     self._unproven.remove(connection)
                     self._refusals.note(connection.caller, connection.verdict)
 
-    def _pass_through(self, connection: Connection) -> None:
+    def _pass_through(self, connection: GateConnection) -> None:
         with socket.create_connection(("127.0.0.1", self._inner_port)) as inner:
             for end in inner, connection.outer:
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

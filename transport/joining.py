@@ -1,7 +1,7 @@
 """Streams to a worker that only dials out.
 
-The worker keeps a JOIN stream open to stage 0's `Lobby`. To "dial" it, stage 0 sends a ticket on that stream, and the
-worker calls back with the ticket on a new connection. From then on the stream is like one that stage 0 had dialled.
+The worker keeps a JOIN stream open to stage 0's `JoinServer`. To "dial" it, stage 0 sends a ticket on that stream, and
+the worker calls back with the ticket on a new connection. From then on the stream is like one that stage 0 had dialled.
 """
 
 import logging
@@ -30,18 +30,18 @@ class Joined(NamedTuple):
     stream: Stream
 
 
-class Call(NamedTuple):
+class Callback(NamedTuple):
     worker: str
     answers: queue.SimpleQueue[Stream | None]  # None if the worker has left.
 
 
-class Lobby:
+class JoinServer:
     """Stage 0's port for workers that join. Any thread may call it."""
 
     def __init__(self, address: str, fingerprint: str, key: ClusterKey | None) -> None:
         self._lock = threading.Lock()
         self._joined: dict[str, Joined] = {}
-        self._calls: dict[int, Call] = {}  # By ticket.
+        self._calls: dict[int, Callback] = {}  # By ticket.
         self._closed = False
         self._listener = Listener(address, fingerprint, self._serve, streams=MOST_WORKERS * STREAMS_PER_WORKER, key=key)
         self.address = self._listener.address
@@ -58,7 +58,7 @@ class Lobby:
         with self._lock:
             if worker not in self._joined:
                 raise LinkError(f"it is not connected to {self.address}")
-            self._calls[ticket] = Call(worker, answers)
+            self._calls[ticket] = Callback(worker, answers)
             self._joined[worker].stream.send(Frame(call=ticket))
         try:
             stream = answers.get(timeout=min(wait, OPEN_SECONDS))

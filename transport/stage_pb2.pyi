@@ -34,11 +34,11 @@ class Frame(_message.Message):
     PROGRESS_FIELD_NUMBER: _builtins.int
     LOADED_FIELD_NUMBER: _builtins.int
     WORK_FIELD_NUMBER: _builtins.int
-    REPLY_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
     PING_FIELD_NUMBER: _builtins.int
     MEMBER_FIELD_NUMBER: _builtins.int
     MEMBERS_FIELD_NUMBER: _builtins.int
-    FAREWELL_FIELD_NUMBER: _builtins.int
+    JOB_ENDED_FIELD_NUMBER: _builtins.int
     CANCELLED_FIELD_NUMBER: _builtins.int
     HEARTBEAT_FIELD_NUMBER: _builtins.int
     CALL_FIELD_NUMBER: _builtins.int
@@ -64,7 +64,7 @@ class Frame(_message.Message):
     @_builtins.property
     def work(self) -> Global___Work: ...
     @_builtins.property
-    def reply(self) -> Global___Reply: ...
+    def output(self) -> Global___Output: ...
     @_builtins.property
     def ping(self) -> Global___Ping: ...
     @_builtins.property
@@ -72,7 +72,7 @@ class Frame(_message.Message):
     @_builtins.property
     def members(self) -> Global___Members: ...
     @_builtins.property
-    def farewell(self) -> Global___Nothing: ...
+    def job_ended(self) -> Global___Nothing: ...
     @_builtins.property
     def cancelled(self) -> Global___CancelledRows: ...
     @_builtins.property
@@ -97,11 +97,11 @@ class Frame(_message.Message):
         progress: Global___Progress | None = ...,
         loaded: Global___Loaded | None = ...,
         work: Global___Work | None = ...,
-        reply: Global___Reply | None = ...,
+        output: Global___Output | None = ...,
         ping: Global___Ping | None = ...,
         member: Global___Member | None = ...,
         members: Global___Members | None = ...,
-        farewell: Global___Nothing | None = ...,
+        job_ended: Global___Nothing | None = ...,
         cancelled: Global___CancelledRows | None = ...,
         heartbeat: Global___Heartbeat | None = ...,
         call: _builtins.int = ...,
@@ -111,11 +111,11 @@ class Frame(_message.Message):
         sampled: Global___Sampled | None = ...,
         pages: Global___Pages | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "call", b"call", "cancelled", b"cancelled", "failure", b"failure", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "open", b"open", "pages", b"pages", "ping", b"ping", "progress", b"progress", "reach", b"reach", "reached", b"reached", "reply", b"reply", "sample", b"sample", "sampled", b"sampled", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "call", b"call", "cancelled", b"cancelled", "failure", b"failure", "heartbeat", b"heartbeat", "job_ended", b"job_ended", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "open", b"open", "output", b"output", "pages", b"pages", "ping", b"ping", "progress", b"progress", "reach", b"reach", "reached", b"reached", "sample", b"sample", "sampled", b"sampled", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "call", b"call", "cancelled", b"cancelled", "failure", b"failure", "farewell", b"farewell", "heartbeat", b"heartbeat", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "open", b"open", "pages", b"pages", "ping", b"ping", "progress", b"progress", "reach", b"reach", "reached", b"reached", "reply", b"reply", "sample", b"sample", "sampled", b"sampled", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "call", b"call", "cancelled", b"cancelled", "failure", b"failure", "heartbeat", b"heartbeat", "job_ended", b"job_ended", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "open", b"open", "output", b"output", "pages", b"pages", "ping", b"ping", "progress", b"progress", "reach", b"reach", "reached", b"reached", "sample", b"sample", "sampled", b"sampled", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "failure", "welcome", "assign", "progress", "loaded", "work", "reply", "ping", "member", "members", "farewell", "cancelled", "heartbeat", "call", "reach", "reached", "sample", "sampled", "pages"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "failure", "welcome", "assign", "progress", "loaded", "work", "output", "ping", "member", "members", "job_ended", "cancelled", "heartbeat", "call", "reach", "reached", "sample", "sampled", "pages"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -215,7 +215,7 @@ class Open(_message.Message):
         DESCRIPTOR: _descriptor.EnumDescriptor
         UNSPECIFIED: Open._Purpose.ValueType  # 0
         CONTROL: Open._Purpose.ValueType  # 1
-        """From stage 0 to each worker. The last stage's replies return on it."""
+        """From stage 0 to each worker. The last stage's outputs return on it."""
         ACTIVATIONS: Open._Purpose.ValueType  # 2
         """From each stage to the next."""
         RENDEZVOUS: Open._Purpose.ValueType  # 3
@@ -236,7 +236,7 @@ class Open(_message.Message):
     class Purpose(_Purpose, metaclass=_PurposeEnumTypeWrapper): ...
     UNSPECIFIED: Open.Purpose.ValueType  # 0
     CONTROL: Open.Purpose.ValueType  # 1
-    """From stage 0 to each worker. The last stage's replies return on it."""
+    """From stage 0 to each worker. The last stage's outputs return on it."""
     ACTIVATIONS: Open.Purpose.ValueType  # 2
     """From each stage to the next."""
     RENDEZVOUS: Open.Purpose.ValueType  # 3
@@ -744,7 +744,7 @@ class Work(_message.Message):
     window: _builtins.bytes
     """As `engine/stage/packed_window.py` lays it out. A stage sends on the bytes that it got."""
     activations: _builtins.bytes
-    """[rows, hidden], as `engine/cluster/activations.py` writes them."""
+    """[rows, hidden], as `engine/activations.py` writes them."""
     dtype: _builtins.str
     """Of the activations. A stage sends on in the type that it got."""
     running_sum: _builtins.bytes
@@ -782,8 +782,8 @@ class Work(_message.Message):
 Global___Work: _TypeAlias = Work  # noqa: Y015
 
 @_typing.final
-class Reply(_message.Message):
-    """`engine/stage/replies.py` explains the fields, and lays out the tables."""
+class Output(_message.Message):
+    """`engine/stage/outputs.py` explains the fields, and lays out the tables."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -820,11 +820,11 @@ class Reply(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Reply: _TypeAlias = Reply  # noqa: Y015
+Global___Output: _TypeAlias = Output  # noqa: Y015
 
 @_typing.final
 class Pages(_message.Message):
-    """A `PageTransfer`. It goes the way of the windows, and the last stage returns a load as it does a reply."""
+    """A `PageTransfer`. It goes the way of the windows, and the last stage returns a load as it does an output."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -75,7 +75,7 @@ class Stream:
             self._listening = True
             frame = next(self.incoming)
             while frame.HasField("heartbeat"):
-                self._hear(frame.heartbeat)
+                self._on_heartbeat(frame.heartbeat)
                 frame = next(self.incoming)
         except (StopIteration, grpc.RpcError) as error:
             if self._gave_up:
@@ -132,7 +132,7 @@ class Stream:
                 heartbeat.sent = time.monotonic()
                 self.send(Frame(heartbeat=heartbeat))
 
-    def _hear(self, heartbeat: Heartbeat) -> None:
+    def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
         self.silent = 0.0
         if heartbeat.echo:
             self._trips.append(time.monotonic() - heartbeat.sent)

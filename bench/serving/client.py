@@ -11,8 +11,8 @@ from typing import Any
 
 import httpx
 
+from engine.chat.prompts.corpus import Conversation
 from engine.cli.client import Connection
-from engine.cli.corpus import Conversation
 from engine.errors import SettingsError
 
 log = logging.getLogger(__name__)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, get_args
 
 from bench.serving.links import LinkSpec, parse_link
 from bench.serving.workloads import WORKLOADS
+from engine.chat.prompts.corpus import Conversation, read_corpus
 from engine.cli import flags
 from engine.cli.client import API_KEYS
-from engine.cli.corpus import Conversation, read_corpus
 from engine.config.settings import flag
 from engine.config.speculation import Strategy
 from engine.errors import SettingsError

@@ -1,6 +1,6 @@
 """The built-in prompts. Speculation gains very differently on the three kinds, so they are never averaged."""
 
-from engine.cli.corpus import Conversation
+from engine.chat.prompts.corpus import Conversation
 
 CHARACTERS_PER_TOKEN = 4.0
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 from bench.simulator.scripts import Distribution, Script, StandIn
 from engine.stage import packed_window as columns
 from engine.stage.assignment import Assignment
+from engine.stage.outputs import CHOICES
 from engine.stage.packer import Packer
-from engine.stage.replies import CHOICES
-from engine.window import Answer, PageTransfer, Segment, Window
+from engine.window import PageTransfer, Segment, SegmentOutput, Window
 from models.limits import PAGE_SIZE
 
 
@@ -55,7 +55,7 @@ class FakeStage:
                 found.append(page)
         return transfer.keeping(found) if transfer.action == "load" else transfer
 
-    def answers(self, window: Window) -> list[Answer]:
+    def answers(self, window: Window) -> list[SegmentOutput]:
         rows = self._packer.pack(window).packed.rows.tolist()
         for source, target in zip(window.move_sources, window.move_targets, strict=True):
             self._slots[target] = self._slots.get(source, Slot(state=None))
@@ -69,14 +69,14 @@ class FakeStage:
             answers.append(self._guess(own) if self._guessing else self._verify(segment, own))
         return answers
 
-    def _guess(self, rows: list[list[int]]) -> Answer:
+    def _guess(self, rows: list[list[int]]) -> SegmentOutput:
         guesses = []
         for row in rows:
             state = self._state_after(row)
             self._slots[row[columns.SLOT]] = Slot(state)
             if row[columns.SAMPLED]:
                 guesses.append(self._drafter.distribution(self._script, state, depth=0))
-        return Answer(
+        return SegmentOutput(
             tokens=[guess.tokens[0] for guess in guesses],
             logprobs=[0.0] * len(guesses),
             confidences=[guess.confidences[0] for guess in guesses],
@@ -84,7 +84,7 @@ class FakeStage:
             alternative_confidences=[share for guess in guesses for share in guess.confidences[1:]],
         )
 
-    def _verify(self, segment: Segment, rows: list[list[int]]) -> Answer:
+    def _verify(self, segment: Segment, rows: list[list[int]]) -> SegmentOutput:
         tokens = []
         path_end = None
         for row in rows:
@@ -98,7 +98,7 @@ class FakeStage:
             self._slots[row[columns.SLOT]] = Slot(state, successor)
         tree = self._tree(path_end, segment) if path_end else []
         drafts = [node.distribution for node in tree]
-        return Answer(
+        return SegmentOutput(
             tokens=tokens,
             logprobs=[0.0] * len(tokens),
             drafts=[draft.tokens[0] for draft in drafts],

@@ -8,7 +8,7 @@ import numpy as np
 from bench.fixtures.synthetic import config_of
 from bench.simulator.scripts import Calibrated
 from bench.simulator.simulator import Hosts, Seconds
-from engine.cluster.activations import is_worth_compressing, sum_dtype_of, typical_row_bytes
+from engine.activations import is_worth_compressing, sum_dtype_of, typical_row_bytes
 from engine.errors import SettingsError
 from engine.planner.estimate import Limits
 from engine.planner.sharing import touched

@@ -13,7 +13,7 @@ from engine.speculation.probes import measure
 from engine.stage.assignment import Assignment
 from engine.stage.host import Host
 from engine.stage.model_runner import ModelRunner
-from engine.window import CPU_DECODE_ROWS, Answer, LaneSettings, Segment, Window, pages_for
+from engine.window import CPU_DECODE_ROWS, LaneSettings, Segment, SegmentOutput, Window, pages_for
 from models.checkpoint.checkpoint import Checkpoint
 from models.limits import NUM_ALTERNATIVES
 
@@ -41,7 +41,7 @@ class _Model:
         )
         self._runner: ModelRunner = host.load(assignment, lambda *_: None, checkpoint)
         self.costs = measure(
-            lambda window: (self._runner.reply(window, None), 0.0), ["0"], config.vocab_size, context, CPU_DECODE_ROWS
+            lambda window: (self._runner.run(window, None), 0.0), ["0"], config.vocab_size, context, CPU_DECODE_ROWS
         )
 
     def segment(self, lane: int, tokens: Sequence[int], start: int, temperature: float) -> Segment:
@@ -52,8 +52,8 @@ class _Model:
         fields = {"sampled": len(tokens), "pages": pages, "settings": settings, "wants_alternatives": True}
         return Segment.chain(lane, tokens, start, table, **fields)
 
-    def run(self, segments: Sequence[Segment]) -> Sequence[Answer]:
-        return self._runner.reply(Window(0, segments), None).answers
+    def run(self, segments: Sequence[Segment]) -> Sequence[SegmentOutput]:
+        return self._runner.run(Window(0, segments), None).answers
 
     def read(self, lane: int, text: Sequence[int], temperature: float) -> list[Distribution]:
         """What it expects after each token."""

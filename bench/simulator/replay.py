@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from bench.simulator.scripts import Replay
 from bench.simulator.simulator import Hosts, Simulator
-from engine.chat.messages import plain_messages
-from engine.chat.template import ChatTemplate
-from engine.cli.corpus import read_answers
+from engine.chat.prompts.corpus import read_answers
+from engine.chat.prompts.messages import plain_messages
+from engine.chat.prompts.template import ChatTemplate
 from engine.config.policy import resolve
 from engine.config.speculation import Speculation
 from engine.scheduler.request import Request, Update
-from engine.text.tokenizer import Tokenizer
+from engine.tokenizer import Tokenizer
 from engine.window import CPU_WINDOW_ROWS, LaneSettings, pages_for
 from models.checkpoint.checkpoint import Checkpoint
 

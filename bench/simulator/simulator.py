@@ -14,28 +14,28 @@ from engine.config.settings import HostSettings
 from engine.core.engine_core import EngineCore
 from engine.errors import SettingsError
 from engine.scheduler.drafting import Drafting
-from engine.scheduler.flights import Share
+from engine.scheduler.flights import ScheduledSegment
 from engine.scheduler.request import Update
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.stats import Stats
 from engine.speculation.build import speculation_library
-from engine.speculation.cost_model import Load
+from engine.speculation.cost_model import WindowLoad
 from engine.speculation.memory import Memories
 from engine.speculation.probes import measure
 from engine.stage.assignment import Assignment
-from engine.stage.replies import CHOICES
+from engine.stage.outputs import CHOICES
 from engine.stage.stale import StaleRows
 from engine.window import (
     CPU_DECODE_ROWS,
     CPU_WINDOW_ROWS,
     DRAFT_MODEL_ROWS,
     NO_HEAD,
-    Answer,
     CancelledRows,
     HeadCosts,
     PageTransfer,
-    Reply,
+    SegmentOutput,
     Window,
+    WindowOutput,
 )
 from models.limits import PAGE_SIZE
 from transport.emulator import Link, Wire
@@ -66,7 +66,7 @@ class _TimedScheduler(Scheduler):
 
     spend: Callable[[Window], None]
 
-    def build_window(self, now: float) -> tuple[Window, list[Share], Load] | None:
+    def build_window(self, now: float) -> tuple[Window, list[ScheduledSegment], WindowLoad] | None:
         built = super().build_window(now)
         if built:
             self.spend(built[0])
@@ -96,7 +96,7 @@ class Simulator:
         self.on_update: Callable[[Update], object] = lambda _: None
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
-        self._replies = collections.deque[tuple[Reply | PageTransfer, float]]()
+        self._outputs = collections.deque[tuple[WindowOutput | PageTransfer, float]]()
         self._machines = [0 if hosts.shared else stage for stage in range(count)]
         self._free_at = [0.0] * count
         self._working = [False] * count
@@ -104,12 +104,12 @@ class Simulator:
         self._stale = [StaleRows() for _ in range(count)]
         self.set_link(hosts.link)
         # The probes run on stages that answer nothing, and leave nothing behind.
-        self._answer: Callable[[Window], list[Answer]] = lambda window: [Answer((), ())]
+        self._answer: Callable[[Window], list[SegmentOutput]] = lambda window: [SegmentOutput((), ())]
         context = min(pages * PAGE_SIZE, 2**20)
         names = [str(machine) for machine in self._machines]
         costs = measure(self._trip, names, 1, context, hosts.decode_rows)
         draft_costs = measure(
-            lambda window: (Reply(0, [], [hosts.drafter(window)]), 0.0), ["0"], 1, context, DRAFT_MODEL_ROWS
+            lambda window: (WindowOutput(0, [], [hosts.drafter(window)]), 0.0), ["0"], 1, context, DRAFT_MODEL_ROWS
         )
         assignment = Assignment(range(1), "float32", pages, lanes, context, rows=rows, decode_rows=hosts.decode_rows)
         self.last_stage = FakeStage(script, assignment, hosts.stand_in)
@@ -138,11 +138,11 @@ class Simulator:
         self._wires = [Wire(link, seed) for seed in range(len(self.hosts.stages))]
 
     def step(self) -> bool:
-        """One step of the engine core, or else a wait for the next reply. False once there is nothing left to do."""
+        """One step of the engine core, or else a wait for the next output. False once there is nothing left to do."""
         if self._core.step():
             return True
-        self._await_reply()
-        return bool(self._replies)
+        self._await_output()
+        return bool(self._outputs)
 
     def send(self, window: Window) -> None:
         self.on_window(window)
@@ -156,10 +156,10 @@ class Simulator:
     def cancel(self, notice: CancelledRows) -> None:
         one_way_seconds = self._link.rtt_ms / 2000
         for stale in self._stale[1:]:
-            self._at(self.now + one_way_seconds, functools.partial(stale.hear, notice))
+            self._at(self.now + one_way_seconds, functools.partial(stale.add, notice))
 
-    def receive(self) -> tuple[Reply | PageTransfer, float] | None:
-        return self._replies.popleft() if self._replies else None
+    def receive(self) -> tuple[WindowOutput | PageTransfer, float] | None:
+        return self._outputs.popleft() if self._outputs else None
 
     def wait(self, seconds: float) -> None:
         end = self.now + seconds
@@ -167,13 +167,13 @@ class Simulator:
             self._next_event()
         self.now = end
 
-    def _trip(self, window: Window) -> tuple[Reply, float]:
+    def _trip(self, window: Window) -> tuple[WindowOutput, float]:
         start = self.now
         self._run_first_stage(window)
-        self._await_reply()
-        reply = self._replies.popleft()[0]
-        assert isinstance(reply, Reply)
-        return reply, self.now - start
+        self._await_output()
+        output = self._outputs.popleft()[0]
+        assert isinstance(output, WindowOutput)
+        return output, self.now - start
 
     def _run_first_stage(self, window: Window | PageTransfer) -> None:
         """Stage 0 computes on the engine's own thread."""
@@ -181,13 +181,13 @@ class Simulator:
         while self._working[0]:
             self._next_event()
 
-    def _draft(self, window: Window) -> Reply:
+    def _draft(self, window: Window) -> WindowOutput:
         seconds = self.hosts.drafter(window)
         self.wait(self._reserve(0, seconds) - self.now)
-        return Reply(0, self.drafter.answers(window), [seconds])
+        return WindowOutput(0, self.drafter.answers(window), [seconds])
 
-    def _await_reply(self) -> None:
-        while self._events and not self._replies:
+    def _await_output(self) -> None:
+        while self._events and not self._outputs:
             self._next_event()
 
     def _at(self, time: float, action: Callable[[], None]) -> None:
@@ -215,7 +215,7 @@ class Simulator:
         if isinstance(work, PageTransfer):
             busy = len(work.pages) * (self.hosts.page_seconds or 0.0) if work.action == "load" else 0.0
             size = TRANSFER_PAGE_BYTES * len(work.keys)
-            output: Reply | PageTransfer | None = None
+            output: WindowOutput | PageTransfer | None = None
             if last:
                 done = self.last_stage.transfer(work)
                 output = dataclasses.replace(done, seconds=busy) if work.action == "load" else None
@@ -226,7 +226,7 @@ class Simulator:
             drafting = _head_seconds(answers, self.hosts.head)
             busy = seconds[-1] + drafting
             size = 0 if last else work.rows * self.hosts.row_bytes
-            output = Reply(work.id, answers, seconds, drafting, self.hosts.head) if last else None
+            output = WindowOutput(work.id, answers, seconds, drafting, self.hosts.head) if last else None
 
         def finish() -> None:
             self._working[stage] = False
@@ -234,7 +234,7 @@ class Simulator:
             if len(self._queues) > 1 and (output or not last):
                 arrival = self._wires[stage].arrival(self.now, size) + self.hosts.handling
             if output:
-                self._at(arrival, lambda: self._replies.append((output, arrival)))
+                self._at(arrival, lambda: self._outputs.append((output, arrival)))
             elif not last:
                 self._at(arrival, lambda: self._arrive(stage + 1, work, seconds))
             self._work(stage)
@@ -243,7 +243,7 @@ class Simulator:
         self._at(self._reserve(stage, busy), finish)
 
 
-def _head_seconds(answers: Sequence[Answer], costs: HeadCosts) -> float:
+def _head_seconds(answers: Sequence[SegmentOutput], costs: HeadCosts) -> float:
     levels = 0
     for answer in answers:
         depths: list[int] = []

@@ -14,9 +14,9 @@ from typing import Any
 from bench.serving.client import Client
 from bench.serving.server import Server
 from bench.serving.workloads import DOWNLOAD, INVENTORY, LIGHTHOUSE, NOTICE, SCORES
-from engine.chat.template import ChatTemplate
+from engine.chat.prompts.corpus import Conversation, read_answers
+from engine.chat.prompts.template import ChatTemplate
 from engine.cli import flags
-from engine.cli.corpus import Conversation, read_answers
 from engine.config.policy import resolve
 from engine.config.sampling import Sampling
 from engine.config.settings import HostSettings
@@ -28,7 +28,7 @@ from engine.speculation.build import speculation_library
 from engine.speculation.cost_model import CostModel, knots_through
 from engine.speculation.memory import Memories
 from engine.text.generation import Generation
-from engine.window import CPU_WINDOW_ROWS, Answer, LaneSettings, Reply, pages_for
+from engine.window import CPU_WINDOW_ROWS, LaneSettings, SegmentOutput, WindowOutput, pages_for
 from models.checkpoint.checkpoint import Checkpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -123,9 +123,9 @@ def _seconds_per_token(context: int, strategy: str, count: int = 1000) -> float:
         scheduler.submit(request)
         while window := scheduler.next_window():
             positions = window.segments[0].positions[len(window.segments[0].positions) - window.segments[0].sampled :]
-            answer = Answer([text[position + 1] for position in positions], [0.0] * len(positions))
+            answer = SegmentOutput([text[position + 1] for position in positions], [0.0] * len(positions))
             seconds = costs.compute(window.rows, 0)
-            for update in scheduler.on_reply(Reply(window.id, [answer], [seconds]), seconds + costs.link):
+            for update in scheduler.on_output(WindowOutput(window.id, [answer], [seconds]), seconds + costs.link):
                 generation.advance(update, 1.0)
                 began = began or (time.process_time() if update.tokens else 0.0)
                 if not update.finish:

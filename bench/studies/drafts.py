@@ -9,13 +9,13 @@ from bench.simulator.recording import Recording, record
 from bench.simulator.replay import replay
 from bench.simulator.scripts import Place, Recorded, Replay
 from bench.simulator.simulator import Hosts
-from engine.chat.template import ChatTemplate
+from engine.chat.prompts.corpus import read_corpus
+from engine.chat.prompts.template import ChatTemplate
 from engine.cli import flags
-from engine.cli.corpus import read_corpus
 from engine.config.settings import Settings
 from engine.config.speculation import Speculation
 from engine.errors import SettingsError
-from engine.text.tokenizer import Tokenizer
+from engine.tokenizer import Tokenizer
 from engine.training.prompts import built_in
 from engine.window import CPU_DECODE_ROWS
 from models.checkpoint.checkpoint import Checkpoint
@@ -30,7 +30,7 @@ def main() -> None:
     flags.add_model_flags(parser)
     add = parser.add_argument
     add("--draft-model", required=True, metavar="MODEL")
-    flags.add_quantize_flag(add)
+    flags.add_fields(parser, "weights", "quantize")
     add("--corpus", type=Path, metavar="FILE", help="default: the prompts that heads are trained on")
     add("--prompts", type=int, default=12, metavar="N", help="the first so many (default: 12)")
     add("--max-tokens", type=int, default=160, metavar="N", help="default: 160")

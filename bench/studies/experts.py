@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from bench.studies.routing import Choices, Router
+from engine.chat.prompts.corpus import read_corpus
 from engine.cli import flags
-from engine.cli.corpus import read_corpus
 from engine.errors import SettingsError
 from engine.planner.sharing import Routing, touched_evenly
 

@@ -4,8 +4,8 @@ import json
 import random
 from typing import NamedTuple
 
-from engine.chat.messages import MAX_MESSAGES
-from engine.chat.schema_limits import MAX_OPTIONAL_PROPERTIES, MAX_REFERENCE_DEPTH
+from engine.chat.grammars.schema_limits import MAX_OPTIONAL_PROPERTIES, MAX_REFERENCE_DEPTH
+from engine.chat.prompts.messages import MAX_MESSAGES
 from engine.cli.client import Json
 
 CHAT = "/v1/chat/completions"

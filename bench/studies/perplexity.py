@@ -10,20 +10,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from engine.activations import link_dtype
+from engine.chat.prompts.corpus import read_corpus
 from engine.cli import flags
-from engine.cli.corpus import read_corpus
-from engine.cluster.activations import link_dtype
 from engine.cluster.work_frames import Encoding, RowCoder
 from engine.config.settings import HostSettings
 from engine.errors import SettingsError
 from engine.stage.hardware.machine import Machine
-from engine.text.tokenizer import Tokenizer
+from engine.tokenizer import Tokenizer
 from engine.window import CPU_WINDOW_ROWS
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.load_config import LoadConfig
 from models.checkpoint.loader import abstract_init, load
 from models.checkpoint.weights import Weights
-from models.kernels.checks import Workload
+from models.kernels.checks import KernelWorkload
 from models.kernels.interface import KernelContext
 from models.kernels.reference.backend import ReferenceKernels
 from models.kernels.rows import Rows
@@ -126,8 +126,8 @@ def score(
     def build(weights: Weights) -> list[Trunk]:
         return [Trunk(weights, config, half) for half in halves]
 
-    def workload() -> Workload:
-        return Workload.of(
+    def workload() -> KernelWorkload:
+        return KernelWorkload.of(
             abstract_init(build, model.tensors, LoadConfig(ReferenceKernels("bfloat16"), quantize))[0], kv_dtype
         )
 

@@ -28,7 +28,7 @@ def main() -> None:
     parser = flags.Parser("bench.plan", __doc__)
     flags.add_model_flags(parser)
     add = parser.add_argument
-    flags.add_quantize_flag(add)
+    flags.add_fields(parser, "weights", "quantize")
     add("--rtt-ms", type=flags.list_of(float), default=(0, 25), metavar="MS,…", help="default: 0,25")
     add("--tokens", type=flags.positive, default=48, metavar="N", help="of each reply (default: 48)")
     add("--repeats", type=flags.positive, default=5, metavar="N", help="of which the median counts (default: 5)")

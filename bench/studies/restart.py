@@ -15,11 +15,11 @@ from typing import Any
 from bench.serving.deployment import Deployment, deployed
 from bench.serving.links import parse_link
 from bench.serving.matrix import SMALL_MODEL, Setup
+from engine.chat.prompts.corpus import read_corpus
 from engine.cli import flags
-from engine.cli.corpus import read_corpus
 from engine.config.settings import HostSettings
 from engine.errors import SettingsError
-from engine.text.tokenizer import Tokenizer
+from engine.tokenizer import Tokenizer
 from models.checkpoint.checkpoint import Checkpoint
 
 SETTLING_SECONDS = 1.0  # Between a reply and the kill.

@@ -49,7 +49,7 @@ class Stopwatch:
 def main() -> None:
     given = json.load(sys.stdin)
     stopwatch = Stopwatch()
-    for name in "next_window", "on_reply", "cancelled_rows":
+    for name in "next_window", "on_output", "cancelled_rows":
         setattr(Scheduler, name, stopwatch.timed(getattr(Scheduler, name)))
     head = HeadCosts(level=HEAD_STEP_SECONDS)
     hosts = replay.Hosts([lambda window: STAGE_SECONDS] * 2, Link(RTT_MS), ROW_BYTES, head=head)

@@ -80,7 +80,7 @@ def _around_step(stage: "ModelRunner") -> float:
     """Checking and packing a row, and reading its answer, with the caches as cold as a step leaves them."""
     window = Window(0, [Segment.chain(0, [300], CONTEXT, range(16), sampled=1)])
     start = time.perf_counter()
-    stage.reply(window, None)
+    stage.run(window, None)
     return time.perf_counter() - start - stage.step_seconds
 
 

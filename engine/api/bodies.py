@@ -11,13 +11,13 @@ from engine.api.json_response import Json as Json
 from engine.api.json_response import compact_json as compact_json
 from engine.api.reading import read_fields
 from engine.api.reasoning import Effort, Thinking, thinks
-from engine.chat.forms import Form, form_of, only_form
-from engine.chat.prompts import Prompt, Prompter
+from engine.chat.grammars.forms import Form, form_of, only_form
+from engine.chat.prompts.prompter import Prompt, Prompter
 from engine.config.sampling import Sampling
 from engine.config.speculation import Speculation
 from engine.errors import RequestError, first_fault
 from engine.text.generation import Piece
-from engine.text.tokenizer import Tokenizer
+from engine.tokenizer import Tokenizer
 
 Events = Iterator[str]
 Member = TypeVar("Member")

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 WRITE_BYTES = 64 << 10  # A longer body is written in parts, so that a slow reader's progress shows.
 
 
-class Awaited(enum.IntEnum):
+class AwaitedOfClient(enum.IntEnum):
     """In the order of what a client loses with its connection."""
 
     REQUEST = enum.auto()
@@ -20,12 +20,12 @@ class Awaited(enum.IntEnum):
     NOTHING = enum.auto()  # The client is waiting for the server.
 
 
-class Connection:
+class ClientConnection:
     def __init__(self, accepted: socket.socket, caller: str) -> None:
         self.socket = accepted
         self.caller = caller
         self.transport: asyncio.Transport | None = None  # None until any TLS handshake is over.
-        self.awaited = Awaited.REQUEST
+        self.awaited = AwaitedOfClient.REQUEST
         self.since = time.monotonic()  # When the wait for that began.
         self.unsent = 0  # Bytes of the body that is being written.
 
@@ -35,22 +35,22 @@ class Connection:
 
         async def receive_body() -> Message:
             message = await receive()
-            if self.awaited is Awaited.BODY and not message.get("more_body"):
-                self._wait_for(Awaited.NOTHING)
+            if self.awaited is AwaitedOfClient.BODY and not message.get("more_body"):
+                self._wait_for(AwaitedOfClient.NOTHING)
             return message
 
         async def send_reply(message: Message) -> None:
             nonlocal is_answered
             await self._send_in_parts(message, send)
             is_answered = message["type"] == "http.response.body" and not message.get("more_body")
-            self._wait_for(Awaited.REQUEST if is_answered else Awaited.NOTHING)
+            self._wait_for(AwaitedOfClient.REQUEST if is_answered else AwaitedOfClient.NOTHING)
 
-        self._wait_for(Awaited.BODY)
+        self._wait_for(AwaitedOfClient.BODY)
         try:
             await app(scope, receive_body, send_reply)
         finally:
             if not is_answered:  # Otherwise the connection's next request may have begun.
-                self._wait_for(Awaited.REQUEST)
+                self._wait_for(AwaitedOfClient.REQUEST)
 
     def close(self) -> None:
         """The end of the last reply is still delivered."""
@@ -70,12 +70,12 @@ class Connection:
         self.unsent = len(body)
         start = 0
         while len(body) - start > WRITE_BYTES:
-            self._wait_for(Awaited.READING)
+            self._wait_for(AwaitedOfClient.READING)
             await send({**message, "body": body[start : start + WRITE_BYTES], "more_body": True})
             start += WRITE_BYTES
-        self._wait_for(Awaited.READING)
+        self._wait_for(AwaitedOfClient.READING)
         await send({**message, "body": body[start:]} if start else message)
 
-    def _wait_for(self, awaited: Awaited) -> None:
+    def _wait_for(self, awaited: AwaitedOfClient) -> None:
         self.awaited = awaited
         self.since = time.monotonic()

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from engine.api.connection import Awaited, Connection
+from engine.api.connection import AwaitedOfClient, ClientConnection
 from engine.window import MAX_LANES
 from transport.refusals import RefusalLog
 
@@ -33,7 +33,9 @@ SWEEP_SECONDS = 1.0
 FULL_SECONDS = 0.02  # Between looks for room, while there is none.
 BACKLOG = 2048
 
-MakeProtocol = Callable[[Connection, Callable[[], None]], asyncio.Protocol]  # The second is called when it is lost.
+MakeProtocol = Callable[
+    [ClientConnection, Callable[[], None]], asyncio.Protocol
+]  # The second is called when it is lost.
 
 
 def claim_files() -> int:
@@ -57,7 +59,7 @@ class Connections:
         self._tls: dict[str, Any] = {"ssl": tls, "ssl_shutdown_timeout": READING_SECONDS} if tls else {}
         self._make_protocol = make_protocol
         self._most = claim_files()
-        self._open: dict[Connection, asyncio.Task[None]] = {}  # Each with the task that sets it up.
+        self._open: dict[ClientConnection, asyncio.Task[None]] = {}  # Each with the task that sets it up.
         self._refusals = RefusalLog()
 
     async def accept(self) -> None:
@@ -74,7 +76,7 @@ class Connections:
             while len(self._open) >= self._most and not self._make_room():
                 self._refusals.note("new connections", f"they wait until one of the {self._most} open ones ends")
                 await asyncio.sleep(FULL_SECONDS)
-            connection = Connection(accepted, caller)
+            connection = ClientConnection(accepted, caller)
             self._open[connection] = asyncio.create_task(self._set_up(connection))
             await asyncio.sleep(0)  # A crowd of newcomers must not hold up the replies that are streaming.
 
@@ -86,15 +88,18 @@ class Connections:
             unread = []
             for connection in list(self._open):
                 seconds = now - connection.since
-                if connection.awaited in (Awaited.REQUEST, Awaited.READING) and seconds > READING_SECONDS:
+                if (
+                    connection.awaited in (AwaitedOfClient.REQUEST, AwaitedOfClient.READING)
+                    and seconds > READING_SECONDS
+                ):
                     self._drop(connection, f"it read nothing for {READING_SECONDS:g} s")
-                elif connection.awaited is Awaited.REQUEST and seconds > REQUEST_SECONDS:
+                elif connection.awaited is AwaitedOfClient.REQUEST and seconds > REQUEST_SECONDS:
                     connection.close()
-                elif connection.awaited is Awaited.READING and seconds > UNREAD_SECONDS:
+                elif connection.awaited is AwaitedOfClient.READING and seconds > UNREAD_SECONDS:
                     unread.append(connection)
             self._limit_unread(unread)
 
-    async def _set_up(self, connection: Connection) -> None:
+    async def _set_up(self, connection: ClientConnection) -> None:
         def forget() -> None:
             self._open.pop(connection, None)
 
@@ -111,7 +116,7 @@ class Connections:
 
     def _make_room(self) -> bool:
         """The address with the most stalled connections loses the one that costs it least."""
-        stalled = [connection for connection in self._open if connection.awaited is not Awaited.NOTHING]
+        stalled = [connection for connection in self._open if connection.awaited is not AwaitedOfClient.NOTHING]
         young = time.monotonic() - GRACE_SECONDS
         candidates = [connection for connection in stalled if connection.since < young]
         if not candidates or len(stalled) <= STALLED_SHARE * len(self._open):
@@ -121,7 +126,7 @@ class Connections:
         self._drop(victim, f"it kept the server waiting while all {self._most} connections were in use")
         return True
 
-    def _limit_unread(self, unread: list[Connection]) -> None:
+    def _limit_unread(self, unread: list[ClientConnection]) -> None:
         unread.sort(key=lambda connection: (connection.unsent, -connection.since))
         size = sum(connection.unsent for connection in unread)
         while len(unread) > MOST_UNREAD or size > MOST_UNREAD_BYTES:
@@ -129,7 +134,7 @@ class Connections:
             size -= victim.unsent
             self._drop(victim, "it was not reading its reply, and too many others were not either")
 
-    def _drop(self, connection: Connection, reason: str) -> None:
+    def _drop(self, connection: ClientConnection, reason: str) -> None:
         del self._open[connection]
         connection.abort()
         self._refusals.note(connection.caller, reason)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from engine.chat.forms import ChoiceForm, Form, GrammarForm, JsonForm, PatternForm, only_form
+from engine.chat.grammars.forms import ChoiceForm, Form, GrammarForm, JsonForm, PatternForm, only_form
 from engine.errors import RequestError
 
 Reader = Callable[[str, Any], Form | None]

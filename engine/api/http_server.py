@@ -9,7 +9,7 @@ import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from engine.api.connection import Connection
+from engine.api.connection import ClientConnection
 from engine.api.connections import Connections
 from engine.config.settings import EndpointSettings
 from transport.address import format_address
@@ -52,7 +52,7 @@ class HttpServer:
         self._thread.join()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        connection: Connection = scope["state"]["connection"]
+        connection: ClientConnection = scope["state"]["connection"]
         await connection.answer(self.app, scope, receive, send)
 
 
@@ -70,7 +70,7 @@ class _Server(uvicorn.Server):
                 task.cancel()
         self._listener.close()
 
-    def _make_protocol(self, connection: Connection, on_lost: Callable[[], None]) -> asyncio.Protocol:
+    def _make_protocol(self, connection: ClientConnection, on_lost: Callable[[], None]) -> asyncio.Protocol:
         protocol = _Protocol(self.config, self.server_state, app_state={"connection": connection})
         protocol.on_lost = on_lost
         return protocol

@@ -65,7 +65,7 @@ class Metrics(Collector):
         yield _counter("full_accepts", "Paths of drafts that were right to their end.", stats.full_accepts)
         yield _counter("early_rejects", "Tokens for which drafts were sent, and none was right.", stats.early_rejects)
         yield _counter(
-            "reject_seconds", "The compute that those drafts and their followers took.", stats.reject_seconds
+            "reject_seconds", "The compute that those drafts and their descendants took.", stats.reject_seconds
         )
         yield _counter("conflicts", "Times that a match and a model differed.", stats.conflicts, "match", "right")
         yield _counter("anchors_verified", "First MTP drafts that were right.", stats.anchors_verified)

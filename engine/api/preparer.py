@@ -20,10 +20,10 @@ SMALL_AT_ONCE = 8  # A thread for every small body would stall the event loop, w
 REST_SECONDS = 0.01
 
 Result = TypeVar("Result")
-Work = Callable[["Arrival"], Result]  # Parses, renders and tokenises a body.
+Work = Callable[["BodyArrival"], Result]  # Parses, renders and tokenises a body.
 
 
-class Arrival:
+class BodyArrival:
     def __init__(self, data: bytearray) -> None:
         self.data = data
         self.is_large = len(data) > LARGE_BODY
@@ -49,7 +49,7 @@ class Preparer:
 
     async def run(self, request: Request, work: Work[Result]) -> Result:
         async with self._uploads.body(request) as data:
-            arrival = Arrival(data)
+            arrival = BodyArrival(data)
             if not arrival.is_large:
                 with contextlib.suppress(_GrownError):
                     return await asyncio.wrap_future(self._small.submit(work, arrival))
@@ -59,7 +59,7 @@ class Preparer:
             return result.result()
 
 
-def _work_on_large(work: Work[Result], arrival: Arrival) -> Result:
+def _work_on_large(work: Work[Result], arrival: BodyArrival) -> Result:
     try:
         return work(arrival)
     except RequestError as error:  # Its traceback would keep all that was parsed until a full garbage collection.

@@ -20,7 +20,7 @@ from engine.api.openai.item_store import ItemStore, TenantItems
 from engine.api.openai.responses import ResponsesBody
 from engine.api.page import page_routes
 from engine.api.page.state import serving_state
-from engine.api.preparer import Arrival, Preparer
+from engine.api.preparer import BodyArrival, Preparer
 from engine.api.record import Record
 from engine.api.tokens import DetokenizeBody, TokenizeBody
 from engine.config.settings import EndpointSettings
@@ -55,7 +55,7 @@ def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
         record = Record(request.scope["path"], metrics)
         key = request.scope["api_key"]
 
-        def prepare(arrival: Arrival) -> Exchange:
+        def prepare(arrival: BodyArrival) -> Exchange:
             service.check_room(1)
             body = kind.parse(arrival.data)
             if isinstance(body, CompletionBody):  # The agents on the other routes name their makers' models.

@@ -3,7 +3,7 @@
 from pydantic import AliasChoices, Field, StrictInt
 
 from engine.api.bodies import Items, Json, Parsed
-from engine.chat.prompts import Chat
+from engine.chat.prompts.prompter import Chat
 from engine.core.service import Service
 from engine.errors import RequestError
 

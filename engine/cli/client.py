@@ -8,10 +8,10 @@ from typing import Any
 
 import httpx
 
+from engine.config.settings import API_KEYS
 from engine.errors import SettingsError
 from transport.address import is_loopback
 
-API_KEYS = "FARSTAGE_API_KEY"
 Json = dict[str, Any]
 
 

@@ -8,22 +8,28 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar, get_args
 
-from engine.config.settings import DEFAULT_MODEL, DeviceKind, Flags, Settings
-from engine.config.speculation import DEFAULTS, Speculation, Strategy
+from pydantic.fields import FieldInfo
+
+from engine.config.settings import EndpointSettings, Flags, JobSettings, Settings, flag
+from engine.config.speculation import Speculation
 from engine.errors import RequestError, SettingsError, StageError
 from models.errors import ModelError
 
 Item = TypeVar("Item")
 Group = TypeVar("Group", bound=Flags)
 
+FIELDS = Settings.model_fields | EndpointSettings.model_fields | JobSettings.model_fields | Speculation.model_fields
+THIS_HOST = "device", "memory_gib", "cpu_experts", "kv_disk_gib", "threads"
+
 
 class Parser(argparse.ArgumentParser):
     """A flag that is not given is absent from the result, so that defaults live in one place."""
 
-    def __init__(self, module: str, description: str | None) -> None:
+    def __init__(self, module: str, description: str | None, usage: str | None = None) -> None:
         super().__init__(
-            f"python -m {module}", None, description, argument_default=argparse.SUPPRESS, allow_abbrev=False
+            f"python -m {module}", usage, description, argument_default=argparse.SUPPRESS, allow_abbrev=False
         )
+        self.settings: set[str] = set()  # The fields whose flags it has.
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}\n")
@@ -53,139 +59,62 @@ def layers_or_auto(text: str) -> int | str:
     return text if text == "auto" else int(text)
 
 
+def add_fields(parser: Parser, title: str, *names: str) -> None:
+    """A group with the flags of these settings. One that the parser already has stays where it is."""
+    group = parser.add_argument_group(title)
+    for name in names:
+        if name not in parser.settings:
+            parser.settings.add(name)
+            group.add_argument(flag(name), dest=name, **_argument(name, FIELDS[name]))
+
+
+def _argument(name: str, field: FieldInfo) -> dict[str, Any]:
+    """The keywords of `add_argument`."""
+    text = str(field.description)
+    if field.default not in (None, (), False):
+        text += f" (default: {field.default:g})" if isinstance(field.default, float) else f" (default: {field.default})"
+    kinds = list(_kinds(field.annotation))
+    if bool in kinds:
+        return {"action": "store_true", "help": text}
+    if name == "cpu_experts":
+        return {"type": layers_or_auto, "metavar": field.title, "help": text}
+    if choices := [kind for kind in kinds if isinstance(kind, str)]:
+        return {"choices": choices, "help": text}
+    item: Callable[[str], Any] = int if int in kinds else float if float in kinds else str
+    if ... not in kinds:
+        return {"type": item, "metavar": field.title, "help": text}
+    if str(field.title).endswith("…"):
+        return {"type": list_of(item), "metavar": field.title, "help": text}
+    return {"action": "append", "metavar": field.title, "help": text}
+
+
+def _kinds(annotation: Any) -> Iterator[Any]:
+    """The plain types and literal values in an annotation, with `...` if it is a tuple."""
+    if not get_args(annotation):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _kinds(argument)
+
+
 def add_model_flags(parser: Parser) -> None:
-    add = parser.add_argument_group("model").add_argument
-    add(
-        "--model",
-        help=f"a Hugging Face id (ID:Q4_K_M for GGUF), a folder, a GGUF file or a layer package "
-        f"(default: {DEFAULT_MODEL})",
-    )
-    add("--revision", help="a branch, tag or commit of the Hugging Face model")
-    add(
-        "--cache-dir",
-        metavar="DIR",
-        help="for kernels, compiled steps and partial downloads (default: ~/.cache/farstage)",
-    )
+    add_fields(parser, "model", "model", "revision", "cache_dir")
 
 
 def add_host_flags(parser: Parser) -> None:
     add_model_flags(parser)
-    add = parser.add_argument_group("this host").add_argument
-    add(
-        "--device",
-        choices=get_args(DeviceKind),
-        help="default: auto, an accelerator if JAX finds one; cuda-emulator runs a card's kernels on the CPU, slowly",
-    )
-    add("--memory-gib", type=float, metavar="GIB", help="the most to use, over all its devices (default: all)")
-    add(
-        "--cpu-experts",
-        type=layers_or_auto,
-        metavar="N|auto",
-        help="keep the experts of N layers in RAM, on the CPU kernels (default: auto, as few as will fit)",
-    )
-    add(
-        "--kv-disk-gib",
-        type=float,
-        metavar="GIB",
-        help="the most KV to keep in --cache-dir; 0 for none (default: a quarter of the free disk, up to 100)",
-    )
-    add("--threads", type=int, metavar="N", help="for the CPU kernels (default: one for each core)")
+    add_fields(parser, "this host", *THIS_HOST)
 
 
 def add_pipeline_flags(parser: Parser) -> None:
-    add = parser.add_argument_group("stages").add_argument
-    add("--peers", type=list_of(str), metavar="HOST:PORT,…", help="the workers, in pipeline order")
-    add("--spares", type=list_of(str), metavar="HOST:PORT,…", help="workers that may replace a lost one")
-    add("--local-stages", type=int, metavar="N", help="run N stages as processes on this machine")
-    add("--link-rtt-ms", type=float, metavar="MS", help="emulate this round trip between local stages")
-    add("--link-jitter-ms", type=float, metavar="MS", help="vary each crossing of that link by up to this much")
-    add("--link-mbps", type=float, metavar="MBPS", help="limit that link's bandwidth")
-    add("--link-row-width", type=int, metavar="N", help="to measure a link: pad rows to N values, as a wider model's")
-    add("--split", type=list_of(int), metavar="N,…", help="layers per stage (default: the fastest that fits)")
-    add("--typical-context", type=int, metavar="TOKENS", help="the prompt that the split is for (default: 8192)")
-    add("--typical-reply", type=int, metavar="TOKENS", help="the reply that it is for (default: 512)")
-    add("--typical-concurrency", type=int, metavar="N", help="the requests at once that it is for (default: 1)")
-    add("--tensor-parallel", type=int, metavar="N", help="devices for each stage (default: all that it has)")
-    add(
-        "--stage-timeout",
-        type=float,
-        metavar="SECONDS",
-        help="requests wait this long for a lost stage (default: 120)",
-    )
+    links = "link_rtt_ms", "link_jitter_ms", "link_mbps", "link_row_width"
+    split = "split", "typical_context", "typical_reply", "typical_concurrency", "tensor_parallel"
+    add_fields(parser, "stages", "peers", "spares", "local_stages", *links, *split, "stage_timeout")
     add_number_flags(parser)
 
 
-def add_quantize_flag(add: Callable[..., object]) -> None:
-    add("--quantize", choices=["none", "int8", "int4"], help="round the weights to this many bits (default: none)")
-
-
 def add_number_flags(parser: Parser) -> None:
-    add = parser.add_argument_group("numbers and capacity").add_argument
-    add(
-        "--dtype",
-        choices=["auto", "float32", "bfloat16"],
-        help="of KV and arithmetic (default: auto, which never rounds weights)",
-    )
-    add_quantize_flag(add)
-    add("--kv-dtype", choices=["auto", "int8"], help="int8 halves the cache (default: auto, which follows --dtype)")
-    add(
-        "--wire-dtype",
-        choices=["lossless", "bfloat16", "int8", "compact"],
-        help="of activations on links; compact rounds them to about 5 bits (default: lossless)",
-    )
-    add(
-        "--residual-dtype",
-        choices=["auto", "float32", "bfloat16", "int8"],
-        help="round activations after every layer, so that links carry this type without loss "
-        "(default: auto, which follows --dtype)",
-    )
-    add("--max-context", type=int, metavar="TOKENS", help="default: the model's, if the KV pool holds that")
-    add("--max-batch", type=int, metavar="N", help="requests decoding at once")
-    add(
-        "--kv-cache-gib",
-        type=float,
-        metavar="GIB",
-        help="each stage's KV pool (default: an eighth of a CPU's memory, or all that an accelerator has left)",
-    )
-
-
-def add_job_flags(parser: Parser) -> None:
-    add = parser.add_argument_group("a jax.distributed job: the same command on each host").add_argument
-    add("--distributed", action="store_true", help="find the job from Slurm or the TPU pod")
-    add("--coordinator", metavar="HOST:PORT", help="an address of host 0")
-    add("--num-hosts", type=int, metavar="N")
-    add("--host-id", type=int, metavar="I", help="from 0; host 0 serves HTTP")
-    add("--hosts-per-stage", type=int, metavar="K", help="default: 1, or a whole TPU slice")
-
-
-def add_speculation_flags(parser: Parser) -> None:
-    add = parser.add_argument_group("speculation").add_argument
-
-    def knob(flag: str, name: str, text: str) -> None:
-        add(flag, dest=name, type=int, metavar="N", help=f"{text} (default: {DEFAULTS[name]})")
-
-    add("--speculation", dest="strategy", choices=get_args(Strategy), help="default: auto, the best of what is loaded")
-    knob("--speculative-window", "window", "the most draft tokens in a window")
-    add("--fixed-window", action="store_true", help="send the likeliest chain, whatever it costs")
-    knob("--max-in-flight", "max_in_flight", "the most windows in flight for one request")
-    knob("--ngram-size", "ngram_size", "the longest suffix matched")
-    knob("--ngram-min-match", "ngram_min_match", "the shortest match that may draft")
-    add("--draft-model", metavar="MODEL", help="a small model with the same tokenizer, run on stage 0")
-    add_head_flags(add)
-
-
-def add_head_flags(add: Callable[..., Any]) -> None:
-    add(
-        "--draft-head",
-        metavar="HEAD",
-        help="an MTP, EAGLE-3 or DFlash head: a folder, a Hugging Face id or a GGUF file; on every host",
-    )
-    add(
-        "--draft-boundaries",
-        type=list_of(int),
-        metavar="N,…",
-        help="the layers, from 0, whose inputs an EAGLE-3 or DFlash head reads (default: as its config says)",
-    )
+    types = "dtype", "quantize", "kv_dtype", "wire_dtype", "residual_dtype"
+    add_fields(parser, "numbers and capacity", *types, "max_context", "max_batch", "kv_cache_gib")
 
 
 def read(kind: type[Group], given: dict[str, Any]) -> Group:

@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument(
         "--out", type=Path, required=True, metavar="DIR", help="an empty folder, or an unfinished package"
     )
-    flags.add_quantize_flag(parser.add_argument)
+    flags.add_fields(parser, "weights", "quantize")
     given = vars(parser.parse_args())
     with flags.command():
         settings = flags.read_settings(given)

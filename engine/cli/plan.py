@@ -35,7 +35,7 @@ def parser() -> flags.Parser:
     add("--concurrency", dest="typical_concurrency", type=flags.positive, metavar="N", help="at once (default: 1)")
     add("--split", type=flags.list_of(int), metavar="N,…", help="layers per stage (default: the fastest that fits)")
     flags.add_number_flags(parser)
-    flags.add_head_flags(parser.add_argument_group("speculation").add_argument)
+    flags.add_fields(parser, "speculation", "draft_head", "draft_boundaries")
     return parser
 
 

@@ -1,4 +1,4 @@
-"""Serve a model behind an OpenAI endpoint, whole or split into stages; or, with --listen or --join, be a stage."""
+"""Serve a model behind an OpenAI endpoint and a chat page: whole, or split with the friends whom you invite."""
 
 import contextlib
 import logging
@@ -14,6 +14,7 @@ from engine.cli import flags
 from engine.cli.client import API_KEYS
 from engine.cli.stopping import stoppable
 from engine.config.settings import EndpointSettings, HostSettings, JobSettings, Settings, claim_platform, flag, read_key
+from engine.config.speculation import Speculation
 from engine.errors import SettingsError
 from transport.address import WORKER_ID, is_loopback, listen_on, parse_address
 
@@ -28,32 +29,7 @@ LOOK_SECONDS = 0.2  # Between a worker's looks at whether it can go on.
 
 
 def main() -> None:
-    parser = flags.Parser("engine.serve", __doc__)
-    flags.add_host_flags(parser)
-    add = parser.add_argument_group("endpoint").add_argument
-    add("--host", help="default: 127.0.0.1")
-    add("--port", type=int, help="default: 8000")
-    add("--served-model-name", metavar="NAME", help="default: --model, as typed")
-    add("--chat-template", metavar="FILE", help="a Jinja template, in place of the model's own")
-    add("--cors-origin", action="append", metavar="ORIGIN", help="let pages from there call us; * for any. Repeatable")
-    add("--allowed-host", action="append", metavar="NAME", help="a proxy's name for a keyless server. Repeatable")
-    add("--api-key", action="append", metavar="KEY", help=f"require a key. Repeatable; or ${API_KEYS}, with commas")
-    add("--ssl-certfile", metavar="FILE", help="serve HTTPS with this PEM certificate")
-    add("--ssl-keyfile", metavar="FILE", help="its private key, unless that is in the same file")
-    add = parser.add_argument_group("workers and links").add_argument
-    add("--cluster-key", metavar="FILE", help="from engine.keygen, on every host: links then use mutual TLS")
-    add("--drain-timeout", type=float, metavar="SECONDS", help="let replies end after SIGTERM (default: 60)")
-    add("--listen", metavar="HOST:PORT", help="be a worker; stage 0 says which layers to load")
-    add("--join", metavar="HOST:PORT", help="be a worker that only dials out, to stage 0's --accept")
-    add("--worker-id", metavar="NAME", help="of a worker that joins (default: one that is kept in --cache-dir)")
-    add("--accept", metavar="HOST:PORT", help="as stage 0, let workers join there")
-    add("--workers", type=int, metavar="N", help="how many of those to wait for (default: 1)")
-    add("--insecure", action="store_true", help="listen or join beyond loopback, though there is no --cluster-key")
-    flags.add_job_flags(parser)
-    flags.add_pipeline_flags(parser)
-    parser.add_argument("--download-only", action="store_true", help="have every stage download its layers, then exit")
-    flags.add_speculation_flags(parser)
-    given = vars(parser.parse_args())
+    given = vars(_parser().parse_args())
     with flags.command(), stoppable():
         own = flags.read(HostSettings, given)
         claim_platform(own)
@@ -74,6 +50,23 @@ def main() -> None:
                 raise SettingsError("--cluster-key is for the links between stages, and there is only one stage")
             with _http_server(given, own) as http:
                 _be_stage_0(given, settings, http, None)
+
+
+def _parser() -> flags.Parser:
+    parser = flags.Parser("engine.serve", __doc__, usage="farstage serve [--model MODEL] [--invite HOST:PORT] [FLAGS]")
+    flags.add_fields(parser, "to begin with", "model", "invite", "workers", "wire_dtype", "port", "api_key")
+    flags.add_host_flags(parser)
+    flags.add_fields(parser, "endpoint", *EndpointSettings.model_fields, "chat_template", "drain_timeout")
+    flags.add_fields(parser, "workers with addresses and a key of your own", "cluster_key", "accept", "insecure")
+    add = parser.add_argument_group("being such a worker").add_argument
+    add("--listen", metavar="HOST:PORT", help="be a worker; stage 0 says which layers to load")
+    add("--join", metavar="HOST:PORT", help="be a worker that only dials out, to stage 0's --accept")
+    add("--worker-id", metavar="NAME", help="of a worker that joins (default: one that is kept in --cache-dir)")
+    flags.add_fields(parser, "a jax.distributed job: the same command on each host", *JobSettings.model_fields)
+    flags.add_pipeline_flags(parser)
+    flags.add_fields(parser, "speculation", *Speculation.model_fields)
+    flags.add_fields(parser, "ahead of time", "download_only")
+    return parser
 
 
 def _endpoint(given: dict[str, Any]) -> EndpointSettings:

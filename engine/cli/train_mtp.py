@@ -9,8 +9,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from engine.chat.prompts.corpus import read_corpus
 from engine.cli import flags
-from engine.cli.corpus import read_corpus
 from engine.config.settings import claim_platform
 from engine.errors import SettingsError
 from engine.training.folder import LOCK, has_run, open_run_folder

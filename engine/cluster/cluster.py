@@ -29,7 +29,7 @@ from engine.stage.interface import Provenance, Stage
 from models.checkpoint.comparing import Report
 from models.checkpoint.files import Progress
 from transport import stage_pb2 as pb
-from transport.joining import Lobby
+from transport.joining import JoinServer
 from transport.stream import LinkError, Stream
 from transport.streams import GRACE_SECONDS, PROTOCOL, SILENCE_SECONDS
 
@@ -53,7 +53,7 @@ class Cluster:
         planner: Planner,
         bars: Bars,
         wake: Callable[[], None],
-        lobby: Lobby | None = None,
+        join_server: JoinServer | None = None,
     ) -> None:
         self._host = host
         self._settings = settings
@@ -61,7 +61,7 @@ class Cluster:
         self._wake = wake
         self._opening = pb.Open(protocol=PROTOCOL, fingerprint=host.checkpoint.fingerprint, owner=secrets.randbits(64))
         self._loader = StageLoader(host)
-        self._membership = Membership(host, settings, planner, Dialer(host.key, lobby))
+        self._membership = Membership(host, settings, planner, Dialer(host.key, join_server))
         self._links = StageLinks([], bars, wake)
         self._pipeline: Pipeline | None = None
         self._caches: list[int] = []  # Each stage's `identity` in the last epoch.
@@ -110,7 +110,7 @@ class Cluster:
             stage = self._loader.load(self.assignments[0], progress)
             workers = self._await_loading(max(self._settings.stage_timeout, STUCK_SECONDS) if waited else None)
             self._open_activations()
-        peers.settle([remote.address for remote in self.remotes])
+        peers.adopt([remote.address for remote in self.remotes])
         caches_before = self._caches
         self._caches = [stage.identity, *(loaded.cache for loaded in workers)]
         self._pipeline = Pipeline(

@@ -9,32 +9,32 @@ import numpy as np
 from engine.stage.assignment import Assignment
 from engine.stage.disk.page_file import SECRET_BYTES
 from engine.stage.hardware.capabilities import Capabilities
+from engine.stage.outputs import DRAFT_COLUMNS, MalformedOutputError, PackedOutput, answer_columns
 from engine.stage.packed_window import PackedWindow, require
-from engine.stage.replies import DRAFT_COLUMNS, MalformedReplyError, PackedReply, answer_columns
 from engine.window import NO_HEAD, HeadCosts, PageTransfer
 from transport import stage_pb2 as pb
 
 
-def reply_frame(reply: PackedReply) -> pb.Frame:
+def output_frame(output: PackedOutput) -> pb.Frame:
     frame = pb.Frame()
-    message = frame.reply
-    message.id = reply.id
-    message.rows = reply.rows.tobytes()
-    message.drafts = reply.drafts.tobytes()
-    message.states = reply.states
-    message.seconds.extend(reply.seconds)
-    message.draft_seconds = reply.draft_seconds
-    if reply.draft_seconds:
-        message.head_costs.extend(reply.head_costs)
+    message = frame.output
+    message.id = output.id
+    message.rows = output.rows.tobytes()
+    message.drafts = output.drafts.tobytes()
+    message.states = output.states
+    message.seconds.extend(output.seconds)
+    message.draft_seconds = output.draft_seconds
+    if output.draft_seconds:
+        message.head_costs.extend(output.head_costs)
     return frame
 
 
-def read_reply(message: pb.Reply, window: PackedWindow) -> PackedReply:
+def read_output(message: pb.Output, window: PackedWindow) -> PackedOutput:
     """`window` is the one that it should answer."""
     head_costs = message.head_costs[:]
     if len(head_costs) not in (0, len(NO_HEAD)):
-        raise MalformedReplyError("its head's costs are not whole")
-    return PackedReply(
+        raise MalformedOutputError("its head's costs are not whole")
+    return PackedOutput(
         id=message.id,
         rows=_table(message.rows, answer_columns(window.top_logprobs)),
         drafts=_table(message.drafts, DRAFT_COLUMNS),
@@ -96,5 +96,5 @@ def read_welcome(message: pb.Welcome) -> Capabilities:
 
 def _table(data: bytes, columns: int) -> np.ndarray:
     if len(data) % (4 * columns):
-        raise MalformedReplyError("its columns differ")
+        raise MalformedOutputError("its columns differ")
     return np.frombuffer(data, np.int32).reshape(-1, columns)

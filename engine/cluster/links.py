@@ -9,13 +9,13 @@ from typing import NamedTuple
 from engine.cluster.remote import Remote
 from engine.errors import DeviceError, StageError
 from engine.progress import Bars
-from engine.stage.replies import PackedReply
+from engine.stage.outputs import PackedOutput
 from engine.window import PageTransfer
 from transport import stage_pb2 as pb
 from transport.stream import LinkError, Stream
 
 # A frame from a worker, the end of its link, or what stage 0's own device has done.
-News = pb.Reply | pb.Pages | pb.Loaded | pb.Sampled | LinkError | PackedReply | PageTransfer | Exception
+News = pb.Output | pb.Pages | pb.Loaded | pb.Sampled | LinkError | PackedOutput | PageTransfer | Exception
 
 
 class Arrival(NamedTuple):
@@ -91,7 +91,7 @@ class StageLinks:
         if kind == "progress":
             self.progressed = time.monotonic()
             self._bars.of(f"stage {stage}")(frame.progress.activity, frame.progress.done, frame.progress.total)
-        elif kind in ("reply", "pages", "loaded", "sampled"):
+        elif kind in ("output", "pages", "loaded", "sampled"):
             self.announce(stage, getattr(frame, kind))
         else:
             raise LinkError("it sent an unexpected frame")

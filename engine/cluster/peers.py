@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from engine.cluster.remote import has_joined
 from engine.config.settings import Settings
 from engine.errors import StageError
-from transport.joining import Lobby
+from transport.joining import JoinServer
 
 # Moving layers means loading them, so a worker first gets a while to return. Longer, where every survivor would reload.
 SPARE_SECONDS = 5.0
@@ -21,12 +21,12 @@ MOST_CHOICES = 64  # Of workers for the same number of places. Each is planned, 
 
 
 class Peers:
-    def __init__(self, addresses: Sequence[str], settings: Settings, lobby: Lobby | None = None) -> None:
+    def __init__(self, addresses: Sequence[str], settings: Settings, join_server: JoinServer | None = None) -> None:
         self.addresses = list(addresses)  # For a worker that has joined, its id.
         self._listed = list(addresses)
-        self._lobby = lobby
+        self._join_server = join_server
         self._awaited = settings.joining_workers
-        self._settled = False
+        self._has_served = False
         self._delays: dict[str, float] = {}
         self._not_before: dict[str, float] = {}
         self._spares = list(settings.spares)
@@ -45,30 +45,30 @@ class Peers:
 
         They go first, since stage 0 reaches them and they can dial a worker that listens, which cannot dial them.
         """
-        if self._settled or not self._lobby:
+        if self._has_served or not self._join_server:
             return
-        joined = self._lobby.workers()
+        joined = self._join_server.workers()
         if len(joined) < self._awaited:
-            raise StageError(f"{len(joined)} of {self._awaited} workers have joined at {self._lobby.address}")
+            raise StageError(f"{len(joined)} of {self._awaited} workers have joined at {self._join_server.address}")
         self.addresses = [*joined[: self._awaited], *self._listed]
 
     def can_replace(self, address: str) -> bool:
         """At the start: whether enough others have joined, and not failed, to do without this worker."""
-        if not self._lobby or not has_joined(address):
+        if not self._join_server or not has_joined(address):
             return False
-        others = [worker for worker in self._lobby.workers() if worker != address and not self.failures[worker]]
+        others = [worker for worker in self._join_server.workers() if worker != address and not self.failures[worker]]
         return len(others) >= self._awaited
 
     def spares(self, present: Collection[str], waited: float) -> list[str]:
         """Those worth dialling, so long after a loss. At the start, all that have joined."""
-        if not self._settled:
+        if not self._has_served:
             return list(filter(has_joined, self._standing_by()))
         wanted = any(address not in present or self.failures[address] for address in self.addresses)
         return self._standing_by() if wanted and waited >= self._spare_seconds else []
 
     def topologies(self, present: Collection[str], waited: float) -> list[tuple[str, ...]]:
         """Pipelines that could be made of the workers that answer, best first."""
-        if not self._settled:
+        if not self._has_served:
             return sorted(self._first_topologies(present), key=self._doubt)
         candidates: list[tuple[str, ...]] = []
         for most_failures in sorted({0, *self.failures.values()}):
@@ -76,11 +76,11 @@ class Peers:
             candidates += self._filled(trusted, waited)
         return sorted(dict.fromkeys(candidates), key=self._doubt)
 
-    def settle(self, topology: Sequence[str]) -> None:
+    def adopt(self, topology: Sequence[str]) -> None:
         """Once it has loaded. A worker that has been replaced becomes a spare, should it return."""
         left_out = [address for address in (*self._spares, *self.addresses) if address not in topology]
-        self._spares = [address for address in left_out if not has_joined(address)]  # The lobby knows the others.
-        self._settled = True
+        self._spares = [address for address in left_out if not has_joined(address)]  # The join_server knows the others.
+        self._has_served = True
         self.addresses = list(topology)
         self.failures.clear()
 
@@ -116,7 +116,7 @@ class Peers:
             self._delays[address] = min(2 * delay, LONGEST_DELAY_SECONDS)
 
     def _standing_by(self) -> list[str]:
-        joined = self._lobby.workers() if self._lobby else []
+        joined = self._join_server.workers() if self._join_server else []
         return [*self._spares, *(worker for worker in joined if worker not in self.addresses)]
 
     def _doubt(self, topology: Sequence[str]) -> float:

@@ -14,11 +14,11 @@ from engine.cluster.work_frames import Encoding, RowFormat, WorkCoder
 from engine.errors import DeviceError, StageError
 from engine.stage.assignment import Assignment
 from engine.stage.interface import Activations, Stage
+from engine.stage.outputs import MalformedOutputError, PackedOutput, check_values, unpack_output
 from engine.stage.packed_window import MalformedWindowError
 from engine.stage.packer import Packer, SentWindow
-from engine.stage.replies import MalformedReplyError, PackedReply, check_values, unpack_reply
 from engine.stage.step_queue import Result, StepQueue
-from engine.window import CancelledRows, PageTransfer, Reply, Window
+from engine.window import CancelledRows, PageTransfer, Window, WindowOutput
 from transport import stage_pb2 as pb
 from transport.stream import LinkError
 
@@ -53,8 +53,8 @@ class Pipeline:
         self._packer = Packer(stage.assignment, stage.config.vocab_size)
         self._steps = StepQueue(stage, self._step_failed, disk.pages if disk else None)
         self._in_flight: collections.deque[SentWindow | PageTransfer] = collections.deque()
-        self._cancelled: dict[int, set[int]] = {}  # The slots of the rows that a reply may leave out, by window.
-        # Of the states that a reply may carry: the final one, and then any that are recorded at boundaries.
+        self._cancelled: dict[int, set[int]] = {}  # The slots of the rows that an output may leave out, by window.
+        # Of the states that an output may carry: the final one, and then any that are recorded at boundaries.
         recorded = 0 if assignments[-1].head else len(assignments[-1].boundaries)
         self._state_width = (1 + recorded) * stage.config.hidden_size
 
@@ -99,8 +99,8 @@ class Pipeline:
         for remote in self._links.remotes:
             remote.control.send(frame)
 
-    def receive(self, timeout: float = 0.0) -> tuple[Reply | PageTransfer, float] | None:
-        """The next reply and when it came, if it comes in time. One that is malformed counts as a lost stage."""
+    def receive(self, timeout: float = 0.0) -> tuple[WindowOutput | PageTransfer, float] | None:
+        """The next output and when it came, if it comes in time. One that is malformed counts as a lost stage."""
         if not timeout and self._links.is_quiet():
             return None
         try:
@@ -113,20 +113,20 @@ class Pipeline:
         try:
             if isinstance(sent, PageTransfer):
                 return self._read_loaded(news, sent), arrived
-            return self._read_reply(news, sent), arrived
-        except MalformedReplyError as error:
+            return self._read_output(news, sent), arrived
+        except MalformedOutputError as error:
             raise self._links.error(stage, LinkError(str(error))) from None
 
-    def trip(self, window: Window) -> tuple[Reply, float]:
+    def trip(self, window: Window) -> tuple[WindowOutput, float]:
         """Takes one window through an idle pipeline, and times it."""
         start = time.monotonic()
         self.send(window)
         received = self.receive(self._timeout)
         if not received:
             raise self.silence(window.id)
-        reply, arrived = received
-        assert isinstance(reply, Reply)
-        return reply, arrived - start
+        output, arrived = received
+        assert isinstance(output, WindowOutput)
+        return output, arrived - start
 
     def silence(self, awaited_id: int) -> StageError:
         """Every stage is there, and one has not run this window or load."""
@@ -155,23 +155,23 @@ class Pipeline:
             self._links.streams[0].send(frame)
         elif isinstance(result, PageTransfer) and self._links.remotes:
             self._links.streams[0].send(codec.pages_frame(result))
-        elif isinstance(result, PackedReply) or result.action == "load":
+        elif isinstance(result, PackedOutput) or result.action == "load":
             self._links.announce(0, result)
 
-    def _read_reply(self, news: object, sent: SentWindow) -> Reply:
-        if isinstance(news, PackedReply):
-            return unpack_reply(news, sent, self._state_width)
-        if not isinstance(news, pb.Reply):
-            raise MalformedReplyError("it does not answer the window")
-        reply = unpack_reply(codec.read_reply(news, sent.packed), sent, self._state_width)
+    def _read_output(self, news: object, sent: SentWindow) -> WindowOutput:
+        if isinstance(news, PackedOutput):
+            return unpack_output(news, sent, self._state_width)
+        if not isinstance(news, pb.Output):
+            raise MalformedOutputError("it does not answer the window")
+        output = unpack_output(codec.read_output(news, sent.packed), sent, self._state_width)
         stages = 1 + len(self._links.remotes)
-        cancelled = self._cancelled.pop(reply.id, ())
-        check_values(reply, sent, vocabulary=self._config.vocab_size, stages=stages, cancelled=cancelled)
-        return reply
+        cancelled = self._cancelled.pop(output.id, ())
+        check_values(output, sent, vocabulary=self._config.vocab_size, stages=stages, cancelled=cancelled)
+        return output
 
     def _read_loaded(self, news: object, sent: PageTransfer) -> PageTransfer:
         if not isinstance(news, PageTransfer | pb.Pages) or news.id != sent.id or not 0 <= news.seconds < math.inf:
-            raise MalformedReplyError("it does not answer the load")
+            raise MalformedOutputError("it does not answer the load")
         return sent.keeping(news.pages, news.seconds)
 
     def _step_failed(self, error: Exception) -> None:

@@ -7,7 +7,7 @@ from engine.cluster import codec
 from transport import stage_pb2 as pb
 from transport.address import WORKER_ID
 from transport.credentials import ClusterKey
-from transport.joining import Lobby
+from transport.joining import JoinServer
 from transport.pings import ping
 from transport.stream import LinkError, Stream
 from transport.streams import LOADING_SILENCE_SECONDS, OPEN_SECONDS, dial
@@ -21,13 +21,13 @@ def has_joined(address: str) -> bool:
 class Dialer:
     """Opens a stream to a worker of either kind."""
 
-    def __init__(self, key: ClusterKey | None, lobby: Lobby | None) -> None:
+    def __init__(self, key: ClusterKey | None, join_server: JoinServer | None) -> None:
         self._key = key
-        self._lobby = lobby
+        self._join_server = join_server
 
     def dial(self, address: str, opening: pb.Open, timeout: float) -> tuple[Stream, pb.Welcome]:
-        if self._lobby and has_joined(address):
-            return self._lobby.dial(address, opening, timeout)
+        if self._join_server and has_joined(address):
+            return self._join_server.dial(address, opening, timeout)
         # Heartbeats, and not gRPC's keep-alives, will say when this stream is dead.
         return dial(address, opening, None, self._key, timeout)
 
@@ -46,13 +46,13 @@ class Remote:
             raise
 
     def assign(self, frame: pb.Frame, wake: Callable[[], None]) -> None:
-        def hear(heartbeat: pb.Heartbeat) -> None:
+        def on_heartbeat(heartbeat: pb.Heartbeat) -> None:
             self.heartbeat = heartbeat
             if heartbeat.leaving:
                 wake()
 
         self.control.send(frame)
-        self.control.on_heartbeat = hear
+        self.control.on_heartbeat = on_heartbeat
         self.control.beat(min(frame.assign.timeout, LOADING_SILENCE_SECONDS))
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.cluster import activations
+from engine import activations
 from engine.cluster.compact import CompactCoder
 from engine.config.settings import Settings
 from engine.errors import SettingsError

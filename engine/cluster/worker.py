@@ -119,7 +119,7 @@ class Worker:
             if stream is epoch.control:
                 stream.beat(ABANDONED_SECONDS, lambda: self._heartbeat(epoch))
                 self._take_assignment(epoch)
-                _hear_stage_0(epoch, self._host.checkpoint)
+                _serve_control(epoch, self._host.checkpoint)
             if stream is epoch.onward:
                 stream.beat(ABANDONED_SECONDS)
                 _receive(stream, "to stage 0's relay")
@@ -360,16 +360,16 @@ def _pass_on(epoch: Epoch, coder: WorkCoder, encoding: Encoding, output: Result)
         epoch.onward.silence_timeout = SILENCE_SECONDS
         epoch.window = output.window.id
     else:
-        epoch.control.send(codec.reply_frame(output))
+        epoch.control.send(codec.output_frame(output))
         epoch.window = output.id
 
 
-def _hear_stage_0(epoch: Epoch, checkpoint: Checkpoint) -> None:
+def _serve_control(epoch: Epoch, checkpoint: Checkpoint) -> None:
     """Until the control stream ends."""
     while True:
         frame = epoch.control.receive()
         if frame.HasField("cancelled"):
-            epoch.stale.hear(CancelledRows(frame.cancelled.windows, frame.cancelled.slots))
+            epoch.stale.add(CancelledRows(frame.cancelled.windows, frame.cancelled.slots))
         elif frame.HasField("sample"):
             epoch.control.send(pb.Frame(sampled=pb.Sampled(samples=read_samples(checkpoint, frame.sample.keys))))
         else:

@@ -29,7 +29,7 @@ class Policy:
         return self.strategy in ("mtp", "mtp-ngram")
 
 
-def resolve(server: Speculation, has_mtp: bool, request: Speculation | None = None) -> Policy:
+def resolve(server: Speculation, has_head: bool, request: Speculation | None = None) -> Policy:
     """Raises ValueError, in words, for what the server cannot do."""
     if request and (request.draft_head or request.draft_model or request.draft_boundaries):
         raise ValueError(
@@ -38,10 +38,10 @@ def resolve(server: Speculation, has_mtp: bool, request: Speculation | None = No
     strategy = server.strategy if request is None or "strategy" not in request.model_fields_set else request.strategy
     if strategy == "auto":
         prefers_draft = server.draft_model and not server.draft_head
-        strategy = "draft" if prefers_draft else "mtp-ngram" if has_mtp else "ngram"
+        strategy = "draft" if prefers_draft else "mtp-ngram" if has_head else "ngram"
     if strategy == "draft" and not server.draft_model:
         raise ValueError("the strategy draft needs a draft model, and the server has no --draft-model")
-    if strategy in ("mtp", "mtp-ngram") and not has_mtp:
+    if strategy in ("mtp", "mtp-ngram") and not has_head:
         raise ValueError(f"the strategy {strategy} needs a draft head, and the server has loaded none")
     asked = request.knobs if request else {}
     if foreign := sorted(asked.keys() - KNOBS[strategy]):

@@ -9,24 +9,22 @@ from typing import Any, Literal, Self
 from pydantic import (
     BaseModel,
     ConfigDict,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
     PositiveInt,
     ValidationError,
     field_validator,
     model_validator,
 )
 
+from engine.config.options import option
 from engine.config.speculation import Location, Speculation
 from engine.errors import SettingsError, first_fault
 from engine.window import MAX_LANES, MAX_LINK_ROW_WIDTH
-from transport.address import MOST_WORKERS, is_loopback, parse_address
+from transport.address import HOST_NAME, MOST_WORKERS, is_loopback, parse_address
 from transport.credentials import ClusterKey
 from transport.emulator import Link
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+API_KEYS = "FARSTAGE_API_KEY"
 _FLAGS = {"strategy": "speculation", "window": "speculative_window"}
 DeviceKind = Literal["auto", "cpu", "gpu", "tpu", "cuda-emulator"]
 
@@ -47,16 +45,31 @@ class Flags(BaseModel):
 class HostSettings(Flags):
     """Each host's own."""
 
-    model: Location = Field(default=DEFAULT_MODEL, min_length=1)
-    revision: str | None = None
-    cache_dir: Path = Path("~/.cache/farstage")
-    threads: int | None = Field(default=None, ge=1, le=512)
-    device: DeviceKind = "auto"
-    memory_gib: float | None = Field(default=None, ge=0.01, le=1e6)
-    kv_disk_gib: float | None = Field(default=None, ge=0, le=1e6)
-    cpu_experts: int | Literal["auto"] = "auto"
-    cluster_key: Path | None = None
-    drain_timeout: float = Field(default=60.0, ge=0, le=1e6)
+    model: Location = option(
+        DEFAULT_MODEL,
+        None,
+        "a Hugging Face id (ID:Q4_K_M for GGUF), a folder, a GGUF file or a layer package",
+        min_length=1,
+    )
+    revision: str | None = option(None, None, "a branch, tag or commit of the Hugging Face model")
+    cache_dir: Path = option(Path("~/.cache/farstage"), "DIR", "for downloads, kernels, compiled steps and KV")
+    threads: int | None = option(None, "N", "for the CPU kernels (default: one for each core)", ge=1, le=512)
+    device: DeviceKind = option("auto", None, "auto takes an accelerator if JAX finds one; cuda-emulator is for tests")
+    memory_gib: float | None = option(
+        None, "GIB", "the most to use, over all its devices (default: all)", ge=0.01, le=1e6
+    )
+    kv_disk_gib: float | None = option(
+        None,
+        "GIB",
+        "the most KV to keep on disk; 0 for none (default: a quarter of the free disk, up to 100)",
+        ge=0,
+        le=1e6,
+    )
+    cpu_experts: int | Literal["auto"] = option(
+        "auto", "N|auto", "keep the experts of N layers in RAM; auto keeps as few as will fit"
+    )
+    cluster_key: Path | None = option(None, "FILE", "from `farstage keygen`, on every host: links then use mutual TLS")
+    drain_timeout: float = option(60.0, "SECONDS", "let replies end after SIGTERM", ge=0, le=1e6)
 
     @field_validator("cpu_experts", mode="before")
     @classmethod
@@ -69,11 +82,11 @@ class HostSettings(Flags):
 class JobSettings(Flags):
     """How a host joins a `jax.distributed` job. Only `engine.serve` takes these."""
 
-    distributed: bool = False
-    coordinator: str | None = None
-    num_hosts: int | None = Field(default=None, ge=1, le=4096)
-    host_id: NonNegativeInt | None = None
-    hosts_per_stage: PositiveInt | None = None
+    distributed: bool = option(False, None, "find the job from Slurm or the TPU pod")
+    coordinator: str | None = option(None, "HOST:PORT", "an address of host 0")
+    num_hosts: int | None = option(None, "N", "of the job", ge=1, le=4096)
+    host_id: int | None = option(None, "I", "from 0; host 0 serves HTTP", ge=0)
+    hosts_per_stage: int | None = option(None, "K", "default: 1, or a whole TPU slice", gt=0)
 
     @field_validator("coordinator")
     @classmethod
@@ -97,14 +110,14 @@ class JobSettings(Flags):
 class EndpointSettings(Flags):
     """Only `engine.serve` takes these."""
 
-    host: str = "127.0.0.1"
-    port: int = 8000
-    served_model_name: str | None = None
-    cors_origin: tuple[str, ...] = ()
-    allowed_host: tuple[str, ...] = ()
-    api_key: tuple[str, ...] = Field(default=(), repr=False)
-    ssl_certfile: Path | None = None
-    ssl_keyfile: Path | None = None
+    host: str = option("127.0.0.1", None, "the address on which clients are served")
+    port: int = option(8000, None, "for clients and the chat page")
+    served_model_name: str | None = option(None, "NAME", "default: --model, as typed")
+    cors_origin: tuple[str, ...] = option((), "ORIGIN", "let pages from there call us; * for any. Repeatable")
+    allowed_host: tuple[str, ...] = option((), "NAME", "a proxy's name for a keyless server. Repeatable")
+    api_key: tuple[str, ...] = option((), "KEY", f"require a key. Repeatable; or ${API_KEYS}, with commas", repr=False)
+    ssl_certfile: Path | None = option(None, "FILE", "serve HTTPS with this PEM certificate")
+    ssl_keyfile: Path | None = option(None, "FILE", "its private key, unless that is in the same file")
 
     @field_validator("api_key")
     @classmethod
@@ -143,32 +156,49 @@ class EndpointSettings(Flags):
 class Settings(HostSettings):
     """Stage 0's, which tells the workers what they need of them."""
 
-    peers: tuple[str, ...] = ()
-    spares: tuple[str, ...] = ()
-    accept: str | None = None
-    workers: int | None = Field(default=None, ge=1, le=MOST_WORKERS)
-    insecure: bool = False
-    local_stages: int | None = Field(default=None, ge=1, le=64)
-    link_rtt_ms: NonNegativeFloat | None = None
-    link_jitter_ms: NonNegativeFloat | None = None
-    link_mbps: PositiveFloat | None = None
-    split: tuple[PositiveInt, ...] = ()
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    quantize: Literal["none", "int8", "int4"] = "none"
-    kv_dtype: Literal["auto", "int8"] = "auto"
-    wire_dtype: Literal["lossless", "bfloat16", "int8", "compact"] = "lossless"
-    residual_dtype: Literal["auto", "float32", "bfloat16", "int8"] = "auto"
-    link_row_width: int | None = Field(default=None, ge=1, le=MAX_LINK_ROW_WIDTH)
-    tensor_parallel: PositiveInt | None = None
-    download_only: bool = False
-    chat_template: Path | None = None
-    max_context: int | None = Field(default=None, ge=2)
-    max_batch: int = Field(default=16, ge=1, le=MAX_LANES)
-    kv_cache_gib: PositiveFloat | None = None
-    typical_context: PositiveInt = 8192
-    typical_reply: PositiveInt = 512
-    typical_concurrency: int = Field(default=1, ge=1, le=MAX_LANES)
-    stage_timeout: float = Field(default=120.0, gt=0, le=1e6)
+    invite: str | None = option(
+        None, "HOST:PORT", "where friends reach this host; prints the line that each of them runs"
+    )
+    peers: tuple[str, ...] = option((), "HOST:PORT,…", "workers that listen, in pipeline order")
+    spares: tuple[str, ...] = option((), "HOST:PORT,…", "workers that may replace a lost one")
+    accept: str | None = option(
+        None, "HOST:PORT", "let workers join there; with --invite, only if the port to bind is another"
+    )
+    workers: int | None = option(
+        None, "N", "how many workers to invite, or to wait for at --accept (default: 1)", ge=1, le=MOST_WORKERS
+    )
+    insecure: bool = option(False, None, "listen or join beyond loopback, though there is no --cluster-key")
+    local_stages: int | None = option(None, "N", "run N stages as processes on this machine", ge=1, le=64)
+    link_rtt_ms: float | None = option(None, "MS", "emulate this round trip between local stages", ge=0)
+    link_jitter_ms: float | None = option(None, "MS", "vary each crossing of that link by up to this much", ge=0)
+    link_mbps: float | None = option(None, "MBPS", "limit that link's bandwidth", gt=0)
+    split: tuple[PositiveInt, ...] = option((), "N,…", "layers per stage (default: the fastest that fits)")
+    dtype: Literal["auto", "float32", "bfloat16"] = option(
+        "auto", None, "of KV and arithmetic; auto never rounds weights"
+    )
+    quantize: Literal["none", "int8", "int4"] = option("none", None, "round the weights to this many bits")
+    kv_dtype: Literal["auto", "int8"] = option("auto", None, "int8 halves the cache; auto follows --dtype")
+    wire_dtype: Literal["lossless", "bfloat16", "int8", "compact"] = option(
+        "lossless", None, "of activations on links; compact rounds them to about 5 bits, for a thin uplink"
+    )
+    residual_dtype: Literal["auto", "float32", "bfloat16", "int8"] = option(
+        "auto", None, "round activations after every layer, so that links carry that type exactly; auto follows --dtype"
+    )
+    link_row_width: int | None = option(
+        None, "N", "to measure a link: pad rows to N values, as a wider model's", ge=1, le=MAX_LINK_ROW_WIDTH
+    )
+    tensor_parallel: int | None = option(None, "N", "devices for each stage (default: all that it has)", gt=0)
+    download_only: bool = option(False, None, "have every stage download its layers, then exit")
+    chat_template: Path | None = option(None, "FILE", "a Jinja template, in place of the model's own")
+    max_context: int | None = option(None, "TOKENS", "default: the model's, if the KV pool holds that", ge=2)
+    max_batch: int = option(16, "N", "requests decoding at once", ge=1, le=MAX_LANES)
+    kv_cache_gib: float | None = option(
+        None, "GIB", "each stage's KV pool (default: an eighth of a CPU's memory, or all that a card has left)", gt=0
+    )
+    typical_context: int = option(8192, "TOKENS", "the prompt that the split is for", gt=0)
+    typical_reply: int = option(512, "TOKENS", "the reply that it is for", gt=0)
+    typical_concurrency: int = option(1, "N", "the requests at once that it is for", ge=1, le=MAX_LANES)
+    stage_timeout: float = option(120.0, "SECONDS", "requests wait this long for a lost stage", gt=0, le=1e6)
     speculation: Speculation = Speculation()
 
     @property
@@ -178,7 +208,15 @@ class Settings(HostSettings):
     @property
     def joining_workers(self) -> int:
         """How many to wait for at the start."""
-        return (self.workers or 1) if self.accept else 0
+        return (self.workers or 1) if self.join_address else 0
+
+    @property
+    def join_address(self) -> str | None:
+        """That stage 0 binds for workers that join."""
+        if self.accept or not self.invite:
+            return self.accept
+        host, port = parse_address(self.invite)
+        return self.invite if is_loopback(host) else f"0.0.0.0:{port}"
 
     @property
     def link(self) -> Link | None:
@@ -200,11 +238,25 @@ class Settings(HostSettings):
             parse_address(address)
         return address
 
+    @field_validator("invite")
+    @classmethod
+    def _check_invite(cls, address: str | None) -> str | None:
+        if address is not None:
+            host, port = parse_address(address)
+            if not port or host in ("0.0.0.0", "::") or not HOST_NAME.fullmatch(host):
+                raise ValueError("give the name or address, and the port, at which your friends reach this host")
+        return address
+
     @model_validator(mode="after")
     def _check_joining(self) -> Self:
-        if self.accept is None:
+        if self.invite:
+            if self.local_stages:
+                raise ValueError("--invite and --local-stages are two ways to get stages; give one")
+            if self.insecure:
+                raise ValueError("--invite always encrypts its links, so it takes no --insecure")
+        elif self.accept is None:
             if self.workers:
-                raise ValueError("--workers is how many to wait for at --accept; give that too")
+                raise ValueError("--workers is how many to wait for at --accept or --invite; give one of those too")
             if self.insecure:
                 raise ValueError(
                     "--insecure lets a link go beyond loopback with no key; give it with --listen, --join or --accept"
@@ -222,7 +274,7 @@ class Settings(HostSettings):
     def _check_together(self) -> Self:
         if self.peers and self.local_stages:
             raise ValueError("--peers and --local-stages are two ways to get stages; give one")
-        if self.spares and not self.peers and not self.accept:
+        if self.spares and not self.peers and not self.join_address:
             raise ValueError("--spares stand in for --peers, and there are none")
         if both := set(self.spares) & set(self.peers):
             raise ValueError(f"{min(both)} is among both --peers and --spares")

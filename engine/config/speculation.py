@@ -3,8 +3,9 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, NonNegativeInt, field_validator, model_validator
 
+from engine.config.options import option
 from engine.window import MAX_WINDOW_DRAFTS
 
 Strategy = Literal["auto", "off", "ngram", "mtp", "mtp-ngram", "draft"]
@@ -24,10 +25,14 @@ KNOBS: dict[Strategy, set[str]] = {
     "auto": _WINDOW | _NGRAM | _HEAD | {"draft_model"},
     "off": set(),
     "ngram": _WINDOW | _NGRAM,
-    "mtp": _WINDOW | _HEAD,  # Its drafts come with replies, so it has none to send behind a window.
+    "mtp": _WINDOW | _HEAD,  # Its drafts come with outputs, so it has none to send behind a window.
     "mtp-ngram": _WINDOW | _NGRAM | _HEAD,
     "draft": _WINDOW | _NGRAM | {"draft_model"},
 }
+
+
+def _knob(name: str, text: str) -> str:
+    return f"{text} (default: {DEFAULTS[name]})"
 
 
 class Speculation(BaseModel):
@@ -35,15 +40,24 @@ class Speculation(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    strategy: Strategy = "auto"
-    window: int | None = Field(default=None, ge=1)  # The most draft tokens in a window.
-    fixed_window: bool | None = None  # Send the likeliest chain as far as it fits, whatever it costs.
-    max_in_flight: int | None = Field(default=None, ge=1, le=64)  # Windows, for each sequence.
-    ngram_size: int | None = Field(default=None, ge=1, le=1024)  # The longest suffix matched.
-    ngram_min_match: int | None = Field(default=None, ge=1)
-    draft_head: Location | None = None
-    draft_boundaries: tuple[NonNegativeInt, ...] | None = Field(default=None, min_length=1)
-    draft_model: Location | None = None
+    strategy: Strategy = option("auto", None, "auto is the best of what is loaded")
+    window: int | None = option(None, "N", _knob("window", "the most draft tokens in a window"), ge=1)
+    fixed_window: bool | None = option(None, None, "send the likeliest chain, whatever it costs")
+    max_in_flight: int | None = option(
+        None, "N", _knob("max_in_flight", "the most windows in flight for one request"), ge=1, le=64
+    )
+    ngram_size: int | None = option(None, "N", _knob("ngram_size", "the longest suffix matched"), ge=1, le=1024)
+    ngram_min_match: int | None = option(None, "N", _knob("ngram_min_match", "the shortest match that may draft"), ge=1)
+    draft_head: Location | None = option(
+        None, "HEAD", "an MTP, EAGLE-3 or DFlash head: a folder, a Hugging Face id or a GGUF file"
+    )
+    draft_boundaries: tuple[NonNegativeInt, ...] | None = option(
+        None,
+        "N,…",
+        "the layers, from 0, whose inputs an EAGLE-3 or DFlash head reads (default: as its config says)",
+        min_length=1,
+    )
+    draft_model: Location | None = option(None, "MODEL", "a small model with the same tokenizer, run on stage 0")
 
     @classmethod
     def auto(cls, **knobs: Any) -> Self:

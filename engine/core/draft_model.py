@@ -15,7 +15,7 @@ from engine.stage.assignment import Assignment
 from engine.stage.host import Host
 from engine.stage.model_runner import ModelRunner
 from engine.stage.packed_window import MalformedWindowError
-from engine.window import DRAFT_MODEL_ROWS, PageTransfer, Reply, Window
+from engine.window import DRAFT_MODEL_ROWS, PageTransfer, Window, WindowOutput
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.files import Progress
 
@@ -59,23 +59,23 @@ class DraftModel:
         with self._reporting_device():
             return self._disk.pages.transfer(self._disk.secrets.for_stages(transfer))
 
-    def run(self, window: Window) -> Reply:
+    def run(self, window: Window) -> WindowOutput:
         own_size = self._checkpoint.config.vocab_size
         target_size = self._host.checkpoint.config.vocab_size
         if own_size < target_size:
             window = dataclasses.replace(window, segments=[readable(segment, own_size) for segment in window.segments])
-        reply = self._reply(window)
+        output = self._output(window)
         if own_size > target_size:
-            reply = dataclasses.replace(reply, answers=[sendable(answer, target_size) for answer in reply.answers])
-        return reply
+            output = dataclasses.replace(output, answers=[sendable(answer, target_size) for answer in output.answers])
+        return output
 
-    def _reply(self, window: Window) -> Reply:
+    def _output(self, window: Window) -> WindowOutput:
         assert self._runner
         slots = [segment.slots for segment in window.segments]
         writing = self._disk.pages.overwriting(window.move_targets, *slots) if self._disk else contextlib.nullcontext()
         try:
             with self._reporting_device(), writing:
-                return self._runner.reply(window, None)
+                return self._runner.run(window, None)
         except MalformedWindowError as error:
             lanes = self._runner.faulty_lanes(window)
             raise StageError(f"the draft model: {error}", permanent=True, lanes=lanes) from None
@@ -88,8 +88,8 @@ class DraftModel:
             self.unload()  # A failed step may have consumed the donated cache.
             raise StageError(f"the draft model: {error}", permanent=True) from None
 
-    def _trip(self, window: Window) -> tuple[Reply, float]:
-        """No link is crossed, so a trip is only the compute that its reply reports."""
+    def _trip(self, window: Window) -> tuple[WindowOutput, float]:
+        """No link is crossed, so a trip is only the compute that its output reports."""
         return self.run(window), 0.0
 
     def _assignment(self, first_stage: Assignment) -> Assignment:

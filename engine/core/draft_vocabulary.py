@@ -7,8 +7,8 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
-from engine.text.tokenizer import Tokenizer
-from engine.window import Answer, Segment
+from engine.tokenizer import Tokenizer
+from engine.window import Segment, SegmentOutput
 
 STAND_IN = 0
 PADDING = re.compile(r"\[PAD\d+\]")  # How some GGUF files name the rows that have no token.
@@ -28,7 +28,7 @@ def readable(segment: Segment, size: int) -> Segment:
     return dataclasses.replace(segment, tokens=_within(segment.tokens, size), settings=settings)
 
 
-def sendable(answer: Answer, size: int) -> Answer:
+def sendable(answer: SegmentOutput, size: int) -> SegmentOutput:
     """A guess that a target of this vocabulary size lacks gets no confidence, and so no vote."""
     return dataclasses.replace(
         answer,

@@ -5,7 +5,7 @@ import queue
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Self
 
-from engine.chat.prompts import Chat, Prompt
+from engine.chat.prompts.prompter import Chat, Prompt
 from engine.config.sampling import Sampling
 from engine.config.settings import DEFAULT_MODEL, Settings
 from engine.config.speculation import Speculation

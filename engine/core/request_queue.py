@@ -17,7 +17,7 @@ class Delivery(NamedTuple):
 
     request: Request
     news: Update | Exception
-    arrived: float = 0.0  # When the reply that made this update reached stage 0.
+    arrived: float = 0.0  # When the output that made this update reached stage 0.
 
     @property
     def is_last(self) -> bool:

@@ -11,12 +11,12 @@ from collections.abc import Callable, Collection, Sequence
 
 from pydantic import ValidationError
 
-from engine.chat.budget import BudgetGuide
 from engine.chat.dialects import THOUGHT
-from engine.chat.grammar_pool import GrammarPool
-from engine.chat.masks import NarrowingGuide, both
-from engine.chat.prompts import Prompt, Prompter
-from engine.chat.template import ChatTemplate
+from engine.chat.grammars.budget import BudgetGuide
+from engine.chat.grammars.masks import NarrowingGuide, both
+from engine.chat.grammars.pool import GrammarPool
+from engine.chat.prompts.prompter import Prompt, Prompter
+from engine.chat.prompts.template import ChatTemplate
 from engine.cluster.local import LocalStages
 from engine.config.policy import Policy, resolve
 from engine.config.sampling import NEUTRAL, Sampling
@@ -35,12 +35,12 @@ from engine.scheduler.guide import Guide
 from engine.scheduler.request import Request
 from engine.stage.host import Host
 from engine.text.generation import Generation
-from engine.text.tokenizer import Tokenizer
 from engine.text.turns import end_tokens
+from engine.tokenizer import Tokenizer
 from models.checkpoint.checkpoint import Checkpoint
 from models.errors import ModelError
 from models.limits import MAX_BIASES, PAGE_SIZE
-from transport.joining import Lobby
+from transport.joining import JoinServer
 from transport.stream import LinkError
 
 
@@ -64,21 +64,21 @@ class Service:
             self.prompter = Prompter(
                 self.tokenizer, self.template, checkpoint.config.vocab_size, self._stop_tokens, lambda: self.max_context
             )
-            self._mtp = self._choose_head()
+            self._head_identity = self._choose_head()
             draft_model = self._open_draft_model(speculation.draft_model) if speculation.draft_model else None
             try:
-                self.policy = resolve(speculation, bool(self._mtp))
+                self.policy = resolve(speculation, bool(self._head_identity))
             except ValueError as error:
                 raise SettingsError(str(error)) from None
-            head = self.host.head if self._mtp else None
+            head = self.host.head if self._head_identity else None
             boundaries = recorded or boundaries_for(head, speculation, checkpoint.config)
             planner = Planner(checkpoint, settings, head, draft_model, boundaries)
-            self.lobby = self._open_lobby(settings.accept) if settings.accept else None
-            if self.lobby:
-                undo.callback(self.lobby.close)
+            self.join_server = self._open_join_server(settings.accept) if settings.accept else None
+            if self.join_server:
+                undo.callback(self.join_server.close)
             self.local = LocalStages(settings)
             drafter = DraftModel(self.host, settings, draft_model) if draft_model else None
-            self._supervisor = Supervisor(self.host, settings, self.local, self.lobby, planner, drafter)
+            self._supervisor = Supervisor(self.host, settings, self.local, self.join_server, planner, drafter)
             self._requests = self._supervisor.requests
             self._grammars = GrammarPool(
                 self.prompter.spelling(),
@@ -232,7 +232,7 @@ class Service:
     def _policy_for(self, speculation: Speculation | None) -> Policy:
         try:
             asked = None if speculation is None else Speculation.model_validate(speculation)  # A name will do.
-            return resolve(self.settings.speculation, bool(self._mtp), asked)
+            return resolve(self.settings.speculation, bool(self._head_identity), asked)
         except ValidationError as error:
             raise RequestError("speculation", first_fault(error)[1]) from None
         except ValueError as error:
@@ -267,9 +267,9 @@ class Service:
             raise SettingsError(f"--speculation {strategy}: {self.settings.model} {lacks}; {cure}")
         return head.identity if head and strategy in ("auto", "mtp", "mtp-ngram") else ""
 
-    def _open_lobby(self, address: str) -> Lobby:
+    def _open_join_server(self, address: str) -> JoinServer:
         try:
-            return Lobby(address, self.checkpoint.fingerprint, self.host.key)
+            return JoinServer(address, self.checkpoint.fingerprint, self.host.key)
         except LinkError as error:
             raise SettingsError(f"--accept: {error}") from None
 

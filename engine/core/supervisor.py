@@ -45,7 +45,7 @@ from engine.speculation.probes import measure
 from engine.stage.host import Host
 from models.checkpoint.files import Progress
 from models.errors import ModelError
-from transport.joining import Lobby
+from transport.joining import JoinServer
 
 log = logging.getLogger(__name__)
 
@@ -78,22 +78,22 @@ class Supervisor:
         host: Host,
         settings: Settings,
         local: LocalStages,
-        lobby: Lobby | None,
+        join_server: JoinServer | None,
         planner: Planner,
         draft_model: DraftModel | None,
     ) -> None:
         self._host = host
         self._settings = settings
         self._local = local
-        self._lobby = lobby
+        self._join_server = join_server
         self._draft_model = draft_model
         self._bars = Bars()
         self._stats = Stats()
         self._indexer = ThreadPoolExecutor(1, thread_name_prefix="indexer")
-        self._woken = threading.Event()  # Set whenever a reply, a request or a heartbeat needs the engine's thread.
+        self._woken = threading.Event()  # Set whenever an output, a request or a heartbeat needs the engine's thread.
         self._state_changed = threading.Condition()
 
-        self.cluster = Cluster(host, settings, planner, self._bars, self._woken.set, lobby)
+        self.cluster = Cluster(host, settings, planner, self._bars, self._woken.set, join_server)
         self.requests = RequestQueue(settings.max_batch, self._woken.set)
         self.scheduler: Scheduler | None = None  # Made when the stages first join.
         self.state = SupervisorState.STARTING
@@ -114,8 +114,8 @@ class Supervisor:
         self.cluster.leave()
         self._woken.set()
         self._local.close()
-        if self._lobby:
-            self._lobby.close()
+        if self._join_server:
+            self._join_server.close()
         self._thread.join(timeout=30)
 
     def wait_until_ready(self, timeout: float, interrupted: threading.Event | None) -> None:
@@ -149,7 +149,7 @@ class Supervisor:
 
     def _run(self) -> None:
         try:
-            peers = Peers(self._settings.peers or self._local.addresses(), self._settings, self._lobby)
+            peers = Peers(self._settings.peers or self._local.addresses(), self._settings, self._join_server)
             while self.state not in FINAL_STATES:
                 if self.state in JOINING_STATES:
                     self._try_to_join(peers)
@@ -389,7 +389,7 @@ class Supervisor:
     def _fail_overlong_requests(self, scheduler: Scheduler) -> None:
         """A request may have been checked against the context of stages that have since been lost."""
         context = self.cluster.assignments[0].max_context
-        while overlong := scheduler.confine(context):
+        while overlong := scheduler.limit_context(context):
             error = StageError(f"the stages that are left hold a context of only {context} tokens")
             self.requests.fail(overlong, error)
             self.requests.hand_over(scheduler)

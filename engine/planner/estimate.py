@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from engine.planner.load import Load
+from engine.planner.load import StageLoad
 from engine.planner.sharing import Routing, touched
 from engine.window import PREFILL_BUCKETS
 from transport.emulator import Link
@@ -72,7 +72,7 @@ class Speed(NamedTuple):
     request: float  # With its wait for the others' prompts.
 
 
-def device_limits(load: Load) -> Limits:
+def device_limits(load: StageLoad) -> Limits:
     own = load.capabilities
     shares = {"gpu": CARD_SHARES, "tpu": TPU_SHARES}.get(own.platform, CPU_SHARES)
     if own.platform == "gpu" and own.matrix_rate > MMA_MATRIX_RATE:
@@ -81,13 +81,13 @@ def device_limits(load: Load) -> Limits:
     return Limits(own.bandwidth, own.matrix_rate).reached(shares)
 
 
-def step_seconds(load: Load, work: Work, routing: Routing) -> float:
+def step_seconds(load: StageLoad, work: Work, routing: Routing) -> float:
     """Only a prompt's rows are streamed, and only if that pays."""
     on_cpu = seconds_with_cpu_experts(load, work, routing)
     return min(on_cpu, streamed_seconds(load, work, routing)) if load.fetched and not work.sampled else on_cpu
 
 
-def seconds_with_cpu_experts(load: Load, work: Work, routing: Routing) -> float:
+def seconds_with_cpu_experts(load: StageLoad, work: Work, routing: Routing) -> float:
     if not load.in_ram:
         return _on_device(load, work, routing, of_experts=1)
     own = load.capabilities
@@ -99,7 +99,7 @@ def seconds_with_cpu_experts(load: Load, work: Work, routing: Routing) -> float:
     return _on_device(load, work, routing, of_experts=1 - in_ram) + in_ram * on_cpu + hand_overs
 
 
-def streamed_seconds(load: Load, work: Work, routing: Routing) -> float:
+def streamed_seconds(load: StageLoad, work: Work, routing: Routing) -> float:
     """Every expert in RAM is copied, while the layers that have them compute."""
     computing = _on_device(load, work, routing, of_experts=1)
     meanwhile = computing * load.in_ram / load.size.experts
@@ -107,7 +107,7 @@ def streamed_seconds(load: Load, work: Work, routing: Routing) -> float:
     return computing + max(copying - meanwhile, 0.0)
 
 
-def _on_device(load: Load, work: Work, routing: Routing, of_experts: float) -> float:
+def _on_device(load: StageLoad, work: Work, routing: Routing, of_experts: float) -> float:
     """With that share of the experts. A stage's kernels run one after another, and each has its own limit."""
     device = device_limits(load)
     size = load.size
@@ -133,7 +133,7 @@ class Estimate:
     routing: Routing
     workload: Workload
     links: Sequence[Link]  # From each stage to the next, and from the last back to stage 0.
-    crowding: Sequence[int]  # For each stage, how many take turns at its cores.
+    stages_on_cores: Sequence[int]  # For each stage, how many take turns at its cores.
     row_bytes: int  # On a link.
     rows: int  # The most in a window,
     decode_rows: int  # and the most that one may sample.
@@ -150,7 +150,7 @@ class Estimate:
     def groups(self) -> list[int]:
         """The numbers of windows among which the scheduler may divide the requests."""
         requests = self.workload.concurrency
-        counts = {1 << power for power in range(MOST_GROUPS.bit_length())} | {len(self.crowding)}
+        counts = {1 << power for power in range(MOST_GROUPS.bit_length())} | {len(self.stages_on_cores)}
         fewest = math.ceil(requests / self.decode_rows)
         return sorted({min(max(count, fewest), requests) for count in counts})
 
@@ -159,16 +159,16 @@ class Estimate:
         rows = requests * (1 + drafts)
         return Work(rows, requests, sampled=rows, context=self.workload.prompt + self.workload.reply // 2)
 
-    def steps(self, load: Load) -> list[float]:
+    def steps(self, load: StageLoad) -> list[float]:
         return [step_seconds(load, work, self.routing) for work in self.windows]
 
-    def speed(self, loads: Sequence[Load]) -> Speed:
+    def speed(self, loads: Sequence[StageLoad]) -> Speed:
         return self.speed_of([self.steps(load) for load in loads])
 
     def speed_of(self, steps: Sequence[Sequence[float]]) -> Speed:
         """From each stage's seconds for each of `windows`."""
         total = np.sum(steps, axis=0)
-        slowest = np.max(np.transpose(steps) * self.crowding, axis=1)
+        slowest = np.max(np.transpose(steps) * self.stages_on_cores, axis=1)
         return Speed(
             first_token=float(self._prompts(total, slowest, count=1)),
             each_token=float(self._each_token(total, slowest)),
@@ -176,7 +176,7 @@ class Estimate:
         )
 
     def request_seconds(self, total: Seconds, slowest: Seconds) -> Float[np.ndarray, "*splits"]:
-        """`slowest` is the greatest of the stages' seconds, each times its `crowding`."""
+        """`slowest` is the greatest of the stages' seconds, each times its `stages_on_cores`."""
         prompts = self._prompts(total, slowest, count=self.workload.concurrency)
         return prompts + self.workload.reply * self._each_token(total, slowest)
 

@@ -49,7 +49,7 @@ def cpu_window_rows(config: ModelConfig) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class Load:
+class StageLoad:
     """What a run of layers asks of each of a stage's devices."""
 
     size: Size
@@ -89,7 +89,7 @@ class Load:
         return max(self.in_ram - usable_ram, 0)
 
 
-class Parts:
+class ModelParts:
     """A model's parts, as one kind of stage holds them."""
 
     def __init__(self, sizes: Sizes, slot: int, head_slot: int, draft_model_slot: int) -> None:
@@ -125,7 +125,7 @@ class Loads:
         self._routed = [index for index in range(self._config.num_hidden_layers) if self._config.has_experts(index)]
         self._parts = functools.cache(self._measure)
 
-    def of(self, capabilities: Capabilities, layers: range, tokens: int) -> Load:
+    def of(self, capabilities: Capabilities, layers: range, tokens: int) -> StageLoad:
         """A stage with `--cpu-experts auto` leaves room for a context of so many tokens, if it can."""
         parts = self._parts(capabilities.platform, capabilities.devices)
         load = self._on_device(parts, capabilities, layers)
@@ -148,7 +148,7 @@ class Loads:
             return load
         return dataclasses.replace(load, cpu_experts=count, in_ram=in_ram(count), fetched=fetched(count))
 
-    def _on_device(self, parts: Parts, capabilities: Capabilities, layers: range) -> Load:
+    def _on_device(self, parts: ModelParts, capabilities: Capabilities, layers: range) -> StageLoad:
         first = layers.start == 0
         last = layers.stop == self._config.num_hidden_layers
         size = parts.before[layers.stop] - parts.before[layers.start]
@@ -158,7 +158,7 @@ class Loads:
         if first and self._draft_model:
             size += self._draft_model_size
             slot += parts.draft_model_slot
-        load = Load(size, slot, len(layers) * parts.scoring, capabilities, len(layers))
+        load = StageLoad(size, slot, len(layers) * parts.scoring, capabilities, len(layers))
         if capabilities.platform == "cpu":
             picks = (cpu_window_rows(self._config) - CPU_WINDOW_ROWS) * self._config.routing[0]
             load = dataclasses.replace(load, scratch=picks * PICK_FLOATS * 4 * self._config.hidden_size)
@@ -172,7 +172,7 @@ class Loads:
             scratch=load.scratch + self._settings.max_batch * HEAD_SCRATCH_SLOTS * parts.head_slot,
         )
 
-    def _measure(self, platform: str, devices: int) -> Parts:
+    def _measure(self, platform: str, devices: int) -> ModelParts:
         shard = Shard(0, devices)
         load_config = LoadConfig(layouts_for(platform, self._dtype), self._settings.quantize, shard)
         draft_model_slot = 0
@@ -180,7 +180,7 @@ class Loads:
             config = self._draft_model.config
             caches = config.caches(range(config.num_hidden_layers), Shard())
             draft_model_slot = self._slot(platform, storage_dtype(config, self._settings), caches)
-        return Parts(
+        return ModelParts(
             Sizes(self._config, self._model.expected, load_config, self._head, self._boundaries),
             slot=self._slot(platform, self._dtype, self._config.caches(range(1), shard)),
             head_slot=self._slot(platform, self._dtype, self._head.caches(shard)) if self._head else 0,

@@ -43,7 +43,7 @@ def speculative_speed(plan: Plan, ngrams: Acceptance, head: Head | None) -> floa
                     for depth in range(1, levels + 1):
                         paths[depth - 1] = max(paths[depth - 1], HEADS[head.kind].path_probability(depth))
                     with_head[-1] += _drafting_seconds(plan, head, work.requests, levels)
-                cycle = estimate.cycle(work, groups, with_head.sum(), np.max(with_head * estimate.crowding))
+                cycle = estimate.cycle(work, groups, with_head.sum(), np.max(with_head * estimate.stages_on_cores))
                 best = max(best, (1 + sum(paths)) / float(cycle))
     return best
 

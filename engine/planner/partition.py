@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from engine.cluster.activations import encoded_size, is_worth_compressing, link_dtype, sum_dtype_of, typical_row_bytes
+from engine.activations import encoded_size, is_worth_compressing, link_dtype, sum_dtype_of, typical_row_bytes
 from engine.config.settings import Settings, flag
 from engine.errors import SettingsError
 from engine.planner import streaming
 from engine.planner.estimate import Estimate, Speed, Workload
-from engine.planner.load import Load, Loads, cpu_window_rows, gib, residual_dtype, storage_dtype
+from engine.planner.load import Loads, StageLoad, cpu_window_rows, gib, residual_dtype, storage_dtype
 from engine.planner.pool import USEFUL_CONTEXT, size_pool
 from engine.planner.search import Table, best_split, least_sum, possible_runs
 from engine.stage.assignment import Assignment
@@ -36,7 +36,7 @@ WORTH_MOVING = 1.25  # A kept split is reported when it is so many times slower 
 WORTH_ROUNDING = 1.25  # `compact` is suggested when a first token would come so many times as soon,
 NOTICED_SECONDS = 1.0  # and takes longer than this.
 
-Runs = dict[tuple[int, int, int], Load]  # By stage, first layer and end.
+Runs = dict[tuple[int, int, int], StageLoad]  # By stage, first layer and end.
 
 
 def check_split(config: ModelConfig, settings: Settings) -> None:
@@ -64,7 +64,7 @@ def longest_context(config: ModelConfig, settings: Settings) -> int:
 @dataclasses.dataclass(frozen=True)
 class Plan:
     assignments: list[Assignment]
-    loads: list[Load]
+    loads: list[StageLoad]
     estimate: Estimate
     compact_row_bytes: int  # On a link, with `--wire-dtype compact`.
 
@@ -201,7 +201,7 @@ class Planner:
             routing=self._config.routing,
             workload=self._workload,
             links=(links or [Link()] * len(stages)) if len(stages) > 1 else [],
-            crowding=[cores.count(own) if own else 1 for own in cores],
+            stages_on_cores=[cores.count(own) if own else 1 for own in cores],
             row_bytes=self._row_bytes(link_dtype(self._settings.wire_dtype, self._residual_dtype), links),
             rows=rows,
             decode_rows=ACCELERATOR_DECODE_ROWS if _decodes_widely(stages, rows) else CPU_DECODE_ROWS,
@@ -229,7 +229,7 @@ class Planner:
             faster = ",".join(map(str, best))
             log.warning("keeping the last split, though --split %s should be %.1f times as fast", faster, ratio)
 
-    def _placed(self, stages: Sequence[Capabilities], split: Sequence[int]) -> list[Load]:
+    def _placed(self, stages: Sequence[Capabilities], split: Sequence[int]) -> list[StageLoad]:
         """With as much room for the pool as `--cpu-experts auto` can make."""
         for tokens in self._rooms:
             loads = [self._loads.of(own, layers, tokens) for own, layers in zip(stages, _ranges(split), strict=True)]
@@ -237,7 +237,7 @@ class Planner:
                 break
         return loads
 
-    def _require_fit(self, loads: Sequence[Load]) -> None:
+    def _require_fit(self, loads: Sequence[StageLoad]) -> None:
         least = self._rooms[-1]
         shortfalls = []
         for stage, load in enumerate(loads):
@@ -256,7 +256,7 @@ class Planner:
             f"add memory or a stage{''.join(f', or use {saving}' for saving in self._unused_savings(loads))}"
         )
 
-    def _unused_savings(self, loads: Sequence[Load]) -> Iterator[str]:
+    def _unused_savings(self, loads: Sequence[StageLoad]) -> Iterator[str]:
         if self._settings.quantize != "int4":
             yield "--quantize" if self._settings.quantize == "none" else "--quantize int4"
         accelerators = [load.capabilities for load in loads if load.capabilities.platform != "cpu"]
@@ -290,7 +290,7 @@ class Planner:
         least = self._rooms[-1]
         runs = self._runs(stages, least)
 
-        def holds(load: Load, largest_slot: float) -> bool:
+        def holds(load: StageLoad, largest_slot: float) -> bool:
             tokens = int(asked / max(largest_slot, load.stage_slot))
             return not load.shortfall(max(tokens, least))
 
@@ -310,7 +310,7 @@ class Planner:
 
     def _search(self, runs: Runs, estimate: Estimate) -> list[int]:
         steps = functools.cache(estimate.steps)  # Most runs of one length are alike.
-        seconds = self._table(len(estimate.crowding), columns=len(estimate.windows))
+        seconds = self._table(len(estimate.stages_on_cores), columns=len(estimate.windows))
         for place, load in runs.items():
             seconds[place] = steps(load)
 
@@ -319,7 +319,7 @@ class Planner:
             return estimate.request_seconds(sums[:, :-1], slowest) + EVENNESS * unevenness
 
         with_squares = np.concatenate([seconds, seconds[..., -1:] ** 2], axis=-1)
-        return best_split(with_squares, seconds * np.reshape(estimate.crowding, (-1, 1, 1, 1)), cost)
+        return best_split(with_squares, seconds * np.reshape(estimate.stages_on_cores, (-1, 1, 1, 1)), cost)
 
     def _runs(self, stages: Sequence[Capabilities], tokens: int) -> Runs:
         return {
@@ -331,7 +331,7 @@ class Planner:
     def _table(self, stages: int, columns: int) -> Table:
         return np.full((stages, self._depth + 1, self._depth + 1, columns), np.inf)
 
-    def _assignments(self, loads: Sequence[Load], split: Sequence[int], rows: int) -> list[Assignment]:
+    def _assignments(self, loads: Sequence[StageLoad], split: Sequence[int], rows: int) -> list[Assignment]:
         settings = self._settings
         pool = size_pool(self._config, settings, loads, self._context, rows)
         streamed_prompt = streaming.shortest_streamed(loads, rows, self._config.routing)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from engine.config.settings import Settings
 from engine.errors import SettingsError
-from engine.planner.load import Load, gib, storage_dtype
+from engine.planner.load import StageLoad, gib, storage_dtype
 from engine.window import ACCELERATOR_DECODE_ROWS, CPU_DECODE_ROWS, pages_for
 from models.config import ModelConfig
 from models.kernels.select import EMULATOR
@@ -19,13 +19,13 @@ CUDA_SAMPLER_FLOATS = 3
 REFERENCE_SAMPLER_FLOATS = 8
 
 
-class Pool(NamedTuple):
+class PoolSize(NamedTuple):
     pages: int
     max_context: int
     decode_rows: int
 
 
-def size_pool(config: ModelConfig, settings: Settings, loads: Sequence[Load], context: int, rows: int) -> Pool:
+def size_pool(config: ModelConfig, settings: Settings, loads: Sequence[StageLoad], context: int, rows: int) -> PoolSize:
     """`context` is the longest that is wanted, and `rows` the widest window."""
     on_cuda = loads[-1].capabilities.platform in ("gpu", EMULATOR) and storage_dtype(config, settings) == "bfloat16"
     sampler_row = 4 * config.vocab_size * (CUDA_SAMPLER_FLOATS if on_cuda else REFERENCE_SAMPLER_FLOATS)
@@ -56,10 +56,10 @@ def size_pool(config: ModelConfig, settings: Settings, loads: Sequence[Load], co
         raise SettingsError(f"{held}, too few for a context of {context}; raise --kv-cache-gib or lower --max-context")
     context = min(context, pages * PAGE_SIZE)
     pages = min(pages, settings.max_batch * pages_for(context))  # More could never be used.
-    return Pool(pages, context, decode_rows)
+    return PoolSize(pages, context, decode_rows)
 
 
-def _most_pages(loads: Sequence[Load], sampler: int) -> int:
+def _most_pages(loads: Sequence[StageLoad], sampler: int) -> int:
     spares = [load.spare for load in loads]
     spares[-1] -= sampler
     return min(spare // (load.slot * PAGE_SIZE) for spare, load in zip(spares, loads, strict=True))

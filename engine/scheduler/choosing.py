@@ -3,9 +3,9 @@
 from collections import abc
 from typing import NamedTuple
 
-from engine.scheduler.flights import Flights
+from engine.scheduler.flights import WindowsInFlight
 from engine.scheduler.sequence import Sequence
-from engine.speculation.cost_model import CostModel, Load
+from engine.speculation.cost_model import CostModel, WindowLoad
 from engine.speculation.guesses import GuessTree
 from engine.speculation.library import Guess
 from engine.speculation.selection import select
@@ -13,15 +13,17 @@ from engine.speculation.selection import select
 
 class Choice(NamedTuple):
     guesses: dict[Sequence, list[Guess]]  # Parents first. A sequence with a new token is here even with none.
-    load: Load
+    load: WindowLoad
 
 
-NOTHING = Choice({}, Load())
+NOTHING = Choice({}, WindowLoad())
 
 
-def choose(costs: CostModel, running: abc.Sequence[Sequence], flights: Flights, slack: float, now: float) -> Choice:
+def choose(
+    costs: CostModel, running: abc.Sequence[Sequence], flights: WindowsInFlight, slack: float, now: float
+) -> Choice:
     leaders = []  # Those with a newest token to send.
-    followers = []  # Those that can only send guesses behind windows in flight.
+    guess_only = []  # Those that can only send guesses behind windows in flight.
     decoding = 0
     prompt_rows = 0
     for sequence in running:
@@ -34,19 +36,19 @@ def choose(costs: CostModel, running: abc.Sequence[Sequence], flights: Flights, 
         if sequence.unsent:
             leaders.append(sequence)
         elif sequence.guesses and len(sequence.tree.unanswered) < sequence.policy.max_in_flight:
-            followers.append(sequence)
+            guess_only.append(sequence)
 
     if slack <= 0:
         # A full pipeline holds rows back, so that they share the next window instead of queueing apart. A fixed window
         # may overfill it, but not while that keeps another request's rows out.
         if leaders or prompt_rows:
             return NOTHING
-        followers = [sequence for sequence in followers if sequence.policy.fixed_window]
-    if not leaders and not followers:
+        guess_only = [sequence for sequence in guess_only if sequence.policy.fixed_window]
+    if not leaders and not guess_only:
         return NOTHING
 
     del leaders[costs.decode_rows :]
-    load = Load(len(leaders), sum([each.sent for each in leaders]), len(leaders)) if leaders else NOTHING.load
+    load = WindowLoad(len(leaders), sum([each.sent for each in leaders]), len(leaders)) if leaders else NOTHING.load
     traffic = flights.traffic()
     if leaders and costs.gains_by_waiting(load, traffic):
         return NOTHING
@@ -56,7 +58,7 @@ def choose(costs: CostModel, running: abc.Sequence[Sequence], flights: Flights, 
     guesses: dict[Sequence, list[Guess]] = {sequence: [] for sequence in leaders}
     priced: dict[Sequence, GuessTree] = {}
     may_shorten = True
-    for sequence in leaders + followers:
+    for sequence in leaders + guess_only:
         if not sequence.guesses:
             continue
         if not sequence.policy.fixed_window:

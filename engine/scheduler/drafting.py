@@ -10,17 +10,18 @@ import itertools
 from collections import abc
 from typing import Literal
 
-from engine.scheduler.flights import Share
+from engine.scheduler.flights import ScheduledSegment
 from engine.scheduler.kv.allocation import DRAFT_MODEL
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.segments import next_segment
 from engine.scheduler.sequence import Sequence
 from engine.scheduler.tree import Node
-from engine.speculation.cost_model import QUIET, CostModel, Load
+from engine.speculation.cost_model import QUIET, CostModel, WindowLoad
 from engine.speculation.guesses import ROOT_ID, GuessTree, Question
+from engine.speculation.proposers.protocol import DraftRequest
 from engine.speculation.proposers.recycled import distributions_of_rows
 from engine.speculation.selection import select
-from engine.window import PageTransfer, Reply, Window
+from engine.window import PageTransfer, Window, WindowOutput
 
 LONG_SHOT = 0.05  # Tokens. For less, a step is not worth making even in idle time.
 IDLE_PRICE = 0.5  # Even idle time is charged this much: a better question, or a window, could have had it.
@@ -38,7 +39,7 @@ class Drafting:
         self,
         scheduler: Scheduler,
         costs: CostModel,
-        run: abc.Callable[[Window], Reply],
+        run: abc.Callable[[Window], WindowOutput],
         transfer: abc.Callable[[PageTransfer], PageTransfer] | None = None,
     ) -> None:
         """`costs` are the draft model's own. With `transfer`, it keeps its pages on stage 0's disk."""
@@ -56,33 +57,35 @@ class Drafting:
         if self._load_pages():
             return "read"
         kv = self._scheduler.kv
-        shares = []
+        scheduled = []
         wanted = self._wanted()
         free_rows = self._costs.decode_rows
         if not wanted:
             wanted, free_rows = self._prompts_to_read()
         for sequence, node_ids in wanted.items():
-            if free_rows and (share := self._add_rows(sequence, node_ids, free_rows)):
-                shares.append(share)
-                free_rows -= len(share.segment.tokens)
-        if not shares:
+            if free_rows and (entry := self._add_rows(sequence, node_ids, free_rows)):
+                scheduled.append(entry)
+                free_rows -= len(entry.segment.tokens)
+        if not scheduled:
             return None
 
-        sources, targets = kv.take_moves([share.sequence for share in shares], DRAFT_MODEL)
-        window = Window(0, [share.segment for share in shares], sources, targets)
-        reply = self._run(window)
-        sampled = sum(len(share.nodes) for share in shares)
+        sources, targets = kv.take_moves([entry.sequence for entry in scheduled], DRAFT_MODEL)
+        window = Window(0, [entry.segment for entry in scheduled], sources, targets)
+        output = self._run(window)
+        sampled = sum(len(entry.nodes) for entry in scheduled)
         self._costs.observe_compute(
-            Load(window.rows, window.context), reply.seconds, all_sampled=sampled == window.rows
+            WindowLoad(window.rows, window.context), output.seconds, all_sampled=sampled == window.rows
         )
-        for share, answer in zip(shares, reply.answers, strict=True):
-            if self._transfer and (saves := kv.take_draft_saves(share.sequence)):
+        for entry, answer in zip(scheduled, output.answers, strict=True):
+            if self._transfer and (saves := kv.take_draft_saves(entry.sequence)):
                 self._transfer(saves)
             try:
-                if share.nodes:
-                    _guesses(share.sequence).hear([node.id for node in share.nodes], distributions_of_rows(answer))
+                if entry.nodes:
+                    _guesses(entry.sequence).add_distributions(
+                        [node.id for node in entry.nodes], distributions_of_rows(answer)
+                    )
             except Exception as error:
-                self._scheduler.fail(share.sequence.request, error)
+                self._scheduler.fail(entry.sequence.request, error)
         return "guessed" if sampled else "read"
 
     def _load_pages(self) -> bool:
@@ -113,7 +116,7 @@ class Drafting:
         unread = [sequence for sequence in self._running() if _read(sequence) < len(sequence.tokens)]
         if not unread:
             return {}, 0
-        seconds = min(self._until_next_reply(), READING_SHARE * self._scheduler.flights.slack)
+        seconds = min(self._until_next_output(), READING_SHARE * self._scheduler.flights.slack)
         position = max(_read(sequence) for sequence in unread)
         widths = range(1, self._costs.decode_rows + 1)
         rows = bisect.bisect_right(widths, seconds, key=lambda rows: self._costs.compute(rows, rows * position))
@@ -174,7 +177,7 @@ class Drafting:
         """An early guess helps only as far as windows overlap. It delays a correction if it outlasts the wait."""
         costs = self._scheduler.costs
         overlap = 1 - costs.occupancy(1, position) / costs.latency(1, position)
-        idle = max(min(self._until_next_reply(), self._scheduler.flights.slack), 0.0)
+        idle = max(min(self._until_next_output(), self._scheduler.flights.slack), 0.0)
         return gain * overlap - token_rate * max(seconds - idle, IDLE_PRICE * seconds)
 
     def _prices(self, typical: Sequence, leads: bool) -> tuple[float, float]:
@@ -182,7 +185,7 @@ class Drafting:
         scheduler = self._scheduler
         costs = scheduler.costs
         position = len(typical.tokens)
-        load = Load(rows=1, context=position, tokens=1)
+        load = WindowLoad(rows=1, context=position, tokens=1)
         if leads:
             _, load = select(
                 [_guesses(typical)],
@@ -195,21 +198,21 @@ class Drafting:
                 decoding=1,
                 may_shorten=False,
             )
-        crowd = len([sequence for sequence in scheduler.queues.running if sequence.decoding])
-        return crowd * costs.rate(load), crowd * costs.break_even(load, position, seconds=0)
+        concurrency = len([sequence for sequence in scheduler.queues.running if sequence.decoding])
+        return concurrency * costs.rate(load), concurrency * costs.break_even(load, position, seconds=0)
 
-    def _until_next_reply(self) -> float:
+    def _until_next_output(self) -> float:
         flights = self._scheduler.flights
         return flights[0].sent_at + flights[0].latency - self._scheduler.clock() if flights else 0.0
 
-    def _add_rows(self, sequence: Sequence, node_ids: abc.Sequence[int], most_rows: int) -> Share | None:
+    def _add_rows(self, sequence: Sequence, node_ids: abc.Sequence[int], most_rows: int) -> ScheduledSegment | None:
         try:
-            return self._share_of(sequence, node_ids, most_rows)
+            return self._schedule(sequence, node_ids, most_rows)
         except Exception as error:
             self._scheduler.fail(sequence.request, error)
             return None
 
-    def _share_of(self, sequence: Sequence, node_ids: abc.Sequence[int], most_rows: int) -> Share | None:
+    def _schedule(self, sequence: Sequence, node_ids: abc.Sequence[int], most_rows: int) -> ScheduledSegment | None:
         """Brings the model's cache up to these nodes, or `most_rows` nearer."""
         cursor = sequence.kv.cursors[DRAFT_MODEL]
         committed = sequence.tokens[cursor.sent : cursor.sent + most_rows].tolist()
@@ -220,10 +223,10 @@ class Drafting:
         sampled = [sequence.tree.root, *nodes] if committed and reaches_root else nodes
         settings = dataclasses.replace(sequence.request.settings, logprobs=False, top_logprobs=0)
         segment = next_segment(
-            sequence.kv, cursor, committed, nodes, settings, sampled=len(sampled), wants_alternatives=True
+            sequence.kv, cursor, committed, nodes, settings, DraftRequest(wants_alternatives=True), sampled=len(sampled)
         )
         self._scheduler.kv.advance(sequence, DRAFT_MODEL, len(committed))
-        return Share(sequence, segment, sampled, trips=sequence.trips)
+        return ScheduledSegment(sequence, segment, sampled, trips=sequence.trips)
 
     def _paths_to(self, sequence: Sequence, node_ids: abc.Sequence[int], most_rows: int) -> list[Node]:
         """The nodes on the way to these that the model has not computed, parents first."""

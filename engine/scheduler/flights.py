@@ -6,12 +6,12 @@ import math
 
 from engine.scheduler.sequence import Sequence
 from engine.scheduler.tree import Node
-from engine.speculation.cost_model import QUIET, CostModel, Load, Traffic
+from engine.speculation.cost_model import QUIET, CostModel, Traffic, WindowLoad
 from engine.window import Segment, Window
 
 
 @dataclasses.dataclass(slots=True)
-class Share:
+class ScheduledSegment:
     """One sequence's rows in a window."""
 
     sequence: Sequence
@@ -22,12 +22,12 @@ class Share:
 
 
 @dataclasses.dataclass(slots=True)
-class Flight:
+class WindowInFlight:
     window: Window
-    shares: list[Share]
-    load: Load
+    scheduled: list[ScheduledSegment]
+    load: WindowLoad
     sent_at: float
-    due: float  # When its reply is expected.
+    due: float  # When its output is expected.
     latency: float  # Through an idle pipeline.
     busy: float  # For which it occupies the slowest machine or link.
     ahead: float  # Seconds of such work that the pipeline already had.
@@ -37,8 +37,8 @@ class Flight:
     follows_load: bool = False  # Pages were being loaded ahead of it, so its trip says nothing of the link.
 
 
-class Flights(collections.deque[Flight]):
-    """Oldest first, which is the order of their replies."""
+class WindowsInFlight(collections.deque[WindowInFlight]):
+    """Oldest first, which is the order of their outputs."""
 
     @property
     def busy(self) -> float:
@@ -53,7 +53,9 @@ class Flights(collections.deque[Flight]):
         """Seconds of work that the pipeline could take before the next window would have to queue."""
         return self[0].latency - self.busy if self else math.inf
 
-    def launch(self, window: Window, shares: list[Share], load: Load, costs: CostModel, now: float) -> Flight:
+    def launch(
+        self, window: Window, scheduled: list[ScheduledSegment], load: WindowLoad, costs: CostModel, now: float
+    ) -> WindowInFlight:
         latency = costs.latency(load.rows, load.context)
         busy = costs.occupancy(load.rows, load.context)
         due = now + latency
@@ -61,9 +63,9 @@ class Flights(collections.deque[Flight]):
         if self:
             due = max(due, self[-1].due + busy)
             work_before = self[-1].work_before + self[-1].busy
-        flight = Flight(
+        flight = WindowInFlight(
             window,
-            shares,
+            scheduled,
             load,
             sent_at=now,
             due=due,
@@ -81,8 +83,8 @@ class Flights(collections.deque[Flight]):
         count = rows = context = 0
         busy = tokens = latency = 0.0
         for flight in self:
-            for share in flight.shares:
-                if flight.window.id in share.sequence.tree.unanswered:
+            for entry in flight.scheduled:
+                if flight.window.id in entry.sequence.tree.unanswered:
                     break
             else:
                 continue  # Every row of it is stale.

@@ -32,7 +32,7 @@ class Request:
 
 
 class Update(NamedTuple):
-    """What one reply did for one request."""
+    """What one window's output did for one request."""
 
     request: Request
     tokens: abc.Sequence[Token]

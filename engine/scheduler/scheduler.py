@@ -1,4 +1,4 @@
-"""The one decode loop: build a window, and commit what its reply confirms.
+"""The one decode loop: build a window, and commit what its output confirms.
 
 Prefill, plain decoding and speculation differ only in which rows a sequence adds to a window.
 """
@@ -10,7 +10,7 @@ from typing import Any
 from engine.errors import log_fault
 from engine.scheduler import scoring
 from engine.scheduler.choosing import Choice, choose
-from engine.scheduler.flights import Flight, Flights, Share
+from engine.scheduler.flights import ScheduledSegment, WindowInFlight, WindowsInFlight
 from engine.scheduler.guide import MaskTable
 from engine.scheduler.kv.allocation import TARGET
 from engine.scheduler.kv.manager import KVCacheManager
@@ -21,12 +21,12 @@ from engine.scheduler.segments import next_segment
 from engine.scheduler.sequence import Sequence
 from engine.scheduler.stats import Stats
 from engine.scheduler.tree import ANSWERED, Node
-from engine.speculation.cost_model import CostModel, Load
+from engine.speculation.cost_model import CostModel, WindowLoad
 from engine.speculation.link_costs import LinkTrip
 from engine.speculation.memory import Memories
 from engine.speculation.proposers.head import HeadRecord
-from engine.speculation.proposers.protocol import Outgoing
-from engine.window import Answer, CancelledRows, LaneSettings, PageTransfer, Reply, Segment, Token, Window
+from engine.speculation.proposers.protocol import NO_DRAFTS, DraftRequest, Outgoing
+from engine.window import CancelledRows, LaneSettings, PageTransfer, Segment, SegmentOutput, Token, Window, WindowOutput
 
 
 class Scheduler:
@@ -50,7 +50,7 @@ class Scheduler:
         self.costs = costs
         self.clock = clock
         self.queues = Queues(KVCacheManager(lanes, pages, has_page), stats)
-        self.flights = Flights()
+        self.flights = WindowsInFlight()
         self._prompt_rows = prompt_rows
         self._streamed_prompt = streamed_prompt
         self._stats = stats
@@ -133,7 +133,7 @@ class Scheduler:
         self._prompt_rows = prompt_rows
         self._streamed_prompt = streamed_prompt
 
-    def confine(self, context: int) -> list[Request]:
+    def limit_context(self, context: int) -> list[Request]:
         """Holds waiting requests to a context that may have shrunk. Returns those that are past it."""
         too_long = []
         for sequence in self.queues.waiting:
@@ -157,18 +157,18 @@ class Scheduler:
         self._own_seconds += now - began
         if not built:
             return None
-        window, shares, load = built
+        window, scheduled, load = built
         if load.tokens:
             self.costs.observe_host(load.rows, self._own_seconds)
         self._own_seconds = 0.0
-        flight = self.flights.launch(window, shares, load, self.costs, now)
+        flight = self.flights.launch(window, scheduled, load, self.costs, now)
         flight.follows_load = bool(self.kv.disk and self.kv.disk.loads)
-        for share in shares:
-            if share.nodes and share.sequence.guesses:
-                share.sequence.guesses.mark_sent([node.id for node in share.nodes], flight.due)
+        for entry in scheduled:
+            if entry.nodes and entry.sequence.guesses:
+                entry.sequence.guesses.mark_sent([node.id for node in entry.nodes], flight.due)
         return window
 
-    def build_window(self, now: float) -> tuple[Window, list[Share], Load] | None:
+    def build_window(self, now: float) -> tuple[Window, list[ScheduledSegment], WindowLoad] | None:
         """All of `next_window` that takes time."""
         self.queues.make_room()
         for sequence in self.queues.admit():
@@ -180,35 +180,35 @@ class Scheduler:
         slack = self.flights.slack
         number = self.kv.next_id
         choice = choose(self.costs, self.queues.running, self.flights, slack, now)
-        shares = [share for sequence in choice.guesses if (share := self._add_rows(sequence, number, choice))]
-        if shares:
-            self._stats.widths[sum([len(share.segment.tokens) for share in shares])] += 1
+        scheduled = [entry for sequence in choice.guesses if (entry := self._add_rows(sequence, number, choice))]
+        if scheduled:
+            self._stats.widths[sum([len(entry.segment.tokens) for entry in scheduled])] += 1
         if slack > 0:
-            self._add_prompts(shares, number, choice)
-        if not shares:
+            self._add_prompts(scheduled, number, choice)
+        if not scheduled:
             return None
 
         self._stats.windows += 1
-        segments = [share.segment for share in shares]
-        sources, targets = self.kv.take_moves([share.sequence for share in shares], TARGET)
+        segments = [entry.segment for entry in scheduled]
+        sources, targets = self.kv.take_moves([entry.sequence for entry in scheduled], TARGET)
         mask_places, masks = self._masks.take_news()
         window = Window(self.kv.issue_id(), segments, sources, targets, mask_places, masks)
         rows = sum([len(segment.positions) for segment in segments])
         context = sum([sum(segment.positions) for segment in segments])
-        return window, shares, Load(rows, context, choice.load.tokens)
+        return window, scheduled, WindowLoad(rows, context, choice.load.tokens)
 
-    def on_reply(self, reply: Reply, arrived: float) -> list[Update]:
+    def on_output(self, output: WindowOutput, arrived: float) -> list[Update]:
         began = self.clock()
         flight = self.flights.popleft()
-        assert reply.id == flight.window.id, "stages run windows in the order sent"
-        self._observe(flight, reply, arrived)
+        assert output.id == flight.window.id, "stages run windows in the order sent"
+        self._observe(flight, output, arrived)
         updates = []
-        for share, answer in zip(flight.shares, reply.answers, strict=True):
+        for entry, answer in zip(flight.scheduled, output.answers, strict=True):
             try:
-                if update := self._settle(share, answer, reply.id):
+                if update := self._apply_output(entry, answer, output.id):
                     updates.append(update)
             except Exception as error:
-                self.fail(share.sequence.request, error)
+                self.fail(entry.sequence.request, error)
         self._own_seconds += self.clock() - began
         return updates
 
@@ -269,7 +269,7 @@ class Scheduler:
 
     # Building a window.
 
-    def _add_prompts(self, shares: list[Share], window: int, choice: Choice) -> None:
+    def _add_prompts(self, scheduled: list[ScheduledSegment], window: int, choice: Choice) -> None:
         """Fills the window. The oldest prompt and the shortest take turns to go first, so that neither waits long."""
         running = self.queues.running
         prompts = [sequence for sequence in running if sequence.unsent and not sequence.decoding]
@@ -290,7 +290,7 @@ class Scheduler:
                 sequence.choose_streamed(self._streamed_prompt)
             if any(sequence.unsent_streamed for sequence in prompts):
                 widest = self._prompt_rows  # Copying the experts takes as long for a narrow window.
-        free = min(decode_rows - sum(len(share.segment.tokens) for share in shares), widest)
+        free = min(decode_rows - sum(len(entry.segment.tokens) for entry in scheduled), widest)
         unsampled = max(widest - decode_rows, 0)  # Rows past `decode_rows`, which cannot be a prompt's last.
         for sequence in prompts:
             if not free:
@@ -298,19 +298,21 @@ class Scheduler:
             self.kv.match_prefix(sequence)
             extra = 0 if sequence.unscored else min(unsampled, sequence.rows_to_next_hit - 1)
             count = min(free + extra, sequence.rows_to_next_hit)
-            if share := self._add_rows(sequence, window, choice, count):
-                shares.append(share)
+            if entry := self._add_rows(sequence, window, choice, count):
+                scheduled.append(entry)
             unsampled -= extra
             free -= count - extra
 
-    def _add_rows(self, sequence: Sequence, window: int, choice: Choice, prompt_rows: int = 0) -> Share | None:
+    def _add_rows(
+        self, sequence: Sequence, window: int, choice: Choice, prompt_rows: int = 0
+    ) -> ScheduledSegment | None:
         try:
-            return self._share_of(sequence, window, choice, prompt_rows)
+            return self._schedule(sequence, window, choice, prompt_rows)
         except Exception as error:
             self.fail(sequence.request, error)
             return None
 
-    def _share_of(self, sequence: Sequence, window: int, choice: Choice, prompt_rows: int) -> Share | None:
+    def _schedule(self, sequence: Sequence, window: int, choice: Choice, prompt_rows: int) -> ScheduledSegment | None:
         """Some of its prompt; or else any newest token, and the guesses chosen for it."""
         kv = sequence.kv
         tree = sequence.tree
@@ -340,7 +342,7 @@ class Scheduler:
             masks=[self._masks.place(mask) for mask in masks] if masks else (),
             streamed=min(sequence.unsent_streamed, len(committed)),
             wants_states=sequence.request.wants_states,
-            **(self._ask_proposers(sequence, drafts, choice.load) if nodes and sequence.proposers else {}),
+            draft=self._ask_proposers(sequence, drafts, choice.load) if nodes and sequence.proposers else NO_DRAFTS,
         )
         self.kv.advance(sequence, TARGET, len(committed))
         if nodes:
@@ -354,30 +356,32 @@ class Scheduler:
         if sequence.started is None:
             sequence.start(self.clock())
         self.kv.share_pages(sequence, window)
-        return Share(sequence, segment, nodes, sequence.trips + 1 if was_decoding else sequence.trips, scored)
+        return ScheduledSegment(
+            sequence, segment, nodes, sequence.trips + 1 if was_decoding else sequence.trips, scored
+        )
 
-    def _ask_proposers(self, sequence: Sequence, drafts: abc.Sequence[Node], load: Load) -> dict[str, Any]:
+    def _ask_proposers(self, sequence: Sequence, drafts: abc.Sequence[Node], load: WindowLoad) -> DraftRequest:
         outgoing = Outgoing(drafts, len(sequence.tokens), sequence.trips, load, len(self.queues.running), self.costs)
-        fields: dict[str, Any] = {}
+        request = NO_DRAFTS
         for proposer in sequence.proposers:
-            fields |= proposer.ask(outgoing)
-        return fields
+            request = request.with_that_of(proposer.ask(outgoing))
+        return request
 
-    # Taking a reply.
+    # Taking an output.
 
-    def _observe(self, flight: Flight, reply: Reply, arrived: float) -> None:
-        for stage, seconds in enumerate(reply.seconds):
+    def _observe(self, flight: WindowInFlight, output: WindowOutput, arrived: float) -> None:
+        for stage, seconds in enumerate(output.seconds):
             self._stats.stage_seconds[stage] += seconds
-        if reply.draft_seconds:
-            self.costs.head = reply.head_costs
-        was_pruned = any(answer.pruned for answer in reply.answers)
-        all_sampled = sum([len(answer.tokens) for answer in reply.answers]) == flight.load.rows
+        if output.draft_seconds:
+            self.costs.head = output.head_costs
+        was_pruned = any(answer.pruned for answer in output.answers)
+        all_sampled = sum([len(answer.tokens) for answer in output.answers]) == flight.load.rows
         # A window that streams experts costs what a wide one does, however few rows it has.
         is_streamed_tail = flight.load.rows <= self.costs.decode_rows and flight.window.streams
         if not was_pruned and not is_streamed_tail:  # Stages have run less of a pruned window than was sent.
-            self.costs.observe_compute(flight.load, reply.seconds, all_sampled=all_sampled)
+            self.costs.observe_compute(flight.load, output.seconds, all_sampled=all_sampled)
 
-        compute = sum(reply.seconds) + reply.draft_seconds
+        compute = sum(output.seconds) + output.draft_seconds
         trip = LinkTrip(
             rows=flight.load.rows,
             seconds=max(arrived - flight.sent_at - compute, 0.0),
@@ -396,30 +400,30 @@ class Scheduler:
         overlaps = self._last_arrival > flight.sent_at
         seconds = arrived - max(flight.sent_at, self._last_arrival)
         compute *= self.costs.busiest if overlaps else 1
-        for share in flight.shares:
-            sequence = share.sequence
+        for entry in flight.scheduled:
+            sequence = entry.sequence
             sequence.spent.add_window(seconds, compute, is_prompt=len(sequence.tokens) == sequence.prompt_length)
         self._last_arrival = arrived
 
-    def _settle(self, share: Share, answer: Answer, window: int) -> Update | None:
+    def _apply_output(self, entry: ScheduledSegment, answer: SegmentOutput, window: int) -> Update | None:
         """Gives each row its answer, and commits the model's tokens for as long as the root has one."""
-        sequence = share.sequence
-        nodes = share.nodes
+        sequence = entry.sequence
+        nodes = entry.nodes
         scores: list[Token] = []
-        if share.scored:
-            scores, answer = scoring.split(answer, len(share.scored))
+        if entry.scored:
+            scores, answer = scoring.split(answer, len(entry.scored))
         if answer.pruned:
             by_slot = {node.sent_slot: node for node in nodes}
             nodes = [by_slot[slot] for slot in answer.slots]
-            self._stats.skipped_rows += len(share.nodes) - len(nodes)
-        if sequence.request not in self._sequences or (share.nodes and window not in sequence.tree.unanswered):
+            self._stats.skipped_rows += len(entry.nodes) - len(nodes)
+        if sequence.request not in self._sequences or (entry.nodes and window not in sequence.tree.unanswered):
             return None
 
-        sequence.trips = max(sequence.trips, share.trips)
+        sequence.trips = max(sequence.trips, entry.trips)
         sequence.tree.mark_answered(nodes, answer, window)
         tokens, finish = self._commit(sequence)
         if scores:
-            scores = scoring.take_new(sequence, share.scored, scores)
+            scores = scoring.take_new(sequence, entry.scored, scores)
             if any(math.isnan(score.logprob) for score in scores):
                 finish = "non-finite"
         if sequence.guesses and tokens:
@@ -427,17 +431,17 @@ class Scheduler:
         if sequence.proposers:
             rows = [node.token for node in nodes]
             for proposer in sequence.proposers:
-                proposer.hear(answer, rows, sequence.tokens, bool(tokens))
+                proposer.on_output(answer, rows, sequence.tokens, bool(tokens))
 
         grammar = sequence.tree.root.grammar
         if finish:
             self.cancel(sequence.request)
         elif tokens:
-            self.kv.straighten(sequence)
+            self.kv.move_best_branch_home(sequence)
             self._collect_stale_rows(sequence)
         if finish == "non-finite":
             self.kv.forget_damaged(sequence)
-        positions = share.segment.positions
+        positions = entry.segment.positions
         sequence.processed = max(sequence.processed, positions[-1] + 1)
         states = positions[0] * len(answer.states) // len(positions), answer.states
         return _update(sequence, tokens, finish, states=states, fault=grammar.fault if grammar else "", scores=scores)

@@ -6,9 +6,9 @@ So they come from the sampler that gives a reply's, bit for bit, and need nothin
 import dataclasses
 
 from engine.scheduler.sequence import Sequence
-from engine.window import Answer, Token
+from engine.window import SegmentOutput, Token
 
-# The fields of an `Answer` that have the same number of entries for each sampled row.
+# The fields of an `SegmentOutput` that have the same number of entries for each sampled row.
 BY_ROW = (
     "tokens",
     "logprobs",
@@ -34,7 +34,7 @@ def masks_of(sequence: Sequence, positions: range) -> list[bytes]:
     return [mask_of([sequence.tokens[position + 1]]) for position in positions]
 
 
-def split(answer: Answer, count: int) -> tuple[list[Token], Answer]:
+def split(answer: SegmentOutput, count: int) -> tuple[list[Token], SegmentOutput]:
     """What its first `count` rows scored, and the answer to the other rows."""
     rows = len(answer.tokens)
     width = len(answer.top_tokens) // rows

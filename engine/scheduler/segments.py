@@ -1,10 +1,11 @@
-"""From a sequence's tokens and nodes to its share of a window."""
+"""From a sequence's tokens and nodes to its segment of a window."""
 
 from collections import abc
 from typing import Any
 
 from engine.scheduler.kv.allocation import Allocation, CacheCursor
 from engine.scheduler.tree import Node
+from engine.speculation.proposers.protocol import NO_DRAFTS, DraftRequest
 from engine.window import LaneSettings, Segment, home_slot
 
 AT_HOME = -1  # The parent of a row whose ancestors are all in its lane's pages: the first, empty, list of ancestors.
@@ -16,6 +17,7 @@ def next_segment(
     committed: list[int],
     nodes: abc.Sequence[Node],
     settings: LaneSettings,
+    draft: DraftRequest = NO_DRAFTS,
     **fields: Any,
 ) -> Segment:
     """The next committed tokens, and then nodes whose parents are here or already in the cache."""
@@ -54,5 +56,11 @@ def next_segment(
         first_page=cursor.pages_sent,
         pages=kv.pages[cursor.pages_sent :],
         settings=None if cursor.pages_sent else settings,
+        draft_depth=draft.depth,
+        draft_width=draft.width,
+        draft_floor=draft.floor,
+        draft_level_floor=draft.level_floor,
+        settled=draft.settled,
+        wants_alternatives=draft.wants_alternatives,
         **fields,
     )

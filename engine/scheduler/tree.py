@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from engine.scheduler.guide import GrammarState
 from engine.speculation.guesses import ROOT_ID
-from engine.window import Answer, Source, Token
+from engine.window import SegmentOutput, Source, Token
 
 
 class NodeState(enum.Enum):
@@ -42,7 +42,7 @@ class Node:
     sent_depth: int = 0  # How far past the committed tokens it was.
 
     # Once it has been answered:
-    answer: Answer | None = None
+    answer: SegmentOutput | None = None
     answer_row: int = 0
 
     def next_token(self) -> Token:
@@ -102,7 +102,7 @@ class DraftTree:
             node.sent_depth = node.position - root_position
         self.unanswered[window] = len(nodes)
 
-    def mark_answered(self, nodes: Sequence[Node], answer: Answer, window: int) -> None:
+    def mark_answered(self, nodes: Sequence[Node], answer: SegmentOutput, window: int) -> None:
         for row, node in enumerate(nodes):
             if node.state is IN_FLIGHT:
                 node.state = ANSWERED

@@ -4,7 +4,7 @@ import functools
 import logging
 from pathlib import Path
 
-from engine.speculation.library import Library
+from engine.speculation.library import SpeculationLibrary
 from models.kernels.build import BuildError, advice_for, build_for_host, native_compiler
 
 log = logging.getLogger(__name__)
@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 BINDINGS = Path(__file__).parent / "csrc" / "bindings.cc"
 
 
-def speculation_library(cache_dir: Path) -> Library | None:
+def speculation_library(cache_dir: Path) -> SpeculationLibrary | None:
     """Or None, with a warning."""
     try:
         return _open(build_for_host(native_compiler(), BINDINGS, cache_dir, what="the draft trees", flags=["-O2"]))
@@ -21,4 +21,4 @@ def speculation_library(cache_dir: Path) -> Library | None:
         return None
 
 
-_open = functools.cache(Library)
+_open = functools.cache(SpeculationLibrary)

@@ -1,4 +1,4 @@
-"""What a window costs on this pipeline, and what it is worth. Probes set the costs, and every reply corrects them."""
+"""What a window costs on this pipeline, and what it is worth. Probes set the costs, and every output corrects them."""
 
 import collections
 import dataclasses
@@ -19,7 +19,7 @@ SHAPE_RATE = 0.05  # Slower for one width's own cost than for all together, whic
 PROMPT_RATE = 0.5  # Faster for wide prompt windows, which are few and are not probed.
 LATEST_TRIPS = 3  # The link's delay is the median of these,
 LATEST_SLOPES = 7  # and its cost for a row must lie among these.
-LATEST_PACES = 4  # So many replies in a row must come at another pace, for that cost to follow them.
+LATEST_PACES = 4  # So many outputs in a row must come at another pace, for that cost to follow them.
 SLOWER = 1.5
 # A trip is late by more than these shares of what the link should take, and by this many seconds.
 LATE_SHARE_OF_DELAY = 0.5
@@ -33,7 +33,7 @@ NARROW_ROWS = 2  # Stage 0's time for so narrow a window is all overhead.
 WAITING_GAIN = 1.05  # The least that is worth a wait.
 
 
-class Load(NamedTuple):
+class WindowLoad(NamedTuple):
     """A window, as far as its price goes."""
 
     rows: int = 0
@@ -63,7 +63,7 @@ class CostModel:
     per_context: float = 0.0
     link: float = 0.0  # All of a punctual trip that is neither compute nor stage 0's own work.
     link_per_row: float = 0.0
-    host: float = 0.0  # Stage 0's own work: building a window, and committing its reply.
+    host: float = 0.0  # Stage 0's own work: building a window, and committing its output.
     host_per_row: float = 0.0
     busiest: float = 1.0  # The share of the compute that falls on the busiest machine.
     head: HeadCosts = NO_HEAD  # As the last stage has timed them.
@@ -77,7 +77,7 @@ class CostModel:
         self._slopes: collections.deque[float] = collections.deque(maxlen=LATEST_SLOPES)
         self._last_lone_trip: tuple[int, float] | None = None
         self._late_trips: list[tuple[LinkTrip, float]] = []  # Since the last punctual one, each with its own stall.
-        self._paces: list[float] = []  # Seconds between replies, for each row.
+        self._paces: list[float] = []  # Seconds between outputs, for each row.
         self.stalls = Stalls()
         self.cold_starts = ColdStarts()
 
@@ -100,7 +100,7 @@ class CostModel:
         on_machine = self.busiest * self.compute(rows, context) + self.host + self.host_per_row * rows
         return max(on_machine, self.link_per_row * rows)
 
-    def rate(self, load: Load, traffic: Traffic = QUIET) -> float:
+    def rate(self, load: WindowLoad, traffic: Traffic = QUIET) -> float:
         """The pipeline's tokens per second, if windows like this one and those in flight went round for ever.
 
         A window's cycle is its own trip or, once the bottleneck is full, the time that all of them take there.
@@ -112,21 +112,21 @@ class CostModel:
         cycle = latency + _soft_max(latency, busy + traffic.busy) - _soft_max(latency, busy)
         return load.tokens / cycle + traffic.tokens / _soft_max(traffic.latency, busy + traffic.busy)
 
-    def gains_by_waiting(self, load: Load, traffic: Traffic) -> bool:
+    def gains_by_waiting(self, load: WindowLoad, traffic: Traffic) -> bool:
         """Whether to wait for those in flight and share a window with them, which reads the weights only once."""
         if not traffic.tokens or load.rows + traffic.rows > self.decode_rows:
             return False
-        merged = Load(load.rows + traffic.rows, load.context + traffic.context, load.tokens + traffic.tokens)
+        merged = WindowLoad(load.rows + traffic.rows, load.context + traffic.context, load.tokens + traffic.tokens)
         return self.rate(merged) > WAITING_GAIN * self.rate(load, traffic)
 
-    def break_even(self, load: Load, position: int, seconds: float) -> float:
+    def break_even(self, load: WindowLoad, position: int, seconds: float) -> float:
         """The acceptance probability that one more draft needs, if guessing it takes `seconds`."""
         latency = self.latency(load.rows, load.context)
         if load.rows < self.decode_rows:
             seconds += self.latency(load.rows + 1, load.context + position) - latency
         return load.tokens / latency * seconds
 
-    def observe_compute(self, load: Load, seconds: Sequence[float], *, all_sampled: bool) -> None:
+    def observe_compute(self, load: WindowLoad, seconds: Sequence[float], *, all_sampled: bool) -> None:
         """From each stage's time for a window of which no row was skipped."""
         expected = self.compute(load.rows, load.context)
         surprise = min(sum(seconds) / expected, 3.0) - 1  # One stall must not look like a slower pipeline.
@@ -204,13 +204,13 @@ class CostModel:
         self.link = max(sorted(delays)[LATEST_TRIPS // 2], 0.0)
 
     def _observe_spacing(self, trip: LinkTrip, *, is_late: bool) -> bool:
-        """A prompt keeps the pipeline full, so its replies come at the pace of the slowest part, and no trip is alone.
+        """A prompt keeps the pipeline full, so its outputs come at the pace of the slowest part, and no trip is alone.
 
         Returns whether this one came as if the link had become thinner.
         """
         pace = trip.gap / trip.rows
         is_slower = is_late and trip.gap > SLOWER * max(trip.compute + self.host, self.occupancy(trip.rows, 0))
-        is_faster = not is_late and pace < self.link_per_row  # Late replies bunch up behind a stall.
+        is_faster = not is_late and pace < self.link_per_row  # Late outputs bunch up behind a stall.
         if not (trip.is_queued_prompt and (is_slower or is_faster)):
             self._paces.clear()
             return False

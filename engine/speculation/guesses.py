@@ -9,8 +9,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, get_args
 
 from engine.config.policy import Policy
-from engine.speculation.cost_model import Load
-from engine.speculation.library import CONSTRAIN, LOAD, Guess, Output, TreeSettingsStruct, pack_floats, pack_integers
+from engine.speculation.cost_model import WindowLoad
+from engine.speculation.library import (
+    CONSTRAIN,
+    LOAD,
+    Guess,
+    OutputBuffer,
+    TreeSettingsStruct,
+    pack_floats,
+    pack_integers,
+)
 from engine.speculation.memory import SuffixIndex, TenantMemory
 from engine.window import Source
 
@@ -68,7 +76,7 @@ class GuessTree:
         self._ngram_size = policy.ngram_size
         self._indexes: list[SuffixIndex] = []  # The C++ only borrows them.
         self._constrain = _as_callback(constrain) if constrain else CONSTRAIN()
-        self.out = Output("i", 8 * NODE_BUDGET)  # Room for a path through every node.
+        self.out = OutputBuffer("i", 8 * NODE_BUDGET)  # Room for a path through every node.
         settings = TreeSettingsStruct(
             window=policy.window,
             ngram_size=policy.ngram_size,
@@ -90,7 +98,7 @@ class GuessTree:
     # What the scheduler tells it.
 
     def mark_sent(self, ids: Sequence[int], due: float) -> None:
-        """`due` is when their window's reply is expected."""
+        """`due` is when their window's output is expected."""
         self.library.tree_mark_sent(self.handle, pack_integers(ids), len(ids), due)
 
     def commit(self, tokens: Sequence[int], conflicts: Conflicts) -> None:
@@ -112,13 +120,13 @@ class GuessTree:
         tail = text[-self._ngram_size :]
         self.library.tree_attach(self.handle, SOURCES.index(source), index.handle, pack_integers(tail), len(tail))
 
-    def hear(self, ids: Sequence[int], distributions: DraftDistributions) -> None:
+    def add_distributions(self, ids: Sequence[int], distributions: DraftDistributions) -> None:
         """Each is of the token after one of these nodes."""
-        self.library.tree_hear_nodes(self.handle, pack_integers(ids), *distributions.packed())
+        self.library.tree_add_nodes(self.handle, pack_integers(ids), *distributions.packed())
 
-    def hear_tree(self, origins: Sequence[int], distributions: DraftDistributions) -> None:
+    def add_tree(self, origins: Sequence[int], distributions: DraftDistributions) -> None:
         """A head's. The first is of the token after the root, and `Answer.draft_origins` places the others."""
-        self.library.tree_hear_tree(self.handle, pack_integers(origins), *distributions.packed())
+        self.library.tree_add_tree(self.handle, pack_integers(origins), *distributions.packed())
 
     def recycle(self, tokens: Sequence[int], distributions: DraftDistributions) -> None:
         """Each is of what followed one of these tokens, and will be guessed wherever that token recurs."""
@@ -126,7 +134,7 @@ class GuessTree:
 
     # What can be asked of it.
 
-    def chain(self, most: int, load: Load) -> tuple[list[Guess], Load]:
+    def chain(self, most: int, load: WindowLoad) -> tuple[list[Guess], WindowLoad]:
         """The likeliest tokens past what is in flight, however unlikely; and the load with them."""
         self.library.tree_chain(self.handle, most, LOAD.pack(*load), self.out.address)
         (chain,), load = self.out.read_guesses(lists=1)
@@ -144,7 +152,7 @@ class GuessTree:
 
     def questions(self, horizon: int, row_price: float) -> list[Question]:
         """Among the `horizon` likeliest nodes. `row_price` is what sending a guess costs, in tokens."""
-        gains = Output("d", horizon)
+        gains = OutputBuffer("d", horizon)
         count = self.library.tree_questions(self.handle, horizon, row_price, self.out.address, gains.address)
         return list(map(Question, gains.first(count), self.out.first(count)))
 

@@ -8,7 +8,7 @@ from ctypes import POINTER, Structure, c_char_p, c_double, c_int, c_void_p
 from pathlib import Path
 from typing import Any
 
-from engine.speculation.cost_model import Load
+from engine.speculation.cost_model import WindowLoad
 
 HANDLE = c_void_p
 PACKED = c_char_p  # An array that Python has packed into bytes.
@@ -32,7 +32,7 @@ QUICK: dict[str, tuple[Any, ...]] = {
     "index_new": (HANDLE, c_int),
     "index_size": (c_int, HANDLE),
     "index_free": (None, HANDLE),
-    "index_followers": (c_int, HANDLE, PACKED, c_int, OUT),
+    "index_next_tokens": (c_int, HANDLE, PACKED, c_int, OUT),
     "memory_new": (HANDLE,),
     "memory_free": (None, HANDLE),
     "memory_size": (c_int, HANDLE),
@@ -44,8 +44,8 @@ QUICK: dict[str, tuple[Any, ...]] = {
     "tree_attach": (None, HANDLE, c_int, HANDLE, PACKED, c_int),
     "tree_commit": (c_int, HANDLE, PACKED, c_int, OUT),
     "tree_mark_sent": (None, HANDLE, PACKED, c_int, c_double),
-    "tree_hear_nodes": (None, HANDLE, PACKED, PACKED, PACKED, c_int),
-    "tree_hear_tree": (None, HANDLE, PACKED, PACKED, PACKED, c_int),
+    "tree_add_nodes": (None, HANDLE, PACKED, PACKED, PACKED, c_int),
+    "tree_add_tree": (None, HANDLE, PACKED, PACKED, PACKED, c_int),
     "tree_settled": (c_int, HANDLE, PACKED, c_int, OUT),
     "tree_chain": (None, HANDLE, c_int, PACKED, OUT),
     "tree_path": (None, HANDLE, c_int, OUT),
@@ -61,7 +61,7 @@ SLOW: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Library:
+class SpeculationLibrary:
     """Has each function as an attribute."""
 
     def __init__(self, path: Path) -> None:
@@ -76,7 +76,7 @@ class Library:
         raise AttributeError(name)  # Defining this tells the type checker that attributes are dynamic.
 
 
-class Output:
+class OutputBuffer:
     """An array for the library to write."""
 
     def __init__(self, typecode: str, size: int) -> None:
@@ -87,7 +87,7 @@ class Output:
     def first(self, count: int) -> list[Any]:
         return self._values[:count].tolist()
 
-    def read_guesses(self, lists: int) -> tuple[list[list[Guess]], Load]:
+    def read_guesses(self, lists: int) -> tuple[list[list[Guess]], WindowLoad]:
         """As `GuessWriter` in the C++ writes them."""
         data = self._bytes
         start = LOAD.size
@@ -97,7 +97,7 @@ class Output:
             start += COUNT.size
             guesses.append(list(GUESS.iter_unpack(data[start : start + count * GUESS.size])))
             start += count * GUESS.size
-        return guesses, Load(*LOAD.unpack_from(data))
+        return guesses, WindowLoad(*LOAD.unpack_from(data))
 
 
 def pack_integers(values: Iterable[int]) -> bytes:

@@ -16,7 +16,7 @@ class LinkTrip(NamedTuple):
     rows: int
     seconds: float
     others: float = 0.0  # Seconds of other windows' work that it may have queued behind.
-    gap: float = math.inf  # Between the reply before and its own.
+    gap: float = math.inf  # Between the output before and its own.
     compute: float = 0.0  # Of all stages.
     doublings: float = 0.0  # As `ColdStarts` counted them when it was sent.
     is_queued_prompt: bool = False  # It held some of a prompt, and was sent behind another window.
@@ -91,7 +91,7 @@ class ColdStarts:
         self._updated = now
 
     def answered(self, now: float, delay: float, carried_rows: int) -> None:
-        """`carried_rows` were in flight until this reply came."""
+        """`carried_rows` were in flight until this output came."""
         self.advance(now, delay, self.flying_rows)
         self.open_rows = max(self.open_rows, 2.0 * carried_rows)
 

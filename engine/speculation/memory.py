@@ -1,7 +1,7 @@
 """What proposers remember between requests. Each tenant has its own, and all of it together is bounded.
 
 Long texts are indexed by an executor with one thread, so that no request holds up the engine's. Only that thread
-touches a tenant's shelf, and only the engine's an index that has been built.
+touches a tenant's idle indexes, and only the engine's an index that has been built.
 """
 
 import collections
@@ -14,26 +14,26 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from engine.speculation.library import Library, Output, pack_integers
+from engine.speculation.library import OutputBuffer, SpeculationLibrary, pack_integers
 
 Result = TypeVar("Result")
 
 HISTORY_LONGEST = 32  # The longest suffix matched in earlier replies.
 TENANT_TOKENS = 50_000  # Of replies. When they are reached, the older half goes.
 LONGEST_ADDITION = 4096  # Tokens that the engine's thread adds to the history's index, in about a millisecond.
-WORTH_SHELVING = 1024  # Tokens of a conversation.
-SHELF_TOKENS = 300_000
-SHELF_PLACES = 16
+WORTH_KEEPING = 1024  # Tokens of a conversation.
+IDLE_TOKENS = 300_000
+IDLE_INDEXES = 16
 ALL_TOKENS = 500_000  # Past these, the tenant that has been away longest is forgotten.
 TENANT_OVERHEAD = 100  # What a tenant counts as, in tokens, however little it has said.
 BREAK = -1  # Stands between replies.
-MOST_FOLLOWERS = 5
+MOST_NEXT_TOKENS = 5
 
 
 class SuffixIndex:
     """`csrc/suffix_index.h`."""
 
-    def __init__(self, library: Library, longest: int, handle: int | None = None) -> None:
+    def __init__(self, library: SpeculationLibrary, longest: int, handle: int | None = None) -> None:
         self._library = library
         self.longest = longest
         self.handle: int = handle or library.index_new(longest)
@@ -54,11 +54,11 @@ class SuffixIndex:
     def copy(self) -> "SuffixIndex":
         return SuffixIndex(self._library, self.longest, self._library.index_copy(self.handle))
 
-    def followers(self, context: Sequence[int]) -> list[tuple[int, int]]:
+    def next_tokens(self, context: Sequence[int]) -> list[tuple[int, int]]:
         """The tokens that it offers after a context, each with the length of its match."""
-        out = Output("i", 2 * MOST_FOLLOWERS)
+        out = OutputBuffer("i", 2 * MOST_NEXT_TOKENS)
         words = out.first(
-            2 * self._library.index_followers(self.handle, pack_integers(context), len(context), out.address)
+            2 * self._library.index_next_tokens(self.handle, pack_integers(context), len(context), out.address)
         )
         return list(zip(words[::2], words[1::2], strict=True))
 
@@ -75,7 +75,7 @@ class InlineExecutor(Executor):
 INLINE = InlineExecutor()
 
 
-class Shelved(NamedTuple):
+class IdleIndex(NamedTuple):
     tokens: np.ndarray
     suffixes: SuffixIndex
 
@@ -83,7 +83,7 @@ class Shelved(NamedTuple):
 class TenantMemory:
     """Only replies are drafted from: an agent's earlier prompts are in its next one."""
 
-    def __init__(self, library: Library, executor: Executor, on_resize: Callable[[], None]) -> None:
+    def __init__(self, library: SpeculationLibrary, executor: Executor, on_resize: Callable[[], None]) -> None:
         """Either thread calls `on_resize`, after `size` may have changed."""
         self.library = library
         self.handle: int = library.memory_new()
@@ -93,8 +93,8 @@ class TenantMemory:
         self._history: Future[SuffixIndex] | None = None
         self._unindexed = 0  # How many of the last tokens of its replies that index lacks.
         self._common = weakref.WeakValueDictionary[int, Future[SuffixIndex]]()  # By the identity of a prompt.
-        self._shelf: list[Shelved] = []  # Oldest first.
-        self._shelved_tokens = 0
+        self._idle: list[IdleIndex] = []  # Oldest first.
+        self._idle_tokens = 0
 
     def __del__(self) -> None:
         self.library.memory_free(self.handle)
@@ -103,11 +103,11 @@ class TenantMemory:
     def size(self) -> int:
         """In tokens. The vocabulary bounds what is kept for recycling."""
         recycled: int = self.library.memory_size(self.handle)
-        return TENANT_OVERHEAD + len(self._replies) + self._shelved_tokens + recycled
+        return TENANT_OVERHEAD + len(self._replies) + self._idle_tokens + recycled
 
     def index(self, text: Sequence[int], longest: int, *, resumes: bool = False) -> Future[SuffixIndex]:
-        """If it `resumes` a shelved conversation, the index may also hold text that the client has since dropped."""
-        if len(text) < WORTH_SHELVING // 2:  # Too short to resume one, and quicker than waking a thread.
+        """If it `resumes` an idle conversation, the index may also hold text that the client has since dropped."""
+        if len(text) < WORTH_KEEPING // 2:  # Too short to resume one, and quicker than waking a thread.
             return INLINE.submit(self._index_afresh, text, longest)
         return self._executor.submit(self._resume if resumes else self._index_afresh, text, longest)
 
@@ -119,7 +119,7 @@ class TenantMemory:
         return index
 
     def copy_of(self, index: Future[SuffixIndex]) -> Future[SuffixIndex]:
-        is_short = index.done() and index.result().size < WORTH_SHELVING
+        is_short = index.done() and index.result().size < WORTH_KEEPING
         return (INLINE if is_short else self._executor).submit(lambda: index.result().copy())
 
     def history(self) -> Future[SuffixIndex] | None:
@@ -141,19 +141,19 @@ class TenantMemory:
             self._unindexed = 0
         self._on_resize()
 
-    def shelve(self, text: Sequence[int], index: Future[SuffixIndex]) -> None:
+    def keep_idle(self, text: Sequence[int], index: Future[SuffixIndex]) -> None:
         """Keeps a conversation's index for its next turn, as the prefix cache keeps its KV."""
-        if len(text) >= WORTH_SHELVING:
-            self._executor.submit(self._shelve, text, index)
+        if len(text) >= WORTH_KEEPING:
+            self._executor.submit(self._keep_idle, text, index)
 
     def _index_afresh(self, text: Sequence[int], longest: int) -> SuffixIndex:
         return SuffixIndex(self.library, longest).extend(text)
 
     def _resume(self, text: Sequence[int], longest: int) -> SuffixIndex:
-        wanted = np.array(text if self._shelf else ())
+        wanted = np.array(text if self._idle else ())
         best_place = None
         best_length = 0
-        for place, (tokens, suffixes) in enumerate(self._shelf):
+        for place, (tokens, suffixes) in enumerate(self._idle):
             same = tokens[: len(wanted)] == wanted[: len(tokens)]
             length = len(same) if same.all() else int(same.argmin())
             if length > best_length and suffixes.longest == longest and suffixes.size <= 2 * length:
@@ -161,25 +161,25 @@ class TenantMemory:
                 best_length = length
         if best_place is None:
             return self._index_afresh(text, longest)
-        return self._unshelve(best_place).extend(text[best_length:])
+        return self._take_idle(best_place).extend(text[best_length:])
 
-    def _shelve(self, text: Sequence[int], index: Future[SuffixIndex]) -> None:
+    def _keep_idle(self, text: Sequence[int], index: Future[SuffixIndex]) -> None:
         suffixes = index.result()  # It was asked for earlier, of this same thread.
-        self._shelf.append(Shelved(np.array(text), suffixes))
-        self._shelved_tokens += suffixes.size
-        while len(self._shelf) > SHELF_PLACES or self._shelved_tokens > SHELF_TOKENS:
-            self._unshelve(0)
+        self._idle.append(IdleIndex(np.array(text), suffixes))
+        self._idle_tokens += suffixes.size
+        while len(self._idle) > IDLE_INDEXES or self._idle_tokens > IDLE_TOKENS:
+            self._take_idle(0)
         self._on_resize()
 
-    def _unshelve(self, place: int) -> SuffixIndex:
-        suffixes = self._shelf.pop(place).suffixes
-        self._shelved_tokens -= suffixes.size
+    def _take_idle(self, place: int) -> SuffixIndex:
+        suffixes = self._idle.pop(place).suffixes
+        self._idle_tokens -= suffixes.size
         self._on_resize()
         return suffixes
 
 
 class Memories:
-    def __init__(self, library: Library, executor: Executor = INLINE) -> None:
+    def __init__(self, library: SpeculationLibrary, executor: Executor = INLINE) -> None:
         self._library = library
         self._executor = executor
         self._tenants: collections.OrderedDict[Hashable, TenantMemory] = collections.OrderedDict()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.speculation.cost_model import CostModel, busiest_share, knots_through
-from engine.window import LaneSettings, Reply, Segment, Window, pages_for
+from engine.window import LaneSettings, Segment, Window, WindowOutput, pages_for
 
 REPEATS = 2
 SLOPE_WIDTHS = 3  # The widest few show the link's bandwidth.
@@ -15,7 +15,7 @@ FAR_ROWS = 16  # The probe that prices attention has so many rows,
 FAR_POSITION = 2048  # from this position if the context allows,
 NEAREST_FAR_POSITION = 256  # and is left out if it does not allow this.
 
-Trip = Callable[[Window], tuple[Reply, float]]  # Gives the reply, and the seconds until it came.
+Trip = Callable[[Window], tuple[WindowOutput, float]]  # Gives the output, and the seconds until it came.
 
 
 class Timing(NamedTuple):
@@ -33,8 +33,8 @@ def measure(trip: Trip, machines: Sequence[str], vocabulary: int, max_context: i
         for _ in range(repeats):
             chain = [tokens.randrange(vocabulary) for _ in range(rows)]
             segment = Segment.chain(0, chain, start, table, sampled=rows, pages=table, settings=LaneSettings())
-            reply, seconds = trip(Window(0, [segment]))
-            timings.append(Timing(reply.seconds, link=max(seconds - sum(reply.seconds), 0.0)))
+            output, seconds = trip(Window(0, [segment]))
+            timings.append(Timing(output.seconds, link=max(seconds - sum(output.seconds), 0.0)))
         # Noise only ever adds.
         return Timing(min((each.stages for each in timings), key=sum), min(each.link for each in timings))
 

@@ -4,7 +4,7 @@ import struct
 from array import array
 from collections.abc import Sequence
 
-from engine.speculation.cost_model import KNOTS, CostModel, Load, Traffic
+from engine.speculation.cost_model import KNOTS, CostModel, Traffic, WindowLoad
 from engine.speculation.guesses import GuessTree
 from engine.speculation.library import LOAD, Guess
 
@@ -15,7 +15,7 @@ OCCASION = struct.Struct(f"{LOAD.format} 3d 2d 3i 0d")
 def select(
     trees: Sequence[GuessTree],
     costs: CostModel,
-    load: Load,
+    load: WindowLoad,
     *,
     traffic: Traffic,
     slack: float,
@@ -23,7 +23,7 @@ def select(
     most_rows: int,
     decoding: int,
     may_shorten: bool,
-) -> tuple[list[list[Guess]], Load]:
+) -> tuple[list[list[Guess]], WindowLoad]:
     """Each tree's guesses, parents first, or no lists if there are none; and the load with them.
 
     `Occasion` in the C++ explains the arguments.

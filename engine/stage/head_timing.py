@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from engine.stage.replies import CHOICES, DRAFT_DEPTH
+from engine.stage.outputs import CHOICES, DRAFT_DEPTH
 from engine.window import MAX_DRAFT_WIDTH, HeadCosts, LaneSettings, Segment, Window
 
 TIMED_LEVELS = 3
@@ -28,7 +28,7 @@ def time_head(time_step: Callable[[Window], float]) -> HeadCosts:
 
 
 def seconds_for(drafts: np.ndarray, costs: HeadCosts) -> float:
-    """An estimate for a reply's table of drafts."""
+    """An estimate for an output's table of drafts."""
     if not len(drafts):
         return 0.0
     return costs.seconds(levels=int(drafts[:, DRAFT_DEPTH].max()) + 1, nodes=len(drafts))

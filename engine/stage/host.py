@@ -30,7 +30,7 @@ from models.checkpoint.store import Store
 from models.checkpoint.weights import Weights
 from models.errors import ModelError
 from models.heads.projection import Recorder
-from models.kernels.checks import Workload
+from models.kernels.checks import KernelWorkload
 from models.kernels.cpu.backend import CpuKernels
 from models.kernels.cpu.offload import RamExperts
 from models.kernels.interface import Kernels
@@ -39,19 +39,19 @@ from models.quant.formats import F32
 from models.trunk import Trunk
 
 
-class Part(NamedTuple):
+class ModulePart(NamedTuple):
     """Modules that are loaded together, and where their weights are."""
 
     build: Callable[[Weights], Any]
     store: Store
 
 
-class Parts(NamedTuple):
-    trunk: Part
-    head: Part | None = None
-    tap: Part | None = None
+class ModuleParts(NamedTuple):
+    trunk: ModulePart
+    head: ModulePart | None = None
+    tap: ModulePart | None = None
 
-    def present(self) -> list[Part]:
+    def present(self) -> list[ModulePart]:
         return [part for part in self if part]
 
 
@@ -149,11 +149,11 @@ class Host:
             raise ModelError(f"the device ran out of memory for {len(assignment.layers)} layers; {cure}") from None
 
     def _load_models(
-        self, parts: Parts, places: Sequence[tuple[LoadConfig, Device]], progress: Progress
+        self, parts: ModuleParts, places: Sequence[tuple[LoadConfig, Device]], progress: Progress
     ) -> list[Model]:
         """One on each device."""
 
-        def load(part: Part | None) -> list[Any]:
+        def load(part: ModulePart | None) -> list[Any]:
             return self.load_modules(part.build, part.store, places, progress) if part else [None] * len(places)
 
         trunks, heads, taps = map(load, parts)
@@ -183,31 +183,31 @@ class Host:
             config = dataclasses.replace(config, offloaded_layers=layers, offload=offload)
         return [dataclasses.replace(config, shard=shard) for shard, _ in devices.local]
 
-    def _workload(self, assignment: Assignment, devices: Devices, draft_model: Checkpoint | None) -> Workload:
+    def _workload(self, assignment: Assignment, devices: Devices, draft_model: Checkpoint | None) -> KernelWorkload:
         kernels = layouts_for(self.machine.platform, assignment.dtype)
         config = self._load_configs(kernels, assignment, devices, draft_model)[0]
         modules = [
             loader.abstract_init(part.build, part.store, config)[0]
             for part in self._parts(assignment, draft_model).present()
         ]
-        return Workload.of(modules, assignment.pool_dtype)
+        return KernelWorkload.of(modules, assignment.pool_dtype)
 
-    def _parts(self, assignment: Assignment, draft_model: Checkpoint | None) -> Parts:
+    def _parts(self, assignment: Assignment, draft_model: Checkpoint | None) -> ModuleParts:
         checkpoint = draft_model or self.checkpoint
         head = self.head if assignment.head else None
         if assignment.head and (head is None or head.identity != assignment.head):
             raise ModelError("its draft head is missing, or is not stage 0's; give every host the same --draft-head")
         drafting = head if assignment.layers.stop == checkpoint.config.num_hidden_layers else None
         embeds = drafting is not None and drafting.uses_trunk_embedding
-        return Parts(
-            trunk=Part(
+        return ModuleParts(
+            trunk=ModulePart(
                 lambda weights: Trunk(weights, checkpoint.config, assignment.layers, embeds), checkpoint.tensors
             ),
-            head=Part(drafting.build, drafting.store) if drafting else None,
+            head=ModulePart(drafting.build, drafting.store) if drafting else None,
             tap=self._tap(assignment, head),
         )
 
-    def _tap(self, assignment: Assignment, head: Head | None) -> Part | None:
+    def _tap(self, assignment: Assignment, head: Head | None) -> ModulePart | None:
         boundaries = assignment.boundaries
         layers = assignment.layers
         config = self.checkpoint.config
@@ -220,11 +220,11 @@ class Host:
         except ValueError as error:
             raise ModelError(str(error)) from None
         if isinstance(head, PublishedHead):
-            return Part(lambda weights: head.build_projection(weights, boundaries, layers), head.store)
-        return Part(lambda _: Recorder(boundaries, layers, depth, config.hidden_size), self.checkpoint.tensors)
+            return ModulePart(lambda weights: head.build_projection(weights, boundaries, layers), head.store)
+        return ModulePart(lambda _: Recorder(boundaries, layers, depth, config.hidden_size), self.checkpoint.tensors)
 
 
-def _check_bus(offload: RamExperts, kernels: Kernels, device: Device, workload: Workload) -> None:
+def _check_bus(offload: RamExperts, kernels: Kernels, device: Device, workload: KernelWorkload) -> None:
     """One format will do, since what differs between machines is the bus and its driver."""
     form = min(workload.formats, key=lambda form: (form == F32, form.name))
     agreement = check_offload(kernels, offload.kernels, device, form, offload.streams)

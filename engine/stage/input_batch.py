@@ -104,7 +104,7 @@ class BatchLayout:
         return slice(self.size - words, self.size)
 
 
-class Update(NamedTuple):
+class CacheUpdate(NamedTuple):
     """Changes to a stage's state that need no rows: moves, page writes, and the settings of one lane."""
 
     live_moves: Any
@@ -124,7 +124,7 @@ class _LaneChange:
     biases: np.ndarray
 
 
-def updates_for(window: PackedWindow) -> Iterator[Update]:
+def updates_for(window: PackedWindow) -> Iterator[CacheUpdate]:
     """As few as hold all of the window's changes."""
     moves = window.moves
     page_writes = window.page_writes
@@ -148,8 +148,8 @@ def updates_for(window: PackedWindow) -> Iterator[Update]:
         yield update
 
 
-def empty_update() -> Update:
-    return Update(
+def empty_update() -> CacheUpdate:
+    return CacheUpdate(
         live_moves=np.zeros((), WORD),
         moves=np.zeros((MOVES_IN_UPDATE, 2), WORD),
         live_page_writes=np.zeros((), WORD),

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from engine.stage.assignment import Assignment
+from engine.stage.outputs import PackedOutput
 from engine.stage.packed_window import PackedWindow
-from engine.stage.replies import PackedReply
 from engine.window import PageTransfer
 from models.config import ModelConfig
 
@@ -23,7 +23,7 @@ class Activations(NamedTuple):
     seconds: Sequence[float]  # Of each stage so far.
 
 
-Output = Activations | PackedReply
+StepResult = Activations | PackedOutput
 
 
 class Provenance(NamedTuple):
@@ -46,7 +46,7 @@ class Stage(Protocol):
     def submit(self, window: PackedWindow, x: np.ndarray | None, seconds: Sequence[float]) -> Any:
         """Starts a window that has been checked. `seconds` is the compute of the stages before this one."""
 
-    def collect(self, submitted: Any) -> Output:
+    def collect(self, submitted: Any) -> StepResult:
         """Waits for the device."""
 
     def read_page(self, page: int) -> Callable[[], Records]:

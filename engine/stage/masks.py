@@ -11,7 +11,7 @@ from engine.window import MAX_MASKS
 from models.limits import mask_words
 
 
-class Masks:
+class StageMasks:
     def __init__(self, vocabulary: int, to_device: Callable[[Any], Any]) -> None:
         self._words = mask_words(vocabulary)
         self._to_device = to_device

@@ -14,22 +14,22 @@ import ml_dtypes
 import numpy as np
 
 from engine.errors import DeviceError
-from engine.stage import head_timing, replies
+from engine.stage import head_timing, outputs
 from engine.stage.assignment import Assignment
 from engine.stage.caches import CacheArrays
 from engine.stage.compiled import Compiled, Launching, compile_all, slower_launchings
 from engine.stage.hardware.devices import Devices
 from engine.stage.hardware.machine import caching_on_every_host
 from engine.stage.input_batch import BatchLayout, buckets_of, updates_for
-from engine.stage.interface import Activations, Followers, Output, Provenance, Records
-from engine.stage.masks import Masks
+from engine.stage.interface import Activations, Followers, Provenance, Records, StepResult
+from engine.stage.masks import StageMasks
+from engine.stage.outputs import PackedOutput
 from engine.stage.packed_window import STREAMED, WANTS_STATES, PackedWindow
 from engine.stage.packer import Packer
 from engine.stage.page_copier import PageCopier
 from engine.stage.programs import Programs
-from engine.stage.replies import PackedReply
 from engine.stage.step import Model, Results
-from engine.window import NO_HEAD, Reply, Window
+from engine.window import NO_HEAD, Window, WindowOutput
 from models.checkpoint.files import Progress
 from models.kernels.interface import Kernels
 from models.limits import MAX_TOP_LOGPROBS
@@ -88,10 +88,10 @@ class ModelRunner:
         self._turn = turn
         self._followers = followers
         self._packer = Packer(assignment, self.config.vocab_size)
-        self._masks = Masks(self.config.vocab_size, devices.share)
+        self._masks = StageMasks(self.config.vocab_size, devices.share)
         self._buckets = buckets_of(assignment)
         self._layouts = [BatchLayout(bucket, assignment.decode_rows) for bucket in self._buckets]
-        self._answer_columns = replies.answer_columns(min(MAX_TOP_LOGPROBS, self.config.vocab_size))
+        self._answer_columns = outputs.answer_columns(min(MAX_TOP_LOGPROBS, self.config.vocab_size))
         self._brief_buckets: set[int] = set()  # Those whose last step was brief, which run without a turn.
         self._head_costs = NO_HEAD
         self._models = models
@@ -126,10 +126,10 @@ class ModelRunner:
         except Exception as error:
             self._fail(error)
 
-    def collect(self, submitted: Submitted) -> Output:
+    def collect(self, submitted: Submitted) -> StepResult:
         try:
             if self.last:
-                return self._collect_reply(submitted)
+                return self._collect_output(submitted)
             return self._collect_activations(submitted)
         except Exception as error:
             self._fail(error)
@@ -146,15 +146,15 @@ class ModelRunner:
         except Exception as error:
             self._fail(error)
 
-    def reply(self, window: Window, x: np.ndarray | None) -> Reply:
+    def run(self, window: Window, x: np.ndarray | None) -> WindowOutput:
         """Packs, runs and reads one window on a last stage that has no pipeline, such as a draft model."""
         sent = self._packer.pack(window)
-        output = self.collect(self.submit(sent.packed, x))
-        assert isinstance(output, PackedReply)
-        return replies.unpack_reply(output, sent, self.output_width)
+        packed = self.collect(self.submit(sent.packed, x))
+        assert isinstance(packed, PackedOutput)
+        return outputs.unpack_output(packed, sent, self.output_width)
 
     def faulty_lanes(self, window: Window) -> list[int]:
-        """The lanes to blame for a window that `reply` has refused."""
+        """The lanes to blame for a window that `run` has refused."""
         return self._packer.faulty_lanes(window)
 
     def time_step(self, window: Window, x: np.ndarray | None, layout: BatchLayout | None = None) -> float:
@@ -218,24 +218,24 @@ class ModelRunner:
         x = np.asarray(submitted.results.states)[: window.count]
         return Activations(window, x, [*submitted.earlier_seconds, self._finish(submitted)])
 
-    def _collect_reply(self, submitted: Submitted) -> PackedReply:
+    def _collect_output(self, submitted: Submitted) -> PackedOutput:
         window = submitted.window
         results = submitted.results
-        columns = replies.answer_columns(window.top_logprobs)
+        columns = outputs.answer_columns(window.top_logprobs)
         if results is None:
             nothing = np.empty((0, columns), np.int32)
-            return PackedReply(window.id, nothing, replies.NO_DRAFTS, b"", [*submitted.earlier_seconds, 0.0])
+            return PackedOutput(window.id, nothing, outputs.NO_DRAFTS, b"", [*submitted.earlier_seconds, 0.0])
         words = np.asarray(results.words)
         seconds = self._finish(submitted)
         end = submitted.layout.sampled * self._answer_columns
         answers = words[:end].reshape(-1, self._answer_columns)[: len(window.sampled), :columns]
-        drafts = replies.NO_DRAFTS
+        drafts = outputs.NO_DRAFTS
         draft_seconds = 0.0
         if self.model.drafter:
-            drafts = words[end:].reshape(-1, replies.DRAFT_COLUMNS)
-            drafts = drafts[drafts[:, replies.LANE] != replies.NO_LANE]
+            drafts = words[end:].reshape(-1, outputs.DRAFT_COLUMNS)
+            drafts = drafts[drafts[:, outputs.LANE] != outputs.NO_LANE]
             draft_seconds = min(head_timing.seconds_for(drafts, self._head_costs), MOST_DRAFT_SHARE * seconds)
-        return PackedReply(
+        return PackedOutput(
             id=window.id,
             rows=answers,
             drafts=drafts,

@@ -25,11 +25,11 @@ ROW = struct.Struct(f"<{ROW_COLUMNS - 2}i2f")
 
 
 class SentWindow(NamedTuple):
-    """A window in both forms, with what else it takes to read its reply."""
+    """A window in both forms, with what else it takes to read its output."""
 
     window: Window
     packed: PackedWindow
-    top_logprobs: Sequence[int]  # Of each segment. Its lane may have changed hands by the time of the reply.
+    top_logprobs: Sequence[int]  # Of each segment. Its lane may have changed hands by the time of the output.
 
 
 class Packer:

@@ -9,7 +9,7 @@ from engine.stage import step
 from engine.stage.assignment import Assignment
 from engine.stage.caches import CacheArrays
 from engine.stage.hardware.devices import Devices
-from engine.stage.input_batch import BatchLayout, Update, buckets_of, empty_update
+from engine.stage.input_batch import BatchLayout, CacheUpdate, buckets_of, empty_update
 from engine.stage.step import Model, Results, Setup
 from models.kernels.interface import Kernels
 from models.kernels.storage import floats, integers
@@ -56,9 +56,9 @@ class Programs:
         return self._devices.trace(run, self.weights, cache, (integers(layout.size), x, forbidden))
 
     def update(self) -> Any:
-        """Takes no weights, the cache, and an `Update`. Returns the cache, and nothing."""
+        """Takes no weights, the cache, and an `CacheUpdate`. Returns the cache, and nothing."""
 
-        def run(_: None, cache: CacheArrays, changes: Update) -> tuple[CacheArrays, None]:
+        def run(_: None, cache: CacheArrays, changes: CacheUpdate) -> tuple[CacheArrays, None]:
             return self._kernels.fused(lambda: step.update(self.caches, cache, changes)), None
 
         return self._devices.trace(run, None, self._devices.join([self.cache_shapes]), empty_update())

@@ -17,7 +17,7 @@ class StaleRows:
         self._passed = 0
         self._lock = threading.Lock()
 
-    def hear(self, cancelled: CancelledRows) -> None:
+    def add(self, cancelled: CancelledRows) -> None:
         with self._lock:
             for window, slot in zip(cancelled.windows, cancelled.slots, strict=False):
                 if self._passed < window < self._passed + MOST_WINDOWS:

@@ -21,7 +21,7 @@ from engine.stage.input_batch import (
     NOWHERE,
     Batch,
     BatchLayout,
-    Update,
+    CacheUpdate,
 )
 from engine.window import pages_for
 from models.cache import HISTORY, KV, CacheSpec, Line
@@ -89,7 +89,7 @@ class Operands(NamedTuple):
 
 class Results(NamedTuple):
     states: Float[Array, "rows width"]  # With any running sum after them.
-    # On the last stage, the answers and then the drafts, as `replies` lays them out. The host pays for each array read.
+    # On the last stage, the answers and then the drafts, as `outputs` lays them out. The host pays for each array read.
     words: Int[Array, "words"] | None = None
 
 
@@ -148,7 +148,7 @@ def step(
     return cache, Results(states, jnp.concatenate([answers.ravel(), drafts.ravel()]))
 
 
-def update(caches: Caches, cache: CacheArrays, changes: Update) -> CacheArrays:
+def update(caches: Caches, cache: CacheArrays, changes: CacheUpdate) -> CacheArrays:
     cache = caches.move(cache, Moves(changes.live_moves, changes.moves))
     cache = _write_pages(cache, _page_writes(changes.live_page_writes, changes.page_writes, cache))
     of_sampler = [name for name in Lanes._fields if name in cache]

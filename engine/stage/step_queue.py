@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from engine.stage.disk.disk_pages import DiskPages
-from engine.stage.interface import Output, Stage
+from engine.stage.interface import Stage, StepResult
 from engine.stage.packed_window import SLOT, PackedWindow
 from engine.window import PageTransfer
 
 # One that runs, and one behind it. A longer queue would only hold rows that a reject could have taken out.
 WINDOWS_ON_DEVICE = 2
 
-Result = Output | PageTransfer
+Result = StepResult | PageTransfer
 Deliver = Callable[[Result], None]
 
 
@@ -89,14 +89,14 @@ class StepQueue:
         for collect, deliver in iter(self._submitted.get, None):
             try:
                 result = collect()
-                if sound:  # Stage 0 must not see a reply from after a gap.
+                if sound:  # Stage 0 must not see an output from after a gap.
                     deliver(result)
             except Exception as error:
                 if sound:
                     self._failed(error)
                 sound = False
 
-    def _collect_window(self, submitted: Any) -> Output:
+    def _collect_window(self, submitted: Any) -> StepResult:
         try:
             return self._stage.collect(submitted)
         finally:

@@ -8,8 +8,8 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from engine.chat.parser import ReplyParser
-from engine.chat.reply_parts import ReplyPart
+from engine.chat.parsers.parser import ReplyParser
+from engine.chat.parsers.reply_parts import ReplyPart
 from engine.config.sampling import Sampling
 from engine.errors import ReplyError, RequestError, StageError
 from engine.scheduler.request import Request, Update
@@ -140,7 +140,7 @@ class Generation:
     def advance(self, update: Update, arrived: float) -> Piece | None:
         """What the update adds, up to any stop string. The reply is over once a piece has a `finish_reason`.
 
-        `arrived` is when the update's reply reached stage 0, so a slow reader does not change the timings.
+        `arrived` is when the update's output reached stage 0, so a slow reader does not change the timings.
         """
         if update.finish == "non-finite":
             raise StageError("the model produced non-finite logits; its weights may be damaged")

@@ -2,7 +2,7 @@
 
 import re
 
-from engine.text.tokenizer import Tokenizer
+from engine.tokenizer import Tokenizer
 from models.checkpoint.checkpoint import Checkpoint
 from models.errors import ModelError
 

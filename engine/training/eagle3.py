@@ -17,11 +17,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from engine.training.export import Layout, save_speculators
+from engine.training.export import ExportLayout, save_speculators
 from engine.training.least_squares import LeastSquares, normalised, sample_lines
 from engine.training.rollout import Tensors, attend
 from engine.training.store import StateStore
-from engine.training.teacher import Batch, Teacher
+from engine.training.teacher import Teacher, TrainingBatch
 from models.checkpoint.checkpoint import Checkpoint
 from models.config import Rope
 from models.kernels.reference.attention import cos_sin, rotate
@@ -68,7 +68,9 @@ class Eagle3Recipe:
         self.tensors: Tensors = {name: jnp.array(values, jnp.float32) for name, values in tensors.items()}
         self.frozen: Tensors = {"input_scale": jnp.array(solved.input_scale, jnp.float32)}
 
-    def rollout(self, tensors: Tensors, batch: Batch, batches: Sequence[int]) -> list[Float[Array, "_ length hidden"]]:
+    def rollout(
+        self, tensors: Tensors, batch: TrainingBatch, batches: Sequence[int]
+    ) -> list[Float[Array, "_ length hidden"]]:
         length = batch.positions.shape[1]
         size = self._layout.head_size
         frequencies = jnp.asarray(Rope(rope_theta=ROPE_THETA, partial_rotary_factor=1).frequencies(size))
@@ -103,13 +105,13 @@ class Eagle3Recipe:
         save_speculators(out, self._trunk, self._layout, trained, self._teacher, drafted, agreement)
 
 
-def _layout_for(hidden: int, boundaries: Sequence[int]) -> Layout:
+def _layout_for(hidden: int, boundaries: Sequence[int]) -> ExportLayout:
     size = 128 if hidden > 1024 else 64
     self_heads = -(-hidden // size)
     # transformers wants the number of heads to divide the hidden size.
     fewest = self_heads + max(self_heads // 4, 1)
     heads = next(count for count in itertools.count(fewest) if hidden % count == 0)
-    return Layout(tuple(boundaries), size, self_heads, heads - self_heads, ROPE_THETA, EPSILON)
+    return ExportLayout(tuple(boundaries), size, self_heads, heads - self_heads, ROPE_THETA, EPSILON)
 
 
 def _solve(teacher: Teacher, store: StateStore) -> Solved:

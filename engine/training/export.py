@@ -18,7 +18,7 @@ SPECULATIVE_TOKENS = 3
 SELF_SCORE = 32.0  # For each rotated pair of a self head. The nearest other row scores about twenty less.
 
 
-class Layout(NamedTuple):
+class ExportLayout(NamedTuple):
     boundaries: tuple[int, ...]
     head_size: int
     self_heads: int
@@ -30,7 +30,7 @@ class Layout(NamedTuple):
 def save_speculators(
     out: Path,
     trunk: Checkpoint,
-    layout: Layout,
+    layout: ExportLayout,
     trained: Mapping[str, np.ndarray],
     teacher: Teacher,
     drafted: np.ndarray,
@@ -57,7 +57,7 @@ def save_speculators(
         write(json.dumps(config, indent=2).encode() + b"\n")
 
 
-def _layer_tensors(layout: Layout, trained: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _layer_tensors(layout: ExportLayout, trained: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """A self head's query and key are one constant vector. After RoPE, they line up only within one row."""
     hidden = len(trained["join"])
     size = layout.head_size
@@ -86,7 +86,7 @@ def _layer_tensors(layout: Layout, trained: Mapping[str, np.ndarray]) -> dict[st
     }
 
 
-def _config(trunk: Checkpoint, layout: Layout, width: int, draft_size: int) -> dict[str, Any]:
+def _config(trunk: Checkpoint, layout: ExportLayout, width: int, draft_size: int) -> dict[str, Any]:
     own = trunk.config
     heads = layout.self_heads + layout.context_heads
     return {

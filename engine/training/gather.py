@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from engine.chat.messages import plain_messages
-from engine.chat.prompts import Chat, Prompt
-from engine.cli.corpus import Conversation
+from engine.chat.prompts.corpus import Conversation
+from engine.chat.prompts.messages import plain_messages
+from engine.chat.prompts.prompter import Chat, Prompt
 from engine.config.sampling import Sampling
 from engine.core.replies import Replies
 from engine.core.request_queue import Delivery

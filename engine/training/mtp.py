@@ -12,7 +12,7 @@ from jaxtyping import Array
 from engine.training.least_squares import LeastSquares, normalised, sample_lines
 from engine.training.rollout import Present, Tensors, build, rollout
 from engine.training.store import StateStore
-from engine.training.teacher import LENGTH, Batch, Teacher, read_tensors
+from engine.training.teacher import LENGTH, Teacher, TrainingBatch, read_tensors
 from models.checkpoint.assumed import Assumed
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.files import Progress
@@ -38,7 +38,7 @@ class Start(NamedTuple):
     new: bool
 
 
-class MtpRecipe:
+class MtpTrainingConfig:
     def __init__(self, trunk: Checkpoint, start: Start, teacher: Teacher) -> None:
         self.is_new = start.new
         self.peak_rate = NEW_RATE if start.new else TUNING_RATE
@@ -47,7 +47,7 @@ class MtpRecipe:
         self._start = start
         self._teacher = teacher
 
-    def rollout(self, tensors: Tensors, batch: Batch, batches: Sequence[int]) -> list[Array]:
+    def rollout(self, tensors: Tensors, batch: TrainingBatch, batches: Sequence[int]) -> list[Array]:
         config = self._trunk.config
         head = build(tensors, config, self._start.width)
         return rollout(head, config, batch.embedded, batch.states[:, :LENGTH], batch.positions, batch.visible, batches)

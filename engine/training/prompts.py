@@ -2,7 +2,7 @@
 
 import random
 
-from engine.cli.corpus import Conversation
+from engine.chat.prompts.corpus import Conversation
 
 SUBJECTS = """
 acid rain, air travel, ancient Egypt, antibiotics, archaeology, artificial intelligence, astronomy, baking bread,

@@ -8,16 +8,18 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from engine.training.rollout import Tensors
-from engine.training.teacher import Batch
+from engine.training.teacher import TrainingBatch
 
 
-class Recipe(Protocol):
+class TrainingConfig(Protocol):
     is_new: bool  # Or else it tunes a head that has been trained before.
     peak_rate: float  # Of learning, at a hidden size of 512.
     tensors: Tensors  # To be trained, as they start.
     frozen: Tensors
 
-    def rollout(self, tensors: Tensors, batch: Batch, batches: Sequence[int]) -> list[Float[Array, "_ length hidden"]]:
+    def rollout(
+        self, tensors: Tensors, batch: TrainingBatch, batches: Sequence[int]
+    ) -> list[Float[Array, "_ length hidden"]]:
         """After each step, the state that stands for the trunk's final one. Step k runs on `batches[k]` stretches.
 
         `tensors` has the frozen ones too.

@@ -16,7 +16,7 @@ import numpy as np
 import orbax.checkpoint as orbax
 from pydantic import BaseModel, ValidationError
 
-from engine.cli.corpus import Conversation
+from engine.chat.prompts.corpus import Conversation
 from engine.config.settings import Settings
 from engine.core.service import Service
 from engine.errors import SettingsError
@@ -25,8 +25,8 @@ from engine.stage.host import Host
 from engine.training.eagle3 import Eagle3Recipe
 from engine.training.folder import JOURNAL, open_run_folder
 from engine.training.gather import Gatherer
-from engine.training.mtp import MtpRecipe, starting_point
-from engine.training.recipe import Recipe
+from engine.training.mtp import MtpTrainingConfig, starting_point
+from engine.training.recipe import TrainingConfig
 from engine.training.rollout import Tensors
 from engine.training.store import StateStore
 from engine.training.student import Student
@@ -170,11 +170,11 @@ class TrainingRun:
             if step > first:
                 save(state[0])
 
-    def _recipe(self, head: NativeHead | TrainedHead | None, teacher: Teacher) -> Recipe:
+    def _recipe(self, head: NativeHead | TrainedHead | None, teacher: Teacher) -> TrainingConfig:
         if self.boundaries:
             return Eagle3Recipe(self.trunk, self.boundaries, teacher, self._train)
         start = starting_point(self.trunk, head, teacher, self._train, self._bars.of("trainer"))
-        return MtpRecipe(self.trunk, start, teacher)
+        return MtpTrainingConfig(self.trunk, start, teacher)
 
     def _read_journal(self) -> Journal:
         path = self._folder / JOURNAL

@@ -10,10 +10,10 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
 
-from engine.training.recipe import Recipe
+from engine.training.recipe import TrainingConfig
 from engine.training.rollout import Tensors
 from engine.training.store import StateStore
-from engine.training.teacher import LENGTH, STEPS, Batch, Teacher
+from engine.training.teacher import LENGTH, STEPS, Teacher, TrainingBatch
 
 BATCHES = (4, 1, 1)  # Stretches at each step: the first guess matters most, and the others only if it is right.
 STEP_WEIGHTS = (1.0, 0.4, 0.3)
@@ -23,7 +23,7 @@ LONGEST_GAP = 4096
 
 
 class Student:
-    def __init__(self, recipe: Recipe, teacher: Teacher, tokens: np.ndarray) -> None:
+    def __init__(self, recipe: TrainingConfig, teacher: Teacher, tokens: np.ndarray) -> None:
         """`tokens` are those that the head learns to choose among."""
         self._recipe = recipe
         self._teacher = teacher
@@ -56,10 +56,10 @@ class Student:
             lambda tensors, batch: self._guess(tensors, self._fixed[0], batch), batches, self._teacher, tokens
         )
 
-    def _rollout(self, tensors: Tensors, frozen: Tensors, batch: Batch, batches: Sequence[int]) -> list[Array]:
+    def _rollout(self, tensors: Tensors, frozen: Tensors, batch: TrainingBatch, batches: Sequence[int]) -> list[Array]:
         return self._recipe.rollout({**frozen, **tensors}, batch, batches)
 
-    def _loss(self, tensors: Tensors, fixed: tuple[Tensors, Array], batch: Batch) -> Array:
+    def _loss(self, tensors: Tensors, fixed: tuple[Tensors, Array], batch: TrainingBatch) -> Array:
         frozen, head = fixed
         wanted = jax.nn.softmax(SHARPNESS * batch.states[:, 1:] @ head.T)
         total = jnp.float32(0)
@@ -73,7 +73,7 @@ class Student:
         return total
 
     def _updated(
-        self, tensors: Tensors, moments: Any, fixed: tuple[Tensors, Array], batch: Batch, rate: Array
+        self, tensors: Tensors, moments: Any, fixed: tuple[Tensors, Array], batch: TrainingBatch, rate: Array
     ) -> tuple[Tensors, Any, Array]:
         loss, gradients = jax.value_and_grad(self._loss)(tensors, fixed, batch)
         directions, moments = self.optimiser.update(gradients, moments, tensors)
@@ -83,7 +83,7 @@ class Student:
 class Examiner:
     """By depth: how often the head's first choice is the trunk's, on held-out text, given the true tokens before."""
 
-    def __init__(self, guess: Any, batches: list[Batch], teacher: Teacher, tokens: np.ndarray) -> None:
+    def __init__(self, guess: Any, batches: list[TrainingBatch], teacher: Teacher, tokens: np.ndarray) -> None:
         self._guess = guess
         self._batches = batches
         self._tokens = tokens

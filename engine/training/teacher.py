@@ -19,7 +19,7 @@ LENGTH = 128  # Origins in a stretch.
 STEPS = 3
 
 
-class Batch(NamedTuple):
+class TrainingBatch(NamedTuple):
     embedded: Float[Array, "batch length+steps-1 hidden"]
     states: Float[Array, "batch length+steps hidden"]  # From the line before the first origin.
     boundary_states: Float[Array, "batch length+steps boundaries*hidden"]  # Of the same lines, if any were stored.
@@ -40,7 +40,7 @@ class Teacher:
         """Final states as they were before that gain."""
         return normalised(states / np.where(np.abs(self.final_gain) > 1e-3, self.final_gain, np.inf))
 
-    def batch(self, lines: StateLines, gaps: np.ndarray | int = 0) -> Batch:
+    def batch(self, lines: StateLines, gaps: np.ndarray | int = 0) -> TrainingBatch:
         positions = lines.positions[:, 1 : 1 + LENGTH]
         offsets = positions - np.arange(LENGTH)  # Equal along one sequence.
         same_sequence = offsets[:, :, None] == offsets[:, None]
@@ -51,7 +51,7 @@ class Teacher:
             lines.replied[:, span] & (lines.positions[:, span] == positions + step) for step, span in enumerate(spans)
         ]
         states, boundary_states = np.split(lines.states.astype(np.float32), [len(self.final_gain)], axis=-1)
-        return Batch(
+        return TrainingBatch(
             embedded=jax.device_put(self.embedding[lines.tokens[:, 1:]].astype(np.float32)),
             states=jax.device_put(states),
             boundary_states=jax.device_put(boundary_states),

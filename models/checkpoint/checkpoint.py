@@ -114,7 +114,7 @@ def find_files(model: str, cache_dir: Path, revision: str | None) -> tuple[Files
     if not path.exists():
         if place.startswith(("/", ".", "~")) or place.endswith(".gguf"):
             raise ModelError(f"{place}: no such {'file' if place.endswith('.gguf') else 'folder'}")
-        from models.checkpoint.hub import Repository  # Slow to import.
+        from models.hub.repository import Repository  # Slow to import.
 
         return Repository(place, revision, cache_dir), choice
     if revision:

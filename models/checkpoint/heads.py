@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 MANIFEST = "head.json"
 
 
-class Manifest(BaseModel):
+class HeadManifest(BaseModel):
     format: Literal[1] = 1
     model: str  # As it was typed, for messages.
     fingerprint: str
@@ -92,7 +92,7 @@ class TrainedHead(MtpSource):
     def __init__(self, files: Files, trunk: Checkpoint) -> None:
         super().__init__(trunk.config)
         self._files = files
-        self.manifest = parse_manifest(Manifest, read_text(files, MANIFEST) or "", files.origin(MANIFEST))
+        self.manifest = parse_manifest(HeadManifest, read_text(files, MANIFEST) or "", files.origin(MANIFEST))
         self.identity = self.manifest.weights
         fingerprint, digest = identify(trunk)
         # A quantised trunk may be a lossy copy of the right one, which no digest can tell.
@@ -189,7 +189,7 @@ def save_head(
     import orbax.checkpoint as orbax
 
     fingerprint, digest = identify(trunk)
-    manifest = Manifest(
+    manifest = HeadManifest(
         model=trunk.name,
         fingerprint=fingerprint,
         digest=digest,

@@ -21,7 +21,7 @@ from models.quant.matrix import matrices_in
 TOLERANCE = 0.03  # Of the error's norm over the result's. Rounding to bfloat16 gives a quarter of this.
 
 
-class Workload(NamedTuple):
+class KernelWorkload(NamedTuple):
     """What a stage will ask of its kernels."""
 
     formats: Collection[Format]
@@ -33,12 +33,12 @@ class Workload(NamedTuple):
     head_kv_shapes: Collection[KvShape] = ()  # Of a draft head, whose attention may be unlike the trunk's.
 
     @staticmethod
-    def of(modules: Sequence[Any], kv_dtype: str) -> "Workload":
+    def of(modules: Sequence[Any], kv_dtype: str) -> "KernelWorkload":
         """From a trunk and any other modules, which need only shapes for their arrays."""
         trunk = modules[0]
         matrices = matrices_in(modules)
         config = trunk.config
-        return Workload(
+        return KernelWorkload(
             formats={matrix.format for matrix in matrices},
             kv_shape=trunk.kv_shape,
             kv_dtype=kv_dtype,

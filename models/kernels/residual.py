@@ -9,7 +9,7 @@ from models.limits import RESIDUAL_GROUP
 
 
 def round_residual(x: Hidden, dtype: str) -> Hidden:
-    """The result is float32 still, and `engine/cluster/activations.py` writes it in `dtype` without loss."""
+    """The result is float32 still, and `engine/activations.py` writes it in `dtype` without loss."""
     if dtype == "bfloat16":
         return _to_bfloat16(x)
     rows, hidden = x.shape

@@ -9,7 +9,7 @@ from typing import Any
 from models.cache import KvShape
 from models.errors import ModelError
 from models.kernels.build import BuildError
-from models.kernels.checks import Workload
+from models.kernels.checks import KernelWorkload
 from models.kernels.cpu import layouts as cpu_layouts
 from models.kernels.cpu.backend import CpuKernels
 from models.kernels.cpu.library import Library
@@ -58,7 +58,7 @@ class KernelSelector:
     def cpu_library(self) -> Library | None:
         return native_library(self._cache_dir)
 
-    def select(self, dtype: str, workload: Callable[[], Workload]) -> Kernels:
+    def select(self, dtype: str, workload: Callable[[], KernelWorkload]) -> Kernels:
         """The fastest back end that passes its checks. An accelerator's are run for the stage's own `workload`."""
         if self.platform in ("gpu", EMULATOR):
             return self._cuda(dtype, workload())
@@ -69,7 +69,7 @@ class KernelSelector:
             return checked(TpuKernels(), workload()) if dtype == "bfloat16" else TpuKernels(dtype)
         return CpuKernels(self.cpu_library, dtype) if self.cpu_library else ReferenceKernels(dtype)
 
-    def _cuda(self, dtype: str, workload: Workload) -> Kernels:
+    def _cuda(self, dtype: str, workload: KernelWorkload) -> Kernels:
         from models.kernels.cuda.setup import checked_kernels
 
         try:

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from engine import SettingsError
-from engine.cli.corpus import read_corpus
+from engine.chat.prompts.corpus import read_corpus
 
 RECORDS = [{"prompt": "Café?"}, {"turns": ["a\u2028b", "later"]}, {"messages": [{"role": "user", "content": "c"}]}]
 FORMS = {

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import tokenizers
 
-from engine.chat.template import ChatTemplate
-from engine.text.tokenizer import Tokenizer
+from engine.chat.prompts.template import ChatTemplate
+from engine.tokenizer import Tokenizer
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.files import Folder
 from models.checkpoint.gguf.blocks import TYPES, read_blocks

@@ -16,12 +16,13 @@ import numpy as np
 import pytest
 
 from engine import Engine, Sampling, Speculation
-from models.checkpoint import hub_client, hub_spans
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.comparing import compare, report_weights
 from models.checkpoint.loader import tensors_of
 from models.checkpoint.packing import write_package
 from models.errors import ModelError
+from models.hub import client as hub_client
+from models.hub import spans as hub_spans
 from models.trunk import Trunk
 from tests import writers
 from tests.damage import DAMAGES, zero

@@ -10,9 +10,9 @@ import huggingface_hub
 import pytest
 from huggingface_hub.utils._xet import abort_xet_session
 
-from models.checkpoint import hub_client
 from models.checkpoint.checkpoint import Checkpoint
 from models.errors import ModelError
+from models.hub import client as hub_client
 from tests import writers
 from tests.helpers import PATIENCE, free_port
 from tests.models import test_hub

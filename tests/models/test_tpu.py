@@ -7,7 +7,7 @@ from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_pa
 
 from models.cache import KvShape
 from models.kernels import cases
-from models.kernels.checks import Workload, disagreement
+from models.kernels.checks import KernelWorkload, disagreement
 from models.kernels.reference.backend import ReferenceKernels
 from models.kernels.tpu import attention, products, setup
 from models.kernels.tpu.backend import TpuKernels
@@ -49,7 +49,7 @@ def test_a_kernel_that_fails_its_check_is_named_and_not_used(monkeypatch, caplog
     monkeypatch.setattr(products, "_quantised", lambda x, matrix, *_: jnp.ones((len(x), matrix.outputs)))
     monkeypatch.setattr(cases, "attention_case", lambda *_: broken)
     monkeypatch.setattr(setup, "PROMPT_ROWS", 5)
-    kernels = setup.checked(TPU, Workload([FORMATS["Q8_0"]], KvShape(1, 32), "bfloat16", 6))
+    kernels = setup.checked(TPU, KernelWorkload([FORMATS["Q8_0"]], KvShape(1, 32), "bfloat16", 6))
     assert kernels.failed == {"matmul Q8_0", "attention"}
     assert "the TPU's matmul Q8_0 kernel differs from its reference" in caplog.text
     assert "attention kernel failed (RuntimeError: no such instruction)" in caplog.text

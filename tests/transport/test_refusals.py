@@ -16,7 +16,7 @@ from tests.helpers import PATIENCE, free_port, wait_for
 from transport import gate, refusals
 from transport.credentials import ClusterKey
 from transport.emulator import Emulator, Link
-from transport.joining import Lobby
+from transport.joining import JoinServer
 from transport.stage_pb2 import Frame, Open, Welcome, Work
 from transport.stream import LinkError
 from transport.streams import PROTOCOL, Listener, dial
@@ -146,16 +146,18 @@ def test_a_lobby_refuses_a_second_worker_with_one_id_and_a_call_back_that_it_did
     def opening(**fields):
         return Open(protocol=PROTOCOL, fingerprint="ours", **fields)
 
-    with contextlib.closing(Lobby("127.0.0.1:0", "ours", None)) as lobby:
-        first, _ = dial(lobby.address, opening(purpose=Open.JOIN, worker="a", instance=1), None)
-        assert "already connected" in refusal(lobby.address, None, opening(purpose=Open.JOIN, worker="a", instance=2))
-        assert "no valid worker id" in refusal(lobby.address, None, opening(purpose=Open.JOIN, worker="a:1"))
-        assert "no call has" in refusal(lobby.address, None, opening(purpose=Open.CALLBACK, ticket=7))
-        assert "reach it with --join" in refusal(lobby.address, None, opening(purpose=Open.CONTROL))
+    with contextlib.closing(JoinServer("127.0.0.1:0", "ours", None)) as join_server:
+        first, _ = dial(join_server.address, opening(purpose=Open.JOIN, worker="a", instance=1), None)
+        assert "already connected" in refusal(
+            join_server.address, None, opening(purpose=Open.JOIN, worker="a", instance=2)
+        )
+        assert "no valid worker id" in refusal(join_server.address, None, opening(purpose=Open.JOIN, worker="a:1"))
+        assert "no call has" in refusal(join_server.address, None, opening(purpose=Open.CALLBACK, ticket=7))
+        assert "reach it with --join" in refusal(join_server.address, None, opening(purpose=Open.CONTROL))
         # The same worker dials again, as after its router has forgotten the first connection.
-        second, _ = dial(lobby.address, opening(purpose=Open.JOIN, worker="a", instance=1), None)
+        second, _ = dial(join_server.address, opening(purpose=Open.JOIN, worker="a", instance=1), None)
         with pytest.raises(LinkError, match="closed"):
             first.receive(PATIENCE)
-        assert lobby.workers() == ["a"]
+        assert join_server.workers() == ["a"]
         second.close()
-        wait_for(lambda: not lobby.workers())
+        wait_for(lambda: not join_server.workers())

@@ -9,7 +9,7 @@ import pytest
 
 from bench.serving import router
 from tests.networks import network_or_skip
-from transport.bbr import Reading, Restarts
+from transport.bbr import Restarts, TcpState
 from transport.credentials import ClusterKey
 
 # Stage 0 and a worker that dials out, with a key. Each says when a stream that stage 0 called for is open.
@@ -17,7 +17,7 @@ HOST = """
 import pathlib, sys, time
 from transport import stage_pb2 as pb
 from transport.credentials import ClusterKey
-from transport.joining import Joiner, Lobby
+from transport.joining import Joiner, JoinServer
 from transport.streams import PROTOCOL
 
 role, address, key = sys.argv[1], sys.argv[2], ClusterKey.read(pathlib.Path(sys.argv[3]))
@@ -28,11 +28,11 @@ if role == "worker":
         stream.receive()
     joiner = Joiner(address, "0123456789ab", "model", welcome, key)
 else:
-    lobby = Lobby(address, "model", key)
+    join_server = JoinServer(address, "model", key)
     print("listening", flush=True)
-    while not lobby.workers():
+    while not join_server.workers():
         time.sleep(0.02)
-    stream = lobby.dial(lobby.workers()[0], pb.Open(protocol=PROTOCOL, fingerprint="model"), 60)
+    stream = join_server.dial(join_server.workers()[0], pb.Open(protocol=PROTOCOL, fingerprint="model"), 60)
     print("open", flush=True)
 sys.stdin.read()
 """
@@ -66,7 +66,7 @@ def test_both_ends_choose_bbr_or_name_the_sysctl_once(tmp_path, imposed, expecte
             assert process.stderr.read().count("sysctl net.ipv4.tcp_congestion_control=bbr") == bool(imposed)
 
 
-CRUISING = Reading(
+CRUISING = TcpState(
     recovery_state=0,
     round_trip=101_000,
     resent_packets=50,
@@ -106,9 +106,9 @@ def test_a_reading_agrees_with_ss():
             far.recv(60_000, socket.MSG_WAITALL)
             far.sendall(b"!")  # Which acknowledges all of it.
             near.recv(1)
-            before = Reading.of(near)
+            before = TcpState.of(near)
             listed = subprocess.check_output(["ss", "-tinH"], text=True)
-            after = Reading.of(near)
+            after = TcpState.of(near)
 
     def shown(pattern):
         return float(re.search(pattern, listed)[1])

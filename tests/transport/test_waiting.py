@@ -7,7 +7,7 @@ import time
 import pytest
 
 from tests.helpers import PATIENCE, wait_for
-from transport.joining import Lobby
+from transport.joining import JoinServer
 from transport.stage_pb2 import Open
 from transport.stream import LinkError, Stream
 from transport.streams import PROTOCOL, dial
@@ -24,9 +24,9 @@ def test_a_timeout_is_no_answer_however_slow_the_hanging_up():
 
 def test_a_call_to_a_worker_ends_when_it_leaves():
     opening = Open(protocol=PROTOCOL, fingerprint="model", purpose=Open.JOIN, worker="a")
-    with contextlib.closing(Lobby("127.0.0.1:0", "model", None)) as lobby:
-        stream, _ = dial(lobby.address, opening, None)
-        wait_for(lobby.workers)
+    with contextlib.closing(JoinServer("127.0.0.1:0", "model", None)) as join_server:
+        stream, _ = dial(join_server.address, opening, None)
+        wait_for(join_server.workers)
         threading.Thread(target=lambda: (stream.receive(), stream.close())).start()
         with pytest.raises(LinkError, match="it is not connected"):
-            lobby.dial("a", opening, PATIENCE)
+            join_server.dial("a", opening, PATIENCE)

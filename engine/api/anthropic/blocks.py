@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Discriminator, Field, Tag
 
 from engine.api.bodies import AsText, Items, Json, function_tool, tool_call
-from engine.chat.messages import placeholder
+from engine.chat.prompts.messages import placeholder
 
 
-class Tool(BaseModel):
+class AnthropicTool(BaseModel):
     type: Literal["custom"] | None = None  # The others are run by Anthropic's servers, or known only to its models.
     name: str
     description: str | None = None
@@ -18,7 +18,7 @@ class Tool(BaseModel):
     defer_loading: bool | None = None  # The model learns of it only once the conversation refers to it.
 
 
-class ToolSearch(BaseModel):
+class AnthropicToolSearch(BaseModel):
     """Asks the server to search the deferred tools. The model is shown them all instead."""
 
     type: str
@@ -29,7 +29,10 @@ def _kind_of_tool(tool: Any) -> str:
     return "search" if is_search else "custom"
 
 
-AnyTool = Annotated[Annotated[Tool, Tag("custom")] | Annotated[ToolSearch, Tag("search")], Discriminator(_kind_of_tool)]
+AnyTool = Annotated[
+    Annotated[AnthropicTool, Tag("custom")] | Annotated[AnthropicToolSearch, Tag("search")],
+    Discriminator(_kind_of_tool),
+]
 
 
 class Text(BaseModel):
@@ -61,7 +64,7 @@ class NamedTool(BaseModel):
 
 class DefinedTool(BaseModel):
     type: Literal["tool_definition"]
-    definition: Tool
+    definition: AnthropicTool
 
     @property
     def name(self) -> str:
@@ -164,10 +167,12 @@ class Message(BaseModel):
             yield {"role": "tool", "tool_call_id": identity, "content": _joined(texts)}
 
 
-def current_tools(tools: Sequence[Tool | ToolSearch], messages: Sequence[Message], chosen: str | None) -> list[Json]:
+def current_tools(
+    tools: Sequence[AnthropicTool | AnthropicToolSearch], messages: Sequence[Message], chosen: str | None
+) -> list[Json]:
     """Those that the model may call at the end of the conversation. Later ones go last, in the order that they came."""
-    shows_all = any(isinstance(tool, ToolSearch) for tool in tools)
-    known = {tool.name: tool for tool in tools if isinstance(tool, Tool)}
+    shows_all = any(isinstance(tool, AnthropicToolSearch) for tool in tools)
+    known = {tool.name: tool for tool in tools if isinstance(tool, AnthropicTool)}
     shown = {name: None for name, tool in known.items() if shows_all or not tool.defer_loading or name == chosen}
     for block in _all_blocks(messages):
         if isinstance(block, ToolReference):

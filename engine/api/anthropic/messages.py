@@ -9,13 +9,13 @@ from pydantic import BaseModel, Field
 from engine.api.anthropic.blocks import AnyTool, Message, current_tools
 from engine.api.bodies import Body, Events, Items, Json, Texts, Writer, event, new_id, text_of
 from engine.api.errors import anthropic_error
-from engine.chat.forms import JsonForm, only_form
-from engine.chat.messages import BILLING_LINE, MAX_MESSAGES, read_arguments
-from engine.chat.prompts import Chat, Prompt, Prompter
-from engine.chat.reply_parts import Kind, ReplyPart
+from engine.chat.grammars.forms import JsonForm, only_form
+from engine.chat.parsers.reply_parts import Kind, ReplyPart
+from engine.chat.prompts.messages import BILLING_LINE, MAX_MESSAGES, read_arguments
+from engine.chat.prompts.prompter import Chat, Prompt, Prompter
 from engine.config.sampling import Sampling, Stops
 from engine.text.generation import Piece
-from engine.text.tokenizer import Tokenizer
+from engine.tokenizer import Tokenizer
 
 SIGNATURE = "unsigned"  # Clients keep a thinking block, and send it back, only if it has one.
 STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}

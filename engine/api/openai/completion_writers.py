@@ -10,7 +10,7 @@ from engine.api.errors import openai_error
 from engine.api.json_response import json_parts
 from engine.api.openai.logprobs import Echo, LogprobShapes
 from engine.text.generation import Piece, Timings
-from engine.text.tokenizer import Tokenizer
+from engine.tokenizer import Tokenizer
 
 
 class Options(NamedTuple):

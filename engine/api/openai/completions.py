@@ -9,11 +9,11 @@ from pydantic import BaseModel, Field, StrictInt, field_validator
 from engine.api.bodies import Body, Items, Json, Limit
 from engine.api.openai.completion_writers import ChatWriter, Options, TextWriter
 from engine.api.openai.logprobs import Echo
-from engine.chat.messages import MAX_MESSAGES
-from engine.chat.prompts import Chat, Prompt, Prompter
+from engine.chat.prompts.messages import MAX_MESSAGES
+from engine.chat.prompts.prompter import Chat, Prompt, Prompter
 from engine.config.sampling import Sampling
 from engine.errors import RequestError
-from engine.text.tokenizer import Tokenizer
+from engine.tokenizer import Tokenizer
 from models.limits import MAX_TOP_LOGPROBS
 
 MAX_CHOICES = 16

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from engine.api.json_response import Json
 from engine.text.generation import Logprob
-from engine.text.tokenizer import Tokenizer
+from engine.tokenizer import Tokenizer
 
 
 class Echo(NamedTuple):

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from engine.api.bodies import AsText, Items, Json, TextPart, tool_call
 from engine.api.openai.response_items import SEALED
-from engine.chat.messages import placeholder
+from engine.chat.prompts.messages import placeholder
 from engine.errors import RequestError
 
 FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -108,7 +108,7 @@ class CallItem(BaseModel):
         return tool_call(self.call_id, qualified(self.namespace, self.name), arguments)
 
 
-class Output(BaseModel):
+class CallOutput(BaseModel):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: Content | None = None
@@ -158,7 +158,15 @@ class Reference(BaseModel):
 
 
 Item = Annotated[
-    MessageItem | Reasoning | CallItem | Output | SearchCall | SearchOutput | AdditionalTools | HostedCall | Reference,
+    MessageItem
+    | Reasoning
+    | CallItem
+    | CallOutput
+    | SearchCall
+    | SearchOutput
+    | AdditionalTools
+    | HostedCall
+    | Reference,
     Field(discriminator="type"),
 ]
 
@@ -194,7 +202,7 @@ def messages_of(items: Sequence[Item]) -> list[Json]:
     """The items of one reply become one message again."""
     messages: list[Json] = []
     for item in items:
-        if isinstance(item, Output | SearchOutput):
+        if isinstance(item, CallOutput | SearchOutput):
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.text})
         elif isinstance(item, MessageItem) and item.role != "assistant":
             messages.append({"role": item.role, "content": "\n\n".join(part.text for part in item.content)})

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from engine.api.bodies import Events, Json, Writer, event, new_id
 from engine.api.errors import openai_error
 from engine.api.openai.item_store import TenantItems
-from engine.chat.loose_json import is_well_formed
-from engine.chat.messages import read_arguments
-from engine.chat.reply_parts import ReplyPart
+from engine.chat.parsers.loose_json import is_well_formed
+from engine.chat.parsers.reply_parts import ReplyPart
+from engine.chat.prompts.messages import read_arguments
 from engine.text.generation import Piece
 
 SEALED = "farstage-1:"  # Starts an `encrypted_content`, which is the reasoning in base64: the client has it anyway.

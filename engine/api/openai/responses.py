@@ -24,12 +24,12 @@ from engine.api.openai.response_input import (
     typed_items,
 )
 from engine.api.openai.response_items import CUSTOM, FUNCTION, TOOL_SEARCH, Callee, ResponseWriter
-from engine.chat.forms import form_of, only_form
-from engine.chat.messages import MAX_MESSAGES
-from engine.chat.prompts import Chat, Prompt, Prompter, check_finite
+from engine.chat.grammars.forms import form_of, only_form
+from engine.chat.prompts.messages import MAX_MESSAGES
+from engine.chat.prompts.prompter import Chat, Prompt, Prompter, check_finite
 from engine.config.sampling import Sampling
 from engine.errors import RequestError
-from engine.text.tokenizer import Tokenizer
+from engine.tokenizer import Tokenizer
 
 ITEM: TypeAdapter[Item] = TypeAdapter(Item)
 

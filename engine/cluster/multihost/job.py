@@ -51,7 +51,7 @@ class Job:
 
     @contextlib.contextmanager
     def membership(self) -> Iterator[None]:
-        """However this host ends, the others are told, and none waits at JAX's own farewell."""
+        """However this host ends, the others are told, and none waits at JAX's own job_ended."""
         try:
             yield
         except KeyboardInterrupt:

@@ -17,7 +17,7 @@ from transport.streams import PROTOCOL, Listener, dial
 
 RETRY_SECONDS = 0.3
 SILENCE_SECONDS = 30.0  # A host whose keep-alives stop for this long is dead.
-FAREWELL_SECONDS = 0.3  # For a last frame to leave.
+LAST_FRAME_SECONDS = 0.3  # For a last frame to leave.
 
 
 class Rendezvous:
@@ -73,12 +73,12 @@ class Rendezvous:
     def leave(self, reason: str | None) -> None:
         """Tells the others why."""
         self._end = lambda _: None
-        frame = pb.Frame(farewell=pb.Nothing())
+        frame = pb.Frame(job_ended=pb.Nothing())
         if reason:
             frame = pb.Frame(failure=pb.Failure(reason=reason))
         for stream in list(self._streams.values()):
             stream.send(frame)
-        time.sleep(FAREWELL_SECONDS)
+        time.sleep(LAST_FRAME_SECONDS)
 
     def _dial(self, fingerprint: str, key: ClusterKey | None) -> Stream:
         opening = pb.Open(
@@ -120,7 +120,7 @@ class Rendezvous:
     def _listen(self, host: int, stream: Stream) -> None:
         try:
             frame = stream.receive()
-            while not frame.HasField("farewell"):
+            while not frame.HasField("job_ended"):
                 self._news.put((host, frame))
                 frame = stream.receive()
             error = LinkError("it was stopped")

@@ -217,7 +217,7 @@ class KVCacheManager:
         if root.in_draft_cache:
             kv.cursors[DRAFT_MODEL].sent += 1
 
-    def straighten(self, sequence: Sequence) -> None:
+    def move_best_branch_home(self, sequence: Sequence) -> None:
         """Once a branch has won, its likeliest guesses take the home slots that the losers left."""
         node = sequence.tree.root
         while node.children:

@@ -60,7 +60,7 @@ void index_extend(SuffixIndex* index, const int* tokens, int count) {
 }
 
 // Writes a token and a match's length for each follower of the context.
-int index_followers(SuffixIndex* index, const int* context, int length, int* out) {
+int index_next_tokens(SuffixIndex* index, const int* context, int length, int* out) {
   Match match;
   for (int i = 0; i < length; ++i) match = index->advance(match, context[i]);
   const SuffixIndex::Followers followers = index->followers(match);
@@ -108,12 +108,12 @@ void tree_mark_sent(GuessTree* tree, const int* ids, int count, double due) {
   }
 }
 
-void tree_hear_nodes(GuessTree* tree, const int* ids, const int* tokens, const float* confidences, int count) {
+void tree_add_nodes(GuessTree* tree, const int* ids, const int* tokens, const float* confidences, int count) {
   for (int n = 0; n < count; ++n) tree->hear(tree->node(ids[n]), nth_distribution(tokens, confidences, count, n));
 }
 
 // The first is of the token after the root. Each other is of the token after one of an earlier one's choices.
-void tree_hear_tree(GuessTree* tree, const int* origins, const int* tokens, const float* confidences, int count) {
+void tree_add_tree(GuessTree* tree, const int* origins, const int* tokens, const float* confidences, int count) {
   std::vector<Node*> nodes{&tree->root()};
   for (int n = 0; n < count; ++n) {
     if (n > 0) {

@@ -1,14 +1,13 @@
-"""Guesses from a draft head on the last stage, of whatever kind. Its tree rides back on each reply."""
+"""Guesses from a draft head on the last stage, of whatever kind. Its tree rides back on each output."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from engine.config.policy import Policy
-from engine.speculation.cost_model import Load
+from engine.speculation.cost_model import WindowLoad
 from engine.speculation.guesses import DraftDistributions, GuessTree
-from engine.speculation.proposers.protocol import Outgoing, Proposer
-from engine.window import MAX_DRAFT_DEPTH, MAX_DRAFT_WIDTH, Answer
+from engine.speculation.proposers.protocol import NO_DRAFTS, DraftRequest, Outgoing, Proposer
+from engine.window import MAX_DRAFT_DEPTH, MAX_DRAFT_WIDTH, SegmentOutput
 
 log = logging.getLogger(__name__)
 
@@ -51,15 +50,15 @@ class HeadProposer(Proposer):
         self._is_priced = not policy.fixed_window
         self._first_guess: tuple[int, int] | None = None  # Its position and its token.
 
-    def ask(self, outgoing: Outgoing) -> Mapping[str, Any]:
-        fields: dict[str, Any] = self._priced_tree(outgoing) if self._is_priced else {"draft_depth": self._depth}
+    def ask(self, outgoing: Outgoing) -> DraftRequest:
+        request = self._priced_tree(outgoing) if self._is_priced else DraftRequest(self._depth)
         drafts = outgoing.drafts
-        if fields and drafts:
-            places = self._guesses.settled([draft.id for draft in drafts])
-            fields["settled"] = [drafts[place].slot for place in places]
-        return fields
+        if not request.depth or not drafts:
+            return request
+        slots = [drafts[place].slot for place in self._guesses.settled([draft.id for draft in drafts])]
+        return request._replace(settled=[slot for slot in slots if slot is not None])
 
-    def hear(self, answer: Answer, rows: Sequence[int], text: Sequence[int], advanced: bool) -> None:
+    def on_output(self, answer: SegmentOutput, rows: Sequence[int], text: Sequence[int], advanced: bool) -> None:
         if not advanced:
             return
         if self._first_guess:
@@ -71,23 +70,23 @@ class HeadProposer(Proposer):
             distributions = DraftDistributions(
                 answer.drafts, answer.draft_confidences, answer.draft_alternatives, answer.draft_alternative_confidences
             )
-            self._guesses.hear_tree(answer.draft_origins, distributions)
+            self._guesses.add_tree(answer.draft_origins, distributions)
 
-    def _priced_tree(self, outgoing: Outgoing) -> dict[str, Any]:
+    def _priced_tree(self, outgoing: Outgoing) -> DraftRequest:
         """The head stops where its confidence in a path will not repay its own time and the rows that it would add."""
         costs = outgoing.costs
         head = costs.head
-        load = outgoing.load if outgoing.load.rows else Load(rows=1, context=outgoing.position, tokens=1)
+        load = outgoing.load if outgoing.load.rows else WindowLoad(rows=1, context=outgoing.position, tokens=1)
         acceptance_rate = max(self._guesses.acceptance_rate, 1e-3)
         node_floor = costs.break_even(load, outgoing.position, seconds=head.node) / acceptance_rate
         # What a second costs, as a confidence. All running sequences share each pass of the head.
-        price = costs.rate(load) / acceptance_rate / outgoing.crowd
+        price = costs.rate(load) / acceptance_rate / outgoing.concurrency
         if node_floor + price * (head.start + head.level) >= 1:
-            return {"draft_depth": 1} if outgoing.trips % RETRY_TRIPS == 0 else {}
-        rows_each = costs.decode_rows // outgoing.crowd
-        return {
-            "draft_depth": self._depth,
-            "draft_width": min(max(rows_each // 4, 1), MAX_DRAFT_WIDTH),
-            "draft_floor": max(node_floor, LEAST_FLOOR),
-            "draft_level_floor": price * head.level,
-        }
+            return DraftRequest(depth=1) if outgoing.trips % RETRY_TRIPS == 0 else NO_DRAFTS
+        rows_each = costs.decode_rows // outgoing.concurrency
+        return DraftRequest(
+            depth=self._depth,
+            width=min(max(rows_each // 4, 1), MAX_DRAFT_WIDTH),
+            floor=max(node_floor, LEAST_FLOOR),
+            level_floor=price * head.level,
+        )

@@ -1,10 +1,10 @@
 """What the scheduler asks of a proposer. A proposer serves one sequence, and puts what it finds in that one's tree."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
-from engine.speculation.cost_model import CostModel, Load
-from engine.window import Answer
+from engine.speculation.cost_model import CostModel, WindowLoad
+from engine.window import SegmentOutput
 
 
 class Draft(Protocol):
@@ -18,17 +18,36 @@ class Outgoing(NamedTuple):
     drafts: Sequence[Draft]
     position: int  # Of the next token to commit.
     trips: int  # That the sequence has made.
-    load: Load  # Of the window.
-    crowd: int  # Running sequences.
+    load: WindowLoad  # Of the window.
+    concurrency: int  # Running sequences.
     costs: CostModel
 
 
-class Proposer(Protocol):
-    def ask(self, outgoing: Outgoing) -> Mapping[str, Any]:
-        """The fields of the sequence's `Segment` by which it asks something of the last stage."""
-        return {}
+class DraftRequest(NamedTuple):
+    """What a sequence asks of the last stage besides tokens. `Segment` explains the fields."""
 
-    def hear(self, answer: Answer, rows: Sequence[int], text: Sequence[int], advanced: bool) -> None:
+    depth: int = 0
+    width: int = 1
+    floor: float = 0.0
+    level_floor: float = 0.0
+    settled: Sequence[int] = ()
+    wants_alternatives: bool = False
+
+    def with_that_of(self, other: "DraftRequest") -> "DraftRequest":
+        """Only one proposer asks for a head's tree."""
+        tree = other if other.depth else self
+        wants_alternatives = self.wants_alternatives or other.wants_alternatives
+        return tree if tree.wants_alternatives == wants_alternatives else tree._replace(wants_alternatives=True)
+
+
+NO_DRAFTS = DraftRequest()
+
+
+class Proposer(Protocol):
+    def ask(self, outgoing: Outgoing) -> DraftRequest:
+        return NO_DRAFTS
+
+    def on_output(self, answer: SegmentOutput, rows: Sequence[int], text: Sequence[int], advanced: bool) -> None:
         """After the answer to rows with these tokens, which has `advanced` the committed text if it added to it."""
         return None
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from engine.speculation.guesses import GuessTree
 from engine.speculation.memory import SuffixIndex, TenantMemory
 from engine.speculation.proposers.protocol import Proposer
-from engine.window import Answer, Source
+from engine.window import SegmentOutput, Source
 
 LEAD_IN = 8  # Tokens of the prompt that go before a prediction, so that its first token has a match.
 
@@ -42,14 +42,14 @@ class SuffixProposer(Proposer):
             self._awaited["prediction"] = memory.index([*texts.prompt[-LEAD_IN:], *texts.prediction], longest)
         self._attach_finished(self._indexed)
 
-    def hear(self, answer: Answer, rows: Sequence[int], text: Sequence[int], advanced: bool) -> None:
+    def on_output(self, answer: SegmentOutput, rows: Sequence[int], text: Sequence[int], advanced: bool) -> None:
         if self._awaited:
             self._attach_finished(text)
 
     def leave(self, text: Sequence[int], is_over: bool) -> None:
         if is_over:
             self._memory.add_reply(text[len(self._prompt) :])
-        self._memory.shelve(self._indexed if "ngram" in self._awaited else text[:], self._own)
+        self._memory.keep_idle(self._indexed if "ngram" in self._awaited else text[:], self._own)
 
     def _attach_finished(self, text: Sequence[int]) -> None:
         for source in [source for source, future in self._awaited.items() if future.done()]:

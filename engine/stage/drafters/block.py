@@ -12,7 +12,7 @@ from jaxtyping import Array, Int
 from engine.stage.caches import CacheArrays
 from engine.stage.drafters.interface import DraftStarts, DraftTable, History, Target, head_metadata
 from engine.stage.drafters.tree import MOST_LEVEL_NODES, Choices, Level, grow_trees
-from engine.stage.replies import CHOICES
+from engine.stage.outputs import CHOICES
 from engine.window import MAX_DRAFT_DEPTH
 from models.cache import HEAD_KV, HISTORY, CacheSpec, head_caches
 from models.heads.dflash import DFlashHead

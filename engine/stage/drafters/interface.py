@@ -15,7 +15,7 @@ from models.kernels.sampling import Lanes
 from models.trunk import Trunk
 
 History = Int[Array, "slots"]  # Each slot's token, for the sampler's penalties.
-DraftTable = Int[Array, "nodes columns"]  # As `replies.py` lays it out.
+DraftTable = Int[Array, "nodes columns"]  # As `outputs.py` lays it out.
 
 
 class Target(NamedTuple):

@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from engine.stage.drafters.interface import DraftStarts, DraftTable
-from engine.stage.replies import CHOICES, DRAFT_COLUMNS, NO_LANE
+from engine.stage.outputs import CHOICES, DRAFT_COLUMNS, NO_LANE
 from engine.window import MAX_DRAFT_WIDTH
 from models.kernels.sampling import Sampled
 
@@ -132,7 +132,7 @@ def _next_level(starts: DraftStarts, level: Level, choices: Choices) -> Level:
 
 
 def _lines(starts: DraftStarts, level: Level, choices: Choices) -> Int[Array, "nodes columns"]:
-    """As `replies.py` lays them out."""
+    """As `outputs.py` lays them out."""
     lanes = jnp.where(level.real, starts.rows.lanes[level.starts], NO_LANE)
     depths = jnp.broadcast_to(level.depth, lanes.shape)
     confidences = lax.bitcast_convert_type(choices.confidences, jnp.int32)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from models.kernels.cuda.plan import Launch, Plan, Pointer, Space, run_plan
+from models.kernels.cuda.plan import Launch, LaunchPlan, Pointer, Space, run_plan
 from models.quant.matrix import LayerIndex
 
 # An array stands for a pointer to its start, and None for a null pointer.
@@ -60,7 +60,7 @@ class Call:
         places = {(Space.OPERAND, n): Pointer(Space.OPERAND, n) for n in range(len(self._operands))}
         for space, buffers in (Space.RESULT, results), (Space.SCRATCH, scratch):
             places |= {(Space.SCRATCH, buffer): Pointer(space, n) for n, buffer in enumerate(buffers)}
-        plan = Plan(
+        plan = LaunchPlan(
             self._target,
             self.overlap,
             launches=tuple(launch.moved(places) for launch in self._launches),

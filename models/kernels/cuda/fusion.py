@@ -11,7 +11,7 @@ import jax
 from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
 
 from models.kernels.cuda.call import Call, size_of
-from models.kernels.cuda.plan import Launch, Plan, Pointer, Space, run_plan
+from models.kernels.cuda.plan import Launch, LaunchPlan, Pointer, Space, run_plan
 from models.kernels.interface import Inputs, Outputs, State
 
 
@@ -136,7 +136,7 @@ def _joined(group: Sequence[JaxprEqn], read_later: Collection[Var]) -> JaxprEqn:
 
     launches: list[Launch] = []
     for equation in group:
-        plan: Plan = equation.params["plan"]
+        plan: LaunchPlan = equation.params["plan"]
         places = {(Space.OPERAND, n): pointer_to(atom, is_operand=True) for n, atom in enumerate(equation.invars)}
         places |= {(Space.RESULT, n): pointer_to(var, is_operand=False) for n, var in enumerate(equation.outvars)}
         places |= {(Space.SCRATCH, n): _add(scratch, size, Space.SCRATCH) for n, size in enumerate(plan.scratch)}

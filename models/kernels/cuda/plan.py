@@ -51,7 +51,7 @@ class Launch(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Plan:
+class LaunchPlan:
     target: str  # The handler's name in XLA.
     overlap: bool
     launches: tuple[Launch, ...]
@@ -61,7 +61,7 @@ class Plan:
     merges: bool = True  # Whether `fusion.py` may join it to its neighbours.
 
 
-def custom_call(*operands: Any, plan: Plan) -> Sequence[jax.Array]:
+def custom_call(*operands: Any, plan: LaunchPlan) -> Sequence[jax.Array]:
     """XLA owns every buffer, scratch included, so that nothing is allocated while a graph is captured."""
     launches = _with_prefetches_early(plan.launches)
     offsets = _place_scratch(launches, plan.scratch)
@@ -121,7 +121,7 @@ def _place_scratch(launches: Sequence[Launch], sizes: Sequence[int]) -> dict[int
     return offsets
 
 
-def _lines(plan: Plan, launches: Sequence[Launch], offsets: Mapping[int, int], operands: int) -> Iterator[str]:
+def _lines(plan: LaunchPlan, launches: Sequence[Launch], offsets: Mapping[int, int], operands: int) -> Iterator[str]:
     arena = operands + len(plan.results)
     numbers: dict[int, int] = {}  # Of the scratch buffers declared so far.
     side_launches = itertools.count()

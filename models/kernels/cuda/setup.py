@@ -7,7 +7,7 @@ from typing import Any
 
 from models.kernels import cases
 from models.kernels.build import BuildError
-from models.kernels.checks import Workload, find_faults, together
+from models.kernels.checks import KernelWorkload, find_faults, together
 from models.kernels.cuda import layouts
 from models.kernels.cuda.backend import CudaKernels
 from models.kernels.cuda.library import build_libraries, card_builder, emulator_builder, load_on_cards, register
@@ -22,7 +22,7 @@ MOST_TOP_K = 32
 PROMPT_ROWS = 130  # Enough for the kernels that prompts use.
 
 
-def checked_kernels(devices: Sequence[Any], dtype: str, workload: Workload, cache_dir: Path) -> CudaKernels:
+def checked_kernels(devices: Sequence[Any], dtype: str, workload: KernelWorkload, cache_dir: Path) -> CudaKernels:
     """For a host's cards, or for the emulator if they are CPUs. Raises BuildError, with the cause and its cure."""
     if dtype != "bfloat16":
         raise BuildError(f"the CUDA kernels compute in bfloat16, and this stage in {dtype}; give --dtype bfloat16")
@@ -57,7 +57,7 @@ def built_kernels(devices: Sequence[Any], formats: Collection[Format], cache_dir
     return CudaKernels(register(handler, "CUDA", products), can_overlap=int(capability) >= HOPPER), handler
 
 
-def unsupported(workload: Workload) -> str | None:
+def unsupported(workload: KernelWorkload) -> str | None:
     """What the kernels need and this workload lacks, if anything. Every released GLM and MiniMax has it all."""
     shape = workload.kv_shape
     for size in *sorted(workload.input_sizes), shape.size, shape.latent:
@@ -79,7 +79,7 @@ def unsupported(workload: Workload) -> str | None:
     return None
 
 
-def checks_for(workload: Workload) -> dict[str, cases.Case]:
+def checks_for(workload: KernelWorkload) -> dict[str, cases.Case]:
     """Between them, they launch every kernel that this workload will."""
     checks: dict[str, cases.Case] = {}
     for form in sorted(set(workload.formats) - {F32}, key=repr):

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 
 from models.kernels import cases
-from models.kernels.checks import Workload, find_faults, together
+from models.kernels.checks import KernelWorkload, find_faults, together
 from models.kernels.tpu.backend import TpuKernels
 from models.quant.formats import F32
 
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 PROMPT_ROWS = 130  # A kernel has other tiles for a prompt than for a few rows, and is tried with both.
 
 
-def checked(kernels: TpuKernels, workload: Workload) -> TpuKernels:
+def checked(kernels: TpuKernels, workload: KernelWorkload) -> TpuKernels:
     """The back end without those of its kernels that fail for these weights and this pool."""
     checks = {}
     for form in sorted(set(workload.formats) - {F32}, key=repr):

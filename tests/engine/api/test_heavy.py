@@ -14,11 +14,12 @@ import pytest
 
 from bench.studies import heavy_requests
 from engine.api import reading
-from engine.chat import grammar_pool, prompts
-from engine.chat.grammar_process import GrammarProcess
-from engine.chat.schema_limits import MAX_OPTIONAL_PROPERTIES, MAX_REFERENCE_DEPTH
+from engine.chat.grammars import pool as grammar_pool
+from engine.chat.grammars.process import GrammarProcess
+from engine.chat.grammars.schema_limits import MAX_OPTIONAL_PROPERTIES, MAX_REFERENCE_DEPTH
+from engine.chat.prompts import prompter as prompts
 from engine.errors import RequestError
-from engine.text.tokenizer import Tokenizer
+from engine.tokenizer import Tokenizer
 from tests.engine.api.protocols import HELLO, SCRIPTS, RefusedError
 from tests.helpers import PATIENCE, wait_for
 
@@ -30,7 +31,7 @@ def grammar_processes():
     found = []
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.NoSuchProcess):
-            if "engine.chat.grammar_worker" in child.cmdline():
+            if "engine.chat.grammars.worker" in child.cmdline():
                 found += child.children()
     return found
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from engine.chat.dialects import dialect_of
-from engine.chat.parser import ReplyParser
+from engine.chat.parsers.parser import ReplyParser
 from engine.chat.tools import read_tools
 from engine.text.generation import Piece, joined
 from tests.engine.chat.formats import ALL_TEMPLATES

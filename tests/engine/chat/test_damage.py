@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from engine.chat.arguments import typed
-from engine.chat.loose_json import read_all
+from engine.chat.parsers.arguments import typed
+from engine.chat.parsers.loose_json import read_all
 from engine.chat.tools import UNKNOWN
 from tests.engine.chat.formats import ALL_TEMPLATES, TAGGED, TEMPLATES, tool, written
 from tests.engine.chat.parsing import calls_of, parser_of, parts_of

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from engine.chat.dialects import dialect_of
-from engine.chat.parser import ReplyParser
+from engine.chat.parsers.parser import ReplyParser
 from engine.chat.tools import Tool, read_tools
 from tests.engine.chat.formats import ALL_TEMPLATES, TAGGED, tool, written
 from tests.engine.chat.parsing import cut_at_random, parts_of

@@ -4,8 +4,8 @@ import llguidance
 import pytest
 
 from engine.chat.dialects import dialect_of
-from engine.chat.forms import JsonForm
-from engine.chat.reply_grammar import chat_grammar, text_grammar
+from engine.chat.grammars.forms import JsonForm
+from engine.chat.grammars.reply_grammar import chat_grammar, text_grammar
 from engine.chat.tools import read_tools
 from tests.engine.chat.formats import ALL_TEMPLATES, written
 from tests.engine.chat.parsing import calls_of, parser_of, parts_of

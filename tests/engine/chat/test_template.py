@@ -4,9 +4,9 @@ import pytest
 import transformers
 
 from engine import RequestError
-from engine.chat.quoting import Markup, Quoter
-from engine.chat.template import ChatTemplate
-from engine.text.tokenizer import Tokenizer
+from engine.chat.prompts.quoting import Markup, Quoter
+from engine.chat.prompts.template import ChatTemplate
+from engine.tokenizer import Tokenizer
 from models.checkpoint.checkpoint import Checkpoint
 from tests.helpers import SMOL
 

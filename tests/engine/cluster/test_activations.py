@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from engine import SettingsError
-from engine.cluster.activations import DTYPES, compress, decode, decompress, encode, widened
+from engine.activations import DTYPES, compress, decode, decompress, encode, widened
 from engine.cluster.compact import CompactCoder, to_grid
 from engine.cluster.work_frames import Encoding, RowFormat, WorkCoder, choose_encoding
 from engine.config.settings import Settings

@@ -203,7 +203,7 @@ def once_joined(monkeypatch):
 
     def hold(*names):
         def wait_first(peers):
-            wait_for(lambda: peers._lobby.workers() == list(names))
+            wait_for(lambda: peers._join_server.workers() == list(names))
             await_joiners(peers)
 
         monkeypatch.setattr(Peers, "await_joiners", wait_first)

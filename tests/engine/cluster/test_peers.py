@@ -8,7 +8,7 @@ LATE = 60.0
 
 def peers_of(spares="", **failures):
     peers = Peers(["a:1", "b:1"], Settings(peers=["a:1", "b:1"], spares=[f"{name}:1" for name in spares]))
-    peers.settle(peers.addresses)
+    peers.adopt(peers.addresses)
     peers.failures.update({f"{name}:1": count for name, count in failures.items()})
     return peers
 
@@ -42,5 +42,5 @@ def test_a_spare_that_may_not_fit_does_not_stop_the_pipeline_from_shrinking():
 def test_spares_are_dialled_only_while_a_worker_is_missing_or_failing():
     peers = peers_of("x", a=1)
     assert (peers.spares(["a:1", "b:1"], 1), peers.spares(["a:1", "b:1"], LATE)) == ([], ["x:1"])
-    peers.settle(["x:1", "b:1"])
+    peers.adopt(["x:1", "b:1"])
     assert (peers.spares(["x:1", "b:1"], LATE), peers.spares(["b:1"], LATE)) == ([], ["a:1"])

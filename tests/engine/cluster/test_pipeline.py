@@ -14,7 +14,7 @@ from engine.config.settings import Settings
 from engine.errors import DeviceError, StageError
 from engine.planner.partition import Planner
 from engine.progress import Bars
-from engine.stage import replies
+from engine.stage import outputs
 from engine.stage.assignment import Assignment
 from engine.stage.host import Host
 from engine.stage.model_runner import ModelRunner
@@ -73,61 +73,61 @@ def two_fake_stages(checkpoint, cache_dir):
         yield both
 
 
-def with_column(reply, column, value):
-    rows = reply.rows.copy()
+def with_column(output, column, value):
+    rows = output.rows.copy()
     rows[-1, column] = value
-    return reply._replace(rows=rows)
+    return output._replace(rows=rows)
 
 
-def with_drafts(reply, lane=0, token=1, confidence=0.5, length=1, origin=0):
-    drafts = np.zeros((length, replies.DRAFT_COLUMNS), np.int32)
-    drafts[:, replies.LANE] = lane
-    drafts[:, replies.DRAFT_TOKENS] = token
-    drafts[:, replies.DRAFT_CONFIDENCES].view(np.float32)[:] = confidence
-    drafts[:, replies.DRAFT_ORIGIN] = origin
-    return reply._replace(drafts=drafts)
+def with_drafts(output, lane=0, token=1, confidence=0.5, length=1, origin=0):
+    drafts = np.zeros((length, outputs.DRAFT_COLUMNS), np.int32)
+    drafts[:, outputs.LANE] = lane
+    drafts[:, outputs.DRAFT_TOKENS] = token
+    drafts[:, outputs.DRAFT_CONFIDENCES].view(np.float32)[:] = confidence
+    drafts[:, outputs.DRAFT_ORIGIN] = origin
+    return output._replace(drafts=drafts)
 
 
 FAULTS = {
-    "wrong id": lambda reply: reply._replace(id=9),
-    "an answer too many": lambda reply: reply._replace(rows=reply.rows[[0, 1, 1]]),
-    "an answer too few": lambda reply: reply._replace(rows=reply.rows[:1]),
-    "answers out of order": lambda reply: reply._replace(rows=reply.rows[::-1]),
-    "uneven columns": lambda reply: reply._replace(rows=reply.rows[:, :-1]),
-    "unknown lane": lambda reply: with_column(reply, replies.LANE, 1),
-    "unknown slot": lambda reply: with_column(reply, replies.SLOT, 5),
-    "token past the vocabulary": lambda reply: with_column(reply, replies.TOKEN, tiny.VOCAB),
-    "negative token": lambda reply: with_column(reply, replies.TOKEN, -1),
-    "alternative past the vocabulary": lambda reply: with_column(reply, replies.ALTERNATIVES, tiny.VOCAB),
-    "drafts for another lane": lambda reply: with_drafts(reply, lane=1),
-    "draft past the vocabulary": lambda reply: with_drafts(reply, token=tiny.VOCAB),
-    "drafts too deep": lambda reply: with_drafts(reply, length=3),
-    "a draft before its parent": lambda reply: with_drafts(reply, length=2, origin=4),
-    "draft too sure": lambda reply: with_drafts(reply, confidence=np.inf),
-    "states unasked": lambda reply: reply._replace(states=b"ab"),
-    "a stage untimed": lambda reply: reply._replace(seconds=[0.1]),
-    "no time": lambda reply: reply._replace(draft_seconds=np.nan),
+    "wrong id": lambda output: output._replace(id=9),
+    "an answer too many": lambda output: output._replace(rows=output.rows[[0, 1, 1]]),
+    "an answer too few": lambda output: output._replace(rows=output.rows[:1]),
+    "answers out of order": lambda output: output._replace(rows=output.rows[::-1]),
+    "uneven columns": lambda output: output._replace(rows=output.rows[:, :-1]),
+    "unknown lane": lambda output: with_column(output, outputs.LANE, 1),
+    "unknown slot": lambda output: with_column(output, outputs.SLOT, 5),
+    "token past the vocabulary": lambda output: with_column(output, outputs.TOKEN, tiny.VOCAB),
+    "negative token": lambda output: with_column(output, outputs.TOKEN, -1),
+    "alternative past the vocabulary": lambda output: with_column(output, outputs.ALTERNATIVES, tiny.VOCAB),
+    "drafts for another lane": lambda output: with_drafts(output, lane=1),
+    "draft past the vocabulary": lambda output: with_drafts(output, token=tiny.VOCAB),
+    "drafts too deep": lambda output: with_drafts(output, length=3),
+    "a draft before its parent": lambda output: with_drafts(output, length=2, origin=4),
+    "draft too sure": lambda output: with_drafts(output, confidence=np.inf),
+    "states unasked": lambda output: output._replace(states=b"ab"),
+    "a stage untimed": lambda output: output._replace(seconds=[0.1]),
+    "no time": lambda output: output._replace(draft_seconds=np.nan),
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_malformed_reply_is_a_lost_stage(two_fake_stages, monkeypatch, fault):
+def test_a_malformed_output_is_a_lost_stage(two_fake_stages, monkeypatch, fault):
     pipeline, rejoin = two_fake_stages
-    frame = codec.reply_frame
+    frame = codec.output_frame
     sent = window(1, draft_depth=2, wants_alternatives=True)
-    monkeypatch.setattr(codec, "reply_frame", lambda reply: frame(with_drafts(reply)))
+    monkeypatch.setattr(codec, "output_frame", lambda output: frame(with_drafts(output)))
     assert pipeline.trip(sent)[0].answers[0].drafts == [1]
-    monkeypatch.setattr(codec, "reply_frame", lambda reply: frame(FAULTS[fault](reply)))
-    with pytest.raises(StageError, match=r"stage 1 \(127.0.0.1:\d+\): malformed reply") as lost:
+    monkeypatch.setattr(codec, "output_frame", lambda output: frame(FAULTS[fault](output)))
+    with pytest.raises(StageError, match=r"stage 1 \(127.0.0.1:\d+\): malformed output") as lost:
         pipeline.trip(sent)
     assert not lost.value.permanent
     assert rejoin()
 
 
-def test_a_reply_may_leave_out_cancelled_rows(two_fake_stages, monkeypatch):
+def test_a_output_may_leave_out_cancelled_rows(two_fake_stages, monkeypatch):
     pipeline, _ = two_fake_stages
-    frame = codec.reply_frame
-    monkeypatch.setattr(codec, "reply_frame", lambda reply: frame(reply._replace(rows=reply.rows[:1])))
+    frame = codec.output_frame
+    monkeypatch.setattr(codec, "output_frame", lambda output: frame(output._replace(rows=output.rows[:1])))
     pipeline.send(window(1))
     pipeline.cancel(CancelledRows(windows=[1], slots=[1]))
     ((answer,),) = answers(pipeline, 1)

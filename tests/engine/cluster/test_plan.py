@@ -11,9 +11,9 @@ import pytest
 
 from bench.fixtures.released import fields_of
 from engine import SettingsError
+from engine.activations import DTYPES, decode, encode, encoded_size
 from engine.cli import flags
 from engine.cli import plan as command
-from engine.cluster.activations import DTYPES, decode, encode, encoded_size
 from engine.config.settings import Settings
 from engine.planner.load import Loads
 from engine.planner.partition import Planner

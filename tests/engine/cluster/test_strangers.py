@@ -14,7 +14,7 @@ from engine.cluster import codec
 from engine.cluster.work_frames import RowFormat, WorkCoder
 from engine.cluster.worker import Worker
 from engine.config.settings import HostSettings, read_key
-from engine.stage import replies
+from engine.stage import outputs
 from engine.stage.assignment import Assignment
 from engine.stage.host import Host
 from engine.stage.model_runner import ModelRunner
@@ -145,7 +145,7 @@ def test_no_malformed_frame_harms_a_worker(worker, caplog, monkeypatch):
     def tokens_of(frame):
         """For a window whose count of top logprobs may have been spoiled."""
         message = control.receive(PATIENCE).reply
-        return codec.read_reply(message, PackedWindow(frame.work.window)).rows[:, replies.TOKEN].tolist()
+        return codec.read_reply(message, PackedWindow(frame.work.window)).rows[:, outputs.TOKEN].tolist()
 
     (serving, fingerprint), choose = worker, random.Random(0)
     assignment, epochs = Assignment(range(3, 4), "float32", 8, 2, 100, "native"), iter(range(1, 9999))

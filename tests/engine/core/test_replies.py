@@ -15,7 +15,7 @@ from engine import Engine, ReplyError, Sampling, StageError
 from engine.api.openai.completion_writers import CompletionWriter
 from engine.api.relay import SLICE_TOKENS, Relay
 from engine.api.server import in_background
-from engine.chat.parser import ReplyParser
+from engine.chat.parsers.parser import ReplyParser
 from engine.config.settings import EndpointSettings
 from engine.text.stream import TextStream
 from tests.helpers import PATIENCE, finish, metric, wait_for

@@ -96,7 +96,7 @@ def test_a_bug_in_the_scheduler_does_not_end_the_engine(start, monkeypatch):
     llm = start(stages=2)
     expected = tokens(llm, "Hello")
     with monkeypatch.context() as patch, pytest.raises(ReplyError, match=r"scheduler failed \(ZeroDivisionError\)"):
-        patch.setattr(Scheduler, "on_reply", lambda *_: 1 / 0)
+        patch.setattr(Scheduler, "on_output", lambda *_: 1 / 0)
         tokens(llm, "Hello")
     assert tokens(llm, "Hello") == expected
     assert llm._service.snapshot().scheduler.pages_used == 0

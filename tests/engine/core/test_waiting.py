@@ -9,9 +9,9 @@ import threading
 import pytest
 
 from engine import BusyError, Engine, Sampling
-from engine.chat import grammar_pool
-from engine.chat.forms import PatternForm
-from engine.chat.grammar_process import Forker
+from engine.chat.grammars import pool as grammar_pool
+from engine.chat.grammars.forms import PatternForm
+from engine.chat.grammars.process import Forker
 from engine.stage.model_runner import ModelRunner
 from tests.helpers import PATIENCE, wait_for
 from tests.in_process import buckets

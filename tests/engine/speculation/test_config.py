@@ -38,9 +38,9 @@ def test_what_cannot_work_is_refused(arguments, message):
 
 
 def test_auto_takes_the_best_of_what_is_loaded():
-    assert resolve(Speculation.auto(), has_mtp=False).strategy == "ngram"
-    assert resolve(Speculation.auto(), has_mtp=True).strategy == "mtp-ngram"
-    assert resolve(Speculation.auto(draft_model="small"), has_mtp=False).strategy == "draft"
+    assert resolve(Speculation.auto(), has_head=False).strategy == "ngram"
+    assert resolve(Speculation.auto(), has_head=True).strategy == "mtp-ngram"
+    assert resolve(Speculation.auto(draft_model="small"), has_head=False).strategy == "draft"
 
 
 def test_a_request_inherits_what_it_does_not_say():

@@ -9,14 +9,14 @@ from engine import Speculation
 from engine.config.policy import resolve
 from engine.speculation import memory
 from engine.speculation.build import speculation_library
-from engine.speculation.cost_model import QUIET, CostModel, Load, Traffic, knots_through
+from engine.speculation.cost_model import QUIET, CostModel, Traffic, WindowLoad, knots_through
 from engine.speculation.guesses import ROOT_ID, SOURCES, DraftDistributions, GuessTree
 from engine.speculation.memory import Memories, SuffixIndex
 from engine.speculation.proposers.head import HeadRecord
 from engine.speculation.proposers.strategies import proposers_for
 from engine.speculation.proposers.suffix import Texts
 from engine.speculation.selection import select
-from engine.window import Answer
+from engine.window import SegmentOutput
 
 FREE_ROWS = CostModel(knots_through({1: 0.01, 4096: 0.01}), decode_rows=64)
 
@@ -30,7 +30,7 @@ def library(cache_dir):
 def tree_after(library):
     def make(text, speculation, depth=10**6):
         tenant = Memories(library).of("tenant")
-        policy = resolve(speculation, has_mtp=True)
+        policy = resolve(speculation, has_head=True)
         tree = GuessTree(tenant, policy, list(text), end=len(text) + depth)
         proposers_for(policy, tree, tenant, HeadRecord(), Texts(list(text)))
         return tree
@@ -47,18 +47,18 @@ def distributions(*each):
 
 
 def chain_of(tree, count):
-    chain, _ = tree.chain(count, Load())
+    chain, _ = tree.chain(count, WindowLoad())
     return bytes(token for _, _, token, _ in chain), [SOURCES[source] for *_, source in chain]
 
 
 def chosen(tree, costs=FREE_ROWS, traffic=QUIET):
     """The guesses and the load of a leading window."""
     occasion = {"traffic": traffic, "slack": 1.0, "now": 0.0, "most_rows": 64, "decoding": 1, "may_shorten": False}
-    guesses, load = select([tree], costs, Load(1, 0, 1), **occasion)
+    guesses, load = select([tree], costs, WindowLoad(1, 0, 1), **occasion)
     return guesses[0] if guesses else [], load
 
 
-def followers(text, context, longest):
+def next_tokens(text, context, longest):
     """By brute force: the longest suffix of `context` that something follows in `text`, and how often each does."""
     for length in range(min(longest, len(context)), 0, -1):
         if found := [text[end] for end in range(length, len(text)) if text[end - length : end] == context[-length:]]:
@@ -77,15 +77,15 @@ def test_the_index_finds_the_longest_suffix(library, seed):
         index = index.copy().extend(text[-1:])
         context = list(text)
         for _ in range(3):
-            found = index.followers(context)
-            length, counts = followers(text, context, longest)
+            found = index.next_tokens(context)
+            length, counts = next_tokens(text, context, longest)
             assert [counts[token] for token, own in found if own == length] == sorted(counts.values())[:-4:-1]
             assert len(dict(found)) == len(found)
             context.append(choose.randrange(3))
 
 
 def hear_chain(tree, chain):
-    tree.hear_tree([0, *range(0, 4 * len(chain.tokens) - 4, 4)], chain)
+    tree.add_tree([0, *range(0, 4 * len(chain.tokens) - 4, 4)], chain)
 
 
 def test_the_commonest_and_then_the_latest_continuation_wins_and_short_matches_can_be_refused(tree_after):
@@ -111,13 +111,13 @@ def test_an_ngram_miss_does_not_silence_the_head(tree_after):
 )
 def test_a_match_and_an_anchor_that_disagree_are_both_offered(tree_after, text, order):
     tree = tree_after(text, Speculation.mtp_ngram(), depth=1)
-    tree.hear([ROOT_ID], distributions({ord("X"): 0.6}))
+    tree.add_distributions([ROOT_ID], distributions({ord("X"): 0.6}))
     assert bytes(token for _, _, token, _ in chosen(tree)[0])[:2] == order
 
 
 def test_a_conflict_is_counted_by_its_match_and_its_outcome(tree_after):
     tree = tree_after(b"abcde! abcde", Speculation.mtp_ngram())
-    tree.hear([ROOT_ID], distributions({ord("?"): 0.5}))
+    tree.add_distributions([ROOT_ID], distributions({ord("?"): 0.5}))
     tree.commit([ord("!")], conflicts := collections.Counter())
     assert conflicts == {(4, "ngram"): 1}
 
@@ -129,8 +129,8 @@ def test_probabilities_become_calibrated(tree_after, truth):
     firsts = []
     boths = []
     for _ in range(600):
-        tree.hear([ROOT_ID], distributions({0: 0.5, 1: 0.1}))
-        firsts.append(tree.chain(1, Load())[1].tokens)
+        tree.add_distributions([ROOT_ID], distributions({0: 0.5, 1: 0.1}))
+        firsts.append(tree.chain(1, WindowLoad())[1].tokens)
         boths.append(chosen(tree)[1].tokens - 1)
         tree.commit(choose.choices(range(3), [*truth, 1 - sum(truth)]), collections.Counter())
     assert (sum(firsts[100:]) / 500, sum(boths[100:]) / 500) == pytest.approx((truth[0], sum(truth)), abs=0.05)
@@ -160,7 +160,7 @@ def test_the_chosen_width_is_the_best_by_the_cost_models_own_rate(tree_after, se
     traffic = choose.choice([QUIET, Traffic(busy=0.02, tokens=2, latency=0.05)])
     tree = tree_after(b"a", Speculation.mtp())
     hear_chain(tree, distributions(*({token: 0.85} for token in range(20))))
-    by_width = [tree.chain(drafts, Load(1, 0, 1))[1] for drafts in range(21)]
+    by_width = [tree.chain(drafts, WindowLoad(1, 0, 1))[1] for drafts in range(21)]
     assert chosen(tree, costs, traffic)[1] == pytest.approx(max(by_width, key=lambda load: costs.rate(load, traffic)))
 
 
@@ -187,7 +187,7 @@ def test_a_request_costs_no_more_for_other_tenants_or_a_long_history(library, mo
     monkeypatch.setattr(memory.TenantMemory, "size", property(lambda own: counted.append(own) or size.fget(own)))
     memories.of("regular").add_reply([7, 70, 700])
     assert memories.of("regular").history().result() is history
-    assert history.followers([7, 70])[0] == (700, 2)
+    assert history.next_tokens([7, 70])[0] == (700, 2)
     assert len(set(counted)) == 1
 
 
@@ -205,14 +205,14 @@ def test_a_reply_that_ends_while_the_history_is_being_indexed_is_not_lost(librar
 def test_a_long_conversation_is_indexed_once(library):
     tenant = Memories(library).of("tenant")
     first = tenant.index(range(2000), 32, resumes=True)
-    tenant.shelve(range(2000), first)
+    tenant.keep_idle(range(2000), first)
     assert tenant.index(range(2100), 32, resumes=True).result() is first.result()
     assert first.result().size == 2100
 
 
 def test_a_long_prompt_is_indexed_on_another_thread_and_votes_once_it_has_caught_up(library):
     text = list(range(1000))
-    policy = resolve(Speculation.ngram(), has_mtp=False)
+    policy = resolve(Speculation.ngram(), has_head=False)
     with ThreadPoolExecutor(1) as executor:
         executor.submit((released := threading.Event()).wait)
         tenant = Memories(library, executor).of("tenant")
@@ -221,10 +221,10 @@ def test_a_long_prompt_is_indexed_on_another_thread_and_votes_once_it_has_caught
         for token in 5, 6:
             text.append(token)
             tree.commit([token], collections.Counter())
-            suffixes.hear(Answer((), ()), (), text, True)
+            suffixes.on_output(SegmentOutput((), ()), (), text, True)
         assert chain_of(tree, 3)[0] == b""
         released.set()
-    suffixes.hear(Answer((), ()), (), text, False)
+    suffixes.on_output(SegmentOutput((), ()), (), text, False)
     assert chain_of(tree, 3)[0] == bytes([7, 8, 9])
 
 

@@ -16,7 +16,7 @@ from engine.stage.hardware.devices import Devices
 from engine.stage.hardware.machine import find_devices
 from models.cache import KvShape
 from models.errors import ModelError
-from models.kernels.checks import Workload
+from models.kernels.checks import KernelWorkload
 from models.kernels.cpu.library import ExpertServer
 from models.kernels.cpu.offload import RamExperts
 from models.kernels.cuda import driver
@@ -221,7 +221,7 @@ def test_a_card_that_cannot_have_the_kernels_runs_the_reference(
     monkeypatch.setattr("shutil.which", found[lacks])
     monkeypatch.delenv("CXX", raising=False)
     card = types.SimpleNamespace(platform="gpu", compute_capability=capability, device_kind="Some Card")
-    workload = Workload([BF16], KvShape(2, 64), "bfloat16", group=2)
+    workload = KernelWorkload([BF16], KvShape(2, 64), "bfloat16", group=2)
     assert KernelSelector("gpu", [card], tmp_path).select("bfloat16", lambda: workload).name == "reference"
     assert message in caplog.text
 

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from engine.chat.parser import ReplyParser
+from engine.chat.parsers.parser import ReplyParser
 from engine.config.sampling import Sampling
 from engine.scheduler.request import Request, Token, Update
 from engine.text.generation import Generation

@@ -8,8 +8,8 @@ import pytest
 import tokenizers
 import transformers
 
-from engine.text.tokenizer import Tokenizer
 from engine.text.turns import end_tokens
+from engine.tokenizer import Tokenizer
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.gguf.vocabulary import tokenizer_of
 from models.errors import ModelError

@@ -1,0 +1,1 @@
+"""Downloads from Hugging Face: only the bytes that a stage needs, checked against their published hashes."""
