@@ -72,3 +72,8 @@ def log_fault(what: str, error: Exception) -> None:
     """Logs where a bug struck. The error's own message is left out, because it may quote a prompt or a reply."""
     frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
     log.error("%s: %s at\n%s", what, type(error).__name__, frames)
+
+
+def printable(text: str) -> str:
+    """Another host's words must not drive this one's terminal."""
+    return "".join(character if character.isprintable() else "?" for character in text)

@@ -37,6 +37,17 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def how_far_it_reaches(host: str) -> str:
+    """A sentence, if not everyone on the internet can reach this host. Empty for any other name."""
+    if is_loopback(host):
+        return f"{host} leads only to the machine that dials it"
+    try:
+        is_private = not ipaddress.ip_address(host).is_global
+    except ValueError:
+        is_private = "." not in host or host.endswith((".local", ".lan"))
+    return f"{host} is a private address, which works only within its own network or VPN" if is_private else ""
+
+
 def listen_on(host: str, port: int) -> socket.socket:
     """Raises ValueError with the cause in a few words."""
     try:

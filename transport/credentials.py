@@ -8,6 +8,7 @@ from pathlib import Path
 FORMAT = 1
 HEADING = "farstage cluster key, format"
 NAME = "farstage"  # In the certificate, in place of any host's own.
+LIFETIME = datetime.datetime(1970, 1, 2), datetime.datetime(9999, 12, 31)  # No wrong clock should lock a host out.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +17,11 @@ class ClusterKey:
 
     certificate: bytes
     private: bytes = dataclasses.field(repr=False)
+    others: bytes = b""  # The certificates that it trusts, where those are not just its own.
+
+    @property
+    def trusted(self) -> bytes:
+        return self.others or self.certificate
 
     @staticmethod
     def generate() -> "ClusterKey":
@@ -26,9 +32,7 @@ class ClusterKey:
 
         private = ec.generate_private_key(ec.SECP256R1())
         name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, NAME)])
-        # No host's clock, however wrong, should lock it out.
-        lifetime = datetime.datetime(1970, 1, 2), datetime.datetime(9999, 12, 31)
-        builder = x509.CertificateBuilder(name, name, private.public_key(), x509.random_serial_number(), *lifetime)
+        builder = x509.CertificateBuilder(name, name, private.public_key(), x509.random_serial_number(), *LIFETIME)
         builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName(NAME)]), critical=False)
         return ClusterKey(
             builder.sign(private, hashes.SHA256()).public_bytes(Encoding.PEM),

@@ -13,6 +13,7 @@ from transport.credentials import NAME, ClusterKey
 # What a gRPC client starts with: HTTP/2's preface, and an empty frame of settings.
 HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 NO_SETTINGS = bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
+EXPECTED_LOOK = "farstage-look"
 SAME_KEY = "give every host the same --cluster-key"
 
 
@@ -20,7 +21,7 @@ def diagnose(address: str, key: ClusterKey | None, timeout: float, answers_witho
     """The cause, as a sentence about whatever is at `address`."""
     target = parse_address(address)
     try:
-        certificate = _certificate(target, timeout)
+        certificate = certificate_at(target, timeout)
         if certificate:
             return _about_certificate(certificate, key)
         if key and answers_without_key():
@@ -32,12 +33,15 @@ def diagnose(address: str, key: ClusterKey | None, timeout: float, answers_witho
         return (error.strerror or "the connection closed").lower()
 
 
-def _certificate(target: tuple[str, int], timeout: float) -> bytes | None:
-    """The one that it presents, if it speaks TLS. Nothing is trusted on this connection, and nothing is sent."""
+def certificate_at(target: tuple[str, int], timeout: float, is_expected: bool = False) -> bytes | None:
+    """The one that it presents, if it speaks TLS. Nothing is trusted on this connection, and nothing is sent.
+
+    A look that `is_expected` says so in its hello, and is then not logged as a stranger's.
+    """
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.verify_mode = ssl.CERT_NONE
-    context.set_alpn_protocols(["h2"])
+    context.set_alpn_protocols(["h2", EXPECTED_LOOK] if is_expected else ["h2"])
     with socket.create_connection(target, timeout) as connection:
         try:
             with context.wrap_socket(connection, server_hostname=NAME) as secured:
@@ -51,7 +55,7 @@ def _about_certificate(certificate: bytes, key: ClusterKey | None) -> str:
         return "another program has that port: it speaks TLS, with a certificate that is no cluster key's"
     if not key:
         return f"it wants a cluster key, and this host was started without one; {SAME_KEY}"
-    if certificate != ssl.PEM_cert_to_DER_cert(key.certificate.decode()):
+    if certificate != ssl.PEM_cert_to_DER_cert(key.trusted.decode()):
         return f"it has another cluster key; {SAME_KEY}"
     return "the connection broke during the TLS handshake, though it has our cluster key"
 

@@ -12,12 +12,13 @@ import threading
 import time
 
 from transport.address import parse_address
-from transport.diagnosis import HTTP2_PREFACE
+from transport.diagnosis import EXPECTED_LOOK, HTTP2_PREFACE
 from transport.refusals import RefusalLog
 
 PROOF_SECONDS = 10.0  # For a caller to show the key and open a stream.
 MOST_UNPROVEN = 64  # Connections that have not yet done so.
 TLS_HANDSHAKE = b"\x16"  # The first byte of a client's hello.
+HELLO_BYTES = 4096
 CHUNK_BYTES = 256 << 10
 
 
@@ -26,12 +27,14 @@ class GateConnection:
     outer: socket.socket
     caller: str
     deadline: float
-    verdict: str = "it did not show our cluster key"  # Should it end unproven.
+    verdict: str  # For the log, should it end unproven.
     spoke: bool = False
 
 
 class Gate:
-    def __init__(self, address: str, inner_port: int, refusals: RefusalLog) -> None:
+    def __init__(self, address: str, inner_port: int, refusals: RefusalLog, has_guests: bool = False) -> None:
+        invited = ", or an invitation of ours; send that friend their line again" if has_guests else ""
+        self._unproven_verdict = f"it did not show our cluster key{invited}"
         self._inner_port = inner_port
         self._refusals = refusals
         self._listener = _bind(*parse_address(address))
@@ -71,7 +74,9 @@ class Gate:
             except OSError:
                 time.sleep(0.05)  # It is closing, or the process is out of files.
             else:
-                connection = GateConnection(outer, host.removeprefix("::ffff:"), time.monotonic() + PROOF_SECONDS)
+                connection = GateConnection(
+                    outer, host.removeprefix("::ffff:"), time.monotonic() + PROOF_SECONDS, self._unproven_verdict
+                )
                 with self._lock:
                     self._unproven.append(connection)
                 threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
@@ -99,20 +104,23 @@ class Gate:
     def _serve(self, connection: GateConnection) -> None:
         with connection.outer:
             with contextlib.suppress(OSError):
-                first = connection.outer.recv(len(HTTP2_PREFACE), socket.MSG_PEEK)
+                first = connection.outer.recv(HELLO_BYTES, socket.MSG_PEEK)
                 connection.spoke = True
                 if first.startswith(TLS_HANDSHAKE):
+                    if EXPECTED_LOOK.encode() in first:
+                        connection.verdict = ""
                     self._pass_through(connection)
                 elif not first:
                     connection.verdict = "it left without a word"
-                elif HTTP2_PREFACE.startswith(first):
+                elif HTTP2_PREFACE.startswith(first[: len(HTTP2_PREFACE)]):
                     connection.verdict = "it was started without --cluster-key"
                 else:
                     connection.verdict = "it is not a Farstage host"
             with self._lock:
                 if connection in self._unproven:
                     self._unproven.remove(connection)
-                    self._refusals.note(connection.caller, connection.verdict)
+                    if connection.verdict:
+                        self._refusals.note(connection.caller, connection.verdict)
 
     def _pass_through(self, connection: GateConnection) -> None:
         with socket.create_connection(("127.0.0.1", self._inner_port)) as inner:

@@ -9,7 +9,7 @@ import queue
 import secrets
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from transport.address import MOST_WORKERS, WORKER_ID
 from transport.credentials import ClusterKey
@@ -19,7 +19,7 @@ from transport.streams import OPEN_SECONDS, PROTOCOL, SILENCE_SECONDS, Listener,
 
 log = logging.getLogger(__name__)
 
-STREAMS_PER_WORKER = 6  # JOIN, control, activations, relay and standby, and one that is closing.
+STREAMS_PER_WORKER = 7  # OFFER, JOIN, control, activations, relay and standby, and one that is closing.
 GONE_SECONDS = 30.0  # Of silence from a worker, which may be busy loading, before its id is free again.
 RETRY_SECONDS = 1.0
 LINGER_SECONDS = 2.0  # For a worker's last frame, which says why it failed, to leave.
@@ -35,10 +35,21 @@ class Callback(NamedTuple):
     answers: queue.SimpleQueue[Stream | None]  # None if the worker has left.
 
 
+class Guests(Protocol):
+    """The hosts that stage 0 has invited."""
+
+    def admit(self, stream: Stream) -> None:
+        """Raises LinkError unless its caller is welcome, and ends it later if that changes."""
+
+    def make_offer(self, stream: Stream) -> None:
+        """Returns when the stream has ended."""
+
+
 class JoinServer:
     """Stage 0's port for workers that join. Any thread may call it."""
 
-    def __init__(self, address: str, fingerprint: str, key: ClusterKey | None) -> None:
+    def __init__(self, address: str, fingerprint: str, key: ClusterKey | None, guests: Guests | None = None) -> None:
+        self._guests = guests
         self._lock = threading.Lock()
         self._joined: dict[str, Joined] = {}
         self._calls: dict[int, Callback] = {}  # By ticket.
@@ -76,7 +87,11 @@ class JoinServer:
         self._listener.close()
 
     def _serve(self, opening: Open, stream: Stream) -> None:
-        if opening.purpose == Open.JOIN:
+        if self._guests:
+            self._guests.admit(stream)
+        if opening.purpose == Open.OFFER and self._guests:
+            self._guests.make_offer(stream)
+        elif opening.purpose == Open.JOIN:
             self._keep(opening, stream)
         elif opening.purpose == Open.CALLBACK:
             self._hand_over(opening.ticket, stream)
@@ -140,7 +155,10 @@ class Joiner:
         fingerprint: str,
         handle: Callable[[Open, Stream], None],
         key: ClusterKey | None,
+        is_guest: bool = False,
     ) -> None:
+        """A guest's OFFER stream meets every trouble that this does, so there it only tries again, in silence."""
+        self._is_guest = is_guest
         self._address = address
         self._fingerprint = fingerprint
         self._key = key
@@ -170,10 +188,10 @@ class Joiner:
                 log.info("joined stage 0 at %s as %s", self._address, self._opening.worker)
                 self._answer_calls(stream)
             except LinkError as error:
-                if error.permanent and not has_joined:
+                if error.permanent and not has_joined and not self._is_guest:
                     self.fatal = LinkError(f"stage 0 ({self._address}): {error}", permanent=True)
                     return
-                if str(error) != trouble and not self._closed.is_set():
+                if str(error) != trouble and not self._closed.is_set() and not self._is_guest:
                     log.warning("stage 0 (%s): %s; trying again", self._address, error)
                 trouble = str(error)
             self._closed.wait(RETRY_SECONDS)

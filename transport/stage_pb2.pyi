@@ -47,6 +47,7 @@ class Frame(_message.Message):
     SAMPLE_FIELD_NUMBER: _builtins.int
     SAMPLED_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
+    OFFER_FIELD_NUMBER: _builtins.int
     call: _builtins.int
     """On a JOIN stream: the ticket with which the worker is to open a CALLBACK stream."""
     @_builtins.property
@@ -87,6 +88,8 @@ class Frame(_message.Message):
     def sampled(self) -> Global___Sampled: ...
     @_builtins.property
     def pages(self) -> Global___Pages: ...
+    @_builtins.property
+    def offer(self) -> Global___Offer: ...
     def __init__(
         self,
         *,
@@ -110,12 +113,13 @@ class Frame(_message.Message):
         sample: Global___Sample | None = ...,
         sampled: Global___Sampled | None = ...,
         pages: Global___Pages | None = ...,
+        offer: Global___Offer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "call", b"call", "cancelled", b"cancelled", "failure", b"failure", "heartbeat", b"heartbeat", "job_ended", b"job_ended", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "open", b"open", "output", b"output", "pages", b"pages", "ping", b"ping", "progress", b"progress", "reach", b"reach", "reached", b"reached", "sample", b"sample", "sampled", b"sampled", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "call", b"call", "cancelled", b"cancelled", "failure", b"failure", "heartbeat", b"heartbeat", "job_ended", b"job_ended", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "offer", b"offer", "open", b"open", "output", b"output", "pages", b"pages", "ping", b"ping", "progress", b"progress", "reach", b"reach", "reached", b"reached", "sample", b"sample", "sampled", b"sampled", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "call", b"call", "cancelled", b"cancelled", "failure", b"failure", "heartbeat", b"heartbeat", "job_ended", b"job_ended", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "open", b"open", "output", b"output", "pages", b"pages", "ping", b"ping", "progress", b"progress", "reach", b"reach", "reached", b"reached", "sample", b"sample", "sampled", b"sampled", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assign", b"assign", "call", b"call", "cancelled", b"cancelled", "failure", b"failure", "heartbeat", b"heartbeat", "job_ended", b"job_ended", "kind", b"kind", "loaded", b"loaded", "member", b"member", "members", b"members", "offer", b"offer", "open", b"open", "output", b"output", "pages", b"pages", "ping", b"ping", "progress", b"progress", "reach", b"reach", "reached", b"reached", "sample", b"sample", "sampled", b"sampled", "welcome", b"welcome", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "failure", "welcome", "assign", "progress", "loaded", "work", "output", "ping", "member", "members", "job_ended", "cancelled", "heartbeat", "call", "reach", "reached", "sample", "sampled", "pages"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "failure", "welcome", "assign", "progress", "loaded", "work", "output", "ping", "member", "members", "job_ended", "cancelled", "heartbeat", "call", "reach", "reached", "sample", "sampled", "pages", "offer"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -232,6 +236,8 @@ class Open(_message.Message):
         """To a worker, beside any epoch that it serves: to time a link, or to prepare other layers."""
         KEY_CHECK: Open._Purpose.ValueType  # 9
         """In the clear, from a host whose TLS has failed, to learn whether the listener has no key."""
+        OFFER: Open._Purpose.ValueType  # 10
+        """From an invited host, with no fingerprint. Stage 0 sends Offer, and the stream stays open."""
 
     class Purpose(_Purpose, metaclass=_PurposeEnumTypeWrapper): ...
     UNSPECIFIED: Open.Purpose.ValueType  # 0
@@ -253,6 +259,8 @@ class Open(_message.Message):
     """To a worker, beside any epoch that it serves: to time a link, or to prepare other layers."""
     KEY_CHECK: Open.Purpose.ValueType  # 9
     """In the clear, from a host whose TLS has failed, to learn whether the listener has no key."""
+    OFFER: Open.Purpose.ValueType  # 10
+    """From an invited host, with no fingerprint. Stage 0 sends Offer, and the stream stays open."""
 
     PROTOCOL_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
@@ -301,6 +309,39 @@ class Open(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Open: _TypeAlias = Open  # noqa: Y015
+
+@_typing.final
+class Offer(_message.Message):
+    """The model that stage 0 serves, for a host that it has invited. A name is empty if it is not the hub's."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    COMMIT_FIELD_NUMBER: _builtins.int
+    HAS_DRAFT_HEAD_FIELD_NUMBER: _builtins.int
+    DRAFT_HEAD_FIELD_NUMBER: _builtins.int
+    fingerprint: _builtins.str
+    model: _builtins.str
+    commit: _builtins.str
+    has_draft_head: _builtins.bool
+    draft_head: _builtins.str
+    def __init__(
+        self,
+        *,
+        fingerprint: _builtins.str = ...,
+        model: _builtins.str = ...,
+        commit: _builtins.str = ...,
+        has_draft_head: _builtins.bool = ...,
+        draft_head: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "draft_head", b"draft_head", "fingerprint", b"fingerprint", "has_draft_head", b"has_draft_head", "model", b"model"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Offer: _TypeAlias = Offer  # noqa: Y015
 
 @_typing.final
 class Failure(_message.Message):

@@ -45,7 +45,8 @@ class Stream:
         self.silence_timeout: float | None = None  # Once it beats, it gives up on the other end after this.
         self.silent = 0.0
         self.sent_bytes = 0
-        self.caller = ""  # The other end's host, if it dialled.
+        self.caller = ""  # The other end's host, if it dialled,
+        self.certificate = b""  # and the certificate that it showed.
 
     @property
     def closed(self) -> bool:

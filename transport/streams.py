@@ -4,6 +4,7 @@ import threading
 import urllib.parse
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import cast
 
 import grpc
 
@@ -52,10 +53,13 @@ def dial(
         stream = _connect(address, keepalive_timeout, key)
         welcome = greet(stream, opening, wait)
     except HandshakeError:
-        seconds = min(wait, DIAGNOSIS_SECONDS)
-        raise LinkError(diagnose(address, key, seconds, lambda: _answers_without_key(address, seconds))) from None
+        raise LinkError(why_no_handshake(address, key, min(wait, DIAGNOSIS_SECONDS))) from None
     tune_connections(parse_address(address)[1])
     return stream, welcome
+
+
+def why_no_handshake(address: str, key: ClusterKey | None, seconds: float = DIAGNOSIS_SECONDS) -> str:
+    return diagnose(address, key, seconds, lambda: _answers_without_key(address, seconds))
 
 
 def greet(stream: Stream, opening: Open, wait: float) -> Welcome:
@@ -75,7 +79,7 @@ def _connect(address: str, keepalive_timeout: float | None, key: ClusterKey | No
     target = f"dns:///{address}"
     options = (*OPTIONS, *_keepalive_options(keepalive_timeout))
     if key:
-        credentials = grpc.ssl_channel_credentials(key.certificate, key.private, key.certificate)
+        credentials = grpc.ssl_channel_credentials(key.trusted, key.private, key.certificate)
         channel = grpc.secure_channel(target, credentials, (*options, ("grpc.ssl_target_name_override", NAME)))
     else:
         channel = grpc.insecure_channel(target, options)
@@ -151,7 +155,7 @@ class Responder:
         if opening.protocol != PROTOCOL:
             versions = f"it speaks stage protocol {PROTOCOL}, not {opening.protocol}"
             return f"{versions}; run the same Farstage release on every host"
-        if opening.fingerprint != self._fingerprint:
+        if opening.fingerprint != self._fingerprint and opening.purpose != Open.OFFER:
             models = f"it has another model ({self._fingerprint}, not {opening.fingerprint})"
             return f"{models}; give every host the same --model"
         return None
@@ -182,9 +186,9 @@ class Listener:
         )
         try:
             if key:
-                credentials = grpc.ssl_server_credentials([(key.private, key.certificate)], key.certificate, True)
+                credentials = grpc.ssl_server_credentials([(key.private, key.certificate)], key.trusted, True)
                 inner_port = self._server.add_secure_port("127.0.0.1:0", credentials)
-                self._gate = Gate(address, inner_port, self._responder.refusals)
+                self._gate = Gate(address, inner_port, self._responder.refusals, has_guests=bool(key.others))
                 self.port: int = self._gate.port
             else:
                 self.port = self._server.add_insecure_port(address)
@@ -204,6 +208,7 @@ class Listener:
         stream.abort = context.cancel
         host, port = parse_address(urllib.parse.unquote(context.peer()).partition(":")[2])
         stream.caller = self._gate.admit(port) if self._gate else host
+        stream.certificate = b"".join(cast(list[bytes], context.auth_context().get("x509_pem_cert", [])))
         tune_connections(self.port)
         if context.add_callback(stream.close):
             threading.Thread(target=self._responder.serve, args=(stream,), daemon=True).start()

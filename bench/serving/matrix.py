@@ -10,8 +10,7 @@ from bench.serving.links import LinkSpec, parse_link
 from bench.serving.workloads import WORKLOADS
 from engine.chat.prompts.corpus import Conversation, read_corpus
 from engine.cli import flags
-from engine.cli.client import API_KEYS
-from engine.config.settings import flag
+from engine.config.settings import API_KEYS, flag
 from engine.config.speculation import Strategy
 from engine.errors import SettingsError
 from engine.window import MAX_WINDOW_DRAFTS

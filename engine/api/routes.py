@@ -22,6 +22,7 @@ from engine.api.page import page_routes
 from engine.api.page.state import serving_state
 from engine.api.preparer import BodyArrival, Preparer
 from engine.api.record import Record
+from engine.api.status import status
 from engine.api.tokens import DetokenizeBody, TokenizeBody
 from engine.config.settings import EndpointSettings
 from engine.core.service import Service
@@ -81,6 +82,10 @@ def build_app(service: Service, endpoint: EndpointSettings) -> FastAPI:
         if trouble := service.trouble:  # It may name hosts and files, which is not for a caller without the key.
             raise StageError(NOT_SERVING if request.scope["api_key"] is None else trouble)
         return json_response({"status": "ok", "stages": len(service.snapshot().stages)})
+
+    @app.get("/status")
+    async def report() -> Response:
+        return json_response(status(service, name))
 
     @app.get("/metrics")
     async def scrape() -> Response:

@@ -66,6 +66,12 @@ class Connection:
         except json.JSONDecodeError:
             raise SettingsError(f"{self.url} streams an event that is not JSON") from None
 
+    def get(self, path: str) -> Json:
+        try:
+            return dict(self._checked(self.http.get(self.url + path)).json())
+        except (httpx.HTTPError, ValueError) as error:
+            raise SettingsError(f"{self.url}{path}: {error}") from None
+
     def close(self) -> None:
         self.http.close()
 

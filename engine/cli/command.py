@@ -6,7 +6,11 @@ import sys
 from engine import __version__
 
 COMMANDS = {
-    "serve": ("engine.serve", "serve a model, whole or split; or be one of its stages"),
+    "serve": ("engine.serve", "serve a model, whole or split with friends"),
+    "join": ("engine.join", "lend this machine to a friend who has invited you"),
+    "invite": ("engine.invite", "show, make or withdraw invitations"),
+    "status": ("engine.status", "a running server, and what limits it"),
+    "cache": ("engine.cache", "what the disk holds, and freeing it"),
     "prompt": ("engine.prompt", "chat with a running server"),
     "plan": ("engine.plan", "the split, memory and speed that some hosts would give"),
     "pack": ("engine.pack", "write a layer package"),

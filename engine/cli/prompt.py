@@ -17,7 +17,8 @@ import rich.progress
 from rich.console import Console
 
 from engine.cli import flags
-from engine.cli.client import API_KEYS, Connection, Json
+from engine.cli.client import Connection, Json
+from engine.config.settings import API_KEYS
 from engine.config.speculation import Strategy
 from engine.errors import SettingsError
 

@@ -11,9 +11,17 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from engine.cli import flags
-from engine.cli.client import API_KEYS
 from engine.cli.stopping import stoppable
-from engine.config.settings import EndpointSettings, HostSettings, JobSettings, Settings, claim_platform, flag, read_key
+from engine.config.settings import (
+    API_KEYS,
+    EndpointSettings,
+    HostSettings,
+    JobSettings,
+    Settings,
+    claim_platform,
+    flag,
+    read_key,
+)
 from engine.config.speculation import Speculation
 from engine.errors import SettingsError
 from transport.address import WORKER_ID, is_loopback, listen_on, parse_address

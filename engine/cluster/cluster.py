@@ -41,6 +41,7 @@ class Hop(NamedTuple):
 
     round_trip: float
     sent_bytes: int
+    mbps: float | None = None  # As it was measured at the start.
 
 
 class Cluster:
@@ -165,7 +166,8 @@ class Cluster:
             if stage in relays and stage < len(remotes):
                 round_trip += remotes[stage].control.round_trip
             hops.append(Hop(round_trip, remote.heartbeat.onward_bytes))
-        return hops
+        routes = self._membership.current.routes if self._membership.current else []
+        return [hop._replace(mbps=route.mbps) for hop, route in zip(hops, routes, strict=False)]
 
     def _gather(self, peers: Peers, waited: float, proposal: Proposal | None) -> None:
         self.leave()

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from engine.cluster import codec
+from engine.cluster.activity import Activity
 from engine.cluster.assignment_check import check_address, checked_assignment
 from engine.cluster.routes import try_route
 from engine.cluster.stage_loader import StageLoader
@@ -38,6 +39,7 @@ from transport.streams import GRACE_SECONDS, SILENCE_SECONDS, Listener, dial
 log = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 0.2
+GUEST = "it was invited, and dials only stage 0"
 ABANDONED_SECONDS = 30.0  # Of silence from its stage 0, after which it is free for another, or for the same again.
 STANDBY_SECONDS = 300.0  # The same, on a stream that holds up nothing. Stage 0 may be planning, or loading.
 
@@ -64,6 +66,7 @@ class Epoch:
     serving: Serving | None = None
     stale: StaleRows = dataclasses.field(default_factory=StaleRows)
     window: int = 0  # The last that it has run.
+    activity: Activity = dataclasses.field(default_factory=Activity)
 
     def end(self) -> None:
         self.serving = None
@@ -72,8 +75,14 @@ class Epoch:
 
 
 class Worker:
-    def __init__(self, host: Host, address: str, bars: Bars | None = None, join_as: str | None = None) -> None:
-        """It listens on `address`; or, given an id to `join_as`, it only dials out, to the stage 0 that is there."""
+    def __init__(
+        self, host: Host, address: str, bars: Bars | None = None, join_as: str | None = None, is_guest: bool = False
+    ) -> None:
+        """It listens on `address`; or, given an id to `join_as`, it only dials out, to the stage 0 that is there.
+
+        A guest, which was invited, dials no other host, whatever stage 0 asks.
+        """
+        self._is_guest = is_guest
         self._host = host
         self._bars = bars
         self._capabilities = host.machine.capabilities
@@ -87,7 +96,7 @@ class Worker:
         self._device = threading.Lock()
         self._streams: Listener | Joiner
         if join_as:
-            self._streams = Joiner(address, join_as, host.checkpoint.fingerprint, self._serve, host.key)
+            self._streams = Joiner(address, join_as, host.checkpoint.fingerprint, self._serve, host.key, is_guest)
             self.address = join_as
         else:
             self._streams = Listener(address, host.checkpoint.fingerprint, self._serve, key=host.key)
@@ -109,6 +118,8 @@ class Worker:
         self._streams.close()
         if self._steps:
             self._steps.join()
+        self._steps = None
+        self._loader.drop()
 
     def _serve(self, opening: pb.Open, stream: Stream) -> None:
         if opening.purpose == pb.Open.STANDBY:
@@ -134,6 +145,7 @@ class Worker:
         stream.send(frame)
 
     def _heartbeat(self, epoch: Epoch) -> pb.Heartbeat:
+        epoch.activity.log_if_due()
         onward = epoch.onward or epoch.control
         return pb.Heartbeat(
             window=epoch.window, leaving=self._leaving, onward_seconds=onward.round_trip, onward_bytes=onward.sent_bytes
@@ -230,6 +242,8 @@ class Worker:
             frame = stream.receive()
             if frame.HasField("ping"):
                 answer_ping(stream, frame.ping)
+            elif frame.HasField("reach") and self._is_guest:
+                stream.send(pb.Frame(reached=pb.Reached(obstacle=GUEST)))
             elif frame.HasField("reach"):
                 check_address(frame.reach.address)
                 stream.send(try_route(frame.reach, codec.with_purpose(opening, pb.Open.STANDBY), self._host.key))
@@ -286,6 +300,8 @@ class Worker:
             with self._reporting(epoch):
                 _receive(onward, f"to the next stage at {message.next_address}")
 
+        if self._is_guest:
+            raise LinkError(GUEST, permanent=True)
         opening = codec.with_purpose(epoch.opening, pb.Open.ACTIVATIONS)
         try:
             epoch.onward, _ = dial(message.next_address, opening, None, self._host.key)
@@ -300,11 +316,17 @@ class Worker:
     def _reporting_progress(self, control: Stream, while_open: bool = False) -> Iterator[Progress]:
         """With `while_open`, the work is given up once the stream has ended."""
         told_at = 0.0
+        downloads: set[int] = set()
 
         def progress(activity: str, done: int, total: int) -> None:
             nonlocal told_at
             if while_open and control.closed:
                 raise LinkError("the connection closed")
+            if activity == "downloading" and total and total not in downloads:
+                downloads.add(total)
+                log.info(
+                    "downloading %.2f GB of weights for this host's layers, for which the disk has room", total / 1e9
+                )
             if self._bars:
                 self._bars.of("this stage")(activity, done, total)
             if time.monotonic() - told_at > PROGRESS_SECONDS or done == total:
@@ -330,6 +352,7 @@ class Worker:
             work = frame.work
             window, x = serving.inward.read(work, serving.input_width)
             serving.checker.check(window)
+            epoch.activity.rows += window.count
             serving.steps.wait_for_room()  # First, since more of its rows may be cancelled meanwhile.
             stale = epoch.stale.take(window.id)
             if stale:
@@ -354,7 +377,9 @@ def _pass_on(epoch: Epoch, coder: WorkCoder, encoding: Encoding, output: Result)
         if epoch.onward or output.action == "load":
             (epoch.onward or epoch.control).send(codec.pages_frame(output))
         epoch.window = max(epoch.window, output.id)
-    elif isinstance(output, Activations):
+        return
+    epoch.activity.busy_seconds += output.seconds[-1]
+    if isinstance(output, Activations):
         assert epoch.onward
         epoch.onward.send(coder.write(output.window, output.x, output.seconds, encoding))
         epoch.onward.silence_timeout = SILENCE_SECONDS

@@ -17,6 +17,7 @@ from engine.chat.grammars.masks import NarrowingGuide, both
 from engine.chat.grammars.pool import GrammarPool
 from engine.chat.prompts.prompter import Prompt, Prompter
 from engine.chat.prompts.template import ChatTemplate
+from engine.cluster.guests import InvitedGuests
 from engine.cluster.local import LocalStages
 from engine.config.policy import Policy, resolve
 from engine.config.sampling import NEUTRAL, Sampling
@@ -73,9 +74,13 @@ class Service:
             head = self.host.head if self._head_identity else None
             boundaries = recorded or boundaries_for(head, speculation, checkpoint.config)
             planner = Planner(checkpoint, settings, head, draft_model, boundaries)
-            self.join_server = self._open_join_server(settings.accept) if settings.accept else None
+            self._guests = InvitedGuests(self.host, settings) if settings.invite else None
+            self.join_server = self._open_join_server(settings.join_address) if settings.join_address else None
             if self.join_server:
                 undo.callback(self.join_server.close)
+            if self._guests:
+                undo.callback(self._guests.close)
+                self._guests.announce()
             self.local = LocalStages(settings)
             drafter = DraftModel(self.host, settings, draft_model) if draft_model else None
             self._supervisor = Supervisor(self.host, settings, self.local, self.join_server, planner, drafter)
@@ -91,6 +96,8 @@ class Service:
 
     def close(self) -> None:
         self._supervisor.close()
+        if self._guests:
+            self._guests.close()
         self._grammars.close()
         self.host.close()
 
@@ -269,9 +276,10 @@ class Service:
 
     def _open_join_server(self, address: str) -> JoinServer:
         try:
-            return JoinServer(address, self.checkpoint.fingerprint, self.host.key)
+            key = self._guests.key if self._guests else self.host.key
+            return JoinServer(address, self.checkpoint.fingerprint, key, self._guests)
         except LinkError as error:
-            raise SettingsError(f"--accept: {error}") from None
+            raise SettingsError(f"{'--accept' if self.settings.accept else '--invite'}: {error}") from None
 
     def _open_draft_model(self, location: str) -> Checkpoint:
         drafter = Checkpoint(location, self.host.cache_dir)

@@ -2,11 +2,14 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from engine.cluster.cluster import Cluster, Hop
 from engine.progress import Task
+from engine.scheduler import sequence as scheduled
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.stats import Stats
+from engine.scheduler.time_spent import TimeSpent
 from engine.speculation.cost_model import CostModel
 
 
@@ -15,6 +18,15 @@ class StageSnapshot:
     layers: range
     platform: str
     address: str | None  # None for stage 0.
+
+
+class RequestSnapshot(NamedTuple):
+    """In tokens, but for `trips`."""
+
+    prompt: int
+    processed: int
+    written: int
+    trips: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +38,10 @@ class SchedulerSnapshot:
     pages: int
     pages_used: int
     pages_cached: int
+    keeps_pages: bool  # On the stages' disks.
+    running: Sequence[RequestSnapshot]
+    most_running: int
+    spent: Sequence[TimeSpent]  # By the open requests, and by the last few that have ended.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +59,10 @@ class Snapshot:
 def snapshot_scheduler(scheduler: Scheduler) -> SchedulerSnapshot:
     queues = scheduler.queues
     pages = scheduler.kv.pool
+    running = queues.running.copy()
+    waiting = [
+        TimeSpent(queue=scheduler.clock() - each.submitted) for each in queues.waiting.copy() if not each.started
+    ]
     return SchedulerSnapshot(
         costs=scheduler.costs,
         windows_in_flight=len(scheduler.flights),
@@ -51,7 +71,16 @@ def snapshot_scheduler(scheduler: Scheduler) -> SchedulerSnapshot:
         pages=pages.count,
         pages_used=pages.count - pages.free,
         pages_cached=pages.idle,
+        keeps_pages=scheduler.kv.disk is not None,
+        running=[_snapshot_request(sequence) for sequence in running],
+        most_running=queues.most_running,
+        spent=[*scheduler.lately_spent.copy(), *(sequence.spent for sequence in running), *waiting],
     )
+
+
+def _snapshot_request(sequence: scheduled.Sequence) -> RequestSnapshot:
+    prompt = sequence.prompt_length
+    return RequestSnapshot(prompt, min(sequence.processed, prompt), len(sequence.tokens) - prompt, sequence.trips)
 
 
 def snapshot_stages(cluster: Cluster, own_platform: str) -> list[StageSnapshot]:

@@ -16,6 +16,7 @@ class Queues:
         self.waiting: collections.deque[Sequence] = collections.deque()
         self.running: list[Sequence] = []  # Oldest first.
         self.admitting = True
+        self.most_running = 0  # At once, so far.
         self._stats = stats
         self._ahead: dict[Sequence, set[Sequence]] = {}  # For one that has been passed, those that ran before that.
         # Those added since the last `admit`. Each may still have the process that checked its grammar.
@@ -39,6 +40,7 @@ class Queues:
             count = len(self.running)
             self._fill_lanes()
             started = self.running[count:]
+            self.most_running = max(self.most_running, len(self.running))
             self._is_shortests_turn ^= bool(started)
         while self._arrivals:
             sequence = self._arrivals.pop()

@@ -3,6 +3,7 @@
 Prefill, plain decoding and speculation differ only in which rows a sequence adds to a window.
 """
 
+import collections
 import math
 from collections import abc
 from typing import Any
@@ -20,6 +21,7 @@ from engine.scheduler.request import Finish, Request, Update
 from engine.scheduler.segments import next_segment
 from engine.scheduler.sequence import Sequence
 from engine.scheduler.stats import Stats
+from engine.scheduler.time_spent import TimeSpent
 from engine.scheduler.tree import ANSWERED, Node
 from engine.speculation.cost_model import CostModel, WindowLoad
 from engine.speculation.link_costs import LinkTrip
@@ -27,6 +29,8 @@ from engine.speculation.memory import Memories
 from engine.speculation.proposers.head import HeadRecord
 from engine.speculation.proposers.protocol import NO_DRAFTS, DraftRequest, Outgoing
 from engine.window import CancelledRows, LaneSettings, PageTransfer, Segment, SegmentOutput, Token, Window, WindowOutput
+
+RECENT_REQUESTS = 20
 
 
 class Scheduler:
@@ -51,6 +55,7 @@ class Scheduler:
         self.clock = clock
         self.queues = Queues(KVCacheManager(lanes, pages, has_page), stats)
         self.flights = WindowsInFlight()
+        self.lately_spent = collections.deque[TimeSpent](maxlen=RECENT_REQUESTS)  # By the last requests to end.
         self._prompt_rows = prompt_rows
         self._streamed_prompt = streamed_prompt
         self._stats = stats
@@ -79,6 +84,7 @@ class Scheduler:
             self.queues.remove(sequence)
             self._collect_stale_rows(sequence)
             sequence.stop_running(is_over=True)
+            self.lately_spent.append(sequence.spent)
 
     def set_paused(self, request: Request, is_paused: bool) -> None:
         """A paused request waits in the queue, where it holds no lane and no page."""

@@ -41,7 +41,7 @@ class Sequence:
         self.is_paused = False  # Its client is not reading, so it stays in the queue.
         self.started: float | None = None
         self.spent = TimeSpent()
-        self._submitted = now
+        self.submitted = now
         self.drafted = 0
         self.trips = 0
         self.cached = 0  # Prompt tokens that the prefix cache has spared,
@@ -102,7 +102,7 @@ class Sequence:
     def start(self, now: float) -> None:
         """Its first rows, or its first load, are being sent."""
         self.started = now
-        self.spent.queue = now - self._submitted
+        self.spent.queue = now - self.submitted
 
     def start_guessing(self) -> None:
         """It has been admitted, for the first time or after a pre-emption."""

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from models.fingerprint import fingerprint_of
 from models.quant.policy import Catalogue
 
 DIGESTED_VALUES = 1024
+HUB_NAME = re.compile(r"(?!.*\.\.)\w[\w.-]{0,95}/\w[\w.-]{0,95}(:\w[\w./-]{0,255})?", re.ASCII)
 
 
 class Checkpoint:
@@ -102,6 +104,11 @@ def digest_of(matrix: np.ndarray) -> str:
 
 def _digested(layer: int) -> str:
     return f"model.layers.{layer}.self_attn.o_proj.weight"
+
+
+def is_on_hub(model: str) -> bool:
+    """Whether `find_files` would take this for a repository, and read nothing else of this machine's."""
+    return bool(HUB_NAME.fullmatch(model)) and not any(map(os.path.exists, (model, model.partition(":")[0])))
 
 
 def find_files(model: str, cache_dir: Path, revision: str | None) -> tuple[Files, str]:

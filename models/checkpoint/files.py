@@ -23,6 +23,8 @@ CHUNK = 1 << 20
 
 
 class Files(Protocol):
+    commit: str  # On the hub. Empty for a folder.
+
     def origin(self, name: str) -> str:
         """How a message names this file."""
 
@@ -71,6 +73,7 @@ class Files(Protocol):
 class Folder:
     def __init__(self, path: Path) -> None:
         self._path = path
+        self.commit = ""
 
     def origin(self, name: str) -> str:
         return str(self._path / name)

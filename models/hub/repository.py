@@ -45,8 +45,8 @@ class Repository:
         folder = cache_dir / "hub-v1" / repo.replace("/", "--")
         with self._client.explained(""):
             validate_repo_id(repo)
-            self._commit = self._resolve(revision, folder)
-            self._folder = folder / self._commit
+            self.commit = self._resolve(revision, folder)
+            self._folder = folder / self.commit
             self._names = self._list(revision)
         if revision is None:
             with contextlib.suppress(OSError):
@@ -57,7 +57,7 @@ class Repository:
 
     def stamp(self, names: Sequence[str]) -> str:
         mark = self._folder / MENDED_MARK
-        return f"{self._repo} {self._commit} {mark.stat().st_mtime_ns if mark.exists() else 0}"
+        return f"{self._repo} {self.commit} {mark.stat().st_mtime_ns if mark.exists() else 0}"
 
     def origin(self, name: str) -> str:
         return self._client.origin(name)
@@ -165,7 +165,7 @@ class Repository:
 
     def _file(self, name: str) -> HubFile:
         if name not in self._files:
-            file = HubFile(self._client, self._commit, name, self._folder / name)
+            file = HubFile(self._client, self.commit, name, self._folder / name)
             if name not in self._names and not file.whole():
                 raise ModelError(f"{self._repo} has no file {name}")
             self._files.setdefault(name, file)
@@ -203,10 +203,10 @@ class Repository:
         path = self._folder / "files.json"
         if kept := read_checked(path, _parse_names, cure="listing the files again"):
             return kept
-        cached = cached_names(self._repo, self._commit)
+        cached = cached_names(self._repo, self.commit)
         try:
             with self.without_waiting() if cached else contextlib.nullcontext():
-                names = self._client.names(revision, self._commit)
+                names = self._client.names(revision, self.commit)
         except DownloadError as error:
             if not cached:
                 raise
