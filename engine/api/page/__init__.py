@@ -9,10 +9,12 @@ from starlette.exceptions import HTTPException
 
 from engine.api.json_response import Json, json_response
 
-MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".mjs": "text/javascript"}
+FOLDER = importlib.resources.files(__name__)
 FILES = {
     file.name: file
-    for file in importlib.resources.files(__name__).iterdir()
+    for folder in (FOLDER, FOLDER / "vendor")
+    for file in folder.iterdir()
     if PurePath(file.name).suffix in MEDIA_TYPES
 }
 STATIC_PATHS = frozenset(["/", *(f"/page/{name}" for name in FILES)])
@@ -21,6 +23,7 @@ LOGIN_PATH = "/login"
 HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
+    "X-DNS-Prefetch-Control": "off",  # A browser would look up the hosts of a model's links.
     "Cache-Control": "no-cache",
 }
 
