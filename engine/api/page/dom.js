@@ -1,6 +1,7 @@
 // Everything that a user, a model or a server says goes in as text nodes, and so stays text.
 
 const NEAR_END_PIXELS = 40;
+const REST_PER_DRAWING = 3; // Drawing takes at most a quarter of the time, however long a block grows.
 
 export function byId(id) {
   return document.getElementById(id);
@@ -50,6 +51,25 @@ export function followEndOnResize(element) {
     heightBefore = element.clientHeight;
   });
   observer.observe(element);
+}
+
+/** Gives a function that asks for a drawing. Those that come fast are joined, so that drawing leaves time for input. */
+export function paced(draw) {
+  let due = false;
+  let restedAt = 0;
+  const drawNow = () => {
+    due = false;
+    const start = performance.now();
+    draw();
+    const end = performance.now();
+    restedAt = end + REST_PER_DRAWING * (end - start);
+  };
+  return () => {
+    if (!due) {
+      due = true;
+      setTimeout(() => requestAnimationFrame(drawNow), restedAt - performance.now());
+    }
+  };
 }
 
 function showsEnd(element, height) {

@@ -10,7 +10,7 @@ import {
   saveConversation,
   stopUnfinished,
 } from "./conversation.js";
-import { byId, followEnd, followEndOnResize, say, scrollToEnd, sentence } from "./dom.js";
+import { byId, followEnd, followEndOnResize, paced, say, scrollToEnd, sentence } from "./dom.js";
 import { receiveReply, sendAhead } from "./reply.js";
 import { strategyWhenOn, watchServer } from "./status.js";
 import { TurnView } from "./turn-view.js";
@@ -62,8 +62,9 @@ async function ask(turn) {
   remember();
 
   const redraw = () => followEnd(chat, () => view.update());
+  const redrawSoon = paced(redraw);
   const receive = (reply, speculation, salt) =>
-    receiveReply(reply, { ...fields, speculation, cache_salt: salt }, running.signal, redraw);
+    receiveReply(reply, { ...fields, speculation, cache_salt: salt }, running.signal, redrawSoon);
   if (turn.baseline) {
     // Each is a tenant of its own, so that neither copies the other's text or finds its prompt cached.
     await receive(turn.reply, strategyWhenOn(), newSalt());

@@ -2,6 +2,7 @@
 
 import { describeComparison, describeReply } from "./captions.js";
 import { addElement, followEnd, say, setText } from "./dom.js";
+import { MarkdownView } from "./markdown-view.js";
 
 export class TurnView {
   #turn;
@@ -43,10 +44,12 @@ class ReplyView {
   #reply;
   #text;
   #note;
+  #markdown = null;
+  #drawn = { run: 0, length: 0, kind: null };
 
   constructor(parent, reply) {
     this.#reply = reply;
-    this.#text = addElement(parent, "p", "assistant");
+    this.#text = addElement(parent, "div", "assistant");
     this.#note = addElement(parent, "p", "note");
   }
 
@@ -58,17 +61,16 @@ class ReplyView {
 
   /** A reply grows only at its end, so every run before the last one drawn is as it was. */
   #drawRuns() {
-    const spans = this.#text.children;
     const runs = this.#reply.runs;
-    if (spans.length) {
-      setText(spans[spans.length - 1], runs[spans.length - 1].text);
-    }
-    for (const { kind, text, source } of runs.slice(spans.length)) {
-      const span = addElement(this.#text, "span", kind, text);
-      if (source) {
-        span.dataset.source = source;
-        span.title = source;
+    for (let index = this.#drawn.run; index < runs.length; index++) {
+      const { kind, text, source } = runs[index];
+      if (kind !== this.#drawn.kind) {
+        this.#markdown?.draw();
+        this.#markdown = new MarkdownView(addElement(this.#text, "div", kind));
       }
+      this.#markdown.append(text.slice(index === this.#drawn.run ? this.#drawn.length : 0), source);
+      this.#drawn = { run: index, length: text.length, kind };
     }
+    this.#markdown?.draw();
   }
 }
