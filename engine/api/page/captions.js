@@ -1,6 +1,6 @@
 // The words under a reply and under a comparison.
 
-import { textOf } from "./conversation.js";
+import { haveSameText } from "./conversation.js";
 import { counted, sentence } from "./dom.js";
 
 export function describeReply(reply) {
@@ -11,8 +11,12 @@ export function describeReply(reply) {
       return reply.runs.length ? "" : describeWait(reply.progress);
     case "stopped":
       return "Stopped.";
+    case "interrupted":
+      return "Stopped when the page was reloaded or left.";
+    case "skipped":
+      return "Not run.";
     case "failed":
-      return sentence(reply.error);
+      return sentence(`this reply was cut short: ${reply.error}`);
     default:
       return describeFinished(reply);
   }
@@ -23,8 +27,7 @@ export function describeComparison({ reply, baseline }) {
   if (reply.state !== "finished" || baseline.state !== "finished") {
     return "";
   }
-  const same = ["reasoning", "content"].every((kind) => textOf(reply, kind) === textOf(baseline, kind));
-  if (!same) {
+  if (!haveSameText(reply, baseline)) {
     return "The texts differ, as a near tie can make them on some devices. The chat goes on from the one on the right.";
   }
   const on = reply.timings;
@@ -37,11 +40,11 @@ export function describeComparison({ reply, baseline }) {
 }
 
 function describeWait(progress) {
-  if (!progress) {
+  if (!progress || progress.processed === progress.total) {
     return "Waiting for the first token…";
   }
   const { total, cache, processed, time_ms: elapsed } = progress;
-  const done = `Reading the prompt: ${processed.toLocaleString("en")} of ${counted(total, "token")}`;
+  const done = `Reading the prompt: ${processed.toLocaleString("en")} of ${total.toLocaleString("en")} tokens`;
   const left = processed > cache ? ((total - processed) * elapsed) / (processed - cache) : 0;
   return left > 1000 ? `${done}, about ${Math.round(left / 1000)} s to go.` : `${done}.`;
 }

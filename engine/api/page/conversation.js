@@ -2,7 +2,8 @@
 //
 // A turn has a `question`, a `reply`, and in a comparison a `baseline`: the same request without speculation.
 // A reply's text is a list of runs, each with a `kind` (reasoning or content), a `text`, and the `source` that
-// guessed it or null. Its `state` is waiting, running, finished, stopped or failed.
+// guessed it or null. Its `state` is waiting, running, finished, stopped, interrupted (the page was left), skipped or
+// failed. A turn that was asked again keeps its `earlier` finished replies, if their text was another.
 
 import { load, save } from "./storage.js";
 
@@ -32,17 +33,36 @@ export function appendRun(reply, run) {
   }
 }
 
-export function stopUnfinished(turn) {
+/** Only a turn that was stored in mid-reply can have a reply that is still running. */
+export function endUnfinished(turn) {
   for (const reply of repliesOf(turn)) {
-    if (reply.state === "waiting" || reply.state === "running") {
-      reply.state = "stopped";
+    reply.state = { waiting: "skipped", running: "interrupted" }[reply.state] ?? reply.state;
+  }
+}
+
+export function haveSameText(one, other) {
+  return ["reasoning", "content"].every((kind) => textOf(one, kind) === textOf(other, kind));
+}
+
+/** Which turn stands when a question has been asked again. Either way, every finished answer is in it. */
+export function keptOf(replaced, turn) {
+  if (isUnanswered(turn) || (isFinished(replaced.reply) && !isFinished(turn.reply))) {
+    return replaced;
+  }
+  const answers = repliesOf(turn).filter(isFinished);
+  const earlier = [];
+  for (const reply of [...(replaced.earlier ?? []), ...repliesOf(replaced).filter(isFinished)]) {
+    if (![...answers, ...earlier].some((kept) => haveSameText(kept, reply))) {
+      earlier.push(reply);
     }
   }
+  turn.earlier = earlier;
+  return turn;
 }
 
 /** A turn that was stopped or failed before its first word has no place in a history. */
 export function isUnanswered(turn) {
-  return turn.reply.state !== "finished" && turn.reply.runs.length === 0;
+  return !isFinished(turn.reply) && turn.reply.runs.length === 0;
 }
 
 export function messagesOf(earlierTurns, question) {
@@ -67,6 +87,10 @@ export function loadConversation() {
 
 export function saveConversation(conversation) {
   return save("conversation", conversation);
+}
+
+function isFinished(reply) {
+  return reply.state === "finished";
 }
 
 function newReply() {

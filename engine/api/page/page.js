@@ -1,28 +1,30 @@
 // The chat: what the box and the buttons do to the conversation.
 
 import {
+  endUnfinished,
   isUnanswered,
+  keptOf,
   loadConversation,
   messagesOf,
   newSalt,
   newTurn,
   repliesOf,
   saveConversation,
-  stopUnfinished,
 } from "./conversation.js";
-import { byId, followEnd, followEndOnResize, paced, say, scrollToEnd, sentence } from "./dom.js";
-import { receiveReply, sendAhead } from "./reply.js";
+import { addElement, byId, followEnd, followEndOnResize, paced, scrollToEnd, sentence } from "./dom.js";
+import { showNotice, withdrawNotices } from "./notices.js";
+import { PAGE_LEFT, receiveReply, sendAhead } from "./reply.js";
 import { strategyWhenOn, watchServer } from "./status.js";
 import { TurnView } from "./turn-view.js";
 
 const chat = byId("chat");
 const box = byId("text");
 const speculate = byId("speculate");
-const notice = byId("notice");
 
 const conversation = loadConversation();
 let running = null; // The AbortController of the turn that is being answered.
 let ahead = null; // That of the history's request, once it has been sent ahead of the next question.
+let cleared = null; // The turns and the salt that Clear took, until the next question or a reload.
 
 function send() {
   if (box.value.trim()) {
@@ -38,7 +40,7 @@ function compare() {
     const replaced = conversation.turns.pop();
     ask({ ...newTurn(replaced.question, true), replaced });
   } else {
-    say(notice, "Type a message first. Compare answers it with speculation off and on.");
+    showNotice("empty box", "Type a message first. Compare answers it with speculation off and on.");
   }
 }
 
@@ -46,9 +48,21 @@ function compare() {
 function clear() {
   running?.abort();
   stopSendingAhead();
+  if (conversation.turns.length) {
+    cleared = { turns: conversation.turns, salt: conversation.salt };
+  }
   conversation.turns = [];
   conversation.salt = newSalt();
-  say(notice, "");
+  withdrawNotices("empty box", "request");
+  drawConversation();
+  remember();
+}
+
+function undoClear() {
+  Object.assign(conversation, cleared);
+  cleared = null;
+  withdrawNotices("empty box");
+  settleLastTurn();
   drawConversation();
   remember();
 }
@@ -57,7 +71,8 @@ async function ask(turn) {
   const fields = { messages: messagesOf(conversation.turns, turn.question), seed: conversation.seed };
   conversation.turns.push(turn);
   setRunning(new AbortController());
-  say(notice, "");
+  cleared = null;
+  withdrawNotices("empty box", "request");
   const view = drawConversation().at(-1);
   remember();
 
@@ -77,11 +92,13 @@ async function ask(turn) {
 
   setRunning(null);
   settleLastTurn();
-  if (isUnanswered(turn)) {
-    drawConversation();
-    say(notice, turn.reply.error ? sentence(turn.reply.error) : "");
-  } else {
+  if (conversation.turns.includes(turn)) {
     redraw();
+  } else {
+    drawConversation();
+    if (turn.reply.error) {
+      showNotice("request", sentence(`the last request failed: ${turn.reply.error}`));
+    }
   }
   if (repliesOf(turn).some((reply) => reply.state === "failed")) {
     scrollToEnd(chat);
@@ -97,14 +114,11 @@ function settleLastTurn() {
   }
   const replaced = turn.replaced;
   delete turn.replaced;
-  stopUnfinished(turn);
-  if (!isUnanswered(turn)) {
-    return;
-  }
-  conversation.turns.pop();
+  endUnfinished(turn);
   if (replaced) {
-    conversation.turns.push(replaced);
-  } else {
+    conversation.turns.splice(-1, 1, keptOf(replaced, turn));
+  } else if (isUnanswered(turn)) {
+    conversation.turns.pop();
     box.value = box.value ? `${turn.question}\n${box.value}` : turn.question;
   }
 }
@@ -118,11 +132,15 @@ function takeDraft() {
 function drawConversation() {
   chat.replaceChildren();
   const views = conversation.turns.map((turn) => new TurnView(chat, turn));
+  if (cleared) {
+    addElement(chat, "button", "undo", "Undo Clear").addEventListener("click", undoClear);
+  }
   scrollToEnd(chat);
   return views;
 }
 
 function onTyping() {
+  withdrawNotices("empty box", "request");
   if (running || ahead || !conversation.turns.length) {
     return;
   }
@@ -149,10 +167,17 @@ function setRunning(controller) {
 function remember() {
   conversation.draft = box.value;
   conversation.speculating = speculate.checked;
-  const kept = saveConversation(conversation);
-  if (!kept && notice.hidden) {
-    say(notice, "This browser cannot store the conversation, so a reload will lose it.");
+  if (saveConversation(conversation)) {
+    withdrawNotices("storage");
+  } else {
+    showNotice("storage", "This browser cannot store the conversation, so a reload will lose it.");
   }
+}
+
+/** A browser cuts a page's requests as it leaves, which would pass for a broken connection. */
+function leave() {
+  running?.abort(PAGE_LEFT);
+  remember();
 }
 
 /** The second click of a double click does nothing, even if the first one's request has already ended. */
@@ -182,7 +207,9 @@ box.addEventListener("keydown", onKeyInBox);
 box.addEventListener("input", onTyping);
 // A phone may discard a hidden tab with no later event.
 document.addEventListener("visibilitychange", remember);
-window.addEventListener("pagehide", remember);
+// Some browsers cut the requests before pagehide, and some phones have no beforeunload.
+window.addEventListener("beforeunload", leave);
+window.addEventListener("pagehide", leave);
 
 box.value = conversation.draft;
 speculate.checked = conversation.speculating;
@@ -190,4 +217,4 @@ setRunning(null);
 settleLastTurn();
 drawConversation();
 followEndOnResize(chat);
-watchServer();
+watchServer(() => withdrawNotices("request"));

@@ -3,6 +3,9 @@
 import { streamChat } from "./client.js";
 import { appendRun } from "./conversation.js";
 
+/** The reason with which a reply is aborted when the user reloads or leaves. */
+export const PAGE_LEFT = Symbol("page left");
+
 /** Calls `onChange` whenever the reply has changed. How it ended is left in its `state`. */
 export async function receiveReply(reply, fields, signal, onChange) {
   const tokens = new TokenText();
@@ -16,8 +19,14 @@ export async function receiveReply(reply, fields, signal, onChange) {
     }
     reply.state = "finished";
   } catch (error) {
-    reply.state = signal.aborted ? "stopped" : "failed";
-    reply.error = signal.aborted ? null : error.message;
+    if (reply.finishReason && reply.timings) {
+      reply.state = "finished"; // Only the stream's closing mark is missing.
+    } else if (signal.aborted) {
+      reply.state = signal.reason === PAGE_LEFT ? "interrupted" : "stopped";
+    } else {
+      reply.state = "failed";
+      reply.error = error.message;
+    }
   }
   onChange();
 }

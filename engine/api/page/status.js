@@ -16,11 +16,16 @@ export function strategyWhenOn() {
   return serversStrategy && serversStrategy !== "off" ? serversStrategy : "auto";
 }
 
-export async function watchServer() {
+/** Calls `onRecovery` whenever the server's trouble has ended. */
+export async function watchServer(onRecovery) {
   byId("pipeline").open = matchMedia(ROOMY).matches;
   while (true) {
     if (!document.hidden) {
+      const wasTroubled = !byId("trouble").hidden;
       await fetchPipeline().then(showState, showFailure);
+      if (wasTroubled && byId("trouble").hidden) {
+        onRecovery();
+      }
     }
     await new Promise((wake) => setTimeout(wake, POLL_MS));
   }

@@ -6,12 +6,15 @@ import { MarkdownView } from "./markdown-view.js";
 
 export class TurnView {
   #turn;
+  #element;
+  #earlierDrawn = 0;
   #replies = [];
   #verdict = null;
 
   constructor(parent, turn) {
     this.#turn = turn;
     const element = addElement(parent, "article", "turn");
+    this.#element = element;
     addElement(element, "p", "user", turn.question);
     if (turn.baseline) {
       const comparison = addElement(element, "div", "comparison");
@@ -25,12 +28,22 @@ export class TurnView {
   }
 
   update() {
+    for (const reply of this.#turn.earlier?.slice(this.#earlierDrawn) ?? []) {
+      this.#addEarlier(reply);
+    }
     for (const reply of this.#replies) {
       reply.update();
     }
     if (this.#verdict) {
       say(this.#verdict, describeComparison(this.#turn));
     }
+  }
+
+  #addEarlier(reply) {
+    const details = addElement(this.#element, "details", "earlier");
+    addElement(details, "summary", "", "An earlier answer, whose text differs");
+    this.#replies.push(new ReplyView(details, reply));
+    this.#earlierDrawn++;
   }
 
   #addColumn(comparison, title, reply) {
@@ -56,7 +69,7 @@ class ReplyView {
   update() {
     followEnd(this.#text, () => this.#drawRuns());
     setText(this.#note, describeReply(this.#reply));
-    this.#note.classList.toggle("error", this.#reply.state === "failed");
+    this.#note.classList.toggle("failed", this.#reply.state === "failed");
   }
 
   /** A reply grows only at its end, so every run before the last one drawn is as it was. */
