@@ -4,15 +4,12 @@ import contextlib
 import itertools
 import json
 import re
-import shutil
-import socket
 from unittest import mock
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from engine.api.errors import error_response
-from engine.api.http_server import HttpServer
 from engine.api.page.state import serving_state
 from engine.api.routes import build_app
 from engine.api.starting import starting_app
@@ -22,16 +19,16 @@ from engine.core.service import Service
 from engine.errors import StageError
 from models.kernels.build_lock import FOLDER, build_lock
 from tests import tiny
+from tests.engine.api import browsing
+from tests.engine.api.browsing import CHAT, ask, button, chunk, on_screen, opened, silent, site_of, streaming, submit
 from tests.helpers import PATIENCE
 
-CHROMIUM = shutil.which("chromium")
-OFFLINE = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-CHAT = "/v1/chat/completions"
 MODEL = "<i>m</i>"
 MARKUP = "<b>&x"
 NARROW = {"width": 320, "height": 568}
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium")
+pytestmark = browsing.needs_chromium
+browser, page = browsing.browser, browsing.page
 
 
 @pytest.fixture(scope="module")
@@ -46,48 +43,6 @@ def service(tmp_path_factory, cache_dir):
         yield service
 
 
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=60_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
-
-
-class Site:
-    """The real endpoint. It notes each chat request and bounds its reply, or gives it to the next of `scripts`."""
-
-    def __init__(self, app, listener):
-        self.app = app
-        self.requests = []
-        self.scripts = []
-        self.http = HttpServer(self._answer, listener, EndpointSettings())
-
-    def history(self):
-        return [message["content"] for message in self.requests[-1]["messages"]]
-
-    async def _answer(self, scope, receive, send):
-        if scope["path"] != CHAT:
-            return await self.app(scope, receive, send)
-        fields = json.loads((await receive())["body"])
-        self.requests.append(fields)
-        if self.scripts:
-            return await self.scripts.pop(0)(scope, receive, send)
-        unread = [{"type": "http.request", "body": json.dumps(fields | {"max_tokens": 40}).encode()}]
-
-        async def receive_again():
-            return unread.pop() if unread else await receive()
-
-        await self.app(scope, receive_again, send)
-
-
-@contextlib.contextmanager
-def site_of(app):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        site = Site(app, listener)
-        with contextlib.closing(site.http):
-            yield site
-
-
 @pytest.fixture
 def site(service):
     with site_of(build_app(service, EndpointSettings(served_model_name=MODEL))) as site:
@@ -98,70 +53,6 @@ def site(service):
 def guarded_site(service):
     with site_of(build_app(service, EndpointSettings(served_model_name=MODEL, api_key=["key"]))) as site:
         yield site
-
-
-@contextlib.contextmanager
-def opened(browser, url, **options):
-    """No script on the page may fail, and it may ask no other host for anything."""
-    faults = []
-    fetched = []
-    with browser.new_context(**options) as context:
-        context.set_default_timeout(60_000)
-        page = context.new_page()
-        page.on("pageerror", lambda fault: faults.append(fault))
-        page.on("request", lambda request: fetched.append(request.url))
-        page.goto(url)
-        yield page
-    assert faults == []
-    assert all("127.0.0.1:" in address for address in fetched)
-
-
-@pytest.fixture
-def page(browser, site):
-    with opened(browser, site.http.url) as page:
-        yield page
-
-
-def chunk(spelled, source=None, **delta):
-    return {"choices": [{"delta": delta, "sources": [{"source": source, "bytes": list(spelled.encode())}]}]}
-
-
-def streaming(*events, then_waits=False):
-    """A reply that has no proper end: it breaks off, or waits until its client leaves."""
-
-    async def answer(scope, receive, send):
-        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]})
-        body = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
-        await send({"type": "http.response.body", "body": body.encode(), "more_body": then_waits})
-        if then_waits:
-            await receive()
-
-    return answer
-
-
-async def silent(scope, receive, send):
-    while (await receive())["type"] != "http.disconnect":
-        pass
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def submit(page, text, name="Send"):
-    page.get_by_label("Your message").fill(text)
-    button(page, name).click()
-
-
-def ask(page, text):
-    submit(page, text)
-    expect(page.locator(".user").last).to_have_text(text)
-    expect(page.locator(".note").last).to_contain_text("tok/s")
-    expect(button(page, "Send")).to_be_enabled()
-
-
-def on_screen(page):
-    return page.locator(".user, .assistant").all_text_contents()
 
 
 def test_a_chat_stays_text_and_is_tinted_only_when_speculating(page, site):
@@ -209,11 +100,11 @@ def test_the_history_is_what_is_on_the_screen_however_replies_end(page, site):
 
     site.scripts.append(streaming(chunk("failed", content="failed"), {"error": {"message": "stage 1 is <b>lost"}}))
     submit(page, "two")
-    expect(note).to_have_text("Stage 1 is <b>lost.")
+    expect(note).to_have_text("This reply was cut short: stage 1 is <b>lost.")
 
     site.scripts.append(streaming(chunk("broken", content="broken")))
     submit(page, "three")
-    expect(note).to_contain_text("The connection broke")
+    expect(note).to_contain_text("the connection broke")
 
     site.scripts.append(streaming(then_waits=True))
     with page.expect_response(f"**{CHAT}"):
@@ -223,7 +114,7 @@ def test_the_history_is_what_is_on_the_screen_however_replies_end(page, site):
 
     ask(page, "four")
     assert site.history() == ["one", "stopped ", "two", "failed", "three", "broken", "four"]
-    assert site.history() == on_screen(page)[:-1]
+    assert [text.strip() for text in site.history()] == on_screen(page)[:-1]
 
 
 def test_a_reload_keeps_the_conversation_even_in_the_middle_of_a_reply(page, site):
@@ -231,7 +122,7 @@ def test_a_reload_keeps_the_conversation_even_in_the_middle_of_a_reply(page, sit
     thought = chunk("<think>hm", reasoning_content="hm")
     site.scripts.append(streaming(thought, chunk("</think>so é", "mtp", content="so é"), then_waits=True))
     submit(page, "two")
-    expect(page.locator('.content[data-source="mtp"]')).to_have_text("so é")
+    expect(page.locator('.content [data-source="mtp"]')).to_have_text("so é")
     page.get_by_label("Your message").fill("a draft")
     before = page.locator(".user, .assistant").evaluate_all("all => all.map(each => each.innerHTML)")
     page.reload()
@@ -246,6 +137,24 @@ def test_a_reload_keeps_the_conversation_even_in_the_middle_of_a_reply(page, sit
     assert on_screen(page) == []
 
 
+def test_typing_sends_the_history_ahead_once_and_never_the_draft(page, site):
+    ask(page, "one " * 40)
+    assert site.ahead == []
+    with page.expect_response(f"**{CHAT}") as sent_ahead:
+        page.get_by_label("Your message").press_sequentially("secret")
+    assert sent_ahead.value.ok
+    assert len(on_screen(page)) == 2
+    ask(page, "two")
+    (ahead,) = site.ahead
+    assert "secret" not in json.dumps(ahead)
+    assert ahead["messages"][:-1] == site.requests[-1]["messages"][:-1]
+    assert ahead["cache_salt"] == site.requests[-1]["cache_salt"]
+
+    with page.expect_response(f"**{CHAT}"):
+        page.get_by_label("Your message").press("x")
+    assert [len(request["messages"]) for request in site.ahead] == [3, 5]
+
+
 def test_a_double_click_sends_once_and_a_refusal_is_in_view(page, site):
     page.set_viewport_size(NARROW)
     page.get_by_label("Your message").fill("line\n" * 40)
@@ -256,7 +165,7 @@ def test_a_double_click_sends_once_and_a_refusal_is_in_view(page, site):
     site.scripts.append(error_response(CHAT, StageError("the model is loading")))
     page.get_by_label("Your message").fill("two")
     button(page, "Send").dblclick(delay=100)
-    expect(page.locator("#notice")).to_have_text("The model is loading.")
+    expect(page.locator("#notice")).to_have_text("The last request failed: the model is loading.")
     expect(page.locator("#notice")).to_be_in_viewport(ratio=1)
     expect(page.get_by_label("Your message")).to_have_value("two")
     assert (len(site.requests), len(on_screen(page))) == (2, 2)
