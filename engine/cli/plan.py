@@ -122,7 +122,7 @@ def _speeds(plan: "Plan", head: "Head | None") -> Iterator[str]:
     yield f"a typical request: about {speed.request:.1f} s for a reply of {workload.reply:,} tokens, before speculation"
     yield from plan.link_advice()
     if any(load.capabilities.platform != "cpu" for load in plan.loads):
-        yield "these times are estimates, which no run on such devices has checked"
+        yield "these times are estimates, from single layers that were timed on an H100"
 
 
 def _fewer_stages(whole: "Plan", planner: "Planner", hosts: Hosts) -> Iterator[str]:

@@ -32,12 +32,13 @@ class Limits(NamedTuple):
 # The shares of its limits that a step reaches. A CPU's are from SmolLM2's steps, and a TPU's are assumed.
 CPU_SHARES = Limits(bandwidth=0.75, matrix_rate=0.9)
 TPU_SHARES = Limits(bandwidth=0.6, matrix_rate=0.35)
-# A card's are estimates from the kernels' machine code.
-CARD_SHARES = Limits(bandwidth=0.85, matrix_rate=0.6)
-CARD_LAYER_SECONDS = 40e-6  # A layer's launches, during which memory is mostly idle.
+CPU_ATTENTION_SHARES = Limits(bandwidth=0.75, matrix_rate=0.9)
+# A card's bandwidth and layer time are fitted to an H100. Its matrix rate is estimated from the machine code.
+CARD_SHARES = Limits(bandwidth=0.9, matrix_rate=0.6)
+CARD_LAYER_SECONDS = 30e-6  # A layer's launches, during which memory is mostly idle.
 # The kernels use `mma`, through which a data-centre card from Hopper on gives only this share of its rate.
 MMA_MATRIX_RATE = 350e12
-LARGE_CARD_SHARE = 0.22
+LARGE_CARD_SHARE = 0.25
 COPY_SHARE = 0.9  # Of the bus, while experts are streamed.
 # As `bench.overhead` measures: stage 0's own work for a window, and passing it over each link.
 WINDOW_SECONDS = 1e-3
@@ -78,7 +79,22 @@ def device_limits(load: StageLoad) -> Limits:
     if own.platform == "gpu" and own.matrix_rate > MMA_MATRIX_RATE:
         share = max(shares.matrix_rate * MMA_MATRIX_RATE / own.matrix_rate, LARGE_CARD_SHARE)
         shares = shares._replace(matrix_rate=share)
-    return Limits(own.bandwidth, own.matrix_rate).reached(shares)
+    gain = _integer_gain(load) if own.platform == "cpu" else 1.0
+    return Limits(own.bandwidth, own.matrix_rate * gain).reached(shares)
+
+
+def _attention_limits(load: StageLoad) -> Limits:
+    """A CPU attends in floats, whatever its weights are."""
+    own = load.capabilities
+    if own.platform != "cpu":
+        return device_limits(load)
+    return Limits(own.bandwidth, own.matrix_rate).reached(CPU_ATTENTION_SHARES)
+
+
+def _integer_gain(load: StageLoad) -> float:
+    """How many times as fast the CPU kernels multiply by these weights as by floats."""
+    coded = load.size.coded / max(load.size.weights, 1)
+    return 1 / (1 - coded + coded / load.capabilities.integer_gain)
 
 
 def step_seconds(load: StageLoad, work: Work, routing: Routing) -> float:
@@ -93,7 +109,7 @@ def seconds_with_cpu_experts(load: StageLoad, work: Work, routing: Routing) -> f
     own = load.capabilities
     size = load.size
     in_ram = load.in_ram / size.experts
-    cpu = Limits(own.ram_bandwidth, own.ram_matrix_rate).reached(CPU_SHARES)
+    cpu = Limits(own.ram_bandwidth, own.ram_matrix_rate * _integer_gain(load)).reached(CPU_SHARES)
     on_cpu = cpu.seconds(touched(routing, work.rows, work.requests) * size.experts, work.rows * size.routed)
     hand_overs = load.cpu_experts * OFFLOAD_SECONDS.get(own.platform, 0.0)
     return _on_device(load, work, routing, of_experts=1 - in_ram) + in_ram * on_cpu + hand_overs
@@ -114,7 +130,8 @@ def _on_device(load: StageLoad, work: Work, routing: Routing, of_experts: float)
     dense_weights = size.weights - size.routed - load.output.weights
     seconds = load.layers * CARD_LAYER_SECONDS if load.capabilities.platform == "gpu" else 0.0
     seconds += device.seconds(size.dense - load.output.dense, work.rows * dense_weights)
-    seconds += device.seconds(work.requests * work.context * load.slot, work.rows * work.context * load.scoring)
+    attended = work.requests * work.context * load.slot
+    seconds += _attention_limits(load).seconds(attended, work.rows * work.context * load.scoring)
     if work.sampled:
         seconds += device.seconds(load.output.dense, work.sampled * load.output.weights)
     if size.experts:

@@ -16,7 +16,7 @@ from models.checkpoint.weights import Weights, bytes_of
 from models.config import ModelConfig
 from models.families import family_of
 from models.layers.experts import Experts
-from models.quant.policy import Catalogue, is_routed
+from models.quant.policy import Catalogue, Slice, held_format, is_routed
 from models.sharding import Shard
 from models.trunk import Trunk
 
@@ -28,7 +28,8 @@ class Size:
     idle: int = 0  # Held, and hardly read by plain decoding.
     download: int = 0
     weights: int = 0  # That one row is multiplied by,
-    routed: int = 0  # and those of them that are in experts.
+    routed: int = 0  # those of them that are in experts,
+    coded: int = 0  # and those of them that a CPU multiplies as integers.
 
     def __add__(self, other: "Size") -> "Size":
         return self._combined(other, operator.add)
@@ -44,6 +45,7 @@ class Size:
             download=combine(self.download, other.download),
             weights=combine(self.weights, other.weights),
             routed=combine(self.routed, other.routed),
+            coded=combine(self.coded, other.coded),
         )
 
     @property
@@ -119,6 +121,11 @@ class Sizes:
         unrouted = sum(len(part.rows) * len(part.columns) for part in source.asked if not is_routed(part.name))
         in_experts = sum(len(part.rows) * len(part.columns) for part in source.asked if is_routed(part.name))
         routed = in_experts * top_k // count
+        coded = sum(
+            len(part.rows) * len(part.columns) * (top_k / count if is_routed(part.name) else 1)
+            for part in source.asked
+            if self._is_coded(part, catalogue)
+        )
         if self.load_config.shard.count > 1:
             source = abstract_init(build, catalogue, dataclasses.replace(self.load_config, shard=Shard()))[1]
         shapes = {part.name: part.shape for part in source.asked}
@@ -129,4 +136,14 @@ class Sizes:
             download=sum(stored),
             weights=unrouted + routed,
             routed=routed,
+            coded=int(coded),
         )
+
+    def _is_coded(self, part: Slice, catalogue: Catalogue) -> bool:
+        dtype = self.load_config.kernels.dtype
+        if len(part.shape) < 2 or dtype != "bfloat16":
+            return False
+        held = held_format(
+            catalogue.format(part.name, part.shape), part, dtype=dtype, quantize=self.load_config.quantize
+        )
+        return held.quantised and held.kind != "fp8"
