@@ -19,12 +19,15 @@ def ping(stream: Stream, timeout: float) -> float:
 
 def measure_mbps(stream: Stream, round_trip: float, timeout: float, inward: bool = False) -> float:
     """The rate at which the link carries bytes away from this end, or `inward` toward it."""
+    long_enough = max(LONG_ENOUGH_SECONDS, LONG_ENOUGH_TRIPS * round_trip)
     for size in BURST_BYTES:
         burst = Ping(answer_bytes=size) if inward else Ping(filler=_filler(size))
-        seconds = max(_timed(stream, burst, timeout) - round_trip, 1e-4)
-        if seconds > max(LONG_ENOUGH_SECONDS, LONG_ENOUGH_TRIPS * round_trip):
+        seconds = _timed(stream, burst, timeout) - round_trip
+        if seconds > long_enough:  # Or it has met a stall, which a second try will not.
+            seconds = min(seconds, _timed(stream, burst, timeout) - round_trip)
+        if seconds > long_enough:
             break
-    return 8 * size / seconds / 1e6
+    return 8 * size / max(seconds, 1e-4) / 1e6
 
 
 def answer_ping(stream: Stream, asked: Ping) -> None:

@@ -5,6 +5,7 @@ survive any chat program, and all else in a pasted line is ignored.
 """
 
 import base64
+import contextlib
 import dataclasses
 import hashlib
 import re
@@ -16,6 +17,8 @@ from transport.address import HOST_NAME, parse_address
 FORMAT = 1
 SECRET_BYTES = 16
 PIN_BYTES = 16
+MOST_PASTED = 8192  # Characters.
+MOST_LETTERS = 512  # Of a token with the longest name that a host may have.
 DAMAGED = "the token is damaged or cut short; ask for the line again, and paste all of it"
 
 
@@ -34,21 +37,29 @@ class Token:
     @staticmethod
     def parse(pasted: str) -> "Token":
         """Raises ValueError with a sentence, which never quotes the token."""
-        start = re.search(r"fs(\d)", letters := re.sub("[^a-z0-9]", "", pasted.lower()))
-        if not start:
+        letters = re.sub("[^a-z0-9]", "", pasted[:MOST_PASTED].lower())
+        starts = list(re.finditer(r"fs(\d)", letters))
+        if not starts:
             raise ValueError("that is not a token; paste the line that `farstage serve --invite` printed")
-        if int(start[1]) > FORMAT:
+        for start in starts:
+            if int(start[1]) == FORMAT and (token := _token_at_start(letters[start.end() :])):
+                return token
+        if int(starts[0][1]) > FORMAT:
             raise ValueError("the token is from a later release of Farstage; upgrade this one")
-        code = letters[start.end() :].upper()
-        try:
-            body = base64.b32decode(code + "=" * (-len(code) % 8))
-            address = body[SECRET_BYTES + PIN_BYTES : -4].decode()
-            is_whole = zlib.crc32(body[:-4]).to_bytes(4, "little") == body[-4:]
-            if not is_whole or not HOST_NAME.fullmatch(parse_address(address)[0]):
-                raise ValueError
-        except ValueError:
-            raise ValueError(DAMAGED) from None
-        return Token(address, body[SECRET_BYTES : SECRET_BYTES + PIN_BYTES], body[:SECRET_BYTES])
+        raise ValueError(DAMAGED)
+
+
+def _token_at_start(letters: str) -> Token | None:
+    """Other words may follow it, so it ends where its checksum is right."""
+    code = re.split("[0189]", letters[:MOST_LETTERS])[0].upper()
+    data = base64.b32decode(code + "A" * (-len(code) % 8))[: 5 * len(code) // 8]
+    for end in range(SECRET_BYTES + PIN_BYTES, len(data)):
+        if zlib.crc32(data[:end]).to_bytes(4, "little") == data[end : end + 4]:
+            address = data[SECRET_BYTES + PIN_BYTES : end].decode(errors="replace")
+            with contextlib.suppress(ValueError):
+                if HOST_NAME.fullmatch(parse_address(address)[0]):
+                    return Token(address, data[SECRET_BYTES : SECRET_BYTES + PIN_BYTES], data[:SECRET_BYTES])
+    return None
 
 
 def pin_of(certificate: bytes) -> bytes:

@@ -65,6 +65,7 @@ class Pipeline:
     def finish(self) -> None:
         """Closes it, and waits until stage 0's device is free for another epoch."""
         self._steps.join()
+        self._disk = None
 
     def send(self, window: Window) -> None:
         """On a CPU it returns once stage 0 has run the window. On an accelerator it waits only for room behind the

@@ -92,6 +92,7 @@ class Worker:
         self._steps: StepQueue | None = None
         self._owner = 0  # Whose KV the stage holds.
         self._leaving = False
+        self._closed = False
         self._joining = threading.Lock()
         self._device = threading.Lock()
         self._streams: Listener | Joiner
@@ -115,10 +116,13 @@ class Worker:
             time.sleep(0.05)
 
     def close(self) -> None:
+        """A load that is under way is given up at its next step."""
+        self._closed = True
         self._streams.close()
-        if self._steps:
-            self._steps.join()
-        self._steps = None
+        self._free_stage()
+
+    def _free_stage(self) -> None:
+        self._finish_steps()
         self._loader.drop()
 
     def _serve(self, opening: pb.Open, stream: Stream) -> None:
@@ -267,6 +271,9 @@ class Worker:
                 serving = Serving(
                     WorkCoder(rows), WorkCoder(rows), stage.input_width, assignment.pages, checker, self._steps
                 )
+        if self._closed:
+            self._free_stage()
+            raise LinkError("it is shutting down")
         if message.next_address:
             self._dial_onward(epoch, message)
         epoch.serving = serving
@@ -284,8 +291,8 @@ class Worker:
         return pb.Frame(loaded=loaded)
 
     def _finish_steps(self) -> None:
-        if self._steps:
-            self._steps.join()  # The last epoch's windows may still be on the device.
+        if steps := self._steps:
+            steps.join()  # The last epoch's windows may still be on the device.
             self._steps = None
 
     def _load(self, assignment: Assignment, owner: int, progress: Progress) -> Stage:
@@ -320,7 +327,7 @@ class Worker:
 
         def progress(activity: str, done: int, total: int) -> None:
             nonlocal told_at
-            if while_open and control.closed:
+            if self._closed or (while_open and control.closed):
                 raise LinkError("the connection closed")
             if activity == "downloading" and total and total not in downloads:
                 downloads.add(total)

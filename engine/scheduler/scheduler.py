@@ -279,6 +279,9 @@ class Scheduler:
         """Fills the window. The oldest prompt and the shortest take turns to go first, so that neither waits long."""
         running = self.queues.running
         prompts = [sequence for sequence in running if sequence.unsent and not sequence.decoding]
+        for sequence in prompts:
+            if sequence.kv.to_load:  # Another request may have brought those pages into the pool.
+                self.kv.match_prefix(sequence)
         prompts = [sequence for sequence in prompts if not sequence.must_wait()]
         if not prompts:
             return

@@ -24,8 +24,9 @@ def arithmetic_of(machine: Machine, config: LoadConfig, streams: bool) -> str:
 def _source_digest() -> str:
     """Of the code that turns weights and tokens into KV."""
     digest = hashlib.sha256()
-    for folder in Path(models.__file__).parent, Path(__file__).parent:
-        for path in sorted(folder.rglob("*")):
-            if path.suffix in (".py", ".h", ".cc", ".cu"):
-                digest.update(path.read_bytes())
+    engine = Path(__file__).parents[1]
+    roundings = engine / "activations.py", engine / "cluster" / "compact.py"
+    for path in *sorted(Path(models.__file__).parent.rglob("*")), *sorted((engine / "stage").rglob("*")), *roundings:
+        if path.suffix in (".py", ".h", ".cc", ".cu"):
+            digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -73,16 +73,19 @@ class StepQueue:
         with self._room:
             self._closed = True
             self._room.notify()
-        if self.disk:
-            self.disk.close()
+        if disk := self.disk:
+            disk.close()
 
     def join(self) -> None:
         """Closes it, and waits until it has saved its pages and let go of the device."""
         self.close()
         if self._collector:
             self._collector.join()
-        if self.disk:
-            self.disk.join()
+        if disk := self.disk:
+            disk.join()
+        # A traceback or a cycle may keep this queue, and must not keep the weights from making way for others.
+        self.disk = None
+        vars(self).pop("_stage", None)
 
     def _collect(self) -> None:
         sound = True

@@ -46,7 +46,7 @@ def test_a_token_survives_a_chat_program(seed):
     text = list(TOKEN.text.upper() if seed % 2 else TOKEN.text)
     for noise in "\n", "\r\n> ", " ", "\u200b", "-\n", "\xa0":
         text.insert(choose.randrange(len(text)), noise)
-    assert Token.parse(f"\u201c`farstage join {''.join(text)}`\u201d.") == TOKEN
+    assert Token.parse(f"\u201c`farstage join {''.join(text)}`\u201d. Thanks, see you at 8") == TOKEN
 
 
 def test_any_damaged_token_gets_a_sentence():
@@ -212,7 +212,7 @@ def test_two_homes_serve_from_one_line_and_the_friend_follows(alphabet_model, mo
 
         mine = serve("example/tiny", alphabet_model, "a")
         line = wait_for(lambda: mine.stdout.seek(0) or mine.stdout.read())
-        theirs = start(1, "engine.join", *line.split()[2:])
+        theirs = start(1, "engine.join", *line.split()[2:], "--kv-disk-gib", 0)
         theirs.says("It can read their prompts")
         theirs.says(r"downloading [\d.]+ GB")
         assert chat(mine.url())["completion_tokens"] == 4
@@ -229,6 +229,7 @@ def test_two_homes_serve_from_one_line_and_the_friend_follows(alphabet_model, mo
 
         theirs.popen.kill()
         start(1, "engine.join")
+        mine.says("no KV is kept on disk")  # It has remembered its flags.
         mine.says("every stage is back")
         assert chat(url)["completion_tokens"] == 4
         assert stat.S_IMODE((homes[1] / join.KEPT).stat().st_mode) == 0o600

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -238,3 +239,19 @@ def test_prompts_are_streamed_only_if_every_stage_that_was_planned_to_can(worker
     assert streamed_prompt([plain, plain], [True, workers_stream]) == 0
     assert streamed_prompt([planned, plain], [True, workers_stream]) == 8
     assert streamed_prompt([planned, planned], [True, workers_stream]) == expected
+
+
+def test_a_stage_is_freed_before_another_is_loaded_in_its_place(checkpoint, cache_dir, monkeypatch):
+    def load(host, assignment, _):
+        alive.append([stage() is not None for stage in stages])
+        stage = FakeStage(host.checkpoint.config, assignment)
+        stages.append(weakref.ref(stage))
+        return stage
+
+    stages, alive = [], []
+    monkeypatch.setattr(Host, "load", load)
+    with joined(checkpoint("llama")[1], cache_dir, stages=1) as (current, rejoin):
+        kept = current._pipeline
+        kept._loader.drop()
+        rejoin()
+    assert alive == [[], [False]]
