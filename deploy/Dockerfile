@@ -3,7 +3,7 @@
 #   docker run -p 8000:8000 -e FARSTAGE_API_KEY -v farstage:/home/farstage/.cache farstage serve --host 0.0.0.0
 FROM python:3.12-slim
 
-# The compiler stays in the image: the kernels are built for the processor that runs them, at the first start.
+# nvcc needs g++, and it stays in the image: the kernels are built for what runs them, at the first start.
 RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 COPY pyproject.toml README.md /source/
 COPY engine /source/engine

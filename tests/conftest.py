@@ -20,7 +20,7 @@ import jax
 import pytest
 
 from engine.cluster import page_secrets
-from models.kernels.build import native_compiler
+from models.kernels.compilers import native_compiler
 from models.kernels.cpu.setup import build_library
 from models.kernels.cuda.setup import built_kernels
 from models.quant.formats import FORMATS

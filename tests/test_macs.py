@@ -32,10 +32,8 @@ def test_our_cpp_compiles_for_apple_silicon(tmp_path, name):
     assert done.returncode == 0, done.stderr
 
 
-def test_a_mac_gets_its_own_advice_and_counts_its_performance_cores(monkeypatch):
+def test_a_mac_gets_its_own_advice_on_devices_and_counts_its_performance_cores(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
-    for error in build.NoCompilerError(), build.BuildError("c++ failed: xcode-select: note: No developer tools"):
-        assert "xcode-select --install" in build.advice_for(error)
     with pytest.raises(SettingsError, match="a Mac computes on its CPU"):
         machine.find_devices("gpu")
     monkeypatch.setattr(topology, "_sysctl", {"hw.perflevel0.physicalcpu": 10, "hw.physicalcpu": 14}.get)

@@ -17,8 +17,8 @@ from engine.stage.hardware.machine import Machine
 from engine.stage.hardware.offload_check import SmallExperts, check_offload
 from models.families import parse_config
 from models.kernels import mailbox
-from models.kernels.build import BuildError
 from models.kernels.cases import stacked
+from models.kernels.compilers import BuildError
 from models.kernels.cpu.backend import CpuKernels
 from models.kernels.cpu.offload import RamExperts
 from models.kernels.cuda.bus import CudaBus

@@ -20,9 +20,9 @@ from engine.config.settings import HostSettings
 from engine.errors import SettingsError
 from engine.stage.hardware import speed
 from engine.stage.hardware.machine import Machine
-from models.kernels.build import BuildError
 from models.kernels.cases import Case
 from models.kernels.checks import TOLERANCE, disagreement
+from models.kernels.compilers import BuildError
 from models.kernels.cuda import driver
 from models.kernels.cuda.library import plans_run
 from models.kernels.cuda.setup import built_kernels

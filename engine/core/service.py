@@ -34,6 +34,7 @@ from engine.planner.boundaries import boundaries_for
 from engine.planner.partition import Planner, check_split, check_workload
 from engine.scheduler.guide import Guide
 from engine.scheduler.request import Request
+from engine.speculation.build import build_ahead
 from engine.stage.host import Host
 from engine.text.generation import Generation
 from engine.text.turns import end_tokens
@@ -52,6 +53,7 @@ class Service:
         """For training a head, requests that want states also get those at the `recorded` boundaries."""
         self.settings = settings
         speculation = settings.speculation
+        build_ahead(settings.cache_dir.expanduser())
         with contextlib.ExitStack() as undo:
             self.host = host or Host(settings, speculation.draft_head, stages=settings.local_stages or 1)
             undo.callback(self.host.close)

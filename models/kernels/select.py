@@ -8,8 +8,8 @@ from typing import Any
 
 from models.cache import KvShape
 from models.errors import ModelError
-from models.kernels.build import BuildError
 from models.kernels.checks import KernelWorkload
+from models.kernels.compilers import BuildError
 from models.kernels.cpu import layouts as cpu_layouts
 from models.kernels.cpu.backend import CpuKernels
 from models.kernels.cpu.library import Library

@@ -12,7 +12,8 @@ import pytest
 from engine.planner.splits import LastSplit
 from engine.speculation.build import speculation_library
 from engine.stage.compile_cache import CompileCache
-from models.kernels.build import BuildError, build_for_host, native_compiler
+from models.kernels.build import build_for_host
+from models.kernels.compilers import BuildError, native_compiler
 from models.kernels.cpu.setup import native_library
 from tests.damage import DAMAGES, delete, zero
 from tests.helpers import ROOT
@@ -99,20 +100,19 @@ def test_a_cache_that_cannot_be_written_is_named_and_the_kernels_still_run(build
         patch.setattr("models.kernels.build.build_lock" if number == errno.EROFS else "os.replace", refuse)
         assert ctypes.CDLL(str(build())).answer() == 42
     assert f"cannot hold the answer: {os.strerror(number)}" in caplog.text
-    assert "GCC" not in caplog.text
     kept = build()
     caplog.clear()
     monkeypatch.setattr("models.kernels.build.build_lock", refuse)
     assert (build(), caplog.text) == (kept, "")
 
 
-def test_only_a_missing_compiler_is_cured_by_installing_one(tmp_path, monkeypatch, caplog):
+def test_libraries_that_cannot_be_had_are_a_warning_each(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(os, "statvfs", lambda _: types.SimpleNamespace(f_flag=os.ST_NOEXEC))
     assert (native_library(tmp_path), speculation_library(tmp_path)) == (None, None)
-    assert (caplog.text.count("noexec;"), caplog.text.count("Install GCC")) == (2, 0)
+    assert caplog.text.count("noexec;") == 2
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert (native_library(tmp_path), speculation_library(tmp_path)) == (None, None)
-    assert caplog.text.count("Install GCC") == 2
+    assert caplog.text.count("$CXX is set") == 2
 
 
 def test_programs_that_cannot_be_kept_are_one_warning(tmp_path, caplog):

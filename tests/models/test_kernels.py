@@ -14,6 +14,7 @@ import pytest
 from models.cache import KvShape
 from models.kernels import build, cases, checks
 from models.kernels.checks import disagreement
+from models.kernels.compilers import native_compiler
 from models.kernels.cpu import setup
 from models.kernels.cpu.backend import CpuKernels
 from models.kernels.operands import Norm, RouterWeights
@@ -28,7 +29,7 @@ RANDOM = np.random.default_rng(0)
 
 @pytest.fixture(scope="module", params=["native", "clang-avx2"])
 def library(request, cache_dir):
-    compiler = build.native_compiler()
+    compiler = native_compiler()
     if request.param != "native":
         if not shutil.which("clang++") or platform.machine() != "x86_64":
             pytest.skip("needs clang on x86-64")
@@ -208,7 +209,7 @@ def test_neon_and_i8mm_under_emulation(tmp_path):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86-64")
 def test_a_model_of_amx_gives_the_same_bits_and_64_threads_have_enough_tasks(tmp_path):
-    said = check_alone(tmp_path, [*build.native_compiler(), "-DWITH_TILE_MODEL"], arguments=["many"])
+    said = check_alone(tmp_path, [*native_compiler(), "-DWITH_TILE_MODEL"], arguments=["many"])
     assert said.endswith("a matrix unit of 16 rows: all agree\n")
 
 
@@ -218,7 +219,7 @@ def test_amxs_instructions_assemble(tmp_path):
     use = "void use(Matrix& m, Block* x, Vec* y) { multiply_blocks(IntegerDecoder<6>(m, 0), m, 0, x, 40, y); }"
     source.write_text(f'#include "integers.h"\nusing namespace farstage;\n{use}\n')
     flags = *build.FLAGS, "-march=sapphirerapids", f"-I{setup.SOURCES}"
-    subprocess.run([build.native_compiler()[0], *flags, "-c", source, "-o", tmp_path / "tiles.o"], check=True)
+    subprocess.run([native_compiler()[0], *flags, "-c", source, "-o", tmp_path / "tiles.o"], check=True)
     assert "tdpbsud" in subprocess.check_output(["objdump", "-d", tmp_path / "tiles.o"], text=True)
 
 

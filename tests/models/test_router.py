@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from models.kernels import cases
-from models.kernels.build import native_compiler
+from models.kernels.compilers import native_compiler
 from models.kernels.cpu.backend import CpuKernels
 from models.kernels.cpu.setup import build_library
 from models.kernels.operands import RouterWeights

@@ -11,8 +11,9 @@ import numpy as np
 
 from models.cache import KvShape
 from models.kernels import cases
-from models.kernels.build import BuildError, advice_for, build_for_host, native_compiler
+from models.kernels.build import build_for_host
 from models.kernels.checks import find_faults
+from models.kernels.compilers import BuildError, native_compiler
 from models.kernels.cpu.backend import CpuKernels
 from models.kernels.cpu.library import Library, open_library
 from models.quant.formats import BF16, FORMATS
@@ -44,7 +45,7 @@ def native_library(cache_dir: Path) -> Library | None:
         if faults:
             raise BuildError("; ".join(f"the CPU's {name} kernel {fault}" for name, fault in faults.items()))
     except (BuildError, OSError) as error:
-        log.warning("%s; using the plain JAX kernels, which are several times slower%s", error, advice_for(error))
+        log.warning("%s; using the plain JAX kernels, which are several times slower", error)
         return None
     library.use_matrix_unit(library.use_matrix_unit(True) and _matrix_unit_pays(library))
     return library

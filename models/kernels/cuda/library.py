@@ -11,7 +11,8 @@ from pathlib import Path
 
 import jax
 
-from models.kernels.build import BuildError, build, build_for_host, native_compiler, run
+from models.kernels.build import build, build_for_host, run
+from models.kernels.compilers import BuildError, native_compiler, system_compiler
 from models.kernels.cuda.formats import kernel_suffix, macros
 from models.quant.formats import F32, Format
 
@@ -43,11 +44,10 @@ def find_nvcc() -> Path:
 
 def nvcc_command() -> list[str]:
     nvcc = find_nvcc()
-    try:
-        host_compiler = native_compiler()[0]
-    except BuildError as error:
-        raise BuildError(f"nvcc needs one for the code that launches kernels, and {error}; install g++") from None
-    return [str(nvcc), *NVCC_FLAGS, "-ccbin", host_compiler, f"-L{nvcc.parents[1] / 'lib'}"]
+    host_compiler = system_compiler()
+    if not host_compiler:
+        raise BuildError("nvcc cannot use zig, and no other C++ compiler was found; install g++")
+    return [str(nvcc), *NVCC_FLAGS, "-ccbin", host_compiler[0], f"-L{nvcc.parents[1] / 'lib'}"]
 
 
 def card_macros(architecture: int) -> list[str]:

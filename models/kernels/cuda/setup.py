@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from models.kernels import cases
-from models.kernels.build import BuildError
 from models.kernels.checks import KernelWorkload, find_faults, together
+from models.kernels.compilers import BuildError
 from models.kernels.cuda import layouts
 from models.kernels.cuda.backend import CudaKernels
 from models.kernels.cuda.library import build_libraries, card_builder, emulator_builder, load_on_cards, register

@@ -211,7 +211,7 @@ def test_a_graph_that_fails_when_it_runs_is_done_without(aligned, cache_dir, mon
     [
         ("7.5", None, "need an NVIDIA card from Ampere on, and this is a Some Card"),
         ("8.9", "nvcc", "nvcc was not found; `pip install 'farstage[cuda]'` brings it"),
-        ("8.9", "c++", "no C++ compiler was found; install g++"),
+        ("8.9", "c++", "no other C++ compiler was found; install g++"),
     ],
 )
 def test_a_card_that_cannot_have_the_kernels_runs_the_reference(
