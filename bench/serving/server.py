@@ -1,13 +1,14 @@
 """Starts `engine.serve` as a user would, and waits until it is ready."""
 
 import collections
+import os
 import re
 import resource
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -19,7 +20,14 @@ SERVE = (sys.executable, "-m", "engine.serve")
 
 
 class _Process:
-    def __init__(self, arguments: Sequence[str], ready_line: str, checkout: Path | None = None, files: int = 0) -> None:
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        ready_line: str,
+        checkout: Path | None = None,
+        files: int = 0,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
         start = time.perf_counter()
         self.process = subprocess.Popen(
             [*SERVE, *arguments],
@@ -27,6 +35,7 @@ class _Process:
             stderr=subprocess.PIPE,
             text=True,
             cwd=checkout,
+            env={**os.environ, **(environment or {})},
             preexec_fn=_limiting(files),
         )
         try:
@@ -62,9 +71,15 @@ class _Process:
 
 
 class Server(_Process):
-    def __init__(self, arguments: Sequence[str], checkout: Path | None = None, files: int = 0) -> None:
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        checkout: Path | None = None,
+        files: int = 0,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
         """With a `checkout`, it runs the code in that folder. With `files`, it may have only so many open."""
-        super().__init__(["--port", "0", *arguments], r"ready at (\S+): (.*)", checkout, files)
+        super().__init__(["--port", "0", *arguments], r"ready at (\S+): (.*)", checkout, files, environment)
         self.url, self.summary = self._ready.groups()
 
 

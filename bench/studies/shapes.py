@@ -69,12 +69,12 @@ def main() -> None:
                 raise SettingsError(f"--peer {peer}: give a name, `=`, and the command of a llama-bench")
             racers.append((name, functools.partial(_peer, [*shlex.split(command), "-t", str(given["threads"])])))
         events = [Event(False, SHORT), *(Event(kind, size) for size in given["contexts"] for kind in (True, False))]
-        files = [_file(given["folder"], given["shape"], given["layers"] + more) for more in (0, 2)]
+        files = [random_model(given["folder"], given["shape"], given["layers"] + more) for more in (0, 2)]
         for line in _table(_race(racers, files, events, given["repeats"]), events):
             print(line, flush=True)
 
 
-def _file(folder: Path, shape: str, layers: int) -> Path:
+def random_model(folder: Path, shape: str, layers: int) -> Path:
     path = folder / f"{shape}-{layers}.gguf"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
