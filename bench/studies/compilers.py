@@ -36,7 +36,7 @@ def main() -> None:
     add = parser.add_argument
     add("--folder", type=flags.path, required=True, metavar="DIR", help="for the random GGUF")
     add("--threads", type=flags.positive, default=usable_cores(), metavar="N", help="default: every core")
-    add("--repeats", type=flags.positive, default=12, metavar="N", help="pairs of requests for a model (default: 12)")
+    add("--repeats", type=flags.positive, default=8, metavar="N", help="pairs of requests for a model (default: 8)")
     given = parser.parse_args()
     with flags.command():
         system = _system_command()

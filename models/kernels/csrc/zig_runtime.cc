@@ -10,6 +10,7 @@
 
 #include <libcxx/src/error_category.cpp>
 #include <libcxx/src/memory.cpp>
+#include <libcxx/src/algorithm.cpp>
 #include <libcxx/src/call_once.cpp>
 #include <libcxx/src/chrono.cpp>
 #include <libcxx/src/condition_variable.cpp>
