@@ -19,11 +19,12 @@ from engine.chat.prompts.corpus import read_corpus
 from engine.cli import flags
 from engine.config.settings import HostSettings
 from engine.errors import SettingsError
+from engine.stage.disk.disk_pages import GATHER_SECONDS
 from engine.tokenizer import Tokenizer
 from models.checkpoint.checkpoint import Checkpoint
 
-SETTLING_SECONDS = 1.0  # Between a reply and the kill.
-DECODED = 128
+SETTLING_SECONDS = 2.0  # Between a reply and the kill.
+DECODED = 256
 
 
 def main() -> None:
@@ -37,12 +38,13 @@ def main() -> None:
     add("--rtt-ms", type=float, default=25.0, metavar="MS", help="default: 25")
     add("--link", type=parse_link, default=parse_link("tcp,mbps=20"), help="default: tcp,mbps=20")
     add("--link-row-width", type=flags.positive, default=5120, metavar="N", help="default: 5120, which is GLM-4.7's")
+    flags.add_fields(parser, "for every server", "quantize")
     add("--repeats", type=flags.positive, default=3, metavar="N", help="whose median counts (default: 3)")
     parser.set_defaults(concurrency=(1,))
     given = vars(parser.parse_args())
     with flags.command():
         model = Checkpoint(given["model"], flags.read(HostSettings, given).cache_dir.expanduser())
-        text = "\n\n".join(message["content"] for message in read_corpus(given["corpus"])[-1])
+        text = "\n\n".join(message["content"] or "" for message in read_corpus(given["corpus"])[-1])
         prompt = Tokenizer(model).encode(text, False)[: given["tokens"]]
         seconds = collections.defaultdict[str, list[float]](list)
         for _ in range(given["repeats"]):
@@ -53,7 +55,7 @@ def main() -> None:
         for name, each in seconds.items():
             median = statistics.median(each)
             print(f"| {name} | {median:.2f} ({min(each):.2f} to {max(each):.2f}) | {first / median:.1f} |", flush=True)
-        ratios = _cost_of_saving(prompt[:16], given, pairs=10 * given["repeats"])
+        ratios = _cost_of_saving(prompt[:16], given, pairs=6 * given["repeats"])
         low, median, high = statistics.quantiles(ratios)
         print(f"\nWith pages saved, decoding takes {median:.3f} of the time (quartiles {low:.3f} and {high:.3f}).")
 
@@ -85,7 +87,7 @@ def _first_tokens(prompt: list[int], given: dict[str, Any]) -> Iterator[tuple[st
 
 
 def _cost_of_saving(prompt: list[int], given: dict[str, Any], pairs: int) -> list[float]:
-    """Two servers take turns, each going first in every other pair."""
+    """Two servers take turns. Each reply's last pages are saved before the next reply is timed."""
     setup = Setup(given["model"], 2, (), 0.0)
     own = {name: value for name, value in given.items() if name != "link_row_width"}
     ratios = []
@@ -94,6 +96,9 @@ def _cost_of_saving(prompt: list[int], given: dict[str, Any], pairs: int) -> lis
         for pair in range(pairs):
             fields = {"max_tokens": DECODED, "temperature": 0, "speculation": "off", "cache_salt": uuid.uuid4().hex}
             order = clients[:: -1 if pair % 2 else 1]
-            taken = {client: client.complete(prompt, fields)["timings"]["predicted_ms"] for client in order}
+            taken = {}
+            for client in order:
+                taken[client] = client.complete(prompt, fields)["timings"]["predicted_ms"]
+                time.sleep(GATHER_SECONDS if client is clients[0] else 0)
             ratios.append(taken[clients[0]] / taken[clients[1]])
     return ratios

@@ -19,10 +19,12 @@ import filelock
 from engine.stage.assignment import Assignment
 from engine.stage.disk.disk_pages import DiskPages
 from engine.stage.disk.page_file import SECRET_BYTES
-from engine.stage.disk.page_folder import FOLDER, LOCK_SECONDS
+from engine.stage.disk.page_folder import FOLDER
 from engine.stage.host import Host
 from engine.stage.interface import Provenance
 from engine.window import PageTransfer
+
+LOCK_SECONDS = 30.0
 
 
 class PageSecrets:

@@ -155,6 +155,7 @@ def test_over_a_link_the_sum_takes_a_byte_a_value_and_the_text_is_unchanged(
         return window, x
 
     monkeypatch.setattr(WorkCoder, "read", measure)
+    monkeypatch.setattr("engine.activations.is_worth_compressing", lambda links: False)  # A busy loopback is slow.
     speculation = Speculation(draft_head=tmp_path, draft_boundaries=(0, 2, 3))
     sampling = Sampling(temperature=5, seed=1, max_tokens=40, ignore_eos=True)  # The noise makes a random head right.
     with (

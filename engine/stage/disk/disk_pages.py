@@ -25,6 +25,7 @@ from models.limits import PAGE_SIZE
 # The most bytes of copies that wait to be written. Past it, a page that must make way is not saved.
 COPIED_BYTES = 256 << 20
 COPIED_BYTES_ON_ACCELERATOR = 32 << 20
+GATHER_SECONDS = 1.0  # Each waking of the writer disturbs the kernels' threads, so it saves this long's pages at once.
 FLUSH_SECONDS = 10.0  # For the saves that are left when an epoch ends.
 
 
@@ -47,6 +48,7 @@ class DiskPages:
         self._unsaved: dict[int, PageFile] = {}  # By page, oldest first.
         self._writes: collections.deque[Write] = collections.deque()
         self._has_work = threading.Event()
+        self._is_urgent = threading.Event()
         self._deadline: float | None = None
         self._writer = threading.Thread(target=self._write_all, name="KV writer", daemon=True)
         self._writer.start()
@@ -75,17 +77,17 @@ class DiskPages:
             else:
                 self._unsaved.clear()  # Any of those may be as bad.
                 self._writes.extend(Write(file, None) for file in files)
-        self._has_work.set()
+        self._wake_writer(is_urgent=transfer.action == "discard" or len(self._unsaved) >= self._most_copies)
         return transfer
 
     def close(self) -> None:
         """Any thread may call it. The writer ends once it has caught up, or after `FLUSH_SECONDS`."""
         self._deadline = self._deadline or time.monotonic() + FLUSH_SECONDS
-        self._has_work.set()
+        self._wake_writer(is_urgent=True)
 
     def join(self) -> None:
         self.close()
-        self._writer.join()
+        self._writer.join(2 * FLUSH_SECONDS)  # A disk that hangs must not hold up the next epoch.
 
     def _file(self, secret: bytes) -> PageFile:
         return self._folder.file(self._model, secret)
@@ -108,13 +110,19 @@ class DiskPages:
             file = self._unsaved.pop(page)
             if len(self._writes) < 2 * self._most_copies:
                 self._writes.append(Write(file, self._stage.read_page(page)))
-                self._has_work.set()
+                self._wake_writer(is_urgent=True)
+
+    def _wake_writer(self, is_urgent: bool) -> None:
+        if is_urgent:
+            self._is_urgent.set()
+        self._has_work.set()
 
     # The writer's thread.
 
     def _write_all(self) -> None:
         while not self._deadline or time.monotonic() < self._deadline:
             self._has_work.clear()
+            self._is_urgent.clear()
             is_closing = self._deadline is not None
             try:
                 if self._writes:
@@ -125,6 +133,7 @@ class DiskPages:
                     break
                 else:
                     self._has_work.wait()
+                    self._is_urgent.wait(GATHER_SECONDS)
             except Exception as error:
                 if not isinstance(error, DeviceError):  # The next window will meet that too, and report it.
                     log_fault("a page of KV could not be saved", error)

@@ -4,14 +4,13 @@ Processes that share the folder keep one count of its bytes. The count rises bef
 eviction, so a crash can only leave it too high.
 """
 
+import fcntl
 import logging
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
-
-import filelock
 
 from engine.stage.disk.page_file import PageFile, stored_bytes
 from engine.stage.interface import Records
@@ -24,7 +23,7 @@ DEFAULT_MOST = 100 << 30
 RESERVE_SHARE = 0.05  # Of the disk, which pages leave free whatever their bound,
 MOST_RESERVE = 4 << 30  # though no more than this.
 AFTER_EVICTION = 0.9  # Of the bound. Finding the oldest files reads the whole folder, so many go at once.
-LOCK_SECONDS = 30.0
+COUNT_DIGITS = 20
 
 
 class StoredPage(NamedTuple):
@@ -49,16 +48,20 @@ class PageFolder:
             if self._make_room(stored_bytes(records)):
                 file.append(records)
         except OSError as error:
-            self._warn(error.strerror or "another process holds its lock")
+            self._warn(str(error.strerror))
 
     def _make_room(self, size: int) -> bool:
         self._root.mkdir(mode=0o700, exist_ok=True)
-        with filelock.FileLock(self._root / "lock", timeout=LOCK_SECONDS, mode=0o600):
-            used = self._read_count()
-            if used + size > self._bound(used):
-                used = self._evict(size)
+        with open(os.open(self._root / "bytes", os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0) as count:
+            fcntl.flock(count, fcntl.LOCK_EX)
+            written = count.read(COUNT_DIGITS).strip()
+            used = int(written) if written.isdigit() else sum(page.size for page in stored_pages(self._root))
             fits = used + size <= self._bound(used)
-            self._write_count(used + size * fits)
+            if not fits:
+                used = self._evict(size)
+                fits = used + size <= self._bound(used)
+            # In place and at a fixed width, so that no crash leaves it short.
+            os.pwrite(count.fileno(), b"%*d" % (COUNT_DIGITS, used + size * fits), 0)
         if not fits:
             self._warn("the disk has no room to spare, or --kv-disk-gib is less than one page")
         return fits
@@ -80,17 +83,6 @@ class PageFolder:
             Path(page.path).unlink(missing_ok=True)
             used -= page.size
         return used
-
-    def _read_count(self) -> int:
-        try:
-            return int((self._root / "bytes").read_bytes())
-        except (FileNotFoundError, ValueError):
-            return sum(page.size for page in stored_pages(self._root))
-
-    def _write_count(self, used: int) -> None:
-        """In place and at a fixed width, so that no crash leaves it short."""
-        with open(os.open(self._root / "bytes", os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-            file.write(b"%20d" % used)
 
     def _warn(self, cause: str) -> None:
         if not self._has_warned:

@@ -52,6 +52,7 @@ def assert_serves(server, model, family):
     reply = httpx.post(f"{server.url()}/v1/completions", json=fields | {"speculation": speculation}, timeout=100).json()
     assert reply["choices"][0]["token_ids"] == model(family)[1]
     assert reply["timings"]["draft_n"] > 0
+    return reply["timings"]
 
 
 @contextlib.contextmanager
@@ -75,9 +76,12 @@ def slurm(task, port, nodes=2):
 
 @pytest.mark.parametrize("family", SPECULATION)
 def test_a_stage_over_four_devices(model, serving, family):
-    with Process(*serving(family), *STAGE_0, environment={"JAX_NUM_CPU_DEVICES": "4"}, fresh=True) as server:
-        server.says("layers 0-3 on 4 CPU")
-        assert_serves(server, model, family)
+    for cached in (0, 64) if family == "glm" else (0,):
+        with Process(*serving(family), *STAGE_0, environment={"JAX_NUM_CPU_DEVICES": "4"}, fresh=True) as server:
+            server.says("layers 0-3 on 4 CPU")
+            assert assert_serves(server, model, family)["cache_disk_n"] == cached
+            server.popen.send_signal(signal.SIGTERM)
+            server.ended()
 
 
 def test_two_slurm_tasks_as_two_stages_of_glm_stop_together(model, serving):
@@ -110,9 +114,13 @@ def test_two_hosts_as_one_stage_of_glm_end_when_one_dies(model, serving):
 def test_two_hosts_as_one_worker_of_minimax(model, serving):
     with job(*serving("minimax"), "--listen", "127.0.0.1:0") as (first, _):
         peer = first.says(r"listening on (\S+),")[1]
-        with Process(*serving("minimax"), *STAGE_0, "--peers", peer, "--split", "1,3") as server:
-            server.says("stage 1: layers 1-3 on 2 CPU")
-            assert_serves(server, model, "minimax")
+        for _ in range(2):
+            with Process(*serving("minimax"), *STAGE_0, "--peers", peer, "--split", "1,3") as server:
+                server.says("stage 1: layers 1-3 on 2 CPU")
+                timings = assert_serves(server, model, "minimax")
+                server.popen.send_signal(signal.SIGTERM)
+                server.ended()
+        assert timings["cache_disk_n"] == 64
 
 
 def test_a_host_that_never_arrives_is_named(serving):

@@ -185,7 +185,7 @@ def test_each_link_adds_half_its_round_trip_and_a_thin_one_paces_the_prompt(plan
 
     free = speed()
     assert speed(Link(10), Link(30), Link(60)).each_token == pytest.approx(free.each_token + 0.05)
-    on_the_wire = 8192 * minimax.config.hidden_size * 32 / 10e6
+    on_the_wire = 8192 * (minimax.config.hidden_size * 11 + 64 * 8) / 10e6  # Compressed bfloat16, and a row's numbers.
     assert speed(Link(), Link(mbps=10), Link()).first_token == pytest.approx(on_the_wire, rel=0.01)
     assert speed(Link(), Link(), Link(mbps=10)) == free, "only tokens go back to stage 0"
 

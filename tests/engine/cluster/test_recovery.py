@@ -14,6 +14,7 @@ import openai
 import pytest
 
 from engine.cluster.stage_loader import StageLoader
+from engine.stage.disk.page_file import PageFile
 from engine.stage.host import Host
 from tests import tiny
 from tests.clusters import COUNT, GUESSING, PROMPT, Cluster, Worker, tokens_of
@@ -86,14 +87,18 @@ def test_a_reconnect_keeps_the_kv(fake, expected):
     assert metric(cluster.url, "farstage_windows_total") < COUNT + 1.5 * len(PROMPT) / 64
 
 
-def test_a_worker_that_restarts_while_idle_voids_the_prefix_cache(fake, expected):
+@pytest.mark.parametrize("has_its_disk", [True, False])
+def test_after_a_worker_restarts_the_prefix_cache_is_what_the_disks_hold(fake, expected, monkeypatch, has_its_disk):
     cluster = fake([1, 1, 2])
     assert cluster.reply(salt="idle") == (expected, 0)
     assert cluster.reply(salt="idle") == (expected, 384)
     cluster.workers[0].kill()
     wait_for(lambda: health(cluster.url).status_code == 503)
+    if not has_its_disk:
+        own = PageFile.read
+        monkeypatch.setattr(PageFile, "read", lambda file, sizes: None if "kv/1" in sizes else own(file, sizes))
     cluster.workers[0].start()
-    assert cluster.reply(salt="idle") == (expected, 0)
+    assert cluster.reply(salt="idle") == (expected, 384 * has_its_disk)
 
 
 def test_a_short_stall_tears_nothing_down(fake, expected):
