@@ -83,7 +83,7 @@ class _Layer:
         self._pool = pool.holding([jax.numpy.array(array) for array in filled])
 
         @functools.partial(jax.jit, donate_argnums=0)
-        def attend(pool: Pool, x: np.ndarray, rows: Rows, layer: int) -> tuple[jax.Array, Pool]:
+        def attend(pool: Pool, x: jax.Array, rows: Rows, layer: int) -> tuple[jax.Array, Pool]:
             metadata = kernels.attention_metadata(rows, np.ones(32, np.float32), shape, heads)
             return kernels.paged_attention(x, pool, layer, metadata, shape.size**-0.5)
 

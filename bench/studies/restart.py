@@ -1,10 +1,6 @@
-"""Time a long prompt's first token over the kernel's TCP: cold, and after `kill -9` of every host. It needs root.
-
-It also measures what saving pages costs decoding, with no link, where that shows most.
-"""
+"""Time a long prompt's first token over the kernel's TCP: cold, and after `kill -9` of every host. It needs root."""
 
 import collections
-import contextlib
 import statistics
 import time
 import uuid
@@ -19,12 +15,10 @@ from engine.chat.prompts.corpus import read_corpus
 from engine.cli import flags
 from engine.config.settings import HostSettings
 from engine.errors import SettingsError
-from engine.stage.disk.disk_pages import GATHER_SECONDS
 from engine.tokenizer import Tokenizer
 from models.checkpoint.checkpoint import Checkpoint
 
 SETTLING_SECONDS = 2.0  # Between a reply and the kill.
-DECODED = 256
 
 
 def main() -> None:
@@ -55,9 +49,6 @@ def main() -> None:
         for name, each in seconds.items():
             median = statistics.median(each)
             print(f"| {name} | {median:.2f} ({min(each):.2f} to {max(each):.2f}) | {first / median:.1f} |", flush=True)
-        ratios = _cost_of_saving(prompt[:16], given, pairs=6 * given["repeats"])
-        low, median, high = statistics.quantiles(ratios)
-        print(f"\nWith pages saved, decoding takes {median:.3f} of the time (quartiles {low:.3f} and {high:.3f}).")
 
 
 def _first_tokens(prompt: list[int], given: dict[str, Any]) -> Iterator[tuple[str, float]]:
@@ -84,21 +75,3 @@ def _first_tokens(prompt: list[int], given: dict[str, Any]) -> Iterator[tuple[st
         if text_again != text:
             raise SettingsError("the text after the restart is another")
         yield "After `kill -9` of both hosts", seconds
-
-
-def _cost_of_saving(prompt: list[int], given: dict[str, Any], pairs: int) -> list[float]:
-    """Two servers take turns. Each reply's last pages are saved before the next reply is timed."""
-    setup = Setup(given["model"], 2, (), 0.0)
-    own = {name: value for name, value in given.items() if name != "link_row_width"}
-    ratios = []
-    with contextlib.ExitStack() as servers:
-        clients = [servers.enter_context(deployed(setup, own | more)).client for more in ({}, {"kv_disk_gib": 0})]
-        for pair in range(pairs):
-            fields = {"max_tokens": DECODED, "temperature": 0, "speculation": "off", "cache_salt": uuid.uuid4().hex}
-            order = clients[:: -1 if pair % 2 else 1]
-            taken = {}
-            for client in order:
-                taken[client] = client.complete(prompt, fields)["timings"]["predicted_ms"]
-                time.sleep(GATHER_SECONDS if client is clients[0] else 0)
-            ratios.append(taken[clients[0]] / taken[clients[1]])
-    return ratios

@@ -32,7 +32,6 @@ class Limits(NamedTuple):
 # The shares of its limits that a step reaches. A CPU's are from SmolLM2's steps, and a TPU's are assumed.
 CPU_SHARES = Limits(bandwidth=0.75, matrix_rate=0.9)
 TPU_SHARES = Limits(bandwidth=0.6, matrix_rate=0.35)
-CPU_ATTENTION_SHARES = Limits(bandwidth=0.75, matrix_rate=0.9)
 # A card's bandwidth and layer time are fitted to an H100. Its matrix rate is estimated from the machine code.
 CARD_SHARES = Limits(bandwidth=0.9, matrix_rate=0.6)
 CARD_LAYER_SECONDS = 30e-6  # A layer's launches, during which memory is mostly idle.
@@ -84,11 +83,11 @@ def device_limits(load: StageLoad) -> Limits:
 
 
 def _attention_limits(load: StageLoad) -> Limits:
-    """A CPU attends in floats, whatever its weights are."""
+    """Whatever its weights are, a CPU attends in 16-bit integers, at a rate between those of floats and of bytes."""
     own = load.capabilities
     if own.platform != "cpu":
         return device_limits(load)
-    return Limits(own.bandwidth, own.matrix_rate).reached(CPU_ATTENTION_SHARES)
+    return Limits(own.bandwidth, own.matrix_rate * math.sqrt(own.integer_gain)).reached(CPU_SHARES)
 
 
 def _integer_gain(load: StageLoad) -> float:

@@ -91,4 +91,4 @@ def ram_matrix_rate(library: Library | None, side: int, rows: int = 60, quantise
     else:
         matrix = stacked(kernels, [Tensor.of(values.astype(jnp.bfloat16))])
     members = np.zeros((rows, 1), np.int32)
-    return operations / fastest(lambda: kernels.multiply_in_ram(values[:rows, None], matrix, members), repeats=10)
+    return operations / fastest(lambda: kernels.multiply_in_ram(values[:rows, None], matrix, members), repeats=50)
