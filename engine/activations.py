@@ -1,12 +1,12 @@
 """The residual stream as it crosses a link: its types, their compression, and padding that stands for a wider model."""
 
 import functools
-import zlib
 from collections.abc import Sequence
 
 import ml_dtypes
 import numpy as np
 
+from engine import huffman
 from models.limits import RESIDUAL_GROUP as GROUP
 from transport.emulator import Link
 
@@ -76,8 +76,7 @@ def compress(data: bytes, dtype: str) -> bytes:
     Those go first, as they are. No sequence of values repeats, so none is looked for.
     """
     planes = np.frombuffer(data, np.uint8).reshape(-1, _value_bytes(dtype)).T
-    coder = zlib.compressobj(wbits=-zlib.MAX_WBITS, memLevel=9, strategy=zlib.Z_HUFFMAN_ONLY)
-    return b"".join([planes[:-1].tobytes(), coder.compress(planes[-1].tobytes()), coder.flush()])
+    return planes[:-1].tobytes() + huffman.compress([planes[-1].tobytes()])
 
 
 def decompress(data: bytes, size: int, dtype: str) -> bytes:
@@ -85,12 +84,8 @@ def decompress(data: bytes, size: int, dtype: str) -> bytes:
     value_bytes = _value_bytes(dtype)
     count = size // value_bytes
     uncoded = size - count
-    decoder = zlib.decompressobj(wbits=-zlib.MAX_WBITS)
-    try:
-        highest = decoder.decompress(memoryview(data)[uncoded:], count + 1)
-    except zlib.error as error:
-        raise ValueError(str(error)) from None
-    if len(highest) != count or not decoder.eof or decoder.unused_data:
+    highest = huffman.decompress(memoryview(data)[uncoded:], count)
+    if len(highest) != count:
         raise ValueError("the wrong number of values")
     values = np.empty((count, value_bytes), np.uint8)
     values[:, -1] = np.frombuffer(highest, np.uint8)

@@ -31,10 +31,10 @@ from models.limits import MAX_BRANCH, PAGE_SIZE
 from models.trunk import Trunk
 
 LENGTH = 256  # Of each stretch of text, which starts with no context.
-REFERENCE = "`--residual-dtype float32`"
+REFERENCE = "The defaults"
 VARIANTS: dict[str, dict[str, str]] = {
-    REFERENCE: {"residual_dtype": "float32"},
-    "The defaults": {},
+    REFERENCE: {},
+    "`--residual-dtype float32`": {"residual_dtype": "float32"},
     "`--quantize int8`": {"quantize": "int8"},
     "`--quantize int4`": {"quantize": "int4"},
     "`--kv-dtype int8`": {"kv_dtype": "int8"},
@@ -66,7 +66,7 @@ def main() -> None:
     )
     add("--length", type=flags.positive, default=LENGTH, metavar="N", help=f"of each stretch (default: {LENGTH})")
     add("--copying", action="store_true", help="each stretch says its first half twice, and only the copy is scored")
-    add("--only", metavar="WORD", help="beside the reference, only the settings that have this in their names")
+    add("--only", type=flags.list_of(str), default=("",), metavar="WORD,…", help="just the settings so named")
     add("--like-llama-cpp", action="store_true", help=f"score the text file as `llama-perplexity -c {LENGTH}` does")
     given = vars(parser.parse_args())
     with flags.command():
@@ -76,7 +76,9 @@ def main() -> None:
         length = given["length"]
         if length % (2 * PAGE_SIZE):
             raise SettingsError(f"--length must be a multiple of {2 * PAGE_SIZE}")
-        variants = {name: each for name, each in VARIANTS.items() if name == REFERENCE or given.get("only", "") in name}
+        variants = {
+            name: VARIANTS[name] for name in VARIANTS if any(word in name for word in (REFERENCE, *given["only"]))
+        }
         scored = slice(length // 2, None) if "copying" in given else slice(None)
         if "like_llama_cpp" in given:  # The file as it is, and only the second half of each stretch.
             text = given["corpus"].read_text(encoding="utf-8-sig")

@@ -5,11 +5,12 @@ then written without loss, which may learn from earlier rows: both ends of a lin
 in integers. A channel's mean is taken off, and channels of like spread share a Huffman code.
 """
 
-import zlib
 from collections.abc import Iterator
 
 import numpy as np
 from jaxtyping import Float32
+
+from engine import huffman
 
 Rows = Float32[np.ndarray, "rows width"]
 
@@ -18,7 +19,7 @@ LARGEST_CODE = 2**20  # A row whose largest value is more steps than this gets a
 LEAST_STEP = 1e-30
 ESCAPES = -128, 127  # Either stands for a code that follows in 32 bits.
 VALUES_FOR_A_TABLE = 4096  # Fewer do not repay a Huffman table of their own.
-MOST_TABLES = 8  # Past these, deflate starts new tables by itself.
+MOST_TABLES = 8
 FEWEST_ROWS = 8  # Between two updates of what has been learnt,
 MOST_ROWS = 128  # and the most.
 SAMPLED_ROWS = 32  # Of each batch of rows.
@@ -55,29 +56,11 @@ class CompactCoder:
         self._until_update = FEWEST_ROWS
 
     def encode(self, x: Rows) -> bytes:
-        deflate = zlib.compressobj(wbits=-zlib.MAX_WBITS, memLevel=9, strategy=zlib.Z_HUFFMAN_ONLY)
-        written = []
-        for batch in self._batches(len(x)):
-            codes, steps = to_grid(x[batch])
-            centred = codes - self._means
-            small = np.clip(centred, *ESCAPES).astype(np.int8)
-            large = centred.ravel()[_escaped(small)].astype("<i4")
-            by_channel = small.T[self._by_spread]
-            tables = min(max(small.size // VALUES_FOR_A_TABLE, 1), MOST_TABLES)
-            written.append(deflate.compress(steps.astype("<f4").tobytes()))
-            for table, channels in enumerate(np.array_split(by_channel, tables)):
-                written += [deflate.flush(zlib.Z_BLOCK) if table else b"", deflate.compress(channels.tobytes())]
-            written.append(deflate.compress(large.tobytes()))
-            self._learn(codes)
-        return b"".join([*written, deflate.flush()])
+        return huffman.compress(self._parts(x))
 
     def decode(self, data: bytes, rows: int) -> Rows:
         """Raises ValueError unless `data` holds so many rows."""
-        inflate = zlib.decompressobj(wbits=-zlib.MAX_WBITS)
-        try:
-            plain = inflate.decompress(data, rows * (4 + 5 * self._width) + 1)
-        except zlib.error as error:
-            raise ValueError(str(error)) from None
+        plain = huffman.decompress(data, rows * (4 + 5 * self._width))
         x = np.empty((rows, self._width), np.float32)
         read = 0
 
@@ -98,9 +81,22 @@ class CompactCoder:
             self._learn(codes)
             with np.errstate(all="ignore"):
                 codes *= steps[:, None]
-        if read != len(plain) or not inflate.eof or inflate.unused_data:
+        if read != len(plain):
             raise ValueError("the wrong number of values")
         return x
+
+    def _parts(self, x: Rows) -> Iterator[bytes]:
+        """For each batch: its steps, its codes by channel, and the codes that have escaped."""
+        for batch in self._batches(len(x)):
+            codes, steps = to_grid(x[batch])
+            centred = codes - self._means
+            small = np.clip(centred, *ESCAPES).astype(np.int8)
+            yield steps.astype("<f4").tobytes()
+            tables = min(max(small.size // VALUES_FOR_A_TABLE, 1), MOST_TABLES)
+            for channels in np.array_split(small.T[self._by_spread], tables):
+                yield channels.tobytes()
+            yield centred.ravel()[_escaped(small)].astype("<i4").tobytes()
+            self._learn(codes)
 
     def _batches(self, rows: int) -> Iterator[slice]:
         """Each must be learnt from before the next is asked for."""

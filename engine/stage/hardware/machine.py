@@ -100,9 +100,8 @@ class Machine:
     def capabilities(self) -> Capabilities:
         side = 512 * math.ceil(math.sqrt(self.settings.threads or usable_cores()))  # Enough work for every thread.
         with self.turn():
-            ram_bandwidth = speed.ram_bandwidth(self.library) / len(self.local)
-            ram_matrix_rate = speed.ram_matrix_rate(self.library, side) / len(self.local)
-            integer_rate = speed.ram_matrix_rate(self.library, side, quantised=True) / len(self.local)
+            rates = speed.ram_rates(self.library, side)
+            ram_bandwidth, ram_matrix_rate, integer_rate = (rate / len(self.local) for rate in rates)
             in_ram = self.local[0].platform == "cpu"
             bandwidth = ram_bandwidth if in_ram else speed.bandwidth(self.local[0])
             matrix_rate = ram_matrix_rate if in_ram else speed.matrix_rate(self.local[0])

@@ -39,6 +39,21 @@ def ram_bandwidth(library: Library | None, size: int = 128 << 20) -> float:
     return size / fastest(lambda: library.stream(data), prepare=lambda: library.evict(data))
 
 
+def ram_rates(library: Library | None, side: int) -> tuple[float, float, float]:
+    """The bandwidth, and the matrix rates on floats and on integer codes.
+
+    A shared machine slows down for tenths of a second at a time, so the products are timed on both sides of the rest.
+    """
+
+    def matrix_rates() -> list[float]:
+        return [ram_matrix_rate(library, side, quantised=quantised) for quantised in (False, True)]
+
+    before = matrix_rates()
+    bytes_per_second = ram_bandwidth(library)
+    floats, integers = map(max, before, matrix_rates())
+    return bytes_per_second, floats, integers
+
+
 def bandwidth(device: Device, size: int = 1 << 30) -> float:
     """Bytes per second on an accelerator, read and written, over a copy."""
     size = min(size, (device.memory_stats() or {}).get("bytes_limit", 2 * size) // 2)
@@ -91,4 +106,4 @@ def ram_matrix_rate(library: Library | None, side: int, rows: int = 60, quantise
     else:
         matrix = stacked(kernels, [Tensor.of(values.astype(jnp.bfloat16))])
     members = np.zeros((rows, 1), np.int32)
-    return operations / fastest(lambda: kernels.multiply_in_ram(values[:rows, None], matrix, members), repeats=50)
+    return operations / fastest(lambda: kernels.multiply_in_ram(values[:rows, None], matrix, members), repeats=30)

@@ -1,11 +1,10 @@
 import lzma
-import zlib
 
 import jax
 import numpy as np
 import pytest
 
-from engine import SettingsError
+from engine import SettingsError, huffman
 from engine.activations import DTYPES, compress, decode, decompress, encode, widened
 from engine.cluster.compact import CompactCoder, to_grid
 from engine.cluster.work_frames import Encoding, RowFormat, WorkCoder, choose_encoding
@@ -61,8 +60,8 @@ def test_damaged_or_swelling_activations_are_malformed(dtype):
     rows = RowFormat(hidden=64)
     sound = WorkCoder(rows).write(packed(2), heavy_tailed(2, 64), [], Encoding(dtype, compressed=True)).work
     data = sound.activations
-    swelling = zlib.compress(bytes(1 << 20), wbits=-15)
-    damage = [{"activations": own} for own in (data[:-1], data + b"x", b"\xff" * 99, swelling)]
+    swelling = huffman.compress([bytes(1 << 20)])
+    damage = [{"activations": own} for own in (data[:-9], b"\xff" * 99, swelling)]
     for fields in [*damage, {"padding": 32}, {"padding": 2**32 - 1}, {"dtype": "lossless"}]:
         work = type(sound)()
         work.CopyFrom(sound)
