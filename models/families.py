@@ -17,6 +17,7 @@ from models.granite import model as granite
 from models.layers.attention import Attention, GroupedAttention
 from models.layers.stack import BuildLayer
 from models.llama import model as llama
+from models.llama import smollm3
 from models.minimax import model as minimax
 from models.qwen import model as qwen
 
@@ -35,6 +36,7 @@ FAMILIES = {
     "glm4_moe_lite": Family(flash.FlashConfig, flash.build_layer, flash.LatentAttention),
     "minimax_m2": Family(minimax.MiniMaxConfig, minimax.build_layer),
     "llama": Family(llama.LlamaConfig, llama.build_layer),
+    "smollm3": Family(smollm3.SmolLm3Config, smollm3.build_layer),
     "granite": Family(granite.GraniteConfig, granite.build_layer),
     "granitemoe": Family(granite.MixtureConfig, granite.build_mixture_layer),
     "granitemoehybrid": Family(granite.HybridConfig, granite.build_hybrid_layer),

@@ -75,6 +75,8 @@ def config_of(family, **changes):
     if family == "qwen3-moe":
         own = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 28, "norm_topk_prob": True}
         return transformers.Qwen3MoeConfig(**COMMON | own | changes)
+    if family == "smollm3":
+        return transformers.SmolLM3Config(**COMMON | {"no_rope_layer_interval": 2, "pad_token_id": None} | changes)
     if family == "granite-3":
         return transformers.GraniteConfig(**COMMON | multipliers | changes)
     return transformers.LlamaConfig(**COMMON | {"tie_word_embeddings": True} | changes)

@@ -33,6 +33,7 @@ def test_the_oracles_rotate_only_part_of_each_head(checkpoint):
     ("family", "changes"),
     [
         ("glm", {"use_qk_norm": False, "norm_topk_prob": False, "n_shared_experts": 2}),
+        ("smollm3", {}),
         ("llama", {"tie_word_embeddings": False, "attention_bias": True, "num_key_value_heads": 6}),
         (
             "llama",

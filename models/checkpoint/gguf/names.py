@@ -8,10 +8,11 @@ from models.checkpoint.store import Entry
 
 ARCHITECTURES = {"llama": "llama", "glm4moe": "glm4_moe", "deepseek2": "glm4_moe_lite", "minimax-m2": "minimax_m2"}
 ARCHITECTURES |= {"granite": "granite", "granitemoe": "granitemoe"}
-ARCHITECTURES |= {"qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe"}
+ARCHITECTURES |= {"qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe", "smollm3": "smollm3"}
 SOFTMAX_ROUTED = "granitemoe", "qwen3moe"
 GATING = {1: "softmax", 2: "sigmoid"}
-INTERLEAVED = "llama", "granite", "granitemoe"  # Those whose query and key heads the converter rearranges.
+# Those whose query and key heads the converter rearranges.
+INTERLEAVED = "llama", "smollm3", "granite", "granitemoe"
 SETTINGS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
