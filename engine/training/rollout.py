@@ -154,6 +154,8 @@ def _feed_forward(mlp: Mlp | ActOrderMlp | MixtureOfExperts, x: Hidden, norm: No
 
     rows = order // chosen.shape[1]
     experts = mlp.experts.weights
-    outputs = product(KERNELS.swiglu(product(normed[rows], experts.gate_up[0]), context.live), experts.down)
+    outputs = product(
+        KERNELS.swiglu(product(normed[rows], experts.gate_up[0]), context.live, experts.gating), experts.down
+    )
     routed = jax.ops.segment_sum(outputs * weights.ravel()[order, None], rows, len(x))
     return routed + (x if mlp.shared is None else mlp.shared(x, norm, context))

@@ -94,15 +94,16 @@ class Weights:
     def format(self, name: str, outputs: int, inputs: int) -> Format:
         return self.source.format(Slice(self.prefixes[0] + name, (outputs, inputs), range(outputs), range(inputs)))
 
-    def vector(self, parts: Parts) -> Vector:
-        """In float32."""
+    def vector(self, parts: Parts, offset: float = 0.0) -> Vector:
+        """In float32, with `offset` added."""
         cuts = {name: Cut.of(extent) for name, extent in parts.items()}
         stack = [
             [Slice(prefix + name, (cut.size,), cut.span, range(1), "exact") for name, cut in cuts.items()]
             for prefix in self.prefixes
         ]
         self._note(stack)
-        return Vector(self.source.vector(stack, (*self.stacked, sum(cut.length for cut in cuts.values()))))
+        values = self.source.vector(stack, (*self.stacked, sum(cut.length for cut in cuts.values())))
+        return Vector(values + offset if offset and not isinstance(values, jax.ShapeDtypeStruct) else values)
 
     def offloaded(self, experts: MlpWeights) -> OffloadedExperts:
         shapes = jax.tree.map(lambda matrix: dataclasses.replace(matrix, planes={}), experts, is_leaf=is_stack)

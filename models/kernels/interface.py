@@ -13,7 +13,17 @@ import numpy as np
 from jaxtyping import Array, Float, Int, Shaped, UInt32
 
 from models.cache import KvShape
-from models.kernels.operands import LatentWeights, MlpWeights, Norm, OffloadedExperts, QkNorms, RouterWeights, Routing
+from models.kernels.operands import (
+    PLAIN_GATING,
+    Gating,
+    LatentWeights,
+    MlpWeights,
+    Norm,
+    OffloadedExperts,
+    QkNorms,
+    RouterWeights,
+    Routing,
+)
 from models.kernels.pool import Moves, Pool
 from models.kernels.rows import AttentionMetadata, Live, Rows, Streamed
 from models.kernels.sampling import Forbidden, Lanes, Sampled
@@ -90,7 +100,9 @@ class Kernels(Protocol):
         self, x: Hidden, weights: MlpWeights, live: Live, *, norm: Norm | None = None, residual: Hidden | None = None
     ) -> Hidden: ...
 
-    def swiglu(self, gate_up: Float[Array, "rows ... 2*size"], live: Live) -> Float[Array, "rows ... size"]:
+    def swiglu(
+        self, gate_up: Float[Array, "rows ... 2*size"], live: Live, gating: Gating = PLAIN_GATING
+    ) -> Float[Array, "rows ... size"]:
         """The middle of an MLP whose products are apart."""
 
     def route(self, x: Hidden, router: RouterWeights, live: Live) -> Routing: ...

@@ -1,6 +1,7 @@
 """The weights of each operation, as the layers hand them to the kernels."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax
@@ -26,11 +27,25 @@ class QkNorms(NamedTuple):
     keys: Norm
 
 
-class MlpWeights(NamedTuple):
+class Gating(NamedTuple):
+    """SwiGLU is gate * sigmoid(alpha * gate) * (up + up_offset), with the gate and up first clamped to a limit."""
+
+    alpha: float = 1.0
+    limit: float = math.inf  # The gate is clamped only from above.
+    up_offset: float = 0.0
+
+
+PLAIN_GATING = Gating()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class MlpWeights:
     """A SwiGLU MLP, or one for each expert."""
 
     gate_up: tuple[Matrix, ...]  # One matrix with the gate's outputs first; or two, if their formats differ.
     down: Matrix
+    gating: Gating = dataclasses.field(default=PLAIN_GATING, metadata=STATIC)
 
 
 @jax.tree_util.register_dataclass

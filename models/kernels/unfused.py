@@ -9,7 +9,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from models.kernels.interface import Hidden, Inputs, Offload, Outputs, State
-from models.kernels.operands import LatentWeights, MlpWeights, Norm, OffloadedExperts, QkNorms, RouterWeights, Routing
+from models.kernels.operands import (
+    PLAIN_GATING,
+    Gating,
+    LatentWeights,
+    MlpWeights,
+    Norm,
+    OffloadedExperts,
+    QkNorms,
+    RouterWeights,
+    Routing,
+)
 from models.kernels.pool import Pool
 from models.kernels.residual import round_residual
 from models.kernels.rows import AttentionMetadata, Live, Streamed
@@ -38,7 +48,9 @@ class UnfusedKernels(ABC):
     def rms_norm(self, x: Float[Array, "rows features"], norm: Norm, live: Live) -> Float[Array, "rows features"]: ...
 
     @abstractmethod
-    def swiglu(self, gate_up: Float[Array, "rows ... 2*size"], live: Live) -> Float[Array, "rows ... size"]: ...
+    def swiglu(
+        self, gate_up: Float[Array, "rows ... 2*size"], live: Live, gating: Gating = PLAIN_GATING
+    ) -> Float[Array, "rows ... size"]: ...
 
     @abstractmethod
     def top_k_experts(self, logits: Float[Array, "rows experts"], router: RouterWeights, live: Live) -> Routing: ...
@@ -92,7 +104,7 @@ class UnfusedKernels(ABC):
         self, x: Hidden, weights: MlpWeights, live: Live, *, norm: Norm | None = None, residual: Hidden | None = None
     ) -> Hidden:
         gate_up = self.linear(x, weights.gate_up, live, norm=norm)
-        return self.linear(self.swiglu(gate_up, live), [weights.down], live, residual=residual)
+        return self.linear(self.swiglu(gate_up, live, weights.gating), [weights.down], live, residual=residual)
 
     def route(self, x: Hidden, router: RouterWeights, live: Live) -> Routing:
         return self.top_k_experts(self.matmul(x, router.matrix, live), router, live)
@@ -114,7 +126,7 @@ class UnfusedKernels(ABC):
         if first_expert is not None:
             routing = routing.among(first_expert, experts.down.members)
         products = [self.grouped_matmul(x[:, None], matrix, routing.experts, live) for matrix in experts.gate_up]
-        activated = self.swiglu(jnp.concatenate(products, axis=2), live)
+        activated = self.swiglu(jnp.concatenate(products, axis=2), live, experts.gating)
         y = self.mix(self.grouped_matmul(activated, experts.down, routing.experts, live), routing.weights, live)
         if shared is not None:
             y = y + self.mlp(x, shared, live)

@@ -46,6 +46,7 @@ class GroupedAttention(Attention):
         qkv_bias: bool = False,
         out_bias: bool = False,
         qk_norm: Literal["head", "projection"] | None = None,
+        norm_offset: float = 0.0,
         inputs: int | None = None,  # If not the hidden size.
     ) -> None:
         hidden = config.hidden_size
@@ -59,8 +60,9 @@ class GroupedAttention(Attention):
         self.project = Linear(weights, inputs or hidden, {"q_proj": q, "k_proj": kv, "v_proj": kv}, bias=qkv_bias)
         self.out = Linear(weights, q, {"o_proj": hidden}, bias=out_bias)
         by_head = qk_norm == "head"
-        self.q_norm = RmsNorm(weights / "q_norm", size if by_head else q, config.rms_norm_eps) if qk_norm else None
-        self.k_norm = RmsNorm(weights / "k_norm", size if by_head else kv, config.rms_norm_eps) if qk_norm else None
+        epsilon = config.rms_norm_eps
+        self.q_norm = RmsNorm(weights / "q_norm", size if by_head else q, epsilon, norm_offset) if qk_norm else None
+        self.k_norm = RmsNorm(weights / "k_norm", size if by_head else kv, epsilon, norm_offset) if qk_norm else None
 
     @property
     def qk_norms(self) -> QkNorms | None:

@@ -16,12 +16,17 @@ class DecoderLayer(nnx.Module):
     """Each half takes its norm and adds to the residual stream itself, so that the kernels can fuse both."""
 
     def __init__(
-        self, weights: Weights, config: ModelConfig, attention: Attention, mlp: Mlp | ActOrderMlp | MixtureOfExperts
+        self,
+        weights: Weights,
+        config: ModelConfig,
+        attention: Attention,
+        mlp: Mlp | ActOrderMlp | MixtureOfExperts,
+        norm_offset: float = 0.0,
     ) -> None:
         epsilon = config.scales.stream_epsilon
-        self.attention_norm = RmsNorm(weights / "input_layernorm", config.hidden_size, epsilon)
+        self.attention_norm = RmsNorm(weights / "input_layernorm", config.hidden_size, epsilon, norm_offset)
         self.attention = attention
-        self.mlp_norm = RmsNorm(weights / "post_attention_layernorm", config.hidden_size, epsilon)
+        self.mlp_norm = RmsNorm(weights / "post_attention_layernorm", config.hidden_size, epsilon, norm_offset)
         self.mlp = mlp
 
     def __call__(

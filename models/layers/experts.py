@@ -9,7 +9,7 @@ from jax import lax
 
 from models.checkpoint.weights import Weights
 from models.kernels.interface import Hidden, KernelContext
-from models.kernels.operands import MlpWeights, Norm, RouterWeights
+from models.kernels.operands import PLAIN_GATING, Gating, MlpWeights, Norm, RouterWeights
 from models.layers.mlp import Mlp
 from models.sharding import MESH_AXIS, Cut
 
@@ -39,6 +39,7 @@ class Experts(nnx.Module):
         gate: str = "gate_proj",
         up: str = "up_proj",
         down: str = "down_proj",
+        gating: Gating = PLAIN_GATING,
     ) -> None:
         form = weights.format(f"0.{down}.weight", hidden, width)
         unit = weights.kernels.expert_width_unit(form, width)
@@ -55,6 +56,7 @@ class Experts(nnx.Module):
         loaded = MlpWeights(
             gate_up=weights.matrices(gates_and_ups, hidden, offloaded=weights.offloads_experts),
             down=weights.matrices(downs, inner, offloaded=weights.offloads_experts)[0],
+            gating=gating,
         )
         self.offload = weights.source.config.offload if weights.offloads_experts else None
         self.weights: Any = nnx.data(weights.offloaded(loaded) if self.offload else loaded)

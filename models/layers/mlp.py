@@ -3,7 +3,7 @@ from jax import lax
 
 from models.checkpoint.weights import MatrixParts, Weights
 from models.kernels.interface import Hidden, KernelContext
-from models.kernels.operands import MlpWeights, Norm
+from models.kernels.operands import PLAIN_GATING, Gating, MlpWeights, Norm
 from models.layers.linear import Linear
 from models.quant.formats import WORD
 from models.sharding import MESH_AXIS, Cut
@@ -11,7 +11,14 @@ from models.sharding import MESH_AXIS, Cut
 
 class Mlp(nnx.Module):
     def __init__(
-        self, weights: Weights, hidden: int, width: int, *, fused: str | None = None, down: str = "down_proj"
+        self,
+        weights: Weights,
+        hidden: int,
+        width: int,
+        *,
+        fused: str | None = None,
+        down: str = "down_proj",
+        gating: Gating = PLAIN_GATING,
     ) -> None:
         """`fused` names one tensor that holds the gate's rows and then the up projection's."""
         own = weights.shard.cut("width", width, weights.format(f"{down}.weight", hidden, width).unit)
@@ -20,7 +27,7 @@ class Mlp(nnx.Module):
             parts = {f"{fused}.weight": [Cut(2 * width, first + own.start, first + own.stop) for first in (0, width)]}
         gate_up = weights.matrices([parts], hidden)
         (down_matrix,) = weights.matrices([{f"{down}.weight": hidden}], own)
-        self.weights = nnx.data(MlpWeights(gate_up, down_matrix))
+        self.weights = nnx.data(MlpWeights(gate_up, down_matrix, gating))
         self.partial = own.partial
 
     def __call__(self, x: Hidden, norm: Norm, context: KernelContext) -> Hidden:

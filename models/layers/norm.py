@@ -12,8 +12,9 @@ from models.sharding import MESH_AXIS, Cut
 class RmsNorm(nnx.Module):
     """Normalises each run of `size` features of a row. Most are not called, but given to the next operation."""
 
-    def __init__(self, weights: Weights, size: int | Cut, epsilon: float) -> None:
-        self.weights = nnx.data(Norm(weights.vector({"weight": size}), epsilon))
+    def __init__(self, weights: Weights, size: int | Cut, epsilon: float, offset: float = 0.0) -> None:
+        """The gain is `offset` plus the stored weight."""
+        self.weights = nnx.data(Norm(weights.vector({"weight": size}, offset), epsilon))
         self.partial = Cut.of(size).partial
 
     def __call__(self, x: Float[Array, "rows n*size"], context: KernelContext) -> Float[Array, "rows n*size"]:

@@ -14,7 +14,7 @@ from models.cache import KvShape
 from models.kernels.cpu import layouts
 from models.kernels.cpu.library import Library
 from models.kernels.interface import Hidden
-from models.kernels.operands import Norm, RouterWeights, Routing
+from models.kernels.operands import PLAIN_GATING, Gating, Norm, RouterWeights, Routing
 from models.kernels.pool import Moves, Pool
 from models.kernels.rows import AttentionMetadata, Live, Rows
 from models.kernels.sampling import Forbidden, Lanes, Sampled
@@ -77,8 +77,11 @@ class CpuKernels(UnfusedKernels):
         y = self._call("rms_norm", floats(*runs.shape), live, runs, norm.gain.current, epsilon=np.float32(norm.epsilon))
         return y.reshape(x.shape)
 
-    def swiglu(self, gate_up: Float[Array, "rows ... 2*size"], live: Live) -> Float[Array, "rows ... size"]:
-        return self._call("swiglu", floats(*gate_up.shape[:-1], gate_up.shape[-1] // 2), live, gate_up)
+    def swiglu(
+        self, gate_up: Float[Array, "rows ... 2*size"], live: Live, gating: Gating = PLAIN_GATING
+    ) -> Float[Array, "rows ... size"]:
+        result = floats(*gate_up.shape[:-1], gate_up.shape[-1] // 2)
+        return self._call("swiglu", result, live, gate_up, gating=np.array(gating, np.float32))
 
     def top_k_experts(self, logits: Float[Array, "rows experts"], router: RouterWeights, live: Live) -> Routing:
         results = integers(len(logits), router.top_k), floats(len(logits), router.top_k)

@@ -8,6 +8,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from models.kernels.operands import Gating
+
 KERNELS = ("matmul", "grouped_matmul", "rms_norm", "swiglu", "cos_sin", "route", "mix", "attention", "move", "sample")
 
 
@@ -57,9 +59,9 @@ class ExpertServer:
         self._handle = ctypes.c_void_p(self._binary.farstage_open_experts())
 
     def add_layer(
-        self, descriptions: Sequence[np.ndarray], planes: Sequence[np.ndarray], first: int, picks: int
+        self, descriptions: Sequence[np.ndarray], planes: Sequence[np.ndarray], gating: Gating, first: int, picks: int
     ) -> None:
-        pointers = _pointers(np.stack(descriptions), _addresses(planes))
+        pointers = _pointers(np.stack(descriptions), _addresses(planes), np.array(gating, np.float32))
         self._binary.farstage_add_expert_layer(self._handle, *pointers, len(descriptions), first, picks)
 
     def add_mailbox(self, letters: np.ndarray, letter_bytes: int) -> None:

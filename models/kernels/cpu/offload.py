@@ -74,7 +74,7 @@ class RamExperts:
         descriptions = [layouts.description(matrix, self.kernels.dtype) for matrix in matrices]
         operands = [operand for matrix in matrices for operand in layouts.operands(matrix)]
         for layer in range(layers):
-            self._server.add_layer(descriptions, operands, first=layer * experts.down.members, picks=self._top_k)
+            self._server.add_layer(descriptions, operands, experts.gating, layer * experts.down.members, self._top_k)
         if self._bus:
             tickets[:, mailbox.MAILBOX] = self._mailbox(device, hidden=experts.down.outputs)
         if self._bus and self.streams:

@@ -4,8 +4,6 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -17,11 +15,22 @@ from models.kernels.cuda.plan import Pointer
 from models.kernels.cuda.products import Lines, Products
 from models.kernels.cuda.tuning import Tuning
 from models.kernels.interface import Hidden, Inputs, Offload, Outputs, State
-from models.kernels.operands import LatentWeights, MlpWeights, Norm, OffloadedExperts, QkNorms, RouterWeights, Routing
+from models.kernels.operands import (
+    PLAIN_GATING,
+    Gating,
+    LatentWeights,
+    MlpWeights,
+    Norm,
+    OffloadedExperts,
+    QkNorms,
+    RouterWeights,
+    Routing,
+)
 from models.kernels.pool import Moves, Pool
 from models.kernels.rows import AttentionMetadata, Live, Rows, Streamed
 from models.kernels.sampling import Forbidden, Lanes, Sampled
 from models.kernels.storage import as_bits
+from models.kernels.swiglu import swiglu
 from models.limits import PAGE_SIZE
 from models.quant.formats import F32, WORD, Format
 from models.quant.matrix import LayerIndex, Layout, Matrix, RowMajor, Vector
@@ -105,10 +114,11 @@ class CudaKernels:
         inputs = products.inputs(Lines.of(x, norm))
         return products.call.run(products.mlp(inputs, weights, products.dense(), residual=residual))[0]
 
-    def swiglu(self, gate_up: Float[Array, "rows ... 2*size"], live: Live) -> Float[Array, "rows ... size"]:
+    def swiglu(
+        self, gate_up: Float[Array, "rows ... 2*size"], live: Live, gating: Gating = PLAIN_GATING
+    ) -> Float[Array, "rows ... size"]:
         """Left to XLA. The usual MLP has it inside a product."""
-        gate, up = jnp.split(gate_up, 2, axis=-1)
-        return jax.nn.silu(gate) * up
+        return swiglu(gate_up, gating)
 
     def route(self, x: Hidden, router: RouterWeights, live: Live) -> Routing:
         products = self._products(len(x), live)

@@ -8,7 +8,16 @@ from models.kernels.cuda.call import Argument
 from models.kernels.cuda.formats import kernel_suffix
 from models.kernels.cuda.layouts import CHUNK, round_up
 from models.kernels.cuda.plan import Pointer
-from models.kernels.cuda.products import TILE_LINES, Arguments, Lines, MlpSplits, Products, Tiling, fuses_swiglu
+from models.kernels.cuda.products import (
+    TILE_LINES,
+    Arguments,
+    Lines,
+    MlpSplits,
+    Products,
+    Tiling,
+    describe_gating,
+    fuses_swiglu,
+)
 from models.kernels.mailbox import letter_bytes
 from models.kernels.operands import MlpWeights, OffloadedExperts, RouterWeights
 from models.kernels.rows import Streamed
@@ -125,7 +134,8 @@ class Mixture:
         """Then one row's kernels take it as one more pick."""
 
         def kinds(weights: MlpWeights) -> list[object]:
-            return [(matrix.format, matrix.inputs, matrix.outputs) for matrix in (*weights.gate_up, weights.down)]
+            matrices = *weights.gate_up, weights.down
+            return [weights.gating, *((matrix.format, matrix.inputs, matrix.outputs) for matrix in matrices)]
 
         return self._shared is not None and kinds(self._shared) == kinds(experts)
 
@@ -170,7 +180,7 @@ class Mixture:
                 **more,
             )
 
-        launch("experts_up", 0, splits.gate_up, **row)
+        launch("experts_up", 0, splits.gate_up, **row, **describe_gating(experts.gating))
         launch(
             "experts_down",
             1,

@@ -12,7 +12,7 @@ from models.kernels.cuda.formats import format_arguments, kernel_suffix
 from models.kernels.cuda.layouts import CHUNK, PANEL, RUN, ceil_div, round_up
 from models.kernels.cuda.plan import Pointer
 from models.kernels.cuda.tuning import Tuning
-from models.kernels.operands import MlpWeights, Norm
+from models.kernels.operands import PLAIN_GATING, Gating, MlpWeights, Norm
 from models.kernels.rows import Live
 from models.quant.matrix import Matrix, Vector
 
@@ -32,7 +32,7 @@ class Lines:
     lines_per_row: int = 1
     line_stride: int = 0
     norm: Norm | None = None
-    gated: bool = False  # A line has a gate's `size` values and then an up projection's, for SwiGLU.
+    gating: Gating | None = None  # With one, a line has a gate's `size` values and then an up projection's.
 
     @staticmethod
     def of(x: Array, norm: Norm | None = None) -> "Lines":
@@ -94,7 +94,8 @@ class Products:
             "line_stride": lines.line_stride,
             "gain": self.vector(lines.norm.gain) if lines.norm else None,
             "epsilon": lines.norm.epsilon if lines.norm else None,
-            "gated": lines.gated,
+            "gated": lines.gating is not None,
+            **describe_gating(lines.gating or PLAIN_GATING, "line_gating"),
         }
 
     def new_packed(self, lines_per_row: int, size: int) -> Pointer:
@@ -162,12 +163,13 @@ class Products:
         splits = splits or self.mlp_splits(weights, count)
         if fuses_swiglu(weights):
             packed = self.new_packed(count, width)
-            self._launch(inputs, weights.gate_up[0], tiling, splits.gate_up, sharing=count, activated=packed)
+            gating = describe_gating(weights.gating)
+            self._launch(inputs, weights.gate_up[0], tiling, splits.gate_up, sharing=count, activated=packed, **gating)
             activated: Arguments = {"packed": packed}
         else:
             gate_up = self.linear(inputs, weights.gate_up, tiling, split=splits.gate_up, sharing=count)
             lines = Lines.side_by_side(gate_up, count=count, stride=2 * width, size=width)
-            lines = dataclasses.replace(lines, gated=True)
+            lines = dataclasses.replace(lines, gating=weights.gating)
             activated = self._packed(lines) if tiling.is_by_expert else self.inputs(lines)
         if tiling.is_by_expert and tiling.tile_lines < TILE_LINES[2]:
             tiling = tiling._replace(arguments={**tiling.arguments, "early_tiles": True})
@@ -207,3 +209,10 @@ class Products:
 
 def fuses_swiglu(weights: MlpWeights) -> bool:
     return len(weights.gate_up) == 1 and weights.down.inputs % RUN == 0
+
+
+def describe_gating(gating: Gating, field: str = "gating") -> Arguments:
+    if gating == PLAIN_GATING:
+        return {}
+    finite = gating._replace(limit=min(gating.limit, float(np.finfo(np.float32).max)))  # A plan has no infinity.
+    return {f"{field}.{name}": value for name, value in finite._asdict().items()}

@@ -48,7 +48,8 @@ def fetch(products: Products, experts: MlpWeights, ticket: Pointer, streamed: St
     addresses = ticket.plus(FIRST_PLANE * ADDRESS_BYTES)
     gate_up = _fetch(products, "gate and up", experts.gate_up, addresses, streamed)
     addresses = addresses.plus(sum(len(matrix.format.planes()) for matrix in gate_up) * ADDRESS_BYTES)
-    return MlpWeights(gate_up, *_fetch(products, "down", [experts.down], addresses, streamed))
+    (down,) = _fetch(products, "down", [experts.down], addresses, streamed)
+    return MlpWeights(gate_up, down, experts.gating)
 
 
 def _fetch(

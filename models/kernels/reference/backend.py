@@ -10,13 +10,14 @@ from jaxtyping import Array, Float, Int
 
 from models.cache import KvShape
 from models.kernels.interface import Hidden
-from models.kernels.operands import Norm, RouterWeights, Routing
+from models.kernels.operands import PLAIN_GATING, Gating, Norm, RouterWeights, Routing
 from models.kernels.pool import Moves, Pool
 from models.kernels.reference import attention, layouts, products, sampling
 from models.kernels.reference.tiles import Groups
 from models.kernels.rows import AttentionMetadata, Live, Rows
 from models.kernels.sampling import Forbidden, Lanes, Sampled
 from models.kernels.storage import as_bits, floats
+from models.kernels.swiglu import swiglu
 from models.kernels.unfused import Heads, UnfusedKernels
 from models.limits import PAGE_SIZE
 from models.quant.formats import F32, NUMBERS, Format
@@ -93,9 +94,10 @@ class ReferenceKernels(UnfusedKernels):
         normed = runs * lax.rsqrt(jnp.mean(runs * runs, axis=-1, keepdims=True) + norm.epsilon) * norm.gain.current
         return normed.reshape(x.shape)
 
-    def swiglu(self, gate_up: Float[Array, "rows ... 2*size"], live: Live) -> Float[Array, "rows ... size"]:
-        gate, up = jnp.split(gate_up, 2, axis=-1)
-        return jax.nn.silu(gate) * up
+    def swiglu(
+        self, gate_up: Float[Array, "rows ... 2*size"], live: Live, gating: Gating = PLAIN_GATING
+    ) -> Float[Array, "rows ... size"]:
+        return swiglu(gate_up, gating)
 
     def top_k_experts(self, logits: Float[Array, "rows experts"], router: RouterWeights, live: Live) -> Routing:
         if router.bias is None:

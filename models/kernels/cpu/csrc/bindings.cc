@@ -74,7 +74,8 @@ void call_rms_norm(const Call& call) {
 
 void call_swiglu(const Call& call) {
   const int64_t width = size(call.result(0), -1);
-  swiglu(call.in(1), call.in(1) + width, 2 * width, live_vectors(call, call.result(0)), width, call.out(0));
+  const auto gating = read<Gating>(call.attribute<ffi::Span<const float>>("gating").begin());
+  swiglu(call.in(1), call.in(1) + width, 2 * width, live_vectors(call, call.result(0)), width, gating, call.out(0));
 }
 
 void call_cos_sin(const Call& call) {
@@ -161,8 +162,9 @@ extern "C" void farstage_close_experts(farstage::ExpertServer* server) { delete 
 extern "C" double farstage_experts_busy_seconds(const farstage::ExpertServer* server) { return server->busy_seconds(); }
 
 extern "C" void farstage_add_expert_layer(farstage::ExpertServer* server, const farstage::Description* descriptions,
-                                          const void* const* planes, int matrices, int first, int picks) {
-  farstage::ExpertLayer layer{{}, first, picks};
+                                          const void* const* planes, const farstage::Gating* gating, int matrices,
+                                          int first, int picks) {
+  farstage::ExpertLayer layer{{}, first, picks, *gating};
   for (int i = 0; i < matrices; ++i) layer.matrices.emplace_back(descriptions[i], [&] { return *planes++; });
   server->add_layer(std::move(layer));
 }

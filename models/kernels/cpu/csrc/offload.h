@@ -15,6 +15,7 @@ struct ExpertLayer {
   std::vector<Matrix> matrices;  // The gate and up projections, joined or apart, and then the down projection.
   int64_t first;                 // The layer's first member in the stacks.
   int64_t picks;
+  Gating gating;
 
   int64_t hidden() const { return matrices.back().outputs; }
 
@@ -32,7 +33,7 @@ struct ExpertLayer {
     float* const up = gate + (is_joined ? 1 : count) * width;
     grouped_matmul(x, matrices[0], first, chosen, count, picks, gate);
     if (!is_joined) grouped_matmul(x, matrices[1], first, chosen, count, picks, up);
-    swiglu(gate, up, matrices[0].outputs, count, width, room(activated, count * width));
+    swiglu(gate, up, matrices[0].outputs, count, width, gating, room(activated, count * width));
     grouped_matmul(activated.data(), down, first, chosen, count, 1, room(outputs, count * hidden()));
     mix(outputs.data(), weights, rows, picks, hidden(), y);
   }

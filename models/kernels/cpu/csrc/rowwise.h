@@ -22,13 +22,25 @@ inline void rms_norm(const float* x, const float* scale, int64_t rows, int64_t s
   });
 }
 
+// As `Gating` in operands.py.
+struct Gating {
+  float alpha, limit, up_offset;
+
+  INLINE Vec operator()(Vec gate, Vec up) const {
+    const auto at_most_limit = [&](Vec x) { return x > limit ? splat(limit) : x; };
+    gate = at_most_limit(gate);
+    return gate / (1.f + exp(-alpha * gate)) * (max(splat(-limit), at_most_limit(up)) + up_offset);
+  }
+};
+
 // The rows of both inputs are `stride` apart.
-inline void swiglu(const float* gates, const float* ups, int64_t stride, int64_t rows, int64_t size, float* y) {
+inline void swiglu(const float* gates, const float* ups, int64_t stride, int64_t rows, int64_t size, Gating gating,
+                   float* y) {
   parallel_rows(rows, 2 * size, [&](int64_t row) {
     for (int64_t i = 0; i < size; i += kWidth) {
       const Vec gate = load_some(gates + row * stride + i, size - i);
       const Vec up = load_some(ups + row * stride + i, size - i);
-      store_some(y + row * size + i, gate / (1.f + exp(-gate)) * up, size - i);
+      store_some(y + row * size + i, gating(gate, up), size - i);
     }
   });
 }

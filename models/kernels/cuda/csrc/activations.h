@@ -46,10 +46,25 @@ DEVICE void copy_packed(Ptr<u16> to, Ptr<const u16> from, int size, int thread =
   }
 }
 
-DEVICE Floats swiglu(Floats gate, Floats up) {
-  UNROLL for (int i = 0; i < 4; ++i) gate.v[i] = gate.v[i] / (1 + expf(-gate.v[i])) * up.v[i];
-  return gate;
-}
+// As `Gating` in operands.py. With no arguments it is plain SwiGLU.
+struct Gating {
+  float alpha;
+  float limit;
+  float up_offset;
+  ARGUMENTS(alpha, limit, up_offset)
+
+  DEVICE Floats swiglu(Floats gate, Floats up) const {
+    if (limit) {
+      UNROLL for (int i = 0; i < 4; ++i) {
+        if (gate.v[i] > limit) gate.v[i] = limit;
+        up.v[i] = (fabsf(up.v[i]) > limit ? copysignf(limit, up.v[i]) : up.v[i]) + up_offset;
+      }
+    }
+    const float slope = limit ? -alpha : -1;
+    UNROLL for (int i = 0; i < 4; ++i) gate.v[i] = gate.v[i] / (1 + expf(slope * gate.v[i])) * up.v[i];
+    return gate;
+  }
+};
 
 DEVICE float add_squares(float total, Floats x) {
   UNROLL for (int i = 0; i < 4; ++i) total = fmaf(x.v[i], x.v[i], total);
@@ -73,7 +88,8 @@ struct Lines {
   Ptr<const float> gain;  // Of an RMS norm, if there is one.
   float epsilon;
   int gated;  // Whether a line holds a gate's values and then an up projection's.
-  ARGUMENTS(x, size, row_stride, lines_per_row, line_stride, gain, epsilon, gated)
+  Prefixed<Gating> line_gating;
+  ARGUMENTS(x, size, row_stride, lines_per_row, line_stride, gain, epsilon, gated, line_gating)
 
   // A gain is read once a step, and so comes from memory unless it is asked for before `await_inputs`.
   DEVICE void prefetch_gain() const {
@@ -114,7 +130,7 @@ struct Lines {
         const int at = first + i * kStep;
         Floats own = values[0][i];
         if (gain) own = own * factor * values[1][i];
-        else if (gated) own = swiglu(own, values[1][i]);
+        else if (gated) own = line_gating.swiglu(own, values[1][i]);
         if (at < end) use(at, own);
         if (!is_paired && at + skip < end) use(at + skip, values[1][i]);
       }

@@ -42,8 +42,9 @@ struct Product {
   Ptr<const float> bias;
   Ptr<const float> residual;
   Ptr<u16> activated;
+  Prefixed<Gating> gating;
   ARGUMENTS(weights, split, packed, live, tile_count, heads, tiles, order, sharing, y, y_stride, y_column, bias,
-            residual, activated)
+            residual, activated, gating)
 
   // A block has one tile and `slots` panels. Tiles come first, so that blocks which read the same weights run together.
   dim3 grid(int slots) const { return dim3(tile_count, ceil_div(weights.panels(), slots), heads ? heads : 1); }
@@ -96,7 +97,7 @@ struct Product {
       const int output = panel * kPanel + column;
       const Floats values = sums(index, slot, column);
       const Ptr<u16> packed_line = activated + line * packed_size(weights.outputs / 2);
-      if (activated) store_packed(packed_line, output, swiglu(values, sums(index, slot + 1, column)));
+      if (activated) store_packed(packed_line, output, gating.swiglu(values, sums(index, slot + 1, column)));
       else store_outputs(line, output, values);
     }
   }

@@ -60,7 +60,8 @@ struct ExpertsUp : Kernel<kLineThreads, kStreamingBlocks> {
   RowExperts experts;
   Lines lines;
   Ptr<u16> activated;  // [picks, width], packed.
-  ARGUMENTS(experts, lines, activated)
+  Prefixed<Gating> gating;
+  ARGUMENTS(experts, lines, activated, gating)
 
   HOST_DEVICE int slots() const { return kProductWarps / experts.split; }
   dim3 grid() const { return dim3(ceil_div(experts.routed.panels(), slots()), experts.count()); }
@@ -91,7 +92,7 @@ struct ExpertsUp : Kernel<kLineThreads, kStreamingBlocks> {
     const Floats gate = PartStream::add_parts(slot * split, split, 0, column);
     const Floats up = PartStream::add_parts((slot + 1) * split, split, 0, column);
     const Ptr<u16> line = activated + pick * packed_size(experts.routed.outputs / 2);
-    store_packed(line, panel_in(slot) * kPanel + column, swiglu(gate, up));
+    store_packed(line, panel_in(slot) * kPanel + column, gating.swiglu(gate, up));
   }
 
  private:
