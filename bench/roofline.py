@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from bench.fixtures.released import RELEASED, fields_of
+from bench.fixtures.released import DENSE, fields_of
 from engine.cli import flags
 from engine.config.settings import HostSettings, claim_platform
 from engine.errors import SettingsError
@@ -36,7 +36,7 @@ class Case(NamedTuple):
 def main() -> None:
     parser = flags.Parser("bench.roofline", __doc__)
     add = parser.add_argument
-    add("--model", dest="shape", choices=list(RELEASED), default="minimax-m2.7")
+    add("--model", dest="shape", choices=DENSE, default="minimax-m2.7")
     add("--format", default="BF16", help="of the weights: BF16 (default), FP8, or a GGUF type such as Q4_K")
     add("--layers", type=int, metavar="N", help="default: up to 4, as memory allows")
     add("--experts", type=int, metavar="N", help="fewer than the model has, for a small device")

@@ -4,11 +4,14 @@ A stage allocates, moves, sizes and saves every cache from its declaration, in `
 """
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 # The names of the caches.
 KV = "kv"
+INDEX_KEYS = "index keys"  # What sparse attention scores in order to select positions.
 HEAD_KV = "head kv"
+HEAD_INDEX_KEYS = "head index keys"
 HEAD_STATES = "head states"  # The trunk's state at each slot, from which a head drafts after any row.
 HISTORY = "history"  # Each slot's token, for the sampler's penalties.
 
@@ -21,6 +24,8 @@ class KvShape(NamedTuple):
     heads: int
     size: int
     latent: int = 0  # If not zero there are no values: the last so many features of a key serve as its value.
+    # How it is read: every position by attention, only the selected ones, or every position by an indexer.
+    access: Literal["dense", "sparse", "index"] = "dense"
 
     @property
     def entries(self) -> int:
@@ -36,6 +41,35 @@ class KvShape(NamedTuple):
         return self.entries * entry
 
 
+class Sparsity(NamedTuple):
+    """An indexer scores one key for each position, and a row attends only to the `top_k` best blocks of positions."""
+
+    heads: int  # Of the indexer's queries, on one device.
+    size: int  # Of each query, and of the key.
+    top_k: int
+    block: int = 1  # Positions. A block has the best of their scores.
+    local: int = (
+        0  # The newest blocks, which are always among the best. At least one, if a block has several positions.
+    )
+    # Whether each KV head has an index head and a selection of its own. Otherwise there is one selection, and a score
+    # is a weighted sum over the heads of their products, each clipped at zero.
+    by_head: bool = False
+
+    @property
+    def key_shape(self) -> KvShape:
+        return KvShape(1, self.size, latent=self.size, access="index")
+
+    @property
+    def selections(self) -> int:
+        """For each row."""
+        return self.heads if self.by_head else 1
+
+    @property
+    def positions(self) -> int:
+        """The most that a row attends to."""
+        return self.top_k * self.block
+
+
 class Line(NamedTuple):
     """One line of a plain array, which has a line for each slot or for each lane."""
 
@@ -47,14 +81,16 @@ class Line(NamedTuple):
 class CacheSpec:
     name: str
     line: KvShape | Line
-    layers: range = range(1)  # Only attention's caches have several.
+    layers: Sequence[int] = range(1)  # Only attention's caches have several.
     by_lane: bool = False  # One state for each running sequence, in place of a line for each of its positions.
     holds_drafts: bool = False  # It has slots past the pool's, in which a head keeps its own drafts.
 
 
-def head_caches(shape: KvShape, layers: int, state_size: int = 0) -> list[CacheSpec]:
+def head_caches(shape: KvShape, layers: int, state_size: int = 0, sparsity: Sparsity | None = None) -> list[CacheSpec]:
     """A draft head's. Only a head that drafts token by token has a `state_size`."""
     specs = [CacheSpec(HEAD_KV, shape, range(layers), holds_drafts=True)]
+    if sparsity:
+        specs.append(CacheSpec(HEAD_INDEX_KEYS, sparsity.key_shape, range(layers), holds_drafts=True))
     if state_size:
         specs.append(CacheSpec(HEAD_STATES, Line((state_size,), ACTIVATIONS), holds_drafts=True))
     return specs

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
-from models.cache import KV, CacheSpec, KvShape
+from models.cache import INDEX_KEYS, KV, CacheSpec, KvShape, Sparsity
 from models.sharding import Shard
 
 
@@ -19,6 +19,7 @@ class Scales(NamedTuple):
     stream_epsilon: float  # Of the norms that read the stream.
     embedding: float = 1.0
     final_state: float = 1.0  # After the last norm, and so of the logits too.
+    final_gain_offset: float = 0.0  # Added to the last norm's weights.
     boundary_state: float = 1.0  # From our stream to transformers', which is what a draft head was trained on.
 
 
@@ -139,7 +140,32 @@ class ModelConfig(BaseModel):
 
     def caches(self, layers: range, shard: Shard) -> list[CacheSpec]:
         """What a stage with these layers keeps, on one of its devices."""
-        return [CacheSpec(KV, self.kv_shape(shard), layers)]
+        specs = [CacheSpec(KV, self.kv_shape(shard), layers)]
+        if (sparsity := self.sparsity(shard)) and (indexing := tuple(filter(self.has_indexer, layers))):
+            specs.append(CacheSpec(INDEX_KEYS, sparsity.key_shape, indexing))
+        return specs
+
+    def sparsity(self, shard: Shard) -> Sparsity | None:
+        return None
+
+    def has_indexer(self, index: int) -> bool:
+        return False
+
+    def shares_selection(self, index: int) -> bool:
+        """Whether a layer attends to the positions that the layer before it did. No stage can start with it."""
+        return False
+
+    def cuts(self) -> list[int]:
+        """The layers that a stage may start with, and then the model's depth."""
+        return [index for index in range(self.num_hidden_layers + 1) if not self.shares_selection(index)]
+
+    def is_sparse(self, index: int) -> bool:
+        return self.has_indexer(index) or self.shares_selection(index)
+
+    def attention_types(self) -> list[str]:
+        """As transformers names them."""
+        sparse = map(self.is_sparse, range(self.num_hidden_layers))
+        return ["indexed_attention" if each else "full_attention" for each in sparse]
 
     def query_heads(self, shard: Shard) -> int:
         return shard.heads(self.num_attention_heads, self.num_key_value_heads)[0].length

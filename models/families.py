@@ -13,12 +13,14 @@ from models.config import ModelConfig
 from models.errors import ModelError
 from models.glm import latent as flash
 from models.glm import model as glm
+from models.glm import sparse as glm5
 from models.granite import model as granite
 from models.layers.attention import Attention, GroupedAttention
 from models.layers.stack import BuildLayer
 from models.llama import model as llama
 from models.llama import smollm3
 from models.minimax import model as minimax
+from models.minimax import sparse as minimax3
 from models.qwen import model as qwen
 
 log = logging.getLogger(__name__)
@@ -34,7 +36,9 @@ class Family(NamedTuple):
 FAMILIES = {
     "glm4_moe": Family(glm.GlmConfig, glm.build_layer),
     "glm4_moe_lite": Family(flash.FlashConfig, flash.build_layer, flash.LatentAttention),
+    "glm_moe_dsa": Family(glm5.Glm5Config, glm5.build_layer, flash.LatentAttention),
     "minimax_m2": Family(minimax.MiniMaxConfig, minimax.build_layer),
+    "minimax_m3_vl": Family(minimax3.MiniMax3Config, minimax3.build_layer),
     "llama": Family(llama.LlamaConfig, llama.build_layer),
     "smollm3": Family(smollm3.SmolLm3Config, smollm3.build_layer),
     "granite": Family(granite.GraniteConfig, granite.build_layer),
@@ -61,7 +65,7 @@ INERT = re.compile(
     r"_.*|.*_token_ids?|.*_(dropout|version|noise|coef)|(output|return|is|unsloth|transformers\.js)_.*|.*mtp.*|architectures"
     r"|auto_map|torch_dtype|use_cache|initializer_range|pretraining_tp|quantization_config|num_nextn_predict_layers"
     r"|rope_(theta|scaling)|partial_rotary_factor|rotary_dim|qk_head_dim|(mlp_)?layer_types|id2label|label2id|ep_size"
-    r"|num_experts|max_window_layers|compression_config"
+    r"|num_experts|max_window_layers|compression_config|index_(topk_(freq|pattern)|skip_topk_offset)"
     r"|init_method|layers_block_type|mamba_.*|time_step_limit"  # A model with recurrent layers is refused.
 )
 
@@ -70,12 +74,22 @@ def family_of(config: ModelConfig) -> Family:
     return FAMILIES[config.model_type]
 
 
+def text_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """A model that also takes images has its language model's fields under `text_config`."""
+    if not isinstance(text := fields.get("text_config"), dict):
+        return fields
+    dtype = fields.get("dtype") or fields.get("torch_dtype") or text.get("dtype")
+    is_tied = bool(fields.get("tie_word_embeddings") or text.get("tie_word_embeddings"))
+    return text | {"model_type": fields.get("model_type"), "dtype": dtype, "tie_word_embeddings": is_tied}
+
+
 def parse_config(fields: dict[str, Any], origin: str) -> ModelConfig:
     model_type = fields.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise ModelError(f"{origin}: model_type {model_type!r} is not supported; use one of {', '.join(FAMILIES)}")
     if isinstance(parse_quantisation(fields, origin), Int4):
         fields = fields | {"dtype": "bfloat16"}  # As for a quantised GGUF. Most say float16, which means float32 here.
+    fields = text_fields(fields)
     try:
         config = FAMILIES[model_type].config.model_validate(fields)
     except ValidationError as error:
@@ -94,7 +108,7 @@ def _check_the_rest(fields: dict[str, Any], config: ModelConfig, origin: str) ->
     layers = range(config.num_hidden_layers)
     rest = fields.keys() - type(config).model_fields.keys()
     allowed = SWITCHES | {
-        "layer_types": (["full_attention" for _ in layers],),
+        "layer_types": (config.attention_types(),),
         "mlp_layer_types": (["sparse" if config.has_experts(index) else "dense" for index in layers],),
     }
     if fields.get("use_sliding_window") is False:

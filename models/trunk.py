@@ -1,5 +1,6 @@
 """A run of a model's layers: the embedding too if it starts the model, and the head if it ends it."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from flax import nnx
@@ -7,23 +8,28 @@ from jaxtyping import Array, Float, Int
 
 from models.checkpoint.weights import Weights
 from models.config import ModelConfig
+from models.errors import ModelError
 from models.families import family_of
 from models.kernels.interface import Hidden, KernelContext, Kernels
 from models.kernels.pool import Pool
-from models.kernels.rows import AttentionMetadata, Rows
+from models.kernels.rows import AttentionMetadata, Rows, Selection
 from models.layers.linear import Vocabulary
 from models.layers.norm import RmsNorm
+from models.layers.sparse import IndexedPool
 from models.layers.stack import Layers
 
 
 class Trunk(nnx.Module):
     def __init__(self, weights: Weights, config: ModelConfig, layers: range, embeds: bool = False) -> None:
         """`embeds` asks for the embedding wherever the layers are, for a draft head."""
+        if config.shares_selection(layers.start):
+            raise ModelError(f"a stage cannot start with layer {layers.start}, which uses an earlier layer's selection")
         self.config = config
         self.first_layer = layers.start
         self.first = layers.start == 0
         self.last = layers.stop == config.num_hidden_layers
         self.kv_shape = config.kv_shape(weights.shard)
+        self.sparsity = config.sparsity(weights.shard)
         self.caches = tuple(config.caches(layers, weights.shard))
         self.query_heads = config.query_heads(weights.shard)
 
@@ -34,8 +40,8 @@ class Trunk(nnx.Module):
         has_embedding = embeds or self.first or embedding_is_head
         self.embedding = vocabulary("model.embed_tokens", embedding_is_head) if has_embedding else None
         self.layers = Layers(weights, config, layers, family_of(config).build_layer)
-        epsilon = config.scales.stream_epsilon
-        self.final_norm = RmsNorm(weights / "model.norm", config.hidden_size, epsilon) if self.last else None
+        norm = config.hidden_size, config.scales.stream_epsilon, config.scales.final_gain_offset
+        self.final_norm = RmsNorm(weights / "model.norm", *norm) if self.last else None
         self.head = vocabulary("lm_head", True) if self.last and not embedding_is_head else None
 
     def embed(self, tokens: Int[Array, "rows"]) -> Hidden:
@@ -70,6 +76,8 @@ class Trunk(nnx.Module):
         """Also the state at each of these boundaries, which ascend: transformers' `hidden_states[boundary]`."""
         depth = self.config.num_hidden_layers
         tapped = [boundary - self.first_layer for boundary in boundaries if boundary < depth]
+        if self.sparsity and isinstance(pool, IndexedPool):  # The loop over layers carries one from its start.
+            pool = dataclasses.replace(pool, selection=Selection.empty(len(x), self.sparsity))
         x, pool, taps = self.layers(x, pool, metadata, context, tapped, residual_dtype)
         scales = self.config.scales
         states = [] if taps is None else [_scaled(tap, scales.boundary_state) for tap in taps[:-1]]

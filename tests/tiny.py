@@ -10,6 +10,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.modeling_layers import MtpLayer, MtpModel
 
 FAMILIES = ("llama", "glm", "flash", "minimax")
+SPARSE = ("glm-5", "minimax-3")
 VOCAB, LAYERS, EOS = 300, 4, 257
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}<s>:"
 # No size is a multiple of a vector or a panel, so that every kernel meets its ragged edge.
@@ -33,6 +34,9 @@ ALIGNED = {
     "all": {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "head_dim": 32},
     "glm": _HALF | _EXPERTS,
     "flash": _EXPERTS | {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 32},
+    "glm-5": _EXPERTS
+    | {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 32, "index_head_dim": 32},
+    "minimax-3": _HALF | {"dense_intermediate_size": 256, "shared_intermediate_size": 256, "index_head_dim": 32},
     "qwen3-moe": {"num_experts": 4, "moe_intermediate_size": 128},
     "minimax": _HALF | {"num_local_experts": 4, "attn_type_list": [1] * LAYERS},
 }
@@ -44,7 +48,7 @@ def config_of(family, **changes):
         experts = {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 28}
         own = {"attention_bias": True, "use_qk_norm": True, "first_k_dense_replace": 1, "routed_scaling_factor": 2.5}
         return transformers.Glm4MoeConfig(**COMMON | experts | own | {"rope_parameters": half} | changes)
-    if family == "flash":
+    if family in ("flash", "glm-5"):
         experts = {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 28}
         latent = {
             "q_lora_rank": 18,
@@ -55,7 +59,21 @@ def config_of(family, **changes):
         }
         fields = COMMON | experts | latent | changes
         del fields["head_dim"]
-        return transformers.Glm4MoeLiteConfig(**fields | {"num_key_value_heads": fields["num_attention_heads"]})
+        fields["num_key_value_heads"] = fields["num_attention_heads"]
+        if family == "flash":
+            return transformers.Glm4MoeLiteConfig(**fields)
+        # With few index heads, many scores would be zero, and transformers breaks ties in no set order.
+        index = {"index_n_heads": 22, "index_head_dim": 12, "index_topk": 24, "first_k_dense_replace": 1}
+        return transformers.GlmMoeDsaConfig(**index | {"indexer_types": ["full", "full", "shared", "full"]} | fields)
+    if family == "minimax-3":
+        own = {"num_local_experts": 6, "num_experts_per_tok": 2, "rope_parameters": half, "swiglu_limit": 1.5}
+        own |= {"dense_intermediate_size": 36, "shared_intermediate_size": 28, "moe_layer_freq": [0, 1, 1, 1]}
+        index = {"sparse_num_index_heads": 2, "sparse_block_size": 16, "sparse_topk_blocks": 3, "sparse_local_block": 1}
+        fields = COMMON | own | {"index_head_dim": 12} | changes
+        index |= {"sparse_index_dim": fields["index_head_dim"], "sparse_attention_freq": [0, 1, 1, 1]}
+        vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+        text = fields | {"sparse_attention_config": index}
+        return transformers.MiniMaxM3VLConfig(text_config=text, vision_config=vision, projector_hidden_size=16)
     if family == "minimax":
         own = {"num_local_experts": 6, "num_experts_per_tok": 2, "rope_parameters": half}
         return transformers.MiniMaxM2Config(**COMMON | own | changes)
@@ -92,7 +110,8 @@ def randomise(module, seed):
 
 
 def oracle(family, seed=0, **changes):
-    model = transformers.AutoModelForCausalLM.from_config(config_of(family, **changes), dtype=torch.float32).eval()
+    auto = transformers.AutoModelForImageTextToText if family == "minimax-3" else transformers.AutoModelForCausalLM
+    model = auto.from_config(config_of(family, **changes), dtype=torch.float32).eval()
     model.set_experts_implementation("eager")  # The grouped one wants aligned sizes.
     randomise(model, seed)
     return model

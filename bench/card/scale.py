@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from bench.fixtures.released import RELEASED
+from bench.fixtures.released import DENSE, RELEASED
 from models.quant.formats import FORMATS
 
 MINIMAX = "minimax-m2.7"
@@ -37,7 +37,7 @@ class Scale:
 
 
 FULL = Scale(
-    models=RELEASED,
+    models={name: RELEASED[name] for name in DENSE},
     main_formats=MAIN_FORMATS,
     other_formats=tuple(name for name in FORMATS if name not in (*MAIN_FORMATS, "F32")),
     decode_rows=(1, 8, 24, 64),

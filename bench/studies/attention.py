@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bench.fixtures.released import RELEASED
+from bench.fixtures.released import DENSE
 from bench.fixtures.synthetic import config_of
 from engine.cli import flags
 from engine.config.settings import HostSettings
@@ -30,7 +30,7 @@ LAYERS = 8  # Taken in turn, so that the context comes from memory and not from 
 
 def main() -> None:
     parser = flags.Parser("bench.attention", __doc__)
-    parser.add_argument("--shape", choices=list(RELEASED), default="glm-4.7-flash", help="default: glm-4.7-flash")
+    parser.add_argument("--shape", choices=DENSE, default="glm-4.7-flash", help="default: glm-4.7-flash")
     parser.add_argument("--context", type=flags.positive, default=32000, metavar="TOKENS", help="default: 32000")
     parser.add_argument("--repeats", type=flags.positive, default=12, metavar="N", help="default: 12")
     flags.add_fields(parser, "as for engine.serve", "cache_dir", "kv_dtype")

@@ -44,7 +44,7 @@ def check_address(address: str) -> None:
 def _can_serve(assignment: Assignment, config: ModelConfig, capabilities: Capabilities) -> bool:
     layers = assignment.layers
     conditions = [
-        0 < layers.start < layers.stop <= config.num_hidden_layers,
+        0 < layers.start < layers.stop <= config.num_hidden_layers and not config.shares_selection(layers.start),
         assignment.dtype in ("float32", "bfloat16"),
         assignment.kv_dtype in ("auto", "int8"),
         assignment.residual_dtype in ("float32", "bfloat16", "int8"),

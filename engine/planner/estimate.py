@@ -129,8 +129,8 @@ def _on_device(load: StageLoad, work: Work, routing: Routing, of_experts: float)
     dense_weights = size.weights - size.routed - load.output.weights
     seconds = load.layers * CARD_LAYER_SECONDS if load.capabilities.platform == "gpu" else 0.0
     seconds += device.seconds(size.dense - load.output.dense, work.rows * dense_weights)
-    attended = work.requests * work.context * load.slot
-    seconds += _attention_limits(load).seconds(attended, work.rows * work.context * load.scoring)
+    attended = work.requests * load.attention.bytes_read(work.rows / work.requests, work.context, load.slot)
+    seconds += _attention_limits(load).seconds(attended, load.attention.products(work.rows, work.context))
     if work.sampled:
         seconds += device.seconds(load.output.dense, work.sampled * load.output.weights)
     if size.experts:

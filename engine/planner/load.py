@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Sequence
 
 from engine.config.settings import Settings
+from engine.planner.attention import AttentionCost
 from engine.planner.sizes import Size, Sizes
 from engine.stage.caches import bytes_per_slot
 from engine.stage.hardware.capabilities import Capabilities
@@ -54,7 +55,7 @@ class StageLoad:
 
     size: Size
     slot: int  # Bytes kept for each token of context.
-    scoring: int  # Attention's products, for one row and one token of its context.
+    attention: AttentionCost
     capabilities: Capabilities
     layers: int = 0
     output: Size = NOTHING  # The part of `size` that only sampled rows need.
@@ -92,18 +93,17 @@ class StageLoad:
 class ModelParts:
     """A model's parts, as one kind of stage holds them."""
 
-    def __init__(self, sizes: Sizes, slot: int, head_slot: int, draft_model_slot: int) -> None:
+    def __init__(self, sizes: Sizes, slots: Sequence[int], kv_slot: int, head_slot: int, draft_model_slot: int) -> None:
+        """`slots` has each layer's bytes for a token, of which attention's KV takes `kv_slot`."""
         self.sizes = sizes
-        self.slot = slot  # Of one layer.
+        self.slots_before = list(itertools.accumulate(slots, initial=0))
         self.head_slot = head_slot
         self.draft_model_slot = draft_model_slot
         self.before = list(itertools.accumulate(sizes.layers, initial=Size()))  # The sum of the layers before each.
         self.experts_before = [size.experts for size in self.before]
         self.largest_experts = max(size.experts for size in sizes.layers)
-        config = sizes.config
         shard = sizes.load_config.shard
-        shape = config.kv_shape(shard)
-        self.scoring = config.query_heads(shard) * (shape.size + shape.value_size)
+        self.attention = functools.cache(lambda layers: AttentionCost.of(sizes.config, shard, layers, kv_slot))
 
 
 class Loads:
@@ -154,11 +154,11 @@ class Loads:
         size = parts.before[layers.stop] - parts.before[layers.start]
         if first or last:
             size += parts.sizes.ends(first, last)
-        slot = len(layers) * parts.slot
+        slot = parts.slots_before[layers.stop] - parts.slots_before[layers.start]
         if first and self._draft_model:
             size += self._draft_model_size
             slot += parts.draft_model_slot
-        load = StageLoad(size, slot, len(layers) * parts.scoring, capabilities, len(layers))
+        load = StageLoad(size, slot, parts.attention(layers), capabilities, len(layers))
         if capabilities.platform == "cpu":
             picks = (cpu_window_rows(self._config) - CPU_WINDOW_ROWS) * self._config.routing[0]
             load = dataclasses.replace(load, scratch=picks * PICK_FLOATS * 4 * self._config.hidden_size)
@@ -180,9 +180,11 @@ class Loads:
             config = self._draft_model.config
             caches = config.caches(range(config.num_hidden_layers), Shard())
             draft_model_slot = self._slot(platform, storage_dtype(config, self._settings), caches)
+        by_layer = [self._config.caches(range(n, n + 1), shard) for n in range(self._config.num_hidden_layers)]
         return ModelParts(
             Sizes(self._config, self._model.expected, load_config, self._head, self._boundaries),
-            slot=self._slot(platform, self._dtype, self._config.caches(range(1), shard)),
+            slots=[self._slot(platform, self._dtype, own) for own in by_layer],
+            kv_slot=self._slot(platform, self._dtype, by_layer[0][:1]),
             head_slot=self._slot(platform, self._dtype, self._head.caches(shard)) if self._head else 0,
             draft_model_slot=draft_model_slot,
         )

@@ -16,7 +16,7 @@ from engine.planner import streaming
 from engine.planner.estimate import Estimate, Speed, Workload
 from engine.planner.load import Loads, StageLoad, cpu_window_rows, gib, residual_dtype, storage_dtype
 from engine.planner.pool import USEFUL_CONTEXT, size_pool
-from engine.planner.search import Table, best_split, least_sum, possible_runs
+from engine.planner.search import Table, best_split, least_sum, nearest_split, possible_runs
 from engine.stage.assignment import Assignment
 from engine.stage.hardware.capabilities import Capabilities
 from engine.stage.packed_window import ROW_COLUMNS
@@ -46,6 +46,19 @@ def check_split(config: ModelConfig, settings: Settings) -> None:
         raise SettingsError(f"{settings.model} has {layers} layers, too few for {stages} stages")
     if settings.split and sum(settings.split) != layers:
         raise SettingsError(f"--split adds up to {sum(settings.split)} layers, and {settings.model} has {layers}")
+    cuts = config.cuts()
+    if stages >= len(cuts):
+        raise SettingsError(
+            f"a stage of {settings.model} must start with one of its {len(cuts) - 1} indexing layers, "
+            f"which are too few for {stages} stages"
+        )
+    for start in itertools.accumulate(settings.split or ()):
+        if start not in cuts:
+            nearest = ",".join(map(str, nearest_split(settings.split or (), cuts)))
+            raise SettingsError(
+                f"--split starts a stage with layer {start}, which attends to the positions that an earlier layer "
+                f"selects; the nearest that does not is --split {nearest}"
+            )
 
 
 def check_workload(settings: Settings) -> None:
@@ -213,6 +226,7 @@ class Planner:
         if len(stages) == 1:
             return [self._depth]
         applies = len(preferred) == len(stages) and sum(preferred) == self._depth
+        applies = applies and set(itertools.accumulate(preferred)) <= set(self._config.cuts())
         if applies and not any(load.shortfall(self._rooms[-1]) for load in self._placed(stages, preferred)):
             self._review(stages, preferred, estimate)
             return list(preferred)
@@ -325,7 +339,7 @@ class Planner:
         return {
             (stage, layers.start, layers.stop): self._loads.of(capabilities, layers, tokens)
             for stage, capabilities in enumerate(stages)
-            for layers in possible_runs(stage, len(stages), self._depth)
+            for layers in possible_runs(stage, len(stages), self._config.cuts())
         }
 
     def _table(self, stages: int, columns: int) -> Table:

@@ -1,6 +1,6 @@
 """The best way to cut layers into runs, one for each stage. Tables are by stage, first layer and end."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,11 +21,21 @@ class Partial(NamedTuple):
     peaks: Float[np.ndarray, "splits peaks"]
 
 
-def possible_runs(stage: int, stages: int, depth: int) -> Iterator[range]:
-    last_end = depth - (stages - 1 - stage)
+def possible_runs(stage: int, stages: int, cuts: Sequence[int]) -> Iterator[range]:
+    """`cuts` has the layers that a stage may start with, and then the model's depth."""
+    last_end = len(cuts) - (stages - stage)
     for start in range(stage, last_end) if stage else [0]:
-        for end in [depth] if stage == stages - 1 else range(start + 1, last_end + 1):
-            yield range(start, end)
+        for end in [-1] if stage == stages - 1 else range(start + 1, last_end + 1):
+            yield range(cuts[start], cuts[end])
+
+
+def nearest_split(split: Sequence[int], cuts: Sequence[int]) -> list[int]:
+    """The one that moves the stages' ends by the fewest layers."""
+    moved = np.full((len(split), cuts[-1] + 1, cuts[-1] + 1, 1), np.inf)
+    for stage, end in enumerate(np.cumsum(split)):
+        for layers in possible_runs(stage, len(split), cuts):
+            moved[stage, layers.start, layers.stop] = abs(layers.stop - end)
+    return best_split(moved, moved, lambda sums, _: sums[:, 0])
 
 
 def least_sum(table: Table) -> float:

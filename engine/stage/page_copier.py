@@ -13,12 +13,14 @@ from jax.sharding import SingleDeviceSharding
 from engine.stage.caches import CacheArrays, Caches, PageArrays
 from engine.stage.hardware.devices import Device, Devices
 from engine.stage.interface import Records
-from models.cache import KV
+from models.cache import INDEX_KEYS, KV
+
+OF_TRUNK = KV, INDEX_KEYS
 
 
 class PageCopier:
     def __init__(self, caches: Caches, devices: Devices, head: str) -> None:
-        """`head` tells one draft head from another. Only the trunk's KV is the same with any."""
+        """`head` tells one draft head from another. Only the trunk's caches are the same with any."""
         self._devices = devices
         self._cache_names = [spec.name for spec in caches.by_slot]
         shapes = self._by_slot(caches.shapes())
@@ -33,7 +35,7 @@ class PageCopier:
         self._record_names = [
             {
                 spec.name: [
-                    f"{spec.name}/{layer}/{shard.index} of {shard.count}/{'' if spec.name == KV else head}"
+                    f"{spec.name}/{layer}/{shard.index} of {shard.count}/{'' if spec.name in OF_TRUNK else head}"
                     for layer in spec.layers
                 ]
                 for spec in caches.by_slot

@@ -24,12 +24,13 @@ from engine.stage.input_batch import (
     CacheUpdate,
 )
 from engine.window import pages_for
-from models.cache import HISTORY, KV, CacheSpec, Line
+from models.cache import HISTORY, INDEX_KEYS, KV, CacheSpec, Line
 from models.heads.projection import RunningSum, Tap
 from models.kernels.interface import Hidden, KernelContext, Kernels
 from models.kernels.pool import Moves, Pool
 from models.kernels.rows import Rows, Streamed
 from models.kernels.sampling import SAMPLER_CACHES, Forbidden, Lanes, Sampled
+from models.layers.sparse import join_pools, split_pools
 from models.trunk import Trunk
 
 BLOCK_TABLES = "block tables"
@@ -121,8 +122,8 @@ def step(
     if x is None:
         x = trunk.embed(tokens)
     streamed = batch.rows[:, columns.STREAMED] if setup.streams else None
-    x, running_sum, pool = _run_layers(model, x, cache[KV], rows, streamed, setup)
-    cache = cache | {KV: pool}
+    x, running_sum, pool = _run_layers(model, x, join_pools(cache, KV, INDEX_KEYS), rows, streamed, setup)
+    cache = cache | split_pools(pool, KV, INDEX_KEYS)
     # A head takes the sum. Otherwise it goes on: to the next stage, or to stage 0 for training.
     states = x if running_sum is None or model.drafter else jnp.concatenate([x, running_sum], axis=1)
     if not trunk.last:

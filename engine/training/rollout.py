@@ -84,7 +84,7 @@ def rollout(
     """The head's state after each step. Step k runs on only the first `batches[k]` stretches."""
     layer = head.layer
     length = positions.shape[1]
-    kv_heads, size, latent = config.kv_shape(Shard())
+    kv_heads, size, latent, _ = config.kv_shape(Shard())
     frequencies = jnp.asarray(config.rope_parameters.frequencies(config.head_dim))
     states = []
     keys = []

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from models.checkpoint.store import Entry
 from models.errors import ModelError
 
+LANGUAGE_MODEL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")  # Beside a vision tower.
 MOST_MEMBERS = 1 << 16
 GATE_AND_UP = "experts.{}.gate_proj.weight", "experts.{}.up_proj.weight"
 DOWN = ("experts.{}.down_proj.weight",)
@@ -26,6 +27,7 @@ ENDINGS: dict[str, tuple[str, ...]] = {
 
 def parts_of(stored: str) -> list[str]:
     """Our names for what a tensor in safetensors holds."""
+    stored = LANGUAGE_MODEL.sub("", stored)
     for ending, parts in ENDINGS.items():
         if stored.endswith(ending):
             return [stored.removesuffix(ending) + part for part in parts]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from models.cache import KvShape
+from models.cache import KvShape, Sparsity
 from models.config import ModelConfig
 from models.kernels.interface import Hidden, KernelContext
 from models.kernels.pool import Pool
@@ -23,6 +23,7 @@ class AutoregressiveHead(nnx.Module):
     kv_shape: KvShape
     query_heads: int
     layer_count: int
+    sparsity: Sparsity | None = None  # If its layers have indexers.
 
     def embed(self, tokens: Int[Array, "rows"], trunk: Trunk) -> Hidden:
         raise NotImplementedError

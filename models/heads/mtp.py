@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from models.cache import Sparsity
 from models.checkpoint.weights import Weights
 from models.config import ModelConfig
 from models.families import family_of
@@ -15,7 +16,13 @@ from models.layers.decoder import DecoderLayer
 from models.layers.linear import Linear
 from models.layers.mlp import Mlp
 from models.layers.norm import RmsNorm
+from models.sharding import Shard
 from models.trunk import Trunk
+
+
+def mtp_sparsity(config: ModelConfig, shard: Shard) -> Sparsity | None:
+    """Of a head whose layer is the family's own."""
+    return config.sparsity(shard) if config.has_indexer(config.num_hidden_layers) else None
 
 
 class MtpHead(AutoregressiveHead):
@@ -30,6 +37,7 @@ class MtpHead(AutoregressiveHead):
         self.kv_shape = config.kv_shape(weights.shard)
         self.query_heads = config.query_heads(weights.shard)
         self.layer_count = 1
+        self.sparsity = mtp_sparsity(config, weights.shard) if width is None else None
         self.token_norm = RmsNorm(weights / "enorm", hidden, config.rms_norm_eps)
         self.state_norm = RmsNorm(weights / "hnorm", hidden, config.rms_norm_eps)
         self.join = Linear(weights, 2 * hidden, {"eh_proj": hidden})

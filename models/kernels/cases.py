@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from models.cache import KvShape
+from models.cache import KvShape, Sparsity
 from models.kernels.interface import Kernels
-from models.kernels.operands import LatentWeights, MlpWeights, Norm, QkNorms, RouterWeights
+from models.kernels.operands import IndexWeights, LatentWeights, MlpWeights, Norm, QkNorms, RouterWeights
 from models.kernels.pool import Moves, Pool
-from models.kernels.rows import Rows
+from models.kernels.rows import AttentionMetadata, Rows, Selection
 from models.kernels.sampling import SETTINGS, Lanes
 from models.limits import MAX_BRANCH, PAGE_SIZE
 from models.quant.formats import BF16, F32, Format
@@ -111,7 +111,9 @@ class Row(NamedTuple):
     ancestors: tuple[int, ...] = ()  # The slots of those outside its pages, ending with its own.
 
 
-def attention_case(shape: KvShape, dtype: str, context: int = 40, group: int = 6, window: int = 0) -> Case:
+def attention_case(
+    shape: KvShape, dtype: str, context: int = 40, group: int = 6, window: int = 0, sparsity: Sparsity | None = None
+) -> Case:
     """In the second layer of a pool: one lane's prompt; its next rows, beside another lane's small tree; and, once
     that tree's branch has been moved home, one more row. With a `window`, a row attends to only so many positions.
     """
@@ -126,20 +128,21 @@ def attention_case(shape: KvShape, dtype: str, context: int = 40, group: int = 6
 
     def case(kernels: Kernels) -> Array:
         drawn = Drawn(kernels)
-        attend = _attention(kernels, drawn, shape, group, window)
-        pool = kernels.pool_shapes(shape, dtype, layers=2, pages=2 * pages + 1).zeros()
-        first, pool = attend(rows_of(prompt, block_tables, padding=1), pool)
-        second, pool = attend(rows_of(chain + tree, block_tables, padding=1), pool)
-        pool = kernels.move_kv(pool, Moves(jnp.int32(2), _opaque(moves)))
-        third, pool = attend(rows_of([Row(3, 1)], block_tables, padding=0), pool)
+        attend = _attention(kernels, drawn, shape, group, window, sparsity)
+        shapes = [shape, sparsity.key_shape] if sparsity else [shape]
+        pools = [kernels.pool_shapes(each, dtype, layers=2, pages=2 * pages + 1).zeros() for each in shapes]
+        first, pools = attend(rows_of(prompt, block_tables, padding=1), pools)
+        second, pools = attend(rows_of(chain + tree, block_tables, padding=1), pools)
+        pools = [kernels.move_kv(pool, Moves(jnp.int32(2), _opaque(moves))) for pool in pools]
+        third, pools = attend(rows_of([Row(3, 1)], block_tables, padding=0), pools)
         return jnp.concatenate([first[:-1], second[:-1], third])
 
     return case
 
 
 def _attention(
-    kernels: Kernels, drawn: Drawn, shape: KvShape, group: int, window: int
-) -> Callable[[Rows, Pool], tuple[Array, Pool]]:
+    kernels: Kernels, drawn: Drawn, shape: KvShape, group: int, window: int, sparsity: Sparsity | None
+) -> Callable[[Rows, list[Pool]], tuple[Array, list[Pool]]]:
     heads = group * shape.heads
     pairs = (shape.size - shape.latent) // 2 if shape.latent else max(shape.size // 4, 1)
     frequencies = np.geomspace(1, 1e-3, pairs, dtype=np.float32)
@@ -154,19 +157,52 @@ def _attention(
     else:
         norms = QkNorms(drawn.norm(heads * shape.size), drawn.norm(shape.size))
 
-    def attend(rows: Rows, pool: Pool) -> tuple[Array, Pool]:
+    def attend(rows: Rows, pools: list[Pool]) -> tuple[Array, list[Pool]]:
+        pool, *keys = pools
         metadata = kernels.attention_metadata(_opaque(rows), frequencies, shape, heads)
         if window:
             first_visible = _opaque(np.maximum(rows.positions + 1 - window, 0))
             metadata = dataclasses.replace(metadata, first_visible=first_visible)
+        if sparsity:
+            selection, keys[0] = _select(kernels, drawn, sparsity, keys[0], metadata)
+            metadata = dataclasses.replace(metadata, selection=selection)
         scale = shape.size**-0.5
         if shape.latent:
             compressed = drawn.normal(len(rows.positions), 32 + shape.size)
-            return kernels.latent_attention(compressed, weights, pool, 1, metadata, scale)
-        qkv = drawn.normal(len(rows.positions), (heads + shape.entries) * shape.size)
-        return kernels.grouped_attention(qkv, norms, pool, 1, metadata, scale)
+            y, pool = kernels.latent_attention(compressed, weights, pool, 1, metadata, scale)
+        else:
+            qkv = drawn.normal(len(rows.positions), (heads + shape.entries) * shape.size)
+            y, pool = kernels.grouped_attention(qkv, norms, pool, 1, metadata, scale)
+        return y, [pool, *keys]
 
     return attend
+
+
+def shrunk(sparsity: Sparsity) -> Sparsity:
+    """An indexer like this one, that must choose within a case's short context."""
+    return sparsity._replace(top_k=3, block=PAGE_SIZE, local=1) if sparsity.by_head else sparsity._replace(top_k=40)
+
+
+def _select(
+    kernels: Kernels, drawn: Drawn, sparsity: Sparsity, keys: Pool, metadata: AttentionMetadata
+) -> tuple[Selection, Pool]:
+    """Rounding must not change the selection. So the first features are zero, and RoPE does nothing; a key is one of
+    a few vectors, whose scores are far apart; and equal keys tie exactly.
+    """
+    count = len(metadata.rows.positions)
+    size = sparsity.size
+    wanted = np.zeros(size, np.float32)
+    wanted[-4:-2] = 1, -1
+    other = np.roll(wanted, 2)
+    slopes = drawn.generator.integers(1, 9, (count, 1)) ** 2 // 16 / 4
+    key = (other + slopes * wanted).astype(np.float32)
+    signs = drawn.generator.choice([1, 1, -1], (count, sparsity.heads, 1)).astype(np.float32)
+    if not sparsity.by_head:
+        key = np.column_stack([key, np.repeat(signs[:, 0], sparsity.heads, axis=1)])
+    norm = Norm(Vector(_opaque(np.ones((2, size), np.float32)), layer=1), epsilon=1e-6)
+    bias = None if sparsity.by_head else Vector(_opaque(np.zeros((2, size), np.float32)), layer=1)
+    weights = IndexWeights(norm if sparsity.by_head else None, norm, bias, sparsity, interleaved=not sparsity.by_head)
+    return kernels.select(_opaque((signs * wanted).reshape(count, -1)), _opaque(key), weights, keys, 1, metadata)
 
 
 def rows_of(window: Sequence[Row], block_tables: np.ndarray, padding: int) -> Rows:

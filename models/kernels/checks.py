@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from models.cache import KvShape
+from models.cache import KvShape, Sparsity
 from models.kernels.cases import Case
 from models.kernels.interface import Kernels
 from models.kernels.reference.backend import ReferenceKernels
@@ -31,6 +31,7 @@ class KernelWorkload(NamedTuple):
     top_k: int = 0  # Experts for each token, if there are any.
     input_sizes: Collection[int] = ()  # Of its matrices.
     head_kv_shapes: Collection[KvShape] = ()  # Of a draft head, whose attention may be unlike the trunk's.
+    sparsity: Sparsity | None = None
 
     @staticmethod
     def of(modules: Sequence[Any], kv_dtype: str) -> "KernelWorkload":
@@ -46,6 +47,7 @@ class KernelWorkload(NamedTuple):
             top_k=config.routing[0] if any(map(config.has_experts, range(config.num_hidden_layers))) else 0,
             input_sizes={matrix.inputs for matrix in matrices},
             head_kv_shapes=[module.kv_shape for module in modules[1:] if hasattr(module, "kv_shape")],
+            sparsity=trunk.sparsity,
         )
 
 

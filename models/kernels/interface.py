@@ -16,6 +16,7 @@ from models.cache import KvShape
 from models.kernels.operands import (
     PLAIN_GATING,
     Gating,
+    IndexWeights,
     LatentWeights,
     MlpWeights,
     Norm,
@@ -25,7 +26,7 @@ from models.kernels.operands import (
     Routing,
 )
 from models.kernels.pool import Moves, Pool
-from models.kernels.rows import AttentionMetadata, Live, Rows, Streamed
+from models.kernels.rows import AttentionMetadata, Live, Rows, Selection, Streamed
 from models.kernels.sampling import Forbidden, Lanes, Sampled
 from models.limits import PAGE_SIZE
 from models.quant.formats import Format
@@ -94,7 +95,7 @@ class Kernels(Protocol):
         bias: Vector | None = None,
         residual: Float[Array, "rows outputs"] | None = None,
     ) -> Float[Array, "rows outputs"]:
-        """residual + (norm(x) times each matrix, side by side, + bias)."""
+        """residual + (norm(x) times each matrix, side by side, + bias). Columns of x past the inputs are ignored."""
 
     def mlp(
         self, x: Hidden, weights: MlpWeights, live: Live, *, norm: Norm | None = None, residual: Hidden | None = None
@@ -166,6 +167,20 @@ class Kernels(Protocol):
         scale: float,
     ) -> tuple[Float[Array, "rows heads*value_size"], Pool]:
         """The same, where a slot holds one latent and one rotated key for all heads."""
+
+    def select(
+        self,
+        queries: Float[Array, "rows heads*size"],
+        key: Float[Array, "rows size+weights"],
+        weights: IndexWeights,
+        keys: Pool,
+        layer: LayerIndex,
+        metadata: AttentionMetadata,
+    ) -> tuple[Selection, Pool]:
+        """Stores each row's index key in its slot, and selects the row's best blocks. Of equal ones, the earlier wins.
+
+        Unless the selection is by head, each head's weight follows the key.
+        """
 
     def move_kv(self, pool: Pool, moves: Moves) -> Pool:
         """Copies slots in every layer, one pair after another."""

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from models.cache import Sparsity
 from models.quant.matrix import STATIC, Matrix, Vector
 
 
@@ -89,3 +90,15 @@ class LatentWeights(NamedTuple):
     latent_norm: Norm
     keys: Matrix  # For each head, from a query's plain features to the latent.
     values: Matrix  # For each head, from the latent to a value.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class IndexWeights:
+    """An indexer, after its projections. Queries and the key are normalised, and then their first features rotated."""
+
+    query_norm: Norm | None  # Over each head.
+    key_norm: Norm
+    key_bias: Vector | None  # With one, the key's norm is a LayerNorm.
+    sparsity: Sparsity = dataclasses.field(metadata=STATIC)
+    interleaved: bool = dataclasses.field(metadata=STATIC)  # Whether RoPE pairs neighbours, and not halves.

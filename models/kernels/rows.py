@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from models.cache import Sparsity
 from models.limits import PAGE_SIZE
+from models.quant.matrix import STATIC
 
 Live = Int[Array, ""]  # How many of a window's rows are real.
 Streamed = Int[Array, "rows"]  # Not zero for the rows whose experts come from RAM to the card.
@@ -56,6 +58,24 @@ class Rows(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class Selection:
+    """The positions that each row attends to: the first `lengths` of those in its blocks, which ascend.
+
+    A position's *rank* is its place among them.
+    """
+
+    blocks: Int[Array, "rows #kv_heads top_k"]
+    lengths: Int[Array, "rows"]
+    block: int = dataclasses.field(metadata=STATIC)  # Positions in each.
+
+    @staticmethod
+    def empty(rows: int, sparsity: Sparsity) -> "Selection":
+        blocks = jnp.zeros((rows, sparsity.selections, sparsity.top_k), jnp.int32)
+        return Selection(blocks, jnp.zeros(rows, jnp.int32), sparsity.block)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class AttentionMetadata:
     """Worked out once for a window, and read by every layer."""
 
@@ -64,6 +84,7 @@ class AttentionMetadata:
     tiles: Int[Array, "tiles fields"] | None = None  # For a back end that shares the queries out in advance.
     # Each row's first position to attend to, if that is not 0: a draft head may have a sliding window, or no KV at 0.
     first_visible: Int[Array, "rows"] | None = None
+    selection: Selection | None = None  # A sparse layer adds its own, which has taken `first_visible` into account.
 
     def storing_only(self) -> "AttentionMetadata":
         """Each row's KV goes to its slot as before, but the row attends only to itself, which costs next to nothing."""

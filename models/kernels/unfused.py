@@ -93,6 +93,7 @@ class UnfusedKernels(ABC):
         bias: Vector | None = None,
         residual: Float[Array, "rows outputs"] | None = None,
     ) -> Float[Array, "rows outputs"]:
+        x = x[:, : matrices[0].inputs]
         if norm is not None:
             x = self.rms_norm(x, norm, live)
         y = jnp.concatenate([self.matmul(x, matrix, live) for matrix in matrices], axis=1)

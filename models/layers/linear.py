@@ -67,6 +67,7 @@ class Linear(nnx.Module):
         kernels = context.kernels
         live = context.live
         if self.products:
+            x = x[:, : self.products[0].matrix.inputs]
             normed = x if norm is None else kernels.rms_norm(x, norm, live)
             y = jnp.concatenate([product(normed, context) for product in self.products], axis=1)
         elif self.partial:

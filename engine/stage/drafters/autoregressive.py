@@ -9,20 +9,22 @@ from engine.stage.caches import CacheArrays
 from engine.stage.drafters.interface import DraftStarts, DraftTable, History, Target, head_metadata
 from engine.stage.drafters.tree import Choices, Level, grow_trees, level_size
 from engine.window import HEAD_SCRATCH_SLOTS, MAX_DRAFT_WIDTH, pages_for
-from models.cache import HEAD_KV, HEAD_STATES, HISTORY, CacheSpec, head_caches
+from models.cache import HEAD_INDEX_KEYS, HEAD_KV, HEAD_STATES, HISTORY, CacheSpec, head_caches
 from models.heads.autoregressive import AutoregressiveHead
 from models.kernels.interface import Hidden, KernelContext
 from models.kernels.pool import Pool
 from models.kernels.rows import Rows
 from models.kernels.storage import narrow, widen
+from models.layers.sparse import join_pools, split_pools
 
+POOLS = HEAD_KV, HEAD_INDEX_KEYS
 MAX_PASSES = HEAD_SCRATCH_SLOTS // MAX_DRAFT_WIDTH  # Each node takes a slot.
 
 
 class Pass(NamedTuple):
     """What a pass leaves for the next."""
 
-    pool: Pool
+    pools: dict[str, Pool]
     history: History
     states: Hidden  # The head's own, after each node.
     ancestors: Int[Array, "nodes branch"]
@@ -45,7 +47,8 @@ class AutoregressiveDrafter(NamedTuple):
 
     @property
     def caches(self) -> list[CacheSpec]:
-        return head_caches(self.head.kv_shape, self.head.layer_count, self.head.config.hidden_size)
+        head = self.head
+        return head_caches(head.kv_shape, head.layer_count, head.config.hidden_size, head.sparsity)
 
     def observe(
         self, cache: CacheArrays, target: Target, rows: Rows, tokens: Int[Array, "rows"], states: Hidden
@@ -58,13 +61,13 @@ class AutoregressiveDrafter(NamedTuple):
             metadata = metadata.storing_only()
         context = KernelContext(target.kernels, rows.live)
         embedded = head.embed(tokens, target.trunk)
-        _, pool = head(embedded, _states_before(kept, rows), cache[HEAD_KV], metadata, context)
-        return cache | {HEAD_KV: pool, HEAD_STATES: kept}
+        _, pool = head(embedded, _states_before(kept, rows), join_pools(cache, *POOLS), metadata, context)
+        return cache | split_pools(pool, *POOLS) | {HEAD_STATES: kept}
 
     def draft(self, cache: CacheArrays, target: Target, starts: DraftStarts) -> tuple[CacheArrays, DraftTable]:
         padding = ((0, level_size(starts) - len(starts.tokens)), (0, 0))
         before = Pass(
-            pool=cache[HEAD_KV],
+            pools={name: cache[name] for name in POOLS if name in cache},
             history=cache[HISTORY],
             states=jnp.pad(_states_before(cache[HEAD_STATES], starts.rows), padding),
             ancestors=jnp.pad(starts.rows.ancestors, padding),
@@ -74,7 +77,7 @@ class AutoregressiveDrafter(NamedTuple):
             return target.kernels.fused(lambda: self._expand(last, level, target, starts))
 
         after, table = grow_trees(starts, self.max_depth, expand, before)
-        return cache | {HEAD_KV: after.pool, HISTORY: after.history}, table
+        return cache | after.pools | {HISTORY: after.history}, table
 
     def _expand(self, last: Pass, level: Level, target: Target, starts: DraftStarts) -> tuple[Pass, Choices]:
         head = self.head
@@ -90,10 +93,10 @@ class AutoregressiveDrafter(NamedTuple):
         context = KernelContext(kernels, rows.live)
         embedded = head.embed(level.tokens, target.trunk)
         metadata = head_metadata(head, rows, kernels)
-        states, pool = head(embedded, last.states[level.parents], last.pool, metadata, context)
+        states, pool = head(embedded, last.states[level.parents], join_pools(last.pools, *POOLS), metadata, context)
         # The lane's own settings and noise make this the token that the trunk would pick from like logits.
         sampled = kernels.sample(head.logits(states, target.trunk, context), target.lanes, history, rows)
-        return Pass(pool, history, states, ancestors), Choices.of(sampled)
+        return Pass(split_pools(pool, *POOLS), history, states, ancestors), Choices.of(sampled)
 
 
 def _states_before(states: Shaped[Array, "slots hidden"], rows: Rows) -> Hidden:

@@ -7,8 +7,11 @@ from typing import Any
 from models.checkpoint.store import Entry
 
 ARCHITECTURES = {"llama": "llama", "glm4moe": "glm4_moe", "deepseek2": "glm4_moe_lite", "minimax-m2": "minimax_m2"}
+ARCHITECTURES |= {"glm-dsa": "glm_moe_dsa", "minimax-m3": "minimax_m3_vl"}
 ARCHITECTURES |= {"granite": "granite", "granitemoe": "granitemoe"}
 ARCHITECTURES |= {"qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe", "smollm3": "smollm3"}
+LATENT = "deepseek2", "glm-dsa"
+GAINS_WITH_OFFSET = ("minimax-m3",)  # The converter adds one to their norms' weights.
 SOFTMAX_ROUTED = "granitemoe", "qwen3moe"
 GATING = {1: "softmax", 2: "sigmoid"}
 # Those whose query and key heads the converter rearranges.
@@ -25,6 +28,10 @@ SETTINGS = {
     "attention.kv_lora_rank": "kv_lora_rank",
     "attention.value_length_mla": "v_head_dim",
     "attention.sliding_window": "sliding_window",
+    "attention.indexer.head_count": "index_n_heads",
+    "attention.indexer.key_length": "index_head_dim",
+    "attention.indexer.block_size": "index_block_size",
+    "attention.indexer.local_blocks": "index_local_blocks",
     "rope.freq_base": "rope_theta",
     "rope.dimension_count": "rotary_dim",
     "expert_count": "n_routed_experts",
@@ -66,6 +73,10 @@ IN_LAYER = {
     "nextn.shared_head_head": "shared_head.head",
     "nextn.shared_head_norm": "shared_head.norm",
     "ffn_gate_inp": "mlp.gate",
+    "indexer.attn_q_b": "self_attn.indexer.wq_b",
+    "indexer.attn_k": "self_attn.indexer.wk",
+    "indexer.k_norm": "self_attn.indexer.k_norm",
+    "indexer.proj": "self_attn.indexer.weights_proj",
     **{f"attn_{name}": f"self_attn.{name}_proj" for name in ("q", "k", "v", "q_a", "q_b", "kv_b")},
     **{f"attn_{name}_norm": f"self_attn.{name}_norm" for name in "qk"},
     **{f"attn_{name}_b": f"self_attn.{name}_b_proj.{{}}" for name in "kv"},
@@ -79,7 +90,10 @@ IN_LAYER = {
 IN_MINIMAX = IN_LAYER | {
     "ffn_gate_inp": "block_sparse_moe.gate",
     **{f"ffn_{name}_exps": f"block_sparse_moe.experts.{{}}.w{n}" for n, name in enumerate(("gate", "down", "up"), 1)},
+    **{f"ffn_{name}_shexp": f"block_sparse_moe.shared_experts.{name}_proj" for name in ("gate", "up", "down")},
+    **{f"indexer.{name}_{part}": f"self_attn.index_{name}_{part}" for name in "qk" for part in ("proj", "norm")},
 }
+BIASED = "attn_q", "attn_k", "attn_v", "attn_output", "indexer.k_norm"
 IN_GRANITE_MIXTURE = {name: ours for name, ours in IN_LAYER.items() if not ours.startswith("mlp.")} | {
     "ffn_gate_inp": "block_sparse_moe.router.layer",
     **{f"ffn_{name}_exps": f"block_sparse_moe.experts.{{}}.{name}_proj" for name in ("gate", "up", "down")},
@@ -95,11 +109,11 @@ def tensor_name(name: str, architecture: str) -> str | None:
         return None
     prefix = f"model.layers.{found[1]}"
     own = found[2]
-    minimax = architecture == "minimax-m2"
+    minimax = architecture.startswith("minimax")
     if own == "exp_probs_b":
         return f"{prefix}.{'block_sparse_moe' if minimax else 'mlp.gate'}.e_score_correction_bias"
-    known = suffix == "weight" or (suffix == "bias" and own in ("attn_q", "attn_k", "attn_v", "attn_output"))
-    table = {"minimax-m2": IN_MINIMAX, "granitemoe": IN_GRANITE_MIXTURE}.get(architecture, IN_LAYER)
+    known = suffix == "weight" or (suffix == "bias" and own in BIASED)
+    table = IN_MINIMAX if minimax else IN_GRANITE_MIXTURE if architecture == "granitemoe" else IN_LAYER
     return f"{prefix}.{table[own]}.{suffix}" if known and own in table else None
 
 
@@ -130,15 +144,20 @@ def config_of(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> dict
         fields["rope_scaling"] = rope_scaling({key: own.pop(key) for key in scaling})
     if architecture == "glm4moe":
         fields["use_qk_norm"] = any_layer_has("q_norm.weight")
-    if architecture == "deepseek2":
+    if architecture in LATENT:
         rotated = fields["qk_rope_head_dim"] = fields.pop("rotary_dim")
         fields["qk_nope_head_dim"] = own.pop("attention.key_length_mla") - rotated
-    if architecture in ("glm4moe", "deepseek2"):
+    if architecture in ("glm4moe", *LATENT):
         fields.setdefault("norm_topk_prob", False)  # As llama.cpp reads its absence.
     if architecture == "minimax-m2":
         fields["attn_type_list"] = [1] * fields["num_hidden_layers"]  # As released, and so in the fingerprint.
+    if architecture.startswith("minimax"):
         fields["num_local_experts"] = fields.pop("n_routed_experts")
         fields["intermediate_size"] = fields.pop("moe_intermediate_size")
+    if architecture == "glm-dsa":
+        fields |= _glm5_fields(own, fields)
+    if architecture == "minimax-m3":
+        fields |= _minimax3_fields(own, fields, entries)
     if architecture in ("granite", "granitemoe"):
         fields |= _granite_fields(own, fields["num_key_value_heads"])
     if architecture == "granite":
@@ -150,6 +169,33 @@ def config_of(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> dict
         layers = range(fields["num_hidden_layers"])
         fields["mlp_only_layers"] = [n for n in layers if f"model.layers.{n}.mlp.up_proj.weight" in entries]
     return fields | {key: value for key, value in own.items() if key not in ("vocab_size", "attention.value_length")}
+
+
+def _glm5_fields(own: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+    """Files from before the list of indexers are read as llama.cpp reads them: a long context means GLM-5.2."""
+    added = {"index_topk": own.pop("attention.indexer.top_k")}
+    if (indexed := own.pop("attention.indexer.types", None)) is not None:
+        return added | {"indexer_types": ["full" if each else "shared" for each in indexed]}
+    if fields["max_position_embeddings"] >= 1 << 20:
+        return added | {"index_topk_freq": 4, "index_skip_topk_offset": 3}
+    return added
+
+
+def _minimax3_fields(own: dict[str, Any], fields: dict[str, Any], entries: Mapping[str, Entry]) -> dict[str, Any]:
+    """The widths of the dense layers and of the shared expert are known only from their tensors."""
+    dense = fields.pop("first_k_dense_replace", 0)
+    if not fields.pop("norm_topk_prob", True):
+        raise ValueError("its experts' weights are not normalised, which is not supported")
+    routed = [int(index >= dense) for index in range(fields["num_hidden_layers"])]
+    added = {
+        "moe_layer_freq": routed,
+        "sparse_attention_config": {"sparse_attention_freq": own.pop("attention.indexer.types", routed)},
+        "index_topk_blocks": own.pop("attention.indexer.top_k"),
+    }
+    for name, module in ("dense", "0.mlp"), ("shared", f"{dense}.block_sparse_moe.shared_experts"):
+        if entry := entries.get(f"model.layers.{module}.up_proj.weight"):
+            added[f"{name}_intermediate_size"] = entry.shape[0]
+    return added
 
 
 def _granite_fields(own: dict[str, Any], kv_heads: int | list[int]) -> dict[str, Any]:

@@ -100,7 +100,10 @@ class Gguf(Store):
             order = np.arange(len(data)).reshape(-1, head // 2, 2).swapaxes(1, 2).ravel()
             data = data[order[rows.start - low : rows.stop - low]]
         start = columns.start - first * block
-        return read_blocks(data, entry.dtype, (end - first) * block).columns(range(start, start + len(columns)))
+        tensor = read_blocks(data, entry.dtype, (end - first) * block).columns(range(start, start + len(columns)))
+        if self._architecture in names.GAINS_WITH_OFFSET and name.endswith("norm.weight"):
+            return Tensor.of(tensor.values().astype(np.float32) - 1)
+        return tensor
 
     def fetch(self, names: Collection[str], progress: Progress) -> None:
         fetch_entries(self._files, {name: self._entries[name] for name in names}, self._entries.values(), progress)

@@ -14,9 +14,9 @@ from models.cache import KvShape
 from models.kernels.cpu import layouts
 from models.kernels.cpu.library import Library
 from models.kernels.interface import Hidden
-from models.kernels.operands import PLAIN_GATING, Gating, Norm, RouterWeights, Routing
+from models.kernels.operands import PLAIN_GATING, Gating, IndexWeights, Norm, RouterWeights, Routing
 from models.kernels.pool import Moves, Pool
-from models.kernels.rows import AttentionMetadata, Live, Rows
+from models.kernels.rows import AttentionMetadata, Live, Rows, Selection
 from models.kernels.sampling import Forbidden, Lanes, Sampled
 from models.kernels.storage import as_bits, floats, integers
 from models.kernels.unfused import Heads, UnfusedKernels
@@ -103,22 +103,59 @@ class CpuKernels(UnfusedKernels):
         shape = pool.shape
         query_heads = heads.shape[1] // shape.size - shape.entries
         operands = *metadata.rows, heads, metadata.cos_sin, jnp.int32(layer * pool.pages)
-        first_visible = [] if metadata.first_visible is None else [metadata.first_visible]
+        selection = metadata.selection
+        limits = _first_visible(metadata) if selection is None else [selection.blocks, selection.lengths]
         y, *arrays = self._call(
-            "attention",
+            "sparse_attention" if shape.access == "sparse" else "attention",
             (floats(len(heads), query_heads * shape.value_size), *pool.arrays),
             *operands,
             *pool.arrays,
-            *first_visible,
+            *limits,
             aliases={len(operands) + index: 1 + index for index in range(len(pool.arrays))},
             latent=np.int64(shape.latent),
             scale=np.float32(scale),
+            block=np.int64(selection.block if selection else 0),
         )
         return y, pool.holding(arrays)
 
+    def select(
+        self,
+        queries: Float[Array, "rows heads*size"],
+        key: Float[Array, "rows size+weights"],
+        weights: IndexWeights,
+        keys: Pool,
+        layer: LayerIndex,
+        metadata: AttentionMetadata,
+    ) -> tuple[Selection, Pool]:
+        sparsity = weights.sparsity
+        if weights.query_norm is not None:
+            queries = self.rms_norm(queries, weights.query_norm, metadata.rows.live)
+        gain = weights.key_norm.gain.current
+        bias = jnp.zeros_like(gain) if weights.key_bias is None else weights.key_bias.current
+        operands = *metadata.rows, queries, metadata.cos_sin, jnp.int32(layer * keys.pages)
+        blocks, codes, scales, lengths = self._call(
+            "select",
+            (integers(len(key), sparsity.selections, sparsity.top_k), *keys.arrays, integers(len(key))),
+            *operands,
+            *keys.arrays,
+            key,
+            gain,
+            bias,
+            *_first_visible(metadata),
+            aliases={len(operands): 1, len(operands) + 1: 2},
+            block=np.int64(sparsity.block),
+            local=np.int64(sparsity.local),
+            by_head=sparsity.by_head,
+            epsilon=np.float32(weights.key_norm.epsilon),
+            centred=weights.key_bias is not None,
+            interleaved=weights.interleaved,
+        )
+        return Selection(blocks, lengths, sparsity.block), keys.holding([codes, scales])
+
     def move_kv(self, pool: Pool, moves: Moves) -> Pool:
         sides = {"layers": pool.layers, "pages": pool.pages}
-        moved = [self._move(array, moves, runs=math.prod(array.shape[1:-1]), **sides) for array in pool.arrays]
+        before_slots = slice(1, 2 if pool.shape.access == "sparse" else -1)
+        moved = [self._move(array, moves, runs=math.prod(array.shape[before_slots]), **sides) for array in pool.arrays]
         return pool.holding(moved)
 
     def move_lines(self, lines: Array, moves: Moves) -> Array:
@@ -146,3 +183,7 @@ class CpuKernels(UnfusedKernels):
         """`aliases` maps an operand to the result that updates it in place."""
         target = jax.ffi.ffi_call(self.library.prefix + kernel, results, input_output_aliases=dict(aliases or {}))
         return target(*operands, **attributes)
+
+
+def _first_visible(metadata: AttentionMetadata) -> list[Array]:
+    return [] if metadata.first_visible is None else [metadata.first_visible]

@@ -95,5 +95,6 @@ def operands(matrix: Matrix) -> list[Any]:
 def pool_shapes(shape: KvShape, dtype: str, layers: int, pages: int) -> Pool:
     """Codes and scales, as `csrc/kv_pool.h` describes. In place of bfloat16 the codes are 16-bit integers."""
     entries = layers * pages, shape.entries
-    codes = jax.ShapeDtypeStruct((*entries, shape.size, PAGE_SIZE), np.int16 if dtype == "bfloat16" else dtype)
+    page = (PAGE_SIZE, shape.size) if shape.access == "sparse" else (shape.size, PAGE_SIZE)
+    codes = jax.ShapeDtypeStruct((*entries, *page), np.int16 if dtype == "bfloat16" else dtype)
     return Pool((codes, floats(*entries, PAGE_SIZE)), shape, layers)

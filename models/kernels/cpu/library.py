@@ -10,7 +10,10 @@ import numpy as np
 
 from models.kernels.operands import Gating
 
-KERNELS = ("matmul", "grouped_matmul", "rms_norm", "swiglu", "cos_sin", "route", "mix", "attention", "move", "sample")
+KERNELS = (
+    *("matmul", "grouped_matmul", "rms_norm", "swiglu", "cos_sin", "route", "mix"),
+    *("attention", "sparse_attention", "select", "move", "sample"),
+)
 
 
 class Library:

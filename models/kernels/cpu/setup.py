@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from models.cache import KvShape
+from models.cache import KvShape, Sparsity
 from models.kernels import cases
 from models.kernels.build import build_for_host
 from models.kernels.checks import find_faults
@@ -27,6 +27,9 @@ CHECKS = {
     "matmul Q4_K": cases.moe_case(FORMATS["Q4_K"]),
     "attention": cases.attention_case(KvShape(2, 32), "float32"),
     "attention in 16 bits": cases.attention_case(KvShape(1, 44, 36), "bfloat16"),
+    "sparse attention": cases.attention_case(
+        KvShape(1, 44, 36, "sparse"), "bfloat16", sparsity=Sparsity(heads=3, size=16, top_k=20)
+    ),
     "sampler": cases.sampler_case,
 }
 RACED = "Q4_K", "Q6_K"  # They have one group in a block, and two.

@@ -14,6 +14,7 @@ from models.kernels.rows import AttentionMetadata, Rows
 from models.quant.matrix import LayerIndex
 
 MOST_SHARES = 128  # `MergeShares` has a thread for each.
+SPAN = 32  # `kSpan` in the CUDA.
 TILE_WORDS = 4  # `QueryTile` in the CUDA.
 WIDE_TILE_ROWS = 1024  # From here on there are enough tiles to fill a card, even if each is twice as wide.
 
@@ -133,13 +134,15 @@ class LayerAttention:
         shape = self._pool.shape
         rows = self._products.rows
         tuning = self._products.tuning
-        tiles = self._metadata.tiles
-        assert tiles is not None
+        selection = self._metadata.selection
 
         shares = min(layouts.ceil_div(tuning.attention_blocks, shape.heads), MOST_SHARES)
+        if selection:
+            shares = min(shares, layouts.ceil_div(selection.blocks.shape[2] * selection.block, SPAN))
         padded_values = layouts.value_size(shape)
         y = call.new(np.float32, rows, heads * shape.value_size)
         common: dict[str, Argument] = {"shares": shares, "value_size": shape.value_size, "y": y}
+        common["selected_lengths"] = selection.lengths if selection else None
         is_split = rows <= tuning.split_attention_rows
         if is_split:
             common["partial_sums"] = call.new(np.float32, rows, heads, shares, padded_values)
@@ -150,15 +153,33 @@ class LayerAttention:
             **self._context,
             **common,
             queries=queries,
-            tiles=tiles,
-            tile_count=len(tiles),
-            tile_queries=_tile_queries(shape, rows),
             group=heads // shape.heads,
-            first_visible=self._metadata.first_visible,
+            **self._tiling(heads // shape.heads),
         )
         if is_split:
             call.launch("merge_shares", **describe_rows(self._metadata.rows), **common, heads=heads)
         return y
+
+    def _tiling(self, group: int) -> Arguments:
+        metadata = self._metadata
+        rows = self._products.rows
+        if (selection := metadata.selection) is None:
+            assert metadata.tiles is not None
+            return {
+                "tiles": metadata.tiles,
+                "tile_count": len(metadata.tiles),
+                "tile_queries": _tile_queries(self._pool.shape, rows),
+                "first_visible": metadata.first_visible,
+            }
+        tile_queries = _tile_queries(self._pool.shape, rows=1)  # Each row has tiles of its own.
+        return {
+            "tile_count": rows * layouts.ceil_div(group, tile_queries),
+            "tile_queries": tile_queries,
+            "selected_blocks": selection.blocks,
+            "selections": selection.blocks.shape[1],
+            "top_k": selection.blocks.shape[2],
+            "block": selection.block,
+        }
 
     def _finish(self, y: Pointer) -> tuple[Array, Pool]:
         result, *arrays = self._call.run(y, *self._arrays)

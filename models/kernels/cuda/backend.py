@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from models.cache import KvShape
-from models.kernels.cuda import attention, fusion, layouts
+from models.kernels.cuda import attention, fusion, indexer, layouts
 from models.kernels.cuda.call import Call
 from models.kernels.cuda.experts import Mixture
 from models.kernels.cuda.plan import Pointer
@@ -18,6 +18,7 @@ from models.kernels.interface import Hidden, Inputs, Offload, Outputs, State
 from models.kernels.operands import (
     PLAIN_GATING,
     Gating,
+    IndexWeights,
     LatentWeights,
     MlpWeights,
     Norm,
@@ -27,7 +28,7 @@ from models.kernels.operands import (
     Routing,
 )
 from models.kernels.pool import Moves, Pool
-from models.kernels.rows import AttentionMetadata, Live, Rows, Streamed
+from models.kernels.rows import AttentionMetadata, Live, Rows, Selection, Streamed
 from models.kernels.sampling import Forbidden, Lanes, Sampled
 from models.kernels.storage import as_bits
 from models.kernels.swiglu import swiglu
@@ -104,7 +105,7 @@ class CudaKernels:
         residual: Float[Array, "rows outputs"] | None = None,
     ) -> Float[Array, "rows outputs"]:
         products = self._products(len(x), live)
-        inputs = products.inputs(Lines.of(x, norm))
+        inputs = products.inputs(Lines(x, size=matrices[0].inputs, row_stride=x.shape[1], norm=norm))
         return products.call.run(products.linear(inputs, matrices, products.dense(), bias=bias, residual=residual))[0]
 
     def mlp(
@@ -188,6 +189,18 @@ class CudaKernels:
     ) -> tuple[Float[Array, "rows heads*value_size"], Pool]:
         products = self._products(len(compressed), metadata.rows.live)
         return attention.LayerAttention(products, pool, layer, metadata, scale).latent(compressed, weights)
+
+    def select(
+        self,
+        queries: Float[Array, "rows heads*size"],
+        key: Float[Array, "rows size+weights"],
+        weights: IndexWeights,
+        keys: Pool,
+        layer: LayerIndex,
+        metadata: AttentionMetadata,
+    ) -> tuple[Selection, Pool]:
+        products = self._products(len(key), metadata.rows.live)
+        return indexer.select(products, queries, key, weights, keys, layer, metadata)
 
     def move_kv(self, pool: Pool, moves: Moves) -> Pool:
         call = self._call()

@@ -24,6 +24,8 @@ CODE_PLANES = "codes", "high", "signs"
 HEAD_SIZES = 64, 128  # That attention is compiled for. Smaller heads are padded.
 LATENT_RANK = 512
 LATENT_ROTATED = 64
+INDEX_SIZE = 128  # `kIndexSize` in the CUDA. Smaller index keys are padded.
+MOST_INDEX_HEADS = 32
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -77,6 +79,8 @@ def _place(name: str, output: Any) -> Any:
 
 def key_size(shape: KvShape) -> int:
     """Of a query or a key, with its padding."""
+    if shape.access == "index":
+        return INDEX_SIZE
     return LATENT_RANK + LATENT_ROTATED if shape.latent else round_up(shape.size, HEAD_SIZES[0])
 
 

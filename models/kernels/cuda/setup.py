@@ -74,6 +74,9 @@ def unsupported(workload: KernelWorkload) -> str | None:
         if not head.latent and (head.size % ALIGNMENT or head.size > layouts.HEAD_SIZES[-1]):
             limit = f"multiples of {ALIGNMENT} up to {layouts.HEAD_SIZES[-1]}"
             return f"attention heads whose sizes are {limit}, and the draft head's are {head.size}"
+    if (own := workload.sparsity) and (own.size > layouts.INDEX_SIZE or own.heads > layouts.MOST_INDEX_HEADS):
+        limit = f"at most {layouts.MOST_INDEX_HEADS} index heads of {layouts.INDEX_SIZE}"
+        return f"{limit}, and this model has {own.heads} of {own.size}"
     if workload.top_k > MOST_TOP_K:
         return f"at most {MOST_TOP_K} experts for each token, and this model takes {workload.top_k}"
     return None
@@ -94,5 +97,9 @@ def checks_for(workload: KernelWorkload) -> dict[str, cases.Case]:
     checks[
         f"attention ({workload.group} queries for each of {shape.heads} {workload.kv_dtype} keys of {shape.size})"
     ] = attention
+    if workload.sparsity:
+        checks[f"sparse attention ({workload.sparsity}, {shape}, {workload.kv_dtype})"] = cases.attention_case(
+            shape, workload.kv_dtype, PROMPT_ROWS, workload.group, sparsity=cases.shrunk(workload.sparsity)
+        )
     checks["sampler"] = cases.sampler_case
     return checks

@@ -10,11 +10,11 @@ from jaxtyping import Array, Float, Int
 
 from models.cache import KvShape
 from models.kernels.interface import Hidden
-from models.kernels.operands import PLAIN_GATING, Gating, Norm, RouterWeights, Routing
+from models.kernels.operands import PLAIN_GATING, Gating, IndexWeights, Norm, RouterWeights, Routing
 from models.kernels.pool import Moves, Pool
-from models.kernels.reference import attention, layouts, products, sampling
+from models.kernels.reference import attention, layouts, products, sampling, sparse
 from models.kernels.reference.tiles import Groups
-from models.kernels.rows import AttentionMetadata, Live, Rows
+from models.kernels.rows import AttentionMetadata, Live, Rows, Selection
 from models.kernels.sampling import Forbidden, Lanes, Sampled
 from models.kernels.storage import as_bits, floats
 from models.kernels.swiglu import swiglu
@@ -129,9 +129,37 @@ class ReferenceKernels(UnfusedKernels):
         entries = k if shape.latent else jnp.stack([k, v], axis=2).reshape(count, -1, shape.size)
 
         first_page = layer * pool.pages
-        page, slot = divmod(metadata.rows.own_slots(len(pool.arrays[0]) * PAGE_SIZE), PAGE_SIZE)
-        pool = layouts.write_kv(pool, first_page + page, slot, entries)
+        pool = _store(pool, first_page, metadata.rows, entries)
+        if metadata.selection is not None:
+            return sparse.attend_selected(q, pool, first_page, metadata, self.einsum).reshape(count, -1), pool
         return self.attend(q, pool, first_page, metadata).reshape(count, -1), pool
+
+    def select(
+        self,
+        queries: Float[Array, "rows heads*size"],
+        key: Float[Array, "rows size+weights"],
+        weights: IndexWeights,
+        keys: Pool,
+        layer: LayerIndex,
+        metadata: AttentionMetadata,
+    ) -> tuple[Selection, Pool]:
+        live = metadata.rows.live
+        key, head_weights = jnp.split(key, [weights.sparsity.size], axis=1)
+        if weights.query_norm is not None:
+            queries = self.rms_norm(queries, weights.query_norm, live)
+        if weights.key_bias is None:
+            key = self.rms_norm(key, weights.key_norm, live)
+        else:
+            key = (
+                self.rms_norm(key - key.mean(axis=1, keepdims=True), weights.key_norm, live) + weights.key_bias.current
+            )
+        queries, key = (
+            sparse.rotate_index(x.reshape(len(x), -1, weights.sparsity.size), weights, metadata.cos_sin)
+            for x in (queries, key)
+        )
+        first_page = layer * keys.pages
+        keys = _store(keys, first_page, metadata.rows, key)
+        return sparse.select(queries, head_weights, keys, first_page, metadata, weights.sparsity, self.einsum), keys
 
     def attend(
         self, q: Float[Array, "rows heads size"], pool: Pool, first_page: LayerIndex, metadata: AttentionMetadata
@@ -159,3 +187,8 @@ class ReferenceKernels(UnfusedKernels):
         # XLA's CPU back end is ten times slower on one row of a narrow product than on two.
         padded = jnp.pad(x, ((0, 1), (0, 0))) if len(x) == 1 and self.platform == "cpu" else x
         return self.einsum("ri,io->ro", padded, layouts.member_of(matrix, member), exact=matrix.format == F32)[: len(x)]
+
+
+def _store(pool: Pool, first_page: LayerIndex, rows: Rows, entries: Float[Array, "rows entries size"]) -> Pool:
+    page, slot = divmod(rows.own_slots(len(pool.arrays[0]) * PAGE_SIZE), PAGE_SIZE)
+    return layouts.write_kv(pool, first_page + page, slot, entries)

@@ -5,7 +5,10 @@
 // depend on neither its window nor the number of threads.
 #pragma once
 
+#include <memory>
+
 #include "share.h"
+#include "sparse_share.h"
 
 namespace farstage {
 
@@ -30,18 +33,19 @@ void store_rows(const Heads& heads, const Pool<T>& pool, const Rows& rows) {
   });
 }
 
-inline std::vector<Group> groups_of(const Heads& heads, const Rows& rows) {
+template <class Share>
+std::vector<Group> groups_of(const Heads& heads, const Rows& rows) {
   std::vector<Group> groups;
   const int64_t sharing = heads.sharing();
   for (int64_t head = 0; head < heads.kv_heads; ++head) {
     for (int64_t row = 0, end = 0; row < rows.count; row = end) {
-      while (end < rows.count && rows.lanes[end] == rows.lanes[row]) ++end;
+      while (end < rows.count && Share::groups_rows(rows, row, end)) ++end;
       for_spans(ceil_div((end - row) * sharing, kWidth), kGroupQueries / kWidth, [&](int64_t vector, int64_t vectors) {
         const int64_t first = row * sharing + vector * kWidth;
         Group group{head, first, std::min(vectors * kWidth, end * sharing - first), INT32_MAX, 0};
         for (int64_t own = first / sharing; own * sharing < first + group.count; ++own) {
-          group.first_share = std::min(group.first_share, rows.first(own) / kShare);
-          group.end_share = std::max(group.end_share, ceil_div(rows.length(own), kShare));
+          group.first_share = std::min(group.first_share, Share::first_share(rows, own));
+          group.end_share = std::max(group.end_share, Share::end_share(rows, own));
         }
         groups.push_back(group);
       });
@@ -50,11 +54,11 @@ inline std::vector<Group> groups_of(const Heads& heads, const Rows& rows) {
   return groups;
 }
 
-template <class T>
+template <class T, class Share>
 class Attention {
  public:
   Attention(const Heads& heads, const Pool<T>& pool, const Rows& rows, float* y)
-      : heads_(heads), pool_(pool), rows_(rows), y_(y), groups_(groups_of(heads, rows)) {}
+      : heads_(heads), pool_(pool), rows_(rows), y_(y), groups_(groups_of<Share>(heads, rows)) {}
 
   void run() const {
     int64_t work = 0, most = 0, shares = 0;
@@ -84,9 +88,9 @@ class Attention {
     std::vector<Merge> merges;
   };
 
-  static Share<T>& own_share() {
-    thread_local Share<T> share;
-    return share;
+  static Share& own_share() {
+    thread_local const auto share = std::make_unique<Share>();
+    return *share;
   }
 
   void run_by_share(size_t wave_tasks) const {
@@ -154,7 +158,8 @@ class Attention {
 template <class T>
 void attention(const Heads& heads, const Pool<T>& pool, const Rows& rows, float* y) {
   store_rows(heads, pool, rows);
-  Attention<T>(heads, pool, rows, y).run();
+  if (pool.by_slot) Attention<T, SparseShare<T>>(heads, pool, rows, y).run();
+  else Attention<T, Share<T>>(heads, pool, rows, y).run();
 }
 
 }  // namespace farstage

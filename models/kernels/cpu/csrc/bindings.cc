@@ -1,6 +1,7 @@
 // Hands XLA's buffers to the kernels. Every handler's first argument is the number of live rows;
 // the rows past it are padding, which is neither read nor written.
 #include "attention.h"
+#include "indexer.h"
 #include "matmul.h"
 #include "moves.h"
 #include "offload.h"
@@ -93,19 +94,45 @@ void call_mix(const Call& call) {
   mix(call.in(1), call.in(2), call.live(), size(call.argument(1), 1), size(call.argument(1), 2), call.out(0));
 }
 
-void call_attention(const Call& call) {
+// The layer's part of the pool, whose results alias its arguments.
+template <class T>
+Pool<T> pool_of(const Call& call, int64_t latent, bool by_slot) {
+  const int64_t entries = size(call.result(1), 1), head_size = size(call.result(1), by_slot ? 3 : 2);
+  const int64_t skipped = *call.in<int32_t>(8) * entries * kPage;
+  return {call.out<T>(1) + skipped * head_size, call.out(2) + skipped, latent ? entries : entries / 2, head_size, latent,
+          by_slot};
+}
+
+void attend(const Call& call, bool by_slot) {
   call.with_storage(9, [&](auto type) {
-    using T = decltype(type);
-    const auto codes = call.result(1);  // The pool's results alias its arguments.
-    const int64_t entries = size(codes, 1), head_size = size(codes, 2), latent = call.attribute<int64_t>("latent");
-    const int64_t kv_heads = latent ? entries : entries / 2, all_heads = size(call.argument(6), 1) / head_size;
-    const int64_t skipped = *call.in<int32_t>(8) * entries * kPage;
-    const Pool<T> pool{call.out<T>(1) + skipped * head_size, call.out(2) + skipped, kv_heads, head_size, latent};
-    const Heads heads{call.in(6), call.in(7), all_heads - entries, kv_heads, all_heads, head_size,
+    const auto pool = pool_of<decltype(type)>(call, call.attribute<int64_t>("latent"), by_slot);
+    const int64_t all_heads = size(call.argument(6), 1) / pool.size, block = call.attribute<int64_t>("block");
+    const Heads heads{call.in(6), call.in(7), all_heads - pool.heads * pool.kinds(), pool.heads, all_heads, pool.size,
                       size(call.argument(7), -1), call.attribute<float>("scale")};
     Rows rows = call.rows();
-    if (call.arguments.size() > 11) rows.first_visible = call.in<int32_t>(11);
+    if (block)
+      rows.selection = {call.in<int32_t>(11), call.in<int32_t>(12), size(call.argument(11), 1),
+                        size(call.argument(11), 2), block};
+    else if (call.arguments.size() > 11) rows.first_visible = call.in<int32_t>(11);
     attention(heads, pool, rows, call.out(0));
+  });
+}
+
+void call_attention(const Call& call) { attend(call, false); }
+void call_sparse_attention(const Call& call) { attend(call, true); }
+
+void call_select(const Call& call) {
+  call.with_storage(9, [&](auto type) {
+    const int64_t key_size = size(call.argument(12), 0);
+    const Index index{call.in(6), call.in(11), call.in(7), call.in(12), call.in(13),
+                      size(call.argument(6), 1) / key_size, key_size, size(call.argument(11), 1),
+                      size(call.argument(7), -1), size(call.result(0), 2),
+                      call.attribute<int64_t>("block"), call.attribute<int64_t>("local"), call.attribute<float>("epsilon"),
+                      call.attribute<bool>("by_head"), call.attribute<bool>("centred"), call.attribute<bool>("interleaved")};
+    Rows rows = call.rows();
+    if (call.arguments.size() > 14) rows.first_visible = call.in<int32_t>(14);
+    const auto pool = pool_of<decltype(type)>(call, key_size, false);
+    Indexer(index, pool, rows).run(call.out<int32_t>(0), call.out<int32_t>(3));
   });
 }
 
@@ -149,6 +176,8 @@ EXPORT(cos_sin);
 EXPORT(route);
 EXPORT(mix);
 EXPORT(attention);
+EXPORT(sparse_attention);
+EXPORT(select);
 EXPORT(move);
 EXPORT(sample);
 

@@ -1,6 +1,7 @@
 // One layer's KV. A *line* is one position's key or value for one head, and is kept as codes and a scale.
 //
-// A page stores each head's lines as [feature][slot]. A latent pool has no values: the last features of its keys serve.
+// A page stores each head's lines as [feature][slot]; or as [slot][feature], for sparse attention, which reads single
+// lines. A latent pool has no values: the last features of its keys serve.
 // Codes are always finite, and a line that is not has a scale of NaN. So a weight of zero hides any stale slot.
 #pragma once
 
@@ -42,11 +43,35 @@ struct Lines {  // Of one page and one head.
   }
 };
 
+INLINE Words low_halves(const int16_t* from) { return load_words(reinterpret_cast<const uint16_t*>(from)); }
+INLINE Words low_halves(const int8_t* from) { return (Words)load_ints(from) & 0xffff; }
+
+// A page of keys as [word][slot], where a word has neighbouring features. Floats are like that already.
+inline const float* pack_keys(const float* from, int64_t, float*) { return from; }
+
+template <class T>
+const int16_t* pack_keys(const T* from, int64_t size, int16_t* to) {
+  for (int64_t d = 0; d < size; d += 2) {
+    const T* second = from + std::min(d + 1, size - 1) * kPage;  // Past an odd size, a query has zero.
+    UNROLL for (int slot = 0; slot < kPage; slot += kWidth) {
+      const Words both = low_halves(from + d * kPage + slot) | low_halves(second + slot) << 16;
+      std::memcpy(to + d * kPage + 2 * slot, &both, sizeof both);
+    }
+  }
+  return to;
+}
+
+template <class Vector>
+void grow(Vector& vector, size_t size) {
+  vector.resize(std::max(vector.size(), size));
+}
+
 template <class T>
 struct Pool {
   T* codes;
   float* scales;
   int64_t heads, size, latent = 0;
+  bool by_slot = false;
 
   int64_t value_size() const { return latent ? latent : size; }
   int64_t kinds() const { return latent ? 1 : 2; }  // Of line, for each head.
@@ -60,7 +85,8 @@ struct Pool {
   void keep(float* line, int64_t slot, int64_t head, bool is_value) const {
     const Lines<T> to = lines(slot / kPage, head, is_value);
     to.scales[slot % kPage] = encode<T>(line, size);
-    for (int64_t d = 0; d < size; ++d) to.codes[d * kPage + slot % kPage] = T(line[d]);
+    if (by_slot) std::copy_n(line, size, to.codes + slot % kPage * size);
+    else for (int64_t d = 0; d < size; ++d) to.codes[d * kPage + slot % kPage] = T(line[d]);
   }
 };
 

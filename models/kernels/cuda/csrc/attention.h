@@ -112,25 +112,28 @@ struct Attend : Kernel<256> {
   KvCache cache;
   Partials partials;  // Its arrays are for kOneShare. Otherwise a block takes all the shares, and writes y.
   Ptr<const u16> queries;
-  Ptr<const QueryTile> tiles;
+  Selection selection;
+  Ptr<const QueryTile> tiles;  // Unless there is a selection.
   int tile_count;
   int tile_queries;
   int group;
   Ptr<const int> first_visible;  // For each row; or null, for position 0.
   int value_size;
   Ptr<float> y;
-  ARGUMENTS(rows, cache, partials, queries, tiles, tile_count, tile_queries, group, first_visible, value_size, y)
+  ARGUMENTS(rows, cache, partials, queries, selection, tiles, tile_count, tile_queries, group, first_visible,
+            value_size, y)
 
   dim3 grid() const { return dim3(tile_count, cache.kv_heads, kOneShare ? partials.shares : 1); }
   int threads() const { return tile_queries / kWarpQueries * kSlices * kWarp; }
   int shared_bytes() const { return kExchangeOffset + (kLatent ? threads() * sizeof(Scores) : 0); }
 
   DEVICE void run() const {
-    const QueryTile tile = load(tiles + blockIdx.x);
+    const QueryTile tile = selection.block ? tile_of_one_row() : load(tiles + blockIdx.x);
     if (tile.size == 0) return leave_idle();
+    if (selection.block) await_inputs();
     const int first_row = tile.first / group;
     const int row_count = (tile.first + tile.size - 1) / group + 1 - first_row;
-    const Passes passes(rows, tile.lane, first_row, row_count, partials.shares, kOneShare);
+    const Passes passes(rows, selection, tile.lane, first_row, row_count, partials.shares, kOneShare);
     Pass pass = passes.first();
     if (pass.span < 0) return leave_idle();
     Loader loader(cache, Passes::kSharedBytes);
@@ -179,6 +182,13 @@ struct Attend : Kernel<256> {
   }
 
  private:
+  DEVICE QueryTile tile_of_one_row() const {
+    const int row_tiles = ceil_div(group, tile_queries);
+    const int row = blockIdx.x / row_tiles;
+    const int done = blockIdx.x % row_tiles * tile_queries;
+    return {row * group + done, row < load(rows.live) ? min(group - done, tile_queries) : 0, 0, 0};
+  }
+
   static DEVICE int slice() { return warp_index() % kSlices; }
   static DEVICE int first_of_warp() { return warp_index() / kSlices * kWarpQueries; }
   static DEVICE int index_in_tile(int half) { return first_of_warp() + 8 * half + fragment_row(); }

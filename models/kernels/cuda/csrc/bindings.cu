@@ -4,6 +4,7 @@
 #include "fetch.h"
 #include "handler.h"
 #include "handover.h"
+#include "indexer.h"
 #include "router.h"
 #include "routing.h"
 #include "sampler.h"
@@ -26,6 +27,9 @@ const farstage::Catalogue& farstage::own_kernels() {
       {"plan_attention", entry_of<PlanAttention>},
       {"store_grouped", entry_of<StoreGrouped>},
       {"store_latent", entry_of<StoreLatent>},
+      {"store_index", entry_of<StoreIndex>},
+      {"score_index", entry_of<ScoreIndex>},
+      {"pick_blocks", entry_of<PickBlocks>},
       {"attend_64", entry_of<Attend<64, 64, 1, false>>},
       {"attend_128", entry_of<Attend<128, 128, 1, false>>},
       {"attend_576", entry_of<Attend<576, 512, 4, false>>},

@@ -3,6 +3,8 @@
 // Rows of a tree see different slots at the same position. So a span is read once from the lane's pages, for the rows
 // that have no ancestor outside them there, and once more for each other row. Either way a row's scores stand in
 // position order, and its sums do not depend on where its ancestors were stored.
+//
+// With a selection a tile has one row. Ranks then stand for positions, and all of them count as paged.
 #pragma once
 
 #include "softmax.h"
@@ -22,11 +24,15 @@ class Passes {
   static constexpr int kSharedBytes = kMostTileQueries * sizeof(int) * 2;
 
   // The whole block takes part. With `one_share` it goes through share blockIdx.z alone, and otherwise through all.
-  DEVICE Passes(const Rows& rows, int lane, int first_row, int row_count, int shares, bool one_share)
-      : rows_(rows), first_row_(first_row), row_count_(row_count), shares_(shares), one_share_(one_share), lane_(lane) {
+  DEVICE Passes(const Rows& rows, const Selection& selection, int lane, int first_row, int row_count, int shares,
+                bool one_share)
+      : rows_(rows), selection_(selection), first_row_(first_row), row_count_(row_count), shares_(shares),
+        one_share_(one_share), lane_(lane) {
     if (thread_index() < row_count) {
       const int row = first_row + thread_index();
-      store(extents() + thread_index(), Extent{load(rows.positions + row), load(rows.paged + row)});
+      const int length = selection.block ? load(selection.selected_lengths + row) : 0;
+      store(extents() + thread_index(),
+            length ? Extent{length - 1, length} : Extent{load(rows.positions + row), load(rows.paged + row)});
     }
     __syncthreads();
     UNROLL_BY(1) for (int row = 0; row < row_count; ++row) {
@@ -57,6 +63,8 @@ class Passes {
   DEVICE int slot(Pass pass, int offset) const {
     if (pass.span < 0) return -1;
     const int position = pass.span * kSpan + offset;
+    if (selection_.block)
+      return position < paged_end_ ? rows_.slot(first_row_, selection_.position(first_row_, blockIdx.y, position)) : -1;
     if (pass.owner == kFromPages) return position < paged_end_ ? rows_.home_slot(lane_, position) : -1;
     return position <= extent(pass.owner).position ? rows_.slot(first_row_ + pass.owner, position) : -1;
   }
@@ -83,6 +91,7 @@ class Passes {
   }
 
   const Rows& rows_;
+  const Selection& selection_;
   int first_row_;
   int row_count_;
   int shares_;

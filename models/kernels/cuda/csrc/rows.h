@@ -32,6 +32,21 @@ struct Rows {
   DEVICE int own_slot(int row) const { return slot(row, load(positions + row)); }
 };
 
+// As `Selection` in rows.py. With no blocks, a row attends to every position up to its own.
+struct Selection {
+  Ptr<const int> selected_blocks;
+  Ptr<const int> selected_lengths;
+  int selections;
+  int top_k;
+  int block;
+  ARGUMENTS(selected_blocks, selected_lengths, selections, top_k, block)
+
+  DEVICE int position(int row, int kv_head, int rank) const {
+    const int64_t list = int64_t(row) * selections + (selections > 1 ? kv_head : 0);
+    return load(selected_blocks + (list * top_k + rank / block)) * block + rank % block;
+  }
+};
+
 // Queries of one lane that read a KV head together. Query q is row q / group's head q % group of that group.
 struct alignas(16) QueryTile {
   int first;

@@ -51,7 +51,8 @@ struct MergeShares : Kernel<128, 8> {
   int heads;
   int value_size;
   Ptr<float> y;
-  ARGUMENTS(rows, partials, heads, value_size, y)
+  Ptr<const int> selected_lengths;  // If there is a selection.
+  ARGUMENTS(rows, partials, heads, value_size, y, selected_lengths)
 
   dim3 grid() const { return dim3(heads, rows.bucket, ceil_div(value_size, kThreads)); }
   int shared_bytes() const { return kThreads * sizeof(Softmax); }
@@ -59,8 +60,10 @@ struct MergeShares : Kernel<128, 8> {
   DEVICE void run() const {
     const int row = blockIdx.y;
     if (row >= load(rows.live)) return leave_idle();
-    const int shares = min(partials.shares, load(rows.positions + row) / kSpan + 1);
+    int last = load(rows.positions + row);
     await_inputs();
+    if (selected_lengths) last = load(selected_lengths + row) - 1;
+    const int shares = min(partials.shares, last / kSpan + 1);
     const int64_t query = int64_t(row) * heads + blockIdx.x;
     const int feature = blockIdx.z * kThreads + thread_index();
     const Ptr<const float> own = partials.partial_sums + (query * partials.shares * partials.padded_values + feature);
