@@ -89,7 +89,9 @@ def _draw(seed: Array, form: Format, inputs: int, shapes: tuple[tuple[str, tuple
     for name, shape in shapes:
         seed = scramble(seed)
         dtype = form.planes()[name][1]
-        if holds_floats(form, name):
+        if name == "scales" and form.scale_type == "e8m0":  # They have no sign, and so no spread around zero.
+            planes[name] = jnp.full(shape, np.median(sample.planes[name]), dtype)
+        elif holds_floats(form, name):
             values = sample.planes[name].view(float_type(form)).astype(np.float64)
             planes[name] = random_floats(seed, shape, float_type(form), spread=math.sqrt(np.square(values).mean()))
         elif dtype == np.uint32:

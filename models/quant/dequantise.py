@@ -50,6 +50,8 @@ def _grid_codes(grid: Grid, planes: Mapping[str, Any], xp: Any) -> Any:
 
 
 def _subscales(form: Format, plane: Any, xp: Any) -> Any:
+    if form.subscale_type == "fp8":
+        return _small_float(plane.astype(np.int32), 4, 3, xp)
     if form.subscale_bits == 8:
         return plane.astype(np.float32)
     values = _fields(plane, 4, 2, xp).astype(np.float32)
@@ -60,6 +62,8 @@ def _widen(plane: Any, kind: Kind, xp: Any) -> Any:
     if kind == "float32":
         return plane
     bits = plane.astype(np.int32)
+    if kind == "e8m0":
+        return (bits << 23).view(np.float32)
     return (bits << 16).view(np.float32) if kind == "bfloat16" else _small_float(bits, 5, 10, xp)
 
 

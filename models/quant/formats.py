@@ -19,14 +19,16 @@ import numpy as np
 
 from models.quant.grids import Grid
 
-# `Kind` in the C++, in this order.
-Kind = Literal["float32", "bfloat16", "float16", "fp8", "integer", "table", "grid"]
+# `Kind` in the C++, in this order. Only scales are "e8m0": a byte e for 2^(e - 127), and we take an e of 0 for zero.
+Kind = Literal["float32", "bfloat16", "float16", "fp8", "integer", "table", "grid", "e8m0"]
 WORD = 32  # Quantised matrices have a multiple of this many inputs.
 NUMBERS: dict[str, np.dtype] = {
     "float32": np.dtype(np.float32),
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
     "float16": np.dtype(np.float16),
 }
+E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
+E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,10 +38,12 @@ class Format:
     bits: int
     zero: int = 0
     block: int = 0  # The inputs that share a scale.
+    by_row: bool = False  # Whether a matrix's block is its whole row, however long. `cut` gives it that block.
     group: int = 0  # The inputs that share a subscale.
     minimums: bool = False
     zeros: bool = False  # Whether each block has a zero point of its own.
     scale_type: Kind = "float16"
+    subscale_type: Kind = "integer"  # Or "fp8".
     subscale_bits: int = 8  # With four, a byte holds two groups' subscales, the first in its low half.
     table: tuple[int, ...] = ()
     grid: Grid | None = None
@@ -60,7 +64,8 @@ class Format:
 
     def cut(self, inputs: int) -> "Format":
         """The format of a slice of so many inputs. A block that the slice divides has its scale repeated."""
-        return dataclasses.replace(self, block=math.gcd(self.block, inputs)) if self.quantised else self
+        block = inputs if self.by_row else math.gcd(self.block, inputs)
+        return dataclasses.replace(self, block=block) if self.quantised else self
 
     def planes(self) -> dict[str, tuple[int, np.dtype]]:
         """For each plane, the inputs that one entry covers, and its type. 16-bit floats are held as their bits."""
@@ -84,13 +89,14 @@ class Format:
 
     def _factor_planes(self) -> dict[str, tuple[int, Any]]:
         planes: dict[str, tuple[int, Any]] = {}
-        planes["scales"] = self.block, np.float32 if self.scale_type == "float32" else np.uint16
+        planes["scales"] = self.block, {"float32": np.float32, "e8m0": np.uint8}.get(self.scale_type, np.uint16)
         if self.minimums:
             planes["minimums"] = self.block, np.uint16
         if self.zeros:
             planes["zeros"] = self.block, np.int8
         if self.group:
-            planes["subscales"] = (self.group, np.int8) if self.subscale_bits == 8 else (2 * self.group, np.uint8)
+            is_signed = self.subscale_bits == 8 and self.subscale_type == "integer"
+            planes["subscales"] = self.group * 8 // self.subscale_bits, np.int8 if is_signed else np.uint8
             if self.minimums:
                 planes["subminimums"] = planes["subscales"]
         return planes
@@ -109,6 +115,11 @@ F32 = Format("F32", "float32", 32)
 BF16 = Format("BF16", "bfloat16", 16)
 F16 = Format("F16", "float16", 16)
 FP8 = Format("FP8", "fp8", 8, block=128, scale_type="float32")
+MXFP8 = Format("MXFP8", "fp8", 8, block=32, scale_type="e8m0")
+# A checkpoint has one scale for a whole tensor. Each row has a copy, so that tensors can be joined and stacked.
+NVFP4 = Format(
+    "NVFP4", "table", 4, block=256, by_row=True, group=16, scale_type="float32", subscale_type="fp8", table=_FP4_TABLE
+)
 # AWQ, GPTQ and compressed-tensors. The checkpoint gives the block.
 INT4 = Format("INT4", "integer", 4, block=128, zeros=True)
 INT4_BF16 = Format("INT4_BF16", "integer", 4, block=128, zeros=True, scale_type="bfloat16")
@@ -119,6 +130,8 @@ FORMATS = {
         F16,
         BF16,
         FP8,
+        MXFP8,
+        NVFP4,
         INT4,
         INT4_BF16,
         Format("Q8_0", "integer", 8, zero=128, block=32),

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from models.quant.formats import NUMBERS, Format
+from models.quant.formats import E8M0, NUMBERS, Format
 from models.quant.tensor import Tensor
 
 SUBSCALE_LIMIT = 64
@@ -17,6 +17,8 @@ def holds_floats(form: Format, plane: str) -> bool:
 
 def float_type(form: Format) -> np.dtype:
     """The type of a float format's values, or of a quantised format's scales."""
+    if form.scale_type == "e8m0":
+        return E8M0
     return NUMBERS[form.scale_type if form.quantised else form.kind]
 
 
@@ -34,7 +36,8 @@ def random_tensor(form: Format, outputs: int, inputs: int, generator: np.random.
     for name, (covers, dtype) in form.planes().items():
         shape = outputs, inputs // covers
         if holds_floats(form, name):
-            floats[name] = generator.standard_normal(shape, np.float32)
+            drawn = generator.standard_normal(shape, np.float32)
+            floats[name] = 1 + np.abs(drawn) if float_type(form) == E8M0 else drawn  # E8M0 has no sign and no zero.
         else:
             planes[name] = generator.integers(0, integer_limit(name, dtype), shape, dtype)
 

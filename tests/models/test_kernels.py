@@ -78,7 +78,7 @@ def test_lines_placed_in_any_pieces_are_looked_up_unchanged(library, name):
         np.testing.assert_array_equal(matrix.lookup(np.arange(41)), tensor.values())
 
 
-@pytest.mark.parametrize("name", [name for name, form in FORMATS.items() if form.quantised and name != "FP8"])
+@pytest.mark.parametrize("name", [name for name, form in FORMATS.items() if form.quantised and form.kind != "fp8"])
 def test_rounded_inputs_are_multiplied_exactly_and_alike_in_any_window(library, name):
     form, x = FORMATS[name], RANDOM.integers(-127, 128, (23, 1, 16, 32)).astype(np.float32)
     members = [random_tensor(form, 41, 512, RANDOM) for _ in range(2)]

@@ -21,6 +21,7 @@ def macros(form: Format) -> tuple[str, ...]:
         "kind": form.kind,
         "scale_kind": form.scale_type,
         "group": form.group,
+        "subscale_kind": form.subscale_type,
         "subscale_bits": form.subscale_bits,
     }
     values |= {name: run_bytes.get(name, 0) for name in PLANES}

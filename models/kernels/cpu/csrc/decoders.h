@@ -78,10 +78,14 @@ INLINE Words table_of(const Matrix& m, int offset) {
   return read<Words>(bytes);
 }
 
+// With `Offset` added, each entry of the table has `Bits` bits.
+template <int Bits, int Offset, int Groups, Subscales Form>
 class TableDecoder : public IntegerDecoder<4> {
  public:
-  static constexpr int kBits = 8;
-  static constexpr int kOffset = 128;
+  static constexpr int kBits = Bits;
+  static constexpr int kOffset = Offset;
+  static constexpr int kGroups = Groups;
+  static constexpr Subscales kSubscales = Form;
 
   INLINE TableDecoder(const Matrix& m, int64_t panel) : IntegerDecoder(m, panel), table_(table_of(m, kOffset)) {}
 
@@ -160,7 +164,8 @@ void with_grid_decoder(const Matrix& m, int64_t panel, Body body) {
 template <class Body>
 void with_decoder(const Matrix& m, int64_t panel, Body body) {
   if (m.kind == kGrid) return with_grid_decoder(m, panel, body);
-  if (m.kind == kTable) return body(TableDecoder(m, panel));
+  if (m.kind == kTable && m.group == 16) return body(TableDecoder<5, 12, 2, Subscales::kE4m3>(m, panel));  // NVFP4
+  if (m.kind == kTable) return body(TableDecoder<8, 128, 1, Subscales::kBytes>(m, panel));
   if (m.bits == 8) return body(IntegerDecoder<8>(m, panel));
   if (m.bits == 6) return body(IntegerDecoder<6>(m, panel));
   if (m.bits == 5) return body(IntegerDecoder<5>(m, panel));

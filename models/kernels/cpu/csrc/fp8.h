@@ -6,12 +6,6 @@
 
 namespace farstage {
 
-// An E4M3 code's bits, moved to a float16's places, are its value over 256. That holds for subnormals too.
-constexpr float kFp8Unit = 256;
-
-// From the upper byte of each lane. The shift copies the sign into the exponent's top bit, and the mask clears it.
-INLINE Shorts to_halves(Shorts codes) { return codes >> 1 & int16_t(0xbf80); }
-
 // `pair` has an entry for each output, with the first of two inputs in its low byte.
 INLINE void widen_pair(const uint16_t* pair, Shorts* halves) {
   typedef uint16_t Lanes __attribute__((vector_size(sizeof(Shorts))));
@@ -42,19 +36,29 @@ INLINE void add_block(const Shorts* halves, const Vec* scale, const float* const
     UNROLL for (int n = 0; n < 2; ++n) sums[2 * r + n] = fma(block[r][n], scale[n], sums[2 * r + n]);
 }
 
+// One vector of a plane of scales, from its entry `first` on.
+INLINE Vec fp8_scales(const Matrix& m, int64_t first) {
+  if (m.scale_kind == kE8m0) {
+    const uint8_t* exponents = static_cast<const uint8_t*>(m.planes[kScales]) + first;
+    __builtin_prefetch(exponents + 16 * kPanel, 0, 2);
+    return (Vec)(load_words(exponents) << 23);
+  }
+  const float* scales = static_cast<const float*>(m.planes[kScales]) + first;
+  __builtin_prefetch(scales + 4 * kPanel, 0, 2);
+  return load(scales);
+}
+
 // Adds one panel's products to sums[row][2]. The first tile widens the next block as it goes, which keeps memory busy.
 inline void multiply_fp8(const Matrix& m, int64_t panel, const float* const* in, int64_t rows, Vec* sums) {
   const uint16_t* pairs = m.at<uint16_t>(kCodes, panel, 2);
-  const float* scales = m.at<float>(kScales, panel, m.block);
+  int64_t first_scale = panel * (m.inputs / m.block) * kPanel;
   Shorts buffers[2][kBlockInputs];
   Shorts* current = buffers[0];
   Shorts* next = buffers[1];
   for (int pair = 0; pair < kBlockInputs / 2; ++pair) widen_pair(pairs + pair * kPanel, current + 2 * pair);
 
-  for (int64_t start = 0; start < m.inputs; start += m.block, scales += kPanel) {
-    __builtin_prefetch(scales + 4 * kPanel, 0, 2);
-    __builtin_prefetch(scales + 4 * kPanel + kWidth, 0, 2);
-    const Vec scale[2] = {load(scales) * kFp8Unit, load(scales + kWidth) * kFp8Unit};
+  for (int64_t start = 0; start < m.inputs; start += m.block, first_scale += kPanel) {
+    const Vec scale[2] = {fp8_scales(m, first_scale) * kFp8Unit, fp8_scales(m, first_scale + kWidth) * kFp8Unit};
     for (int64_t input = start; input < start + m.block; input += kBlockInputs, std::swap(current, next)) {
       const uint16_t* ahead = pairs + std::min(input + kBlockInputs, m.inputs - kBlockInputs) / 2 * kPanel;
       const auto widen_next = [&](int pair) { widen_pair(ahead + pair * kPanel, next + 2 * pair); };

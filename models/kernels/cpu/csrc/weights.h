@@ -13,7 +13,7 @@ constexpr int kTileRows = kRegisters == 32 ? 10 : 6;
 constexpr int kBlockInputs = 32;  // Quantised weights are decoded so many inputs at a time.
 constexpr int64_t kPrefetchBytes = 4096;
 
-enum Kind : int64_t { kFloat32, kBfloat16, kFloat16, kFp8, kInteger, kTable, kGrid };
+enum Kind : int64_t { kFloat32, kBfloat16, kFloat16, kFp8, kInteger, kTable, kGrid, kE8m0 };
 
 // In the order in which they are passed.
 enum Plane { kCodes, kHigh, kTops, kSigns, kScales, kMinimums, kZeros, kSubscales, kSubminimums, kCodebook, kPlanes };
@@ -59,6 +59,12 @@ INLINE void load_panel(const Bfloat16* from, Vec* to) {
   to[0] = (Vec)(words << 16);
   to[1] = (Vec)(words & 0xffff0000u);
 }
+
+// An E4M3 code's bits, moved to a float16's places, are its value over 256. That holds for subnormals too.
+constexpr float kFp8Unit = 256;
+
+// From the upper byte of each lane. The shift copies the sign into the exponent's top bit, and the mask clears it.
+INLINE Shorts to_halves(Shorts codes) { return codes >> 1 & int16_t(0xbf80); }
 
 // Asks for the memory some way past these `Count` words.
 template <int Count>

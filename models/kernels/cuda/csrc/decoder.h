@@ -139,10 +139,16 @@ class Decoder {
   DEVICE float block_scale(int half) const {
     const u32 bits = scales_.bits(half);
     if (kScaleKind == Kind::float32) return as_float(bits);
+    if (kScaleKind == Kind::e8m0) return as_float((bits & 255) << 23);
     return kScaleKind == Kind::bfloat16 ? as_float(bits << 16) : from_float16(bits);
   }
 
   DEVICE float scale(int half, int piece) const {
+    if constexpr (kSubscaleKind == Kind::fp8) {
+      // An E4M3 code's bits, moved to a float16's places, are its value over 256.
+      const u32 code = subscales_.bits(half, piece * kRun / kGroup / kPieces);
+      return block_scale(half) * 256 * from_float16((code << 8 & 0x8000) | (code << 7 & 0x3f80));
+    }
     return kGroup ? block_scale(half) * fine(subscales_, half, piece) : block_scale(half);
   }
 

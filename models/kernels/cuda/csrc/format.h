@@ -7,12 +7,13 @@ namespace farstage {
 
 constexpr int kPanel = 16;  // Outputs that a warp multiplies together.
 
-enum class Kind { float32, bfloat16, float16, fp8, integer, table, grid };
+enum class Kind { float32, bfloat16, float16, fp8, integer, table, grid, e8m0 };
 enum Plane { kCodes, kHigh, kSigns, kTops, kScales, kMinimums, kZeros, kSubscales, kSubminimums, kPlanes };
 
 constexpr Kind kKind = Kind::FORMAT_KIND;
 constexpr Kind kScaleKind = Kind::FORMAT_SCALE_KIND;
 constexpr int kGroup = FORMAT_GROUP;  // The inputs that share a subscale.
+constexpr Kind kSubscaleKind = Kind::FORMAT_SUBSCALE_KIND;
 constexpr int kSubscaleBits = FORMAT_SUBSCALE_BITS;
 
 // What one output needs of a plane for one run, or zero if the format lacks the plane.
