@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from models.checkpoint import package
-from models.checkpoint.assumed import Assumed
+from models.checkpoint.assumed import assume
 from models.checkpoint.files import Files, Folder, doubting_headers, parse_json, read_text
-from models.checkpoint.int4 import open_safetensors
+from models.checkpoint.opening import store_for
+from models.checkpoint.quantization_config import read_quantisation
 from models.checkpoint.store import Store
 from models.config import ModelConfig
 from models.errors import ModelError
@@ -49,8 +50,10 @@ class Checkpoint:
         if package.MANIFEST in self.files.names():
             self.tensors = self.expected = package.Package(self.files, self.fingerprint)
         else:
-            self.tensors = open_safetensors(self.files, self.fields, origin)
-            self.expected = Assumed.of(self.fields, self.config.dtype, origin)
+            scheme = read_quantisation(self.files, self.fields, origin)
+            self.tensors = store = store_for(self.files, scheme)
+            stored = self.fields.get("dtype", self.fields.get("torch_dtype"))  # In four bits, the config's differs.
+            self.expected = assume(scheme, store, "float16" if stored == "float16" else self.config.dtype)
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -11,13 +11,12 @@ vector `NAME.input_order` has the input that each column multiplies.
 
 import dataclasses
 import math
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from models.checkpoint.files import Files
-from models.checkpoint.quantization_config import Int4, parse_quantisation
+from models.checkpoint.quantization_config import Int4
 from models.checkpoint.safetensors import ALL_DTYPES, Safetensors
 from models.checkpoint.store import Entry
 from models.checkpoint.weights import INPUT_ORDER
@@ -63,17 +62,11 @@ class Packed(NamedTuple):
         return dataclasses.replace(form, block=math.gcd(self.group, self.inputs))
 
 
-def open_safetensors(files: Files, fields: Mapping[str, Any], origin: str) -> Safetensors:
-    """With the quantisation that these fields of a `config.json` give."""
-    scheme = parse_quantisation(fields, origin)
-    return Int4Safetensors(files, scheme) if isinstance(scheme, Int4) else Safetensors(files, scheme)
-
-
 class Int4Safetensors(Safetensors):
     """A matrix that the checkpoint left in floats is read as it is."""
 
     def __init__(self, files: Files, scheme: Int4) -> None:
-        super().__init__(files, block=None)
+        super().__init__(files)
         self._scheme = scheme
         self._outputs_first = scheme.packing == "compressed-tensors"
         self._suffixes = COMPRESSED_SUFFIXES if self._outputs_first else GPTQ_SUFFIXES
@@ -111,21 +104,17 @@ class Int4Safetensors(Safetensors):
             return Tensor.of((codes.astype(np.float32) - zeros) * scales.astype(np.float32))
         return Tensor(form, len(columns), pack_codes(codes, 4) | {"scales": scales.view(np.uint16), "zeros": zeros})
 
-    def _stored(self, names: Collection[str]) -> set[str]:
-        stored: set[str] = set()
-        for name in names:
-            if (module := self._module_of(name)) is None:
-                stored.add(name)
-            else:
-                stored.update(filter(super().has, (f"{module}.{suffix}" for suffix in self._suffixes)))
-        return stored
+    def _stored(self, name: str) -> list[str]:
+        if (module := self._module_of(name)) is None:
+            return super()._stored(name)
+        return list(filter(self.lists, (f"{module}.{suffix}" for suffix in self._suffixes)))
 
     def _module_of(self, name: str) -> str | None:
         """The name less its last part, if it is one that this class offers."""
         module, _, suffix = name.rpartition(".")
-        if suffix == "weight" and super().has(f"{module}.{self._suffixes.codes}"):
+        if suffix == "weight" and self.lists(f"{module}.{self._suffixes.codes}"):
             return module
-        if suffix == INPUT_ORDER and self._scheme.act_order and super().has(f"{module}.{self._suffixes.group_index}"):
+        if suffix == INPUT_ORDER and self._scheme.act_order and self.lists(f"{module}.{self._suffixes.group_index}"):
             return module
         return None
 

@@ -10,7 +10,7 @@ from models.cache import CacheSpec, head_caches
 from models.checkpoint.checkpoint import Checkpoint, digest_of, is_gguf
 from models.checkpoint.files import Files, Progress, parse_json, read_json
 from models.checkpoint.head_formats import is_published_head, parse_head_config
-from models.checkpoint.int4 import open_safetensors
+from models.checkpoint.opening import open_safetensors
 from models.checkpoint.store import Arrays, Store
 from models.checkpoint.weights import Weights
 from models.errors import ModelError

@@ -9,9 +9,9 @@ import torch
 
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.files import Folder
-from models.checkpoint.int4 import open_safetensors
 from models.checkpoint.load_config import LoadConfig
 from models.checkpoint.loader import abstract_init, tensors_of
+from models.checkpoint.opening import open_safetensors
 from models.checkpoint.packing import write_package
 from models.checkpoint.quantization_config import parse_quantisation
 from models.checkpoint.weights import bytes_of
@@ -140,7 +140,7 @@ def compressed_with(**weights):
         (Recipe("gptq", 16).config(), "GPTQ in groups of 16"),
         (Recipe("gptq").config() | {"group_size": "many"}, "malformed"),
         (compressed_with(num_bits=8), "compressed-tensors with int8"),
-        (compressed_with(type="float"), "compressed-tensors with float4"),
+        (compressed_with(type="float"), "four-bit floats in groups of 128"),
         (compressed_with() | {"format": "marlin-24"}, "in the marlin-24 layout"),
     ],
 )

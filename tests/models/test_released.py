@@ -1,7 +1,5 @@
 """The loader asks for exactly the tensors of the released checkpoints."""
 
-import json
-
 import pytest
 
 from bench.fixtures.released import RELEASED
@@ -9,7 +7,7 @@ from bench.fixtures.synthetic import config_of
 from models.checkpoint.assumed import Assumed
 from models.checkpoint.loader import tensors_of
 from models.heads.mtp import MtpHead
-from models.quant.formats import BF16
+from models.quant.formats import BF16, FP8
 from models.trunk import Trunk
 
 
@@ -70,8 +68,6 @@ def test_the_stages_together_ask_for_the_real_list(model, count):
     if has_head := "num_nextn_predict_layers" in RELEASED[model]:
         asked |= tensors_of(lambda weights: MtpHead(weights / f"model.layers.{depth}", config), Assumed(BF16))
     assert asked == released(model)
-    fp8 = Assumed.of(
-        json.loads('{"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}'), "", ""
-    )
+    fp8 = Assumed(FP8)
     scales = sum(fp8.format(name, shape).quantised for name, shape in asked.items() if ".gate." not in name)
     assert len(asked) + (2 if has_head else scales) == count

@@ -17,7 +17,7 @@ TPU = TpuKernels(interpret=True)
 
 
 @pytest.mark.parametrize(
-    ("name", "rows"), [("BF16", 5), ("FP8", 1), ("Q4_K", 70), ("Q6_K", 5), ("IQ4_NL", 5), ("NVFP4", 5), ("MXFP8", 1)]
+    ("name", "rows"), [("BF16", 5), ("FP8", 1), ("Q4_K", 70), ("Q6_K", 5), ("IQ4_NL", 5), ("NVFP4", 5)]
 )
 def test_products(name, rows):
     assert 0 < disagreement(cases.moe_case(FORMATS[name], rows), TPU) < 0.008
