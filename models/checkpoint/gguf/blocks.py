@@ -11,13 +11,20 @@ from models.quant.tensor import Tensor
 Fields = dict[str, np.ndarray]  # For each block: its codes or its indexes, one to a byte, and what scales them.
 
 
+def block_of(dtype: str) -> int:
+    """The weights in one of GGML's blocks."""
+    return 64 if dtype == "NVFP4" else FORMATS[dtype].block or 1
+
+
 def read_blocks(data: np.ndarray, dtype: str, inputs: int) -> Tensor:
     """`data` has the bytes of whole blocks, a line for each output."""
-    form = FORMATS[dtype]
+    form = FORMATS[dtype].cut(inputs)
     if not form.quantised:
         return Tensor.of(data.view(NUMBERS[form.kind]))
-    fields = READERS[dtype](data.reshape(len(data) * inputs // form.block, -1))
+    fields = READERS[dtype](data.reshape(len(data) * inputs // block_of(dtype), -1))
     lines = {name: np.ascontiguousarray(field).reshape(len(data), -1) for name, field in fields.items()}
+    if dtype == "NVFP4":  # Halved, as the table's values are doubled. `nvfp4.py` gives a matrix its own scale.
+        lines["scales"] = np.full((len(data), 1), 0.5, np.float32)
     codes = {} if form.grid else pack_codes(lines.pop("codes"), form.bits)
     return Tensor(form, inputs, codes | {name: field.view(form.planes()[name][1]) for name, field in lines.items()})
 
@@ -95,6 +102,11 @@ def _q3_k(block: np.ndarray) -> Fields:
 def _mxfp4(block: np.ndarray) -> Fields:
     scales = np.ldexp(1.0, block[:, :1].astype(np.int32) - 128)  # Halved, as the table's values are doubled.
     return {"scales": scales.astype(NUMBERS["bfloat16"]), "codes": _spread(block[:, 1:], 4, 16)}
+
+
+def _nvfp4(block: np.ndarray) -> Fields:
+    subscales = block[:, :4]  # GGML takes them as unsigned, and E4M3's NaN as zero.
+    return {"subscales": (subscales & 0x7F) * (subscales != 0x7F), "codes": _spread(block[:, 4:], 4, 8)}
 
 
 def _numbers(data: np.ndarray, dtype: str) -> np.ndarray:
@@ -200,6 +212,7 @@ READERS: dict[str, Callable[[np.ndarray], Fields]] = {
     "Q5_K": _q5_k,
     "Q6_K": _q6_k,
     "MXFP4": _mxfp4,
+    "NVFP4": _nvfp4,
     "IQ1_S": _iq1_s,
     "IQ1_M": _iq1_m,
     "IQ2_XXS": _iq2_xxs,
