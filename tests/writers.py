@@ -74,6 +74,10 @@ def write_fp8(source, folder, by_channel):
 
 def quantised(values, name):
     """Blocks by the `gguf` package; for the types that it can only read, random blocks of about the same size."""
+    if name == "NVFP4":  # Under any bytes as subscales, the few that GGML reads in its own way among them.
+        return np.random.default_rng(values.size).integers(
+            0, 256, (*values.shape[:-1], values.shape[-1] // 64 * 36), np.uint8
+        )
     if name not in HALVES:
         return gguf.quantize(values, Type[name])
     (block, size), choose = gguf.GGML_QUANT_SIZES[Type[name]], np.random.default_rng(values.size)
@@ -116,7 +120,13 @@ def write_gguf(source, folder, family, types, shards=1, quantised_by=None):
         else:
             data = quantised(x.numpy(), kind)
         writer.add_tensor(f"{theirs}.{suffix}", data, raw_dtype=Type[kind])
-        return torch.from_numpy(np.array(gguf.dequantize(data, Type[kind]), np.float32)).reshape(x.shape)
+        values = torch.from_numpy(np.array(gguf.dequantize(data, Type[kind]), np.float32)).reshape(x.shape)
+        if kind == "NVFP4":  # As the converter writes them: one scale for each matrix.
+            scales = x.std((-2, -1), keepdim=True) / values.std((-2, -1), keepdim=True)
+            for own in "scale", "input_scale":
+                writer.add_tensor(f"{theirs}.{own}", scales.ravel().numpy())
+            values *= scales
+        return values
 
     values, experts = {}, collections.defaultdict(dict)
     for name, x in tensors.items():

@@ -24,12 +24,13 @@ TOKENS = random_tokens(50)
 CHUNKS = (47, 1, 2)  # The CPU kernels decode weights in one way for a few rows, and in another for many.
 LOW_BITS = {"attn_q": "IQ2_XS", "attn_k": "IQ3_XXS", "attn_v": "Q3_K", "attn_output": "IQ2_S"}
 LOW_BITS |= {"ffn_gate_exps": "IQ1_S", "ffn_up_exps": "IQ2_XXS", "ffn_down_exps": "MXFP4"}
+NVFP4 = dict.fromkeys(["ffn_gate_exps", "ffn_down_exps", "attn_output"], "NVFP4")
 MIXES = {
     "llama": lambda name: {"blk.1.attn_v": "Q6_K", "blk.3.attn_v": "Q6_K", "token_embd": "IQ3_S"}.get(name, "Q4_K"),
     "glm": lambda name: {"q": "Q5_K", "k": "Q8_0", "v": "IQ4_NL", "t": "BF16", "s": "IQ4_XS", "p": "Q5_1"}.get(
         name[-1], "F16"
     ),
-    "flash": lambda name: "Q4_0" if "up_exps" in name else "Q4_1" if "attn_q" in name else "Q4_K",
+    "flash": lambda name: "Q4_0" if "up_exps" in name else "Q4_1" if "attn_q" in name else NVFP4.get(name[6:], "Q4_K"),
     "minimax": lambda name: LOW_BITS.get(name.split(".")[-1], "IQ1_M" if name == "output" else "Q2_K"),
 }
 

@@ -11,8 +11,9 @@ import numpy as np
 
 from models.checkpoint.files import DOWNLOADS, Files, Folder, Progress, doubting_headers
 from models.checkpoint.gguf import names, vocabulary
-from models.checkpoint.gguf.blocks import TYPES, read_blocks
+from models.checkpoint.gguf.blocks import TYPES, block_of, read_blocks
 from models.checkpoint.gguf.header import read_header
+from models.checkpoint.gguf.nvfp4 import TensorScales
 from models.checkpoint.stacked import unstack
 from models.checkpoint.store import Entry, Store, fetch_entries, zeroed_rows_of
 from models.errors import ModelError
@@ -46,8 +47,10 @@ class Gguf(Store):
         if (count := metadata.get("split.count") or 1) != len(shards):
             raise ModelError(f"{self.origin} is one of {count} files, which must keep their -0000N-of-{count:05} names")
         self._entries: dict[str, Entry] = {}
-        for header in headers:
-            for name, entry in header.entries.items():
+        stored = {name: entry for header in headers for name, entry in header.entries.items()}
+        self._scales = TensorScales(files, stored)
+        for name, entry in stored.items():
+            if not self._scales.is_scale(name):
                 self._add(name, entry)
 
     def text(self, name: str) -> str | None:
@@ -84,11 +87,11 @@ class Gguf(Store):
     def describe(self, name: str) -> tuple[Format, Shape, str]:
         if (entry := self._entries.get(name)) is None:
             raise ModelError(f"{self.origin} has no tensor for {name}")
-        return FORMATS[entry.dtype], entry.shape, self._files.origin(entry.file)
+        return FORMATS[entry.dtype].cut(entry.shape[-1]), entry.shape, self._files.origin(entry.file)
 
     def read(self, name: str, rows: range, columns: range) -> Tensor:
         entry = self._entries[name]
-        block = FORMATS[self._entries[name].dtype].block or 1
+        block = block_of(entry.dtype)
         size = entry.size * block // math.prod(entry.shape)
         first = columns.start // block
         end = -(-columns.stop // block)
@@ -100,10 +103,14 @@ class Gguf(Store):
             order = np.arange(len(data)).reshape(-1, head // 2, 2).swapaxes(1, 2).ravel()
             data = data[order[rows.start - low : rows.stop - low]]
         start = columns.start - first * block
-        return read_blocks(data, entry.dtype, (end - first) * block).columns(range(start, start + len(columns)))
+        tensor = self._scales.applied(name, read_blocks(data, entry.dtype, (end - first) * block))
+        return tensor.columns(range(start, start + len(columns)))
 
     def fetch(self, names: Collection[str], progress: Progress) -> None:
-        fetch_entries(self._files, {name: self._entries[name] for name in names}, self._entries.values(), progress)
+        scales = self._scales.entries
+        wanted = {name: self._entries[name] for name in names}
+        wanted |= {f"{name}_scale": scales[name] for name in names if name in scales}
+        fetch_entries(self._files, wanted, [*self._entries.values(), *scales.values()], progress)
 
     def zeroed_rows(self, name: str) -> list[int]:
         entry = self._entries[name]
@@ -130,7 +137,9 @@ class Gguf(Store):
         parts = [ours for part in dict.fromkeys(halves) if (ours := self._name_of(part))]
         if not parts:
             raise ModelError(f"{origin}: the tensor {name} is not part of any model that we know")
-        self._entries |= unstack(entry, parts, origin)
+        matrices = unstack(entry, parts, origin)
+        self._entries |= matrices
+        self._scales.note(name, entry, list(matrices))
 
     def _name_of(self, name: str) -> str | None:
         return names.tensor_name(name, self._architecture)
