@@ -124,7 +124,6 @@ def _modelopt(given: Mapping[str, Any]) -> SmallFloats | None:
             raise _UnsupportedError(f"{settings['quant_algo']}, from ModelOpt,")
         return _nvfp4(settings.get("group_size")) if form == NVFP4 else form
 
-    given = given.get("quantization", given)
     if not given.get("quant_algo"):
         return None
     if given["quant_algo"] != "MIXED_PRECISION":

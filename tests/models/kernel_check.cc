@@ -68,6 +68,36 @@ void check_codes(Kind kind) {
   }
 }
 
+// One block of E2M1 codes under any E4M3 subscales. Its inputs lose nothing by rounding.
+void check_nvfp4() {
+  const int inputs = 32;
+  const int8_t doubled[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+  std::vector<float> x = drawn(inputs), y(kPanel);
+  for (float& value : x) value = std::round(value * 127);
+  x[0] = 127;
+  std::vector<uint32_t> codes(inputs / 8 * kPanel);
+  std::vector<uint8_t> subscales(2 * kPanel);
+  std::generate(codes.begin(), codes.end(), std::ref(generator));
+  std::generate(subscales.begin(), subscales.end(), std::ref(generator));
+  const std::vector<float> scales(kPanel, 0x1p-14f);
+  for (int rounds : {0, 1}) {
+    const void *planes[] = {codes.data(), scales.data(), subscales.data()}, **next = planes;
+    Description description{kTable, inputs, kPanel, 1 << kCodes | 1 << kScales | 1 << kSubscales, rounds, 4, 0, inputs, 16, kFloat32};
+    std::copy_n(doubled, 16, description.table);
+    matmul(x.data(), Matrix(description, [&] { return *next++; }), 0, 1, y.data());
+    for (int n = 0; n < kPanel; ++n) {
+      double right = 0;
+      for (int i = 0; i < inputs; ++i) {
+        const int code = codes[i / 8 * kPanel + n] >> (i % 4 * 8 + i % 8 / 4 * 4) & 15;
+        const int bits = subscales[i / 16 * kPanel + n], exponent = bits >> 3 & 15;
+        const double size = std::ldexp((exponent ? 8 : 0) + bits % 8, std::max(exponent, 1) - 10);
+        right += x[i] * doubled[code] * (bits & 128 ? -size : size) * scales[n];
+      }
+      expect("NVFP4", y[n], right);
+    }
+  }
+}
+
 // Inputs that are whole numbers, with 127 among them, lose nothing by rounding.
 void check_rounded(int bits) {
   const int inputs = 32;
@@ -242,7 +272,7 @@ void check_rowwise() {
 int main(int arguments, char**) {
   Threads::shared().resize(3);
   check_matmul<float>(), check_matmul<Bfloat16>(), check_attention<float>(), check_attention<int16_t>(), check_rowwise();
-  check_codes(kInteger), check_codes(kTable), check_grid(), check_fp8();
+  check_codes(kInteger), check_codes(kTable), check_grid(), check_fp8(), check_nvfp4();
   check_rounded(4), check_rounded(5), check_rounded(8);
   if (MatrixUnit<1>::request()) check_matrix_unit();
   if (arguments > 1) check_many_threads();
