@@ -336,7 +336,7 @@ def test_a_lost_commit_is_not_traded_for_a_newer_one(hub, served, tmp_path):
     hub.commit = "b" * 40
     for damage in DAMAGES:
         damage(tmp_path / "hub-v1/example--tiny/revisions/@")
-        assert Checkpoint("example/tiny", tmp_path).files._commit == "a" * 40
+        assert Checkpoint("example/tiny", tmp_path).files.commit == "a" * 40
 
 
 @pytest.mark.parametrize("form", ["ranges", "shards", "package"])
@@ -424,7 +424,7 @@ def test_only_a_named_revision_follows_the_hub(hub, checkpoint, tmp_path):
     hub.folder = checkpoint("llama")[1]
     Checkpoint("example/tiny", tmp_path)
     hub.commit = "b" * 40
-    assert [Checkpoint("example/tiny", tmp_path, revision).files._commit[0] for revision in (None, "main")] == [
+    assert [Checkpoint("example/tiny", tmp_path, revision).files.commit[0] for revision in (None, "main")] == [
         "a",
         "b",
     ]
