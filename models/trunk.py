@@ -66,8 +66,12 @@ class Trunk(nnx.Module):
         context: KernelContext,
         boundaries: Sequence[int],
         residual_dtype: str = "float32",
+        normed_end: bool = True,
     ) -> tuple[Hidden, Pool, list[Hidden]]:
-        """Also the state at each of these boundaries, which ascend: transformers' `hidden_states[boundary]`."""
+        """Also the state at each of these boundaries, which ascend: transformers' `hidden_states[boundary]`.
+
+        Without `normed_end`, the state after the last layer is the residual stream too.
+        """
         depth = self.config.num_hidden_layers
         tapped = [boundary - self.first_layer for boundary in boundaries if boundary < depth]
         x, pool, taps = self.layers(x, pool, metadata, context, tapped, residual_dtype)
@@ -75,10 +79,10 @@ class Trunk(nnx.Module):
         states = [] if taps is None else [_scaled(tap, scales.boundary_state) for tap in taps[:-1]]
         if self.final_norm is None:
             return x, pool, states
-        x = self.final_norm(x, context)
+        normed = self.final_norm(x, context)
         if depth in boundaries:
-            states.append(x)
-        return _scaled(x, scales.final_state), pool, states
+            states.append(normed if normed_end else _scaled(x, scales.boundary_state))
+        return _scaled(normed, scales.final_state), pool, states
 
     def logits(self, states: Hidden, context: KernelContext) -> Float[Array, "rows vocab"]:
         head = self.embedding if self.head is None else self.head
