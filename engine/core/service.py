@@ -5,6 +5,7 @@
 
 import contextlib
 import hashlib
+import logging
 import threading
 from array import array
 from collections.abc import Callable, Collection, Sequence
@@ -40,10 +41,13 @@ from engine.text.generation import Generation
 from engine.text.turns import end_tokens
 from engine.tokenizer import Tokenizer
 from models.checkpoint.checkpoint import Checkpoint
+from models.checkpoint.known_heads import known_head
 from models.errors import ModelError
 from models.limits import MAX_BIASES, PAGE_SIZE
 from transport.joining import JoinServer
 from transport.stream import LinkError
+
+log = logging.getLogger(__name__)
 
 
 class Service:
@@ -269,10 +273,14 @@ class Service:
         """The identity of the draft head that the last stage should load, if any."""
         strategy = self.settings.speculation.strategy
         head = self.host.head
+        known = None if head else known_head(self.checkpoint.name, self.checkpoint.config)
+        if known and strategy == "auto" and not self.settings.speculation.draft_model:
+            log.info("there is no draft head to speed up new text; %s", known)
         if strategy in ("mtp", "mtp-ngram") and not head:
             promised = self.checkpoint.fields.get("use_mtp") or self.checkpoint.fields.get("num_nextn_predict_layers")
             lacks = "declares MTP layers in its config but ships no MTP weights" if promised else "has no MTP layer"
             cure = "give --draft-head, or train one with `python -m engine.train_mtp`"
+            cure += f". {known}" if known else ""
             raise SettingsError(f"--speculation {strategy}: {self.settings.model} {lacks}; {cure}")
         return head.identity if head and strategy in ("auto", "mtp", "mtp-ngram") else ""
 

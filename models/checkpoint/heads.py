@@ -1,4 +1,4 @@
-"""Where heads come from: a GLM checkpoint's own MTP layer, an MTP head that `train_mtp` wrote, or a published head.
+"""Where heads come from: a checkpoint's own MTP layer or DSpark head, what `train_mtp` wrote, or a published head.
 
 A trained MTP head's folder holds `head.json` and the Orbax checkpoint that it names. The tensors have the
 names of GLM's MTP layer, plus `draft_head.weight` and `draft_tokens`.
@@ -24,9 +24,10 @@ from models.checkpoint.files import Files, Folder, is_inside, read_text, replaci
 from models.checkpoint.manifest import parse_manifest
 from models.checkpoint.published_head import PublishedHead, open_published_head
 from models.checkpoint.store import Arrays, Store
+from models.checkpoint.subfolder import Subfolder
 from models.checkpoint.weights import Weights
 from models.config import ModelConfig
-from models.errors import ModelError
+from models.errors import DownloadError, ModelError
 from models.heads.mtp import MtpHead
 from models.heads.vocabulary import DRAFT_TOKENS
 from models.quant.policy import Catalogue
@@ -35,6 +36,7 @@ from models.sharding import Shard
 log = logging.getLogger(__name__)
 
 MANIFEST = "head.json"
+BUNDLED = "dspark"  # The folder in which MiniMax-M3.1 ships its head.
 
 
 class HeadManifest(BaseModel):
@@ -149,7 +151,7 @@ def find_head(trunk: Checkpoint, location: str | None, cache_dir: Path) -> Head 
     """The head at `location`, or else the trunk's own, if it ships one."""
     if location is None:
         own = NativeHead(trunk)
-        return own if own.exists() else None
+        return bundled_head(trunk) or (own if own.exists() else None)
     files, choice = find_files(location, cache_dir, revision=None)
     if "training/journal.json" in files.names():  # Release 0.2.0 trained there.
         message = "%s holds the prompts that the head was trained on; move it out before you share the head"
@@ -160,6 +162,8 @@ def find_head(trunk: Checkpoint, location: str | None, cache_dir: Path) -> Head 
         raise ModelError(f"{location} holds neither a trained head ({MANIFEST}) nor a checkpoint (config.json or GGUF)")
     if published := open_published_head(location, files, choice, trunk):
         return published
+    if bundled := _open_bundled(location, files, trunk):
+        return bundled
     original = NativeHead(Checkpoint(location, cache_dir))
     # Its weights cannot be compared with the trunk's, which may be a lossy copy of them.
     if original.checkpoint.fingerprint != trunk.fingerprint:
@@ -167,6 +171,23 @@ def find_head(trunk: Checkpoint, location: str | None, cache_dir: Path) -> Head 
     if not original.exists():
         raise ModelError(f"{location} has no MTP layer")
     return original
+
+
+def bundled_head(trunk: Checkpoint) -> PublishedHead | None:
+    """The head in a folder of the trunk's checkpoint. No one asked for it, so a fault in it stops no start."""
+    try:
+        return _open_bundled(trunk.name, trunk.files, trunk)
+    except DownloadError:
+        raise
+    except ModelError as error:
+        log.warning("going on without the draft head that comes with the model: %s", error)
+        return None
+
+
+def _open_bundled(location: str, files: Files, trunk: Checkpoint) -> PublishedHead | None:
+    if f"{BUNDLED}/config.json" not in files.names():
+        return None
+    return open_published_head(f"{location}/{BUNDLED}", Subfolder(files, BUNDLED), "", trunk)
 
 
 def check_boundaries(boundaries: Sequence[int], count: int, depth: int) -> None:

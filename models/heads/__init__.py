@@ -1,1 +1,1 @@
-"""Draft heads: small models that guess the trunk's next tokens from its states. MTP, EAGLE-3 and DFlash."""
+"""Draft heads: small models that guess the trunk's next tokens from its states."""

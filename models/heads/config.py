@@ -1,10 +1,13 @@
-"""The settings of an EAGLE-3 or DFlash head, whichever format they were read from."""
+"""The settings of a published head, whichever format they were read from. DSpark and DFlash 2 are DFlash with more."""
 
 from typing import Any, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from models.config import ModelConfig
+
+# A head's identity names its KV on disk. These settings are newer than some such KV, and count only where they are set.
+NEWER_SETTINGS = ("use_gemma_norm", "clamped_swiglu", "swiglu_", "conv_", "selector_", "markov_")
 
 
 class HeadConfig(ModelConfig):
@@ -17,9 +20,23 @@ class HeadConfig(ModelConfig):
     target_hidden_size: PositiveInt
     boundaries: tuple[NonNegativeInt, ...]  # The layers of the trunk whose inputs it reads.
     sliding_windows: tuple[PositiveInt | None, ...]  # For each of its layers.
+    # As MiniMax-M3's own layers have them: norms that scale by 1 + w, and a clamped SwiGLU.
+    use_gemma_norm: bool = False
+    clamped_swiglu: bool = False
+    swiglu_alpha: PositiveFloat = 1.702
+    swiglu_limit: PositiveFloat = 7.0
+
+    def settings(self) -> str:
+        """All that decides its maths."""
+        fields = type(self).model_fields
+        newer = [name for name in fields if name.startswith(NEWER_SETTINGS)]
+        unset = {name for name in newer if getattr(self, name) == fields[name].default}
+        return self.model_dump_json(exclude={"dtype", *unset})
 
     @classmethod
     def respell(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if fields.get("hidden_act") == "swigluoai":
+            fields = fields | {"hidden_act": "silu", "clamped_swiglu": True}
         return {"target_hidden_size": fields.get("hidden_size")} | fields
 
     @model_validator(mode="after")
@@ -34,6 +51,10 @@ class Eagle3Config(HeadConfig):
     norm_before_fc: bool = False  # One norm over all the states.
     fc_norm: bool = False  # A norm for each.
     norm_output: bool = False  # The next draft reads the normalised state.
+
+    @property
+    def kind(self) -> str:
+        return "EAGLE-3"
 
     @model_validator(mode="after")
     def _check_norms(self) -> Self:
@@ -51,6 +72,35 @@ class DFlashConfig(HeadConfig):
     input_embedding_scale: PositiveFloat = 1.0
     output_multiplier: PositiveFloat = 1.0
     final_logit_softcapping: PositiveFloat | None = None
+    # DFlash 2's convolutions and its selector.
+    conv_kernel_size: NonNegativeInt = 0
+    conv_group_size: PositiveInt = 16
+    selector_rank: NonNegativeInt = 0
+    selector_top_k: PositiveInt = 16
+    # DSpark's bias.
+    markov_rank: NonNegativeInt = 0
+    markov_head_type: Literal["vanilla", "gated", "rnn"] = "vanilla"
+
+    @property
+    def kind(self) -> str:
+        return "DSpark" if self.markov_rank else "DFlash 2" if self.selector_rank else "DFlash"
+
+    @property
+    def scores_again(self) -> bool:
+        """Whether a row's logits depend on the token before it."""
+        return bool(self.markov_rank or self.selector_rank)
+
+    @model_validator(mode="after")
+    def _check_scoring(self) -> Self:
+        if self.markov_rank and self.selector_rank:
+            raise ValueError("markov_rank and selector_rank cannot go together")
+        if self.selector_rank and self.selector_top_k > self.vocab_size:
+            raise ValueError("selector_top_k exceeds the vocabulary")
+        if self.conv_kernel_size and self.hidden_size % self.conv_group_size:
+            raise ValueError("conv_group_size does not divide hidden_size")
+        if self.conv_kernel_size > self.block_size:
+            raise ValueError("conv_kernel_size exceeds block_size")
+        return self
 
     @model_validator(mode="after")
     def _check_block(self) -> Self:

@@ -7,18 +7,24 @@ import dataclasses
 
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from models.checkpoint.weights import Weights
 from models.heads.config import DFlashConfig
+from models.heads.convolution import Convolutions
 from models.heads.layers import build_layers
 from models.heads.vocabulary import HeadVocabulary
 from models.kernels.interface import Hidden, KernelContext
 from models.kernels.pool import Pool
 from models.kernels.rows import AttentionMetadata, Rows
+from models.layers.mlp import Mlp
 from models.layers.norm import RmsNorm
 from models.limits import PAGE_SIZE
+from models.sharding import MESH_AXIS
 from models.trunk import Trunk
+
+MASK_EMBEDDING = "mask_embedding"  # The vector of a head that has its own for the mask token.
 
 
 class DFlashHead(nnx.Module):
@@ -32,6 +38,12 @@ class DFlashHead(nnx.Module):
         self.layers = build_layers(weights, config)
         self.final_norm = RmsNorm(weights / "norm", config.hidden_size, config.rms_norm_eps)
         self.vocabulary = HeadVocabulary(weights, config, draft_size=draft_size)
+        has_mask = weights.has(MASK_EMBEDDING)
+        self.mask = nnx.data(weights.vector({MASK_EMBEDDING: config.hidden_size}) if has_mask else None)
+        convolved = [weights / f"layers.{index}" for index in range(self.layer_count) if config.conv_kernel_size]
+        size = self.block_size
+        self.around_attention = nnx.List([Convolutions(own / "attention_conv", config, size) for own in convolved])
+        self.around_mlp = nnx.List([Convolutions(own / "mlp_conv", config, size) for own in convolved])
 
     def store_context(self, states: Hidden, pool: Pool, metadata: AttentionMetadata, context: KernelContext) -> Pool:
         normed = self.context_norm(states, context)
@@ -46,26 +58,47 @@ class DFlashHead(nnx.Module):
 
     def __call__(
         self, tokens: Int[Array, "rows"], pool: Pool, metadata: AttentionMetadata, trunk: Trunk, context: KernelContext
-    ) -> tuple[Float[Array, "rows vocab"], Pool]:
-        """The rows are whole blocks, each a chain on a branch. A row's logits are for the position after it."""
+    ) -> tuple[Hidden, Pool]:
+        """The rows are whole blocks, each a chain on a branch. A row's final state is for the position after it."""
         config = self.config
         whole_blocks = self._seeing_whole_blocks(metadata.rows)
-        x = self.vocabulary.embed(tokens, trunk) * config.input_embedding_scale
+        x = self.vocabulary.embed(tokens, trunk)
+        if self.mask is not None:
+            x = jnp.where((tokens == config.mask_token_id)[:, None], self.mask.current, x)
+        x *= config.input_embedding_scale
         for index, layer in enumerate(self.layers):
+            run = self._convolved_layer if config.conv_kernel_size else layer
             own = dataclasses.replace(
                 metadata,
                 rows=metadata.rows if config.causal_layers[index] else whole_blocks,
                 first_visible=self._first_visible(metadata.rows, config.sliding_windows[index]),
             )
-            x, pool = layer(x, pool, index, own, context)
+            x, pool = run(x, pool, index, own, context)
 
         x = self.final_norm(x, context)
         if not config.sample_from_anchor:  # Each mask predicts its own token, and a block's last row is left over.
             x = jnp.roll(x.reshape(-1, self.block_size, x.shape[1]), -1, axis=1).reshape(x.shape)
-        logits = self.vocabulary.draft_logits(x, trunk, context) * config.output_multiplier
-        if cap := config.final_logit_softcapping:
-            logits = cap * jnp.tanh(logits / cap)
-        return self.vocabulary.spread(logits), pool
+        return x, pool
+
+    def draft_logits(self, states: Hidden, trunk: Trunk, context: KernelContext) -> Float[Array, "rows draft_vocab"]:
+        logits = self.vocabulary.draft_logits(states, trunk, context) * self.config.output_multiplier
+        cap = self.config.final_logit_softcapping
+        return cap * jnp.tanh(logits / cap) if cap else logits
+
+    def _convolved_layer(
+        self, x: Hidden, pool: Pool, index: int, metadata: AttentionMetadata, context: KernelContext
+    ) -> tuple[Hidden, Pool]:
+        """A convolution stands between each half and its norm, and another before the residual, so neither fuses."""
+        layer = self.layers[index]
+        attention = layer.attention
+        inputs, finish = self.around_attention[index].prepare(layer.attention_norm(x, context), context)
+        attended, pool = attention.attend(attention.project(inputs, context), pool, index, metadata, context)
+        x += finish(attention.out(attended, context))
+
+        assert isinstance(layer.mlp, Mlp)
+        inputs, finish = self.around_mlp[index].prepare(layer.mlp_norm(x, context), context)
+        outputs = context.kernels.mlp(inputs, layer.mlp.weights, context.live)
+        return x + finish(lax.psum(outputs, MESH_AXIS) if layer.mlp.partial else outputs), pool
 
     def _offsets(self, rows: Rows) -> Int[Array, "rows"]:
         return jnp.arange(len(rows.positions)) % self.block_size

@@ -24,6 +24,8 @@ StateNorm = Literal["none", "each", "together"]
 class Tap(nnx.Module):
     """One stage's part in collecting the states at `boundaries`, which ascend."""
 
+    normed_end = True  # Whether the state after the last layer is taken after the trunk's final norm.
+
     def __init__(self, boundaries: Sequence[int], layers: range, depth: int, width: int) -> None:
         end = layers.stop + 1 if layers.stop == depth else layers.stop  # The last stage has the final state too.
         self.places = tuple(place for place, boundary in enumerate(boundaries) if layers.start <= boundary < end)
@@ -67,10 +69,12 @@ class Projection(Tap):
         outputs: int,
         norm: StateNorm,
         epsilon: float,
+        normed_end: bool,
     ) -> None:
         """`inputs` is the width of one state."""
         super().__init__(boundaries, layers, depth, width=outputs + 1 if norm == "together" else outputs)
         self.norm = norm
+        self.normed_end = normed_end
         self.epsilon = epsilon
         self.all_inputs = len(boundaries) * inputs
         cuts = [Cut(len(boundaries), place, place + 1).times(inputs) for place in self.places]

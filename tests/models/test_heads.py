@@ -27,6 +27,7 @@ from tests import judges, tiny, writers
 from tests.helpers import ROOT, Stages, chain, finish, random_tokens
 from tests.in_process import buckets
 from tests.judges import SLIDING, SpecForge, SpeculatorsDFlash, SpeculatorsEagle3, ZLab, assert_tree_matches
+from tests.scoring_judges import MiniMaxDSpark, SpecForgeDSpark, SpeculatorsDFlash2, SpeculatorsDSpark, ZLabDFlash2
 from tests.workers import worker_here
 
 TABLE = [9, 3, 7, 1, 5, 2, 8]
@@ -44,6 +45,11 @@ HEADS = {
     "z-lab": (ZLab, SLIDING | {"rope_parameters": judges.YARN}, {"cuts": [2, 3]}),
     "z-lab, not causal": (ZLab, SLIDING | {"is_causal": False, "rope_parameters": MSCALED_YARN}, {"tuned": False}),
     "speculators dflash": (SpeculatorsDFlash, {"layers": SLIDING, "sample_from_anchor": True}, {"cuts": [2]}),
+    "z-lab dflash 2": (ZLabDFlash2, SLIDING | {"has_mask": True}, {"cuts": [1, 2]}),
+    "speculators dflash 2": (SpeculatorsDFlash2, {"layers": {}}, {"tuned": False}),
+    "speculators dspark": (SpeculatorsDSpark, {"layers": {}, "markov_head_type": "rnn"}, {"cuts": [2]}),
+    "specforge dspark": (SpecForgeDSpark, {"markov_head_type": "gated"}, {}),
+    "minimax dspark": (MiniMaxDSpark, {}, {"cuts": [1, 3]}),
 }
 
 
@@ -60,7 +66,9 @@ def continuation(model, text, count):
 
 
 @pytest.mark.parametrize("name", HEADS)
-def test_trees_match_the_formats_own_package(checkpoint, cache_dir, tmp_path, name):
+def test_trees_match_the_formats_own_package(checkpoint, cache_dir, tmp_path, monkeypatch, name):
+    if name == "specforge dspark":
+        monkeypatch.setattr("engine.stage.drafters.block.MOST_LEVEL_NODES", 3)  # Each lane has a pass of its own.
     model, folder = checkpoint("granite" if name == "specforge" else "llama")  # Granite's stream is kept to a scale.
     kind, options, placing = HEADS[name]
     judge = kind.write(model, tmp_path, **options)
@@ -243,31 +251,67 @@ def test_a_gguf_with_another_vocabulary_is_refused(llama, tmp_path):
 LAYER = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
+def parsed(fields, depth=47, family="glm4_moe_lite"):
+    return parse_head_config(LAYER | fields, depth, "config.json", family)
+
+
 @pytest.mark.parametrize(
     ("fields", "boundaries"),
     [
         ({"draft_vocab_size": 4}, (2, 23, 44)),
         ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 22, 43]}}, (2, 23, 44)),
         ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [2, 31, 40]}}, (2, 31, 40)),
+        ({"architectures": ["Qwen3DSparkModel"], "mask_token_id": 1, "target_layer_ids": [3, 46]}, (4, 47)),
         ({"dflash_config": {"mask_token_id": 1, "target_layer_ids": [1, 16]}}, (2, 17)),
         ({"dflash_config": {"mask_token_id": 1}, "num_hidden_layers": 3}, (2, 23, 45)),
     ],
 )
 def test_each_format_counts_layers_in_its_own_way(fields, boundaries):
-    assert parse_head_config(LAYER | fields, depth=47, origin="config.json").boundaries == boundaries
+    assert parsed(fields).boundaries == boundaries
+
+
+def test_specforges_ids_are_layers_outputs_for_minimax():
+    fields = {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [2, 30, 58]}}
+    assert parsed(fields, depth=62, family="minimax_m2").boundaries == (3, 31, 59)
+
+
+@pytest.mark.parametrize(
+    ("fields", "from_anchor"),
+    [({}, True), ({"dspark_bonus_anchor": True}, False), ({"dflash_config": {"sample_from_anchor": False}}, False)],
+)
+def test_a_dspark_head_drafts_from_its_anchor_unless_it_says_not(fields, from_anchor):
+    config = parsed({"architectures": ["Qwen3DSparkModel"], "markov_rank": 4, "mask_token_id": 1} | fields)
+    assert (config.kind, config.sample_from_anchor) == ("DSpark", from_anchor)
+
+
+def test_a_window_may_be_given_among_the_dflash_settings():
+    config = parsed({"dflash_config": {"mask_token_id": 1, "use_swa": True, "swa_window_size": 99, "causal": False}})
+    assert (config.sliding_windows, config.causal_layers) == ((99,), (False,))
+
+
+def test_newer_settings_leave_an_older_heads_identity_alone():
+    older = json.loads(parsed({"dflash_config": {"mask_token_id": 1}}).settings())
+    newer = json.loads(
+        parsed({"dflash_config": {"mask_token_id": 1, "selector_rank": 4, "selector_top_k": 5}}).settings()
+    )
+    assert newer.keys() - older.keys() == {"selector_rank", "selector_top_k"}
+    assert list(older)[-1] == "final_logit_softcapping"
 
 
 @pytest.mark.parametrize("name", ["causal", "is_causal"])
 def test_a_causal_dflash_head_says_so_by_either_name(name):
-    fields = LAYER | {"dflash_config": {"mask_token_id": 1, name: True}}
-    assert parse_head_config(fields, depth=47, origin="config.json").causal_layers == (True,)
+    assert parsed({"dflash_config": {"mask_token_id": 1, name: True}}).causal_layers == (True,)
 
 
-def test_a_mask_embedding_that_we_cannot_read_is_not_ignored(llama, tmp_path):
-    ZLab.write(llama[0], tmp_path)
-    (tmp_path / "mask_embedding.pt").touch()
-    with pytest.raises(ModelError, match=r"mask_embedding\.pt is a pickle"):
-        find_head(Checkpoint(str(llama[1]), tmp_path), str(tmp_path), tmp_path)
+def test_a_damaged_or_missing_mask_embedding_does_not_go_unnoticed(llama, tmp_path):
+    ZLabDFlash2.write(llama[0], tmp_path, has_mask=True)
+    trunk = Checkpoint(str(llama[1]), tmp_path)
+    whole = find_head(trunk, str(tmp_path), tmp_path).identity
+    (tmp_path / "mask_embedding.pt").write_bytes(b"")
+    with pytest.raises(ModelError, match=r"mask_embedding\.pt is damaged"):
+        find_head(trunk, str(tmp_path), tmp_path)
+    (tmp_path / "mask_embedding.pt").unlink()
+    assert find_head(trunk, str(tmp_path), tmp_path).identity != whole
 
 
 @pytest.mark.parametrize(
@@ -275,8 +319,15 @@ def test_a_mask_embedding_that_we_cannot_read_is_not_ignored(llama, tmp_path):
     [
         ({"hidden_size": 96}, "another model than .*states of width 96, not 54"),
         ({"vocab_size": 301}, "another model than .*has 301 tokens, not 300"),
-        ({"speculators_model_type": "peagle"}, "'peagle' is not supported"),
-        ({"dflash_config": {"mask_token_id": 1, "selector_rank": 4}}, "with selector_rank is not supported"),
+        ({"speculators_model_type": "peagle"}, "a P-EAGLE head, which is not supported"),
+        ({"architectures": ["PEagleDraftModel"]}, "a P-EAGLE head, which is not supported"),
+        ({"architectures": ["DominoDraftModel"], "dflash_config": {}}, "a Domino head, which is not supported"),
+        ({"dflash_config": {"mask_token_id": 1, "projector_type": "domino"}}, "a Domino head"),
+        ({"dflash_config": {"mask_token_id": 1, "projector_type": "new"}}, "projector_type 'new' is not supported"),
+        ({"speculators_model_type": "mlp"}, "'mlp' is not supported"),
+        ({"dflash_config": {"mask_token_id": 1, "attention_sink_bias": True}}, "attention_sink_bias is not supported"),
+        ({"dflash_config": {"mask_token_id": 1, "conv_kernel_size": 2}}, "conv_group_size does not divide"),
+        ({"architectures": ["DSparkMiniMaxDraftModel"]}, "has no dspark_ffn_hidden_size"),
         ({"dflash_config": {}}, "mask_token_id: Field required"),
         ({"num_hidden_layers": "one"}, "num_hidden_layers: Input should be a valid integer"),
         ({"eagle_config": [1]}, "config.json: "),

@@ -34,7 +34,7 @@ class HeadRecord:
             self._has_warned = True
             log.warning(
                 "only %d of the draft head's last %d first guesses were right; check that it was made for this model, "
-                "and for an EAGLE-3 or DFlash head try --draft-boundaries one higher or lower",
+                "and for any kind but MTP try --draft-boundaries one higher or lower",
                 self._hits,
                 self._guesses,
             )

@@ -6,14 +6,17 @@ from typing import Any
 from engine.stage.drafters.autoregressive import AutoregressiveDrafter
 from engine.stage.drafters.block import BlockDrafter
 from engine.stage.drafters.interface import Drafter
+from engine.stage.drafters.scoring import ScoringDrafter
 from models.heads.dflash import DFlashHead
 from models.heads.eagle3 import Eagle3Head
 from models.heads.mtp import MtpHead
+from models.heads.scoring import ScoringHead
 
 KINDS: dict[type, Callable[[Any], Drafter]] = {
     MtpHead: AutoregressiveDrafter,
     Eagle3Head: AutoregressiveDrafter,
     DFlashHead: BlockDrafter,
+    ScoringHead: ScoringDrafter,
 }
 
 

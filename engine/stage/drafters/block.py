@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from engine.stage.caches import CacheArrays
 from engine.stage.drafters.interface import DraftStarts, DraftTable, History, Target, head_metadata
@@ -19,6 +19,16 @@ from models.heads.dflash import DFlashHead
 from models.kernels.interface import Hidden, KernelContext
 from models.kernels.pool import Pool
 from models.kernels.rows import Rows
+
+
+class BlockPass(NamedTuple):
+    """The blocks of a few lanes, one after another. A row's state and logits are for the position after it."""
+
+    pool: Pool
+    history: History
+    rows: Rows
+    states: Hidden
+    logits: Float[Array, "rows draft_vocab"]
 
 
 class Blocks(NamedTuple):
@@ -57,7 +67,7 @@ class BlockDrafter(NamedTuple):
     def draft(self, cache: CacheArrays, target: Target, starts: DraftStarts) -> tuple[CacheArrays, DraftTable]:
         size = self.head.block_size
         lanes = len(starts.tokens)
-        together = min(lanes, MOST_LEVEL_NODES // size)  # Lanes in one pass, which bounds the memory of the logits.
+        together = lanes_in_a_pass(self.head, starts)
         shape = (-(-lanes // together) * together * size, CHOICES)
         choices = Choices(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32))
         blocks = Blocks(cache[HEAD_KV], cache[HISTORY], choices)
@@ -77,21 +87,29 @@ class BlockDrafter(NamedTuple):
 
     def _run(self, blocks: Blocks, target: Target, starts: DraftStarts, first: Array, count: int) -> Blocks:
         """One pass, for the blocks of `count` lanes."""
-        head = self.head
-        kernels = target.kernels
-        size = head.block_size
-        own = jnp.minimum(first + jnp.arange(count), len(starts.tokens) - 1)
-        live = size * jnp.minimum(starts.rows.live - first, count)
-        anchors = starts.rows.take(jnp.repeat(own, size), live)
-        rows = anchors._replace(positions=anchors.positions + jnp.tile(jnp.arange(size), count))
-
-        tokens = head.block_tokens(starts.tokens[own])
-        history = blocks.history.at[rows.own_slots(len(blocks.history))].set(tokens, mode="drop")
-        metadata = head_metadata(head, rows, kernels)
-        logits, pool = head(tokens, blocks.pool, metadata, target.trunk, KernelContext(kernels, live))
-        found = Choices.of(kernels.sample(logits, target.lanes, history, rows))
+        ran = run_blocks(self.head, blocks.pool, blocks.history, target, starts.run(first, count))
+        logits = self.head.vocabulary.spread(ran.logits)
+        found = Choices.of(target.kernels.sample(logits, target.lanes, ran.history, ran.rows))
+        start = first * self.head.block_size
         choices = Choices(
-            tokens=lax.dynamic_update_slice_in_dim(blocks.choices.tokens, found.tokens, first * size, 0),
-            confidences=lax.dynamic_update_slice_in_dim(blocks.choices.confidences, found.confidences, first * size, 0),
+            tokens=lax.dynamic_update_slice_in_dim(blocks.choices.tokens, found.tokens, start, 0),
+            confidences=lax.dynamic_update_slice_in_dim(blocks.choices.confidences, found.confidences, start, 0),
         )
-        return Blocks(pool, history, choices)
+        return Blocks(ran.pool, ran.history, choices)
+
+
+def lanes_in_a_pass(head: DFlashHead, starts: DraftStarts) -> int:
+    """Few enough to bound the memory of their logits."""
+    return min(len(starts.tokens), MOST_LEVEL_NODES // head.block_size)
+
+
+def run_blocks(head: DFlashHead, pool: Pool, history: History, target: Target, starts: DraftStarts) -> BlockPass:
+    size = head.block_size
+    count = len(starts.tokens)
+    anchors = starts.rows.take(jnp.repeat(jnp.arange(count), size), size * starts.rows.live)
+    rows = anchors._replace(positions=anchors.positions + jnp.tile(jnp.arange(size), count))
+    tokens = head.block_tokens(starts.tokens)
+    history = history.at[rows.own_slots(len(history))].set(tokens, mode="drop")
+    context = KernelContext(target.kernels, rows.live)
+    states, pool = head(tokens, pool, head_metadata(head, rows, target.kernels), target.trunk, context)
+    return BlockPass(pool, history, rows, states, head.draft_logits(states, target.trunk, context))

@@ -44,6 +44,12 @@ class DraftStarts(NamedTuple):
     def first(self, count: int, live: Int[Array, ""]) -> "DraftStarts":
         return DraftStarts(self.rows.take(jnp.arange(count), live), *(column[:count] for column in self[1:]))
 
+    def run(self, first: Int[Array, ""], count: int) -> "DraftStarts":
+        """So many from the `first`, which is live."""
+        own = jnp.minimum(first + jnp.arange(count), len(self.tokens) - 1)
+        live = jnp.minimum(self.rows.live - first, count)
+        return DraftStarts(self.rows.take(own, live), *(column[own] for column in self[1:]))
+
 
 class Drafter(Protocol):
     """A pytree of a head's weights. Its methods are traced into the step, and so are pure.

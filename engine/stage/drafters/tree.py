@@ -61,10 +61,17 @@ def level_size(starts: DraftStarts) -> int:
 
 
 def grow_trees(
-    starts: DraftStarts, max_depth: int, expand: Callable[[Carried, Level], tuple[Carried, Choices]], carried: Carried
+    starts: DraftStarts,
+    max_depth: int,
+    expand: Callable[[Carried, Level], tuple[Carried, Choices]],
+    carried: Carried,
+    nodes: int = 0,
 ) -> tuple[Carried, DraftTable]:
-    """`expand` is one pass of the head, and `carried` whatever it keeps from one pass to the next."""
-    nodes = level_size(starts)
+    """`expand` is one pass of the head, and `carried` whatever it keeps from one pass to the next.
+
+    A level has room for so many `nodes`, or else for `level_size`.
+    """
+    nodes = nodes or level_size(starts)
 
     def one_level(state: tuple[Level, Carried, Array]) -> tuple[Level, Carried, Array]:
         level, carried, table = state
@@ -73,13 +80,15 @@ def grow_trees(
         return _next_level(starts, level, choices), carried, table
 
     table = jnp.full((max_depth, nodes, DRAFT_COLUMNS), NO_LANE, jnp.int32)
-    _, carried, table = lax.while_loop(lambda state: state[0].live > 0, one_level, (_roots(starts), carried, table))
+    _, carried, table = lax.while_loop(
+        lambda state: state[0].live > 0, one_level, (_roots(starts, nodes), carried, table)
+    )
     return carried, table.reshape(-1, DRAFT_COLUMNS)
 
 
-def _roots(starts: DraftStarts) -> Level:
+def _roots(starts: DraftStarts, nodes: int) -> Level:
     lanes = len(starts.tokens)
-    own = jnp.minimum(jnp.arange(level_size(starts)), lanes - 1)
+    own = jnp.minimum(jnp.arange(nodes), lanes - 1)
     return Level(
         depth=jnp.int32(0),
         live=starts.rows.live,

@@ -1,4 +1,4 @@
-"""An EAGLE-3 or DFlash head as llama.cpp's converter writes it, read as if it were the original."""
+"""A head of any kind but MTP as llama.cpp's converter writes it, read as if it were the original."""
 
 import json
 import re
@@ -27,7 +27,20 @@ SETTINGS = {
     "logit_scale": "output_multiplier",
     "final_logit_softcapping": "final_logit_softcapping",
     "attention.value_scale": "attention_value_scale",
+    "hidden_activation": "hidden_act",
+    **{name: name for name in ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")},
+    "sample_from_anchor": "sample_from_anchor",
 }
+MARKOV_CODES = "markov_head.markov_w1.weight"
+SCORING = {
+    "markov_w1": "markov_head.markov_w1",
+    "markov_w2": "markov_head.markov_w2",
+    "conf_proj": "confidence_head.proj",
+    "selector_predecessor": "candidate_selector.predecessor_codebook",
+    "selector_successor": "candidate_selector.successor_codebook",
+    "selector_hidden": "candidate_selector.hidden_projection",
+}
+CONVOLUTION = re.compile(r"blk\.(\d+)\.(attn|ffn)_conv_(base|proj)(\.weight)?")
 
 
 def holds_head(files: Files, choice: str) -> bool:
@@ -75,6 +88,10 @@ class GgufHead(Gguf):
             fields["layer_types"] = ["sliding_attention" if slides else "full_attention" for slides in pattern]
         if self._architecture == "eagle3":
             return fields | {"eagle_aux_hidden_state_layer_ids": own["target_layers"]}
+        if self.has(MARKOV_CODES):
+            fields["markov_rank"] = self._entries[MARKOV_CODES].shape[-1]
+            if fields.get("hidden_act") == "swigluoai":  # MiniMax's, whose rows see their whole block.
+                fields.setdefault("is_causal", False)
         fields["dflash_config"] = {
             "target_layer_ids": [boundary - 1 for boundary in own["target_layers"]],
             "mask_token_id": self._metadata["tokenizer.ggml.mask_token_id"],
@@ -94,6 +111,14 @@ class GgufHead(Gguf):
             return "input_norm.weight" if self._architecture == "eagle3" else "hidden_norm.weight"
         if name == "blk.0.attn_norm_2.weight":
             return "layers.0.hidden_norm.weight"
+        stem, _, suffix = name.rpartition(".")
+        if stem in SCORING and suffix in ("weight", "bias"):
+            return f"{SCORING[stem]}.{suffix}"
+        if found := CONVOLUTION.fullmatch(name):
+            half = "attention" if found[2] == "attn" else "mlp"
+            return (
+                f"layers.{found[1]}.{half}_conv.{'base_kernel' if found[3] == 'base' else 'kernel_projection.weight'}"
+            )
         known = names.tensor_name(name, self._architecture)
         return known and known.removeprefix("model.")
 
