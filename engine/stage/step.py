@@ -168,7 +168,9 @@ def _run_layers(
         return x, None, pool
     hidden = trunk.config.hidden_size
     running_sum = inputs[:, hidden:] if tap.width_in else jnp.zeros((len(inputs), tap.width), jnp.float32)
-    x, pool, states = trunk.with_states(inputs[:, :hidden], pool, metadata, context, tap.boundaries, residual_dtype)
+    x, pool, states = trunk.with_states(
+        inputs[:, :hidden], pool, metadata, context, tap.boundaries, residual_dtype, tap.normed_end
+    )
     return x, tap.add(running_sum, states, context), pool
 
 
