@@ -65,16 +65,16 @@ def _open(settings: Settings) -> tuple["Planner", "Head | None"]:
     from engine.planner.boundaries import boundaries_for
     from engine.planner.partition import Planner, check_split
     from models.checkpoint.checkpoint import Checkpoint
-    from models.checkpoint.heads import NativeHead, find_head
+    from models.checkpoint.heads import NativeHead, bundled_head, find_head
 
     model = Checkpoint(settings.model, settings.cache_dir.expanduser(), settings.revision)
     check_split(model.config, settings)
     native = NativeHead(model)
-    head = None
+    head: Head | None
     if location := settings.speculation.draft_head:
         head = find_head(model, location, settings.cache_dir.expanduser())
-    elif native.is_expected():
-        head = native
+    else:
+        head = bundled_head(model) or (native if native.is_expected() else None)
     return Planner(model, settings, head, boundaries=boundaries_for(head, settings.speculation, model.config)), head
 
 

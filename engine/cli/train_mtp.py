@@ -81,7 +81,9 @@ def _train(given: dict[str, Any]) -> None:
     host = Host(settings, given.get("start"), stages=settings.local_stages or 1)
     start = host.head
     if isinstance(start, PublishedHead):
-        raise SettingsError(f"only an MTP head can be tuned, and {given['start']} is {start.kind}")
+        if "start" in given:
+            raise SettingsError(f"only an MTP head can be tuned, and {given['start']} is {start.kind}")
+        start = host.head = None  # The one that comes with the model.
     boundaries = _boundaries(given, host.checkpoint.config.num_hidden_layers) if is_eagle3 else ()
     interrupted = threading.Event()
 

@@ -49,12 +49,12 @@ class Speculation(BaseModel):
     ngram_size: int | None = option(None, "N", _knob("ngram_size", "the longest suffix matched"), ge=1, le=1024)
     ngram_min_match: int | None = option(None, "N", _knob("ngram_min_match", "the shortest match that may draft"), ge=1)
     draft_head: Location | None = option(
-        None, "HEAD", "an MTP, EAGLE-3 or DFlash head: a folder, a Hugging Face id or a GGUF file"
+        None, "HEAD", "an MTP, EAGLE-3, DFlash, DFlash 2 or DSpark head: a folder, a Hugging Face id or a GGUF file"
     )
     draft_boundaries: tuple[NonNegativeInt, ...] | None = option(
         None,
         "N,…",
-        "the layers, from 0, whose inputs an EAGLE-3 or DFlash head reads (default: as its config says)",
+        "the layers, from 0, whose inputs a head other than MTP reads (default: as its config says)",
         min_length=1,
     )
     draft_model: Location | None = option(None, "MODEL", "a small model with the same tokenizer, run on stage 0")

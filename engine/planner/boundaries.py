@@ -11,7 +11,7 @@ def boundaries_for(head: Head | None, speculation: Speculation, trunk: ModelConf
     given = speculation.draft_boundaries
     if head is None or not head.boundaries:
         if given:
-            raise SettingsError("--draft-boundaries is for an EAGLE-3 or DFlash head, and --draft-head names none")
+            raise SettingsError("--draft-boundaries is for any kind of head but MTP, and --draft-head names none")
         return ()
     try:
         check_boundaries(given or head.boundaries, len(head.boundaries), trunk.num_hidden_layers)

@@ -25,6 +25,7 @@ class Acceptance(NamedTuple):
 NGRAMS = {"editing code": Acceptance(first=0.46, later=0.77), "on new prose": Acceptance(first=0.12, later=0.4)}
 # Assumed, as the simulator's stand-ins are.
 HEADS = {"MTP": Acceptance(0.65, 0.65), "EAGLE-3": Acceptance(0.7, 0.7), "DFlash": Acceptance(0.75, 0.65)}
+HEADS |= dict.fromkeys(("DFlash 2", "DSpark"), Acceptance(0.75, 0.75))  # As published for mixed text.
 
 
 def speculative_speed(plan: Plan, ngrams: Acceptance, head: Head | None) -> float:
@@ -49,11 +50,11 @@ def speculative_speed(plan: Plan, ngrams: Acceptance, head: Head | None) -> floa
 
 
 def _drafting_seconds(plan: Plan, head: Head, requests: float, levels: int) -> float:
-    """DFlash drafts all levels in one pass. EAGLE-3 has an output matrix of its own, and the others use the trunk's."""
+    """A block has all levels in one pass. EAGLE-3 has an output matrix of its own, and the others use the trunk's."""
     load = plan.loads[-1]
     size = load.head if head.kind == "EAGLE-3" else load.head + load.output
     read = size.dense + touched(plan.estimate.routing, requests, requests) * size.experts
     limits = device_limits(load)
-    if head.kind == "DFlash":
+    if head.kind not in ("MTP", "EAGLE-3"):
         return limits.seconds(read, levels * requests * size.weights)
     return levels * limits.seconds(read, requests * size.weights)
