@@ -28,7 +28,9 @@ def main() -> None:
     add("--tflops", type=float, default=280.0, metavar="N", help="that a stage reaches (default: 280)")
     add("--ram-gbs", type=float, metavar="GBS", help="keep the experts in RAM, which a stage reads at this rate")
     add("--cpu-tflops", type=float, metavar="N", help="that a stage reaches on those experts (default: 1)")
-    add("--head", choices=["mtp", "eagle3", "dflash"], help="whose cost and acceptance the stand-in has (default: mtp)")
+    heads = "mtp", "eagle3", "dflash", "dflash2", "dspark"
+    add("--head", choices=heads, help="whose cost and acceptance the stand-in has (default: mtp)")
+    add("--text", choices=["code", "prose"], help="whose published acceptance dflash2 or dspark has (default: prose)")
     add("--skill", type=float, help="how often a model's first guess is right (default: 0.65, or as --head has it)")
     add = parser.add_argument_group("links and load").add_argument
     add("--rtt-ms", type=numbers, metavar="MS,…", help="default: those of --like, or 1,25,100,200")

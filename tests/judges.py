@@ -86,7 +86,7 @@ class SpecForge(Judge):
         own = {
             "architectures": ["LlamaForCausalLMEagle3"],
             "draft_vocab_size": DRAFT_VOCAB,
-            "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 3]},
+            "eagle_aux_hidden_state_layer_ids": [0, 1, 3],
         }
         config = transformers.LlamaConfig(**layer_fields(trunk) | own | changes)
         judge = SpecForge(trunk, LlamaForCausalLMEagle3(config), [0, 1, 3]).randomised()

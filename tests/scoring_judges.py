@@ -39,7 +39,7 @@ class BlockJudge(Judge):
 
 class ZLabDFlash2(BlockJudge):
     @staticmethod
-    def write(trunk, folder, has_mask=False, **changes):
+    def write(trunk, folder, has_mask=False, selector_top_k=6, **changes):
         from dflash.model import DFlash2DraftModel
 
         own = {
@@ -47,6 +47,7 @@ class ZLabDFlash2(BlockJudge):
             "num_target_layers": tiny.LAYERS,
             "dflash_config": {"block_size": 5, "mask_token_id": MASK, "target_layer_ids": [0, 1, 2], **DFLASH2},
         }
+        own["dflash_config"]["selector_top_k"] = min(selector_top_k, trunk.config.vocab_size)
         config = transformers.Qwen3Config(**layer_fields(trunk) | own | changes)
         judge = ZLabDFlash2(trunk, DFlash2DraftModel(config), [1, 2, 3]).randomised()
         path = judge.save(folder) / "model.safetensors"

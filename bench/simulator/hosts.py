@@ -29,7 +29,20 @@ STAND_INS = {
     "eagle3": Calibrated(acceptance_rate=0.7),
     "dflash": Calibrated(acceptance_rate=0.75, decay=0.9, max_depth=7),
 }
+# The published tokens a verification, for a chain of seven. DFlash 2's are the least of GLM-5.4's on code and maths,
+# and GLM-5.3-Flash's on mixed text. DSpark's are Qwen3-4B's on HumanEval and on MT-Bench.
+PUBLISHED_CHAINS = {"dflash2": {"code": 5.5, "prose": 3.7}, "dspark": {"code": 5.4, "prose": 3.6}}
+CHAIN_DRAFTS = 7
 DRAFT_VOCABULARY = 32000
+MARKOV_RANK = 256
+LEVEL_SECONDS = 100e-6  # Assumed, for the small kernels that score, sample and choose a level of a block's tree.
+
+
+def stand_in_for(head: str, text: str) -> Calibrated:
+    """Only the newer heads have a figure for each kind of `text`."""
+    if head in PUBLISHED_CHAINS:
+        return Calibrated.with_chain(PUBLISHED_CHAINS[head][text], CHAIN_DRAFTS)
+    return STAND_INS[head]
 
 
 def _typical_scheduler(window: Window) -> float:
@@ -105,7 +118,14 @@ class Released:
         return self._whole.experts * touched(self._config.routing, window.rows, len(segments), positions)
 
     def hosts(
-        self, stages: int, link: Link, bandwidth: float, rate: float, head: str = "mtp", ram: Limits | None = None
+        self,
+        stages: int,
+        link: Link,
+        bandwidth: float,
+        rate: float,
+        head: str = "mtp",
+        ram: Limits | None = None,
+        text: str = "prose",
     ) -> Hosts:
         """With `ram`, every layer's experts are on a CPU with those limits, for which the card waits."""
         config = self._config
@@ -124,18 +144,27 @@ class Released:
             link,
             row_bytes(config.hidden_size, link, running_sum=head != "mtp"),
             head=self._head_costs(head, bandwidth, rate),
-            stand_in=STAND_INS[head],
+            stand_in=stand_in_for(head, text),
             scheduler=_typical_scheduler,
             decode_rows=ACCELERATOR_DECODE_ROWS,
         )
 
     def _head_costs(self, kind: str, bandwidth: float, rate: float) -> HeadCosts:
-        """In bfloat16: EAGLE-3 in the proportions of Flash's published head, and DFlash of NVIDIA's for MiniMax."""
+        """In bfloat16: EAGLE-3 in the proportions of Flash's published head, and DFlash of NVIDIA's for MiniMax.
+
+        DFlash 2 is as large as GLM-5.3's, 4.6 GiB at a width of 6,144. DSpark is MiniMax-M3.1's, with layers in FP8.
+        """
         hidden = self._config.hidden_size
         if kind == "eagle3":
             weights = 16 * hidden**2 + DRAFT_VOCABULARY * hidden
             return HeadCosts(level=2 * weights / bandwidth, node=2 * weights / rate)
         if kind == "dflash":
             return HeadCosts(start=(2 * 5 * 27 * hidden**2 + self._head.dense) / bandwidth)
+        if kind == "dflash2":
+            return HeadCosts(start=(130 * hidden**2 + self._head.dense) / bandwidth, level=LEVEL_SECONDS)
+        if kind == "dspark":
+            biases = MARKOV_RANK * self._config.vocab_size
+            start = (56 * hidden**2 + self._head.dense) / bandwidth
+            return HeadCosts(start=start, level=LEVEL_SECONDS + 2 * biases / bandwidth, node=2 * biases / rate)
         chosen_experts = touched(self._config.routing, 1) * self._layer.experts
         return HeadCosts(level=(self._layer.dense + self._head.dense) / bandwidth, node=chosen_experts / bandwidth)

@@ -71,6 +71,15 @@ class Calibrated:
     decay: float = 1.0  # Multiplies that at each depth.
     max_depth: int = 8
 
+    @staticmethod
+    def with_chain(tokens: float, drafts: int) -> "Calibrated":
+        """A chain of its first choices, so many `drafts` long, brings so many `tokens` a trip, the model's own included."""
+        low, high = 0.0, 1.0
+        while high - low > 1e-6:
+            rate = (low + high) / 2
+            low, high = (rate, high) if sum(rate**depth for depth in range(drafts + 1)) < tokens else (low, rate)
+        return Calibrated(acceptance_rate=low, max_depth=drafts)
+
     def distribution(self, script: Script, state: Any, depth: int) -> Distribution:
         choose = random.Random(hash(state))
         rate = self.acceptance_rate * self.decay**depth

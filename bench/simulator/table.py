@@ -56,6 +56,7 @@ def _rows(given: dict[str, Any], like: RecordedRun | None) -> Iterator[dict[str,
             bandwidth=1e9 * given["bandwidth_gbs"],
             rate=1e12 * given["tflops"],
             head=given.get("head", "mtp"),
+            text=given.get("text", "prose"),
             ram=Limits(1e9 * given["ram_gbs"], 1e12 * given.get("cpu_tflops", 1)) if "ram_gbs" in given else None,
         )
         defaults = {"stages": [2], "rtt_ms": DEFAULT_RTTS_MS, "mbps": None}
@@ -138,6 +139,8 @@ def _check(given: dict[str, Any]) -> None:
         raise SettingsError("--ram-gbs is for a released --model, and --cpu-tflops goes with it")
     if "head" in given and "mtp" not in given["speculation"]:
         raise SettingsError("--head is for --speculation mtp or mtp-ngram")
+    if "text" in given and (given.get("head") not in hosts.PUBLISHED_CHAINS or "skill" in given):
+        raise SettingsError("--text sets the acceptance of --head dflash2 or dspark, and cannot go with --skill")
     if given.get("three_trip") and max(given["concurrency"]) > 1:
         raise SettingsError("--three-trip models one request at a time")
     if given.get("skill", 0) >= 1 or max(given["fixed"], default=1) > MAX_WINDOW_DRAFTS:

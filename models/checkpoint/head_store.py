@@ -1,4 +1,4 @@
-"""A published head's tensors, under one set of names and with one meaning, whichever format they came in."""
+"""A published head's tensors, under one set of names, whichever format they came in."""
 
 import math
 import re
@@ -13,16 +13,16 @@ from models.quant.policy import Shape
 from models.quant.tensor import Tensor
 
 MINIMAX_PREFIX = "language_model.model.dspark."
+FLATTENED = ".base_kernel"
 
 
 class HeadStore(Store):
-    """The names are z-lab's. A convolution's `base_kernel` is one vector, and a norm's weights are its gains."""
+    """The names are z-lab's, and a convolution's `base_kernel` is one vector."""
 
-    def __init__(self, tensors: Store, derived: Mapping[str, np.ndarray], norms_add_one: bool) -> None:
+    def __init__(self, tensors: Store, derived: Mapping[str, np.ndarray]) -> None:
         """`derived` are vectors that were made from other files or tensors."""
         self._tensors = tensors
         self._derived = Arrays({name: values.astype(np.float32) for name, values in derived.items()}, "the head")
-        self._norms_add_one = norms_add_one
 
     def has(self, name: str) -> bool:
         return self._derived.has(name) or self._tensors.has(self._stored(name))
@@ -31,21 +31,17 @@ class HeadStore(Store):
         if self._derived.has(name):
             return self._derived.describe(name)
         form, shape, origin = self._tensors.describe(self._stored(name))
-        return (F32, (math.prod(shape),), origin) if self._is_rewritten(name) else (form, shape, origin)
+        return (F32, (math.prod(shape),), origin) if name.endswith(FLATTENED) else (form, shape, origin)
 
     def read(self, name: str, rows: range, columns: range) -> Tensor:
         if self._derived.has(name):
             return self._derived.read(name, rows, columns)
-        if not self._is_rewritten(name):
+        if not name.endswith(FLATTENED):
             return self._tensors.read(self._stored(name), rows, columns)
-        values = self._tensors.values(self._stored(name)).astype(np.float32).ravel()[rows.start : rows.stop]
-        return Tensor.of(values + 1 if name.endswith("norm.weight") else values)
+        return Tensor.of(self._tensors.values(self._stored(name)).astype(np.float32).ravel()[rows.start : rows.stop])
 
     def fetch(self, names: Collection[str], progress: Progress) -> None:
         self._tensors.fetch([self._stored(name) for name in names if not self._derived.has(name)], progress)
-
-    def _is_rewritten(self, name: str) -> bool:
-        return name.endswith(".base_kernel") or (self._norms_add_one and name.endswith("norm.weight"))
 
     def _stored(self, name: str) -> str:
         in_minimax = re.sub(r"^layers\.\d+\.", r"\g<0>decoder_layer.", re.sub(r"^norm\.", "final_norm.", name))

@@ -121,7 +121,7 @@ def open_published_head(location: str, files: Files, choice: str, trunk: Checkpo
         raise ModelError(f"{location}: d2t names tokens outside the vocabulary")
     if draft_tokens is not None and not np.array_equal(draft_tokens, np.arange(config.vocab_size)):
         derived[DRAFT_TOKENS] = draft_tokens
-    return PublishedHead(location, config, HeadStore(tensors, derived, config.use_gemma_norm), trunk)
+    return PublishedHead(location, config, HeadStore(tensors, derived), trunk)
 
 
 def _config_for(

@@ -26,6 +26,10 @@ class HeadConfig(ModelConfig):
     swiglu_alpha: PositiveFloat = 1.702
     swiglu_limit: PositiveFloat = 7.0
 
+    @property
+    def norm_offset(self) -> float:
+        return 1.0 if self.use_gemma_norm else 0.0
+
     def settings(self) -> str:
         """All that decides its maths."""
         fields = type(self).model_fields
@@ -60,6 +64,8 @@ class Eagle3Config(HeadConfig):
     def _check_norms(self) -> Self:
         if self.norm_before_fc and self.fc_norm:
             raise ValueError("norm_before_fc and fc_norm cannot go together")
+        if self.use_gemma_norm:
+            raise ValueError("an EAGLE-3 head with use_gemma_norm is not supported")
         return self
 
 

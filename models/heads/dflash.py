@@ -34,9 +34,11 @@ class DFlashHead(nnx.Module):
         self.query_heads = config.query_heads(weights.shard)
         self.layer_count = config.num_hidden_layers
         self.block_size = min(config.block_size, PAGE_SIZE)  # A head also drafts shorter blocks than it was trained on.
-        self.context_norm = RmsNorm(weights / "hidden_norm", config.hidden_size, config.rms_norm_eps)
+        self.context_norm = RmsNorm(
+            weights / "hidden_norm", config.hidden_size, config.rms_norm_eps, config.norm_offset
+        )
         self.layers = build_layers(weights, config)
-        self.final_norm = RmsNorm(weights / "norm", config.hidden_size, config.rms_norm_eps)
+        self.final_norm = RmsNorm(weights / "norm", config.hidden_size, config.rms_norm_eps, config.norm_offset)
         self.vocabulary = HeadVocabulary(weights, config, draft_size=draft_size)
         has_mask = weights.has(MASK_EMBEDDING)
         self.mask = nnx.data(weights.vector({MASK_EMBEDDING: config.hidden_size}) if has_mask else None)

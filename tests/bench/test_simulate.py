@@ -6,6 +6,8 @@ import pytest
 
 from bench import simulate
 from bench.serving.workloads import INVENTORY, LIGHTHOUSE
+from bench.simulator.hosts import stand_in_for
+from bench.simulator.scripts import Place, Replay
 
 
 @pytest.fixture
@@ -35,6 +37,24 @@ def test_a_published_heads_tree_beats_its_chain_of_three(simulated, head):
     row = simulated(f"--rtt-ms 100 --speculation mtp --head {head} --fixed 3")
     assert float(row["over that"]) > 1.15
     assert 2.2 < float(row["over plain"]) / float(row["over that"]) < 2.8
+
+
+@pytest.mark.parametrize(("head", "text", "published"), [("dflash2", "code", 5.5), ("dspark", "prose", 3.6)])
+def test_a_stand_ins_chain_brings_the_published_tokens(head, text, published):
+    stand_in = stand_in_for(head, text)
+    length = 8000
+    script = Replay([range(length)])
+    trips = 0
+    depth = 0
+    for position in range(length):
+        guess = stand_in.distribution(script, Place(0, position), depth).tokens[0]
+        depth = depth + 1 if depth < stand_in.max_depth and guess == position else 0
+        trips += depth == 0
+    assert length / trips == pytest.approx(published, rel=0.04)
+
+
+def test_a_scoring_heads_tree_beats_its_chain(simulated):
+    assert float(simulated("--rtt-ms 100 --speculation mtp --head dspark --text prose --fixed 7")["over that"]) > 1.15
 
 
 def test_a_recorded_conversation_is_replayed_at_a_released_models_size(simulated):

@@ -27,7 +27,14 @@ from tests import judges, tiny, writers
 from tests.helpers import ROOT, Stages, chain, finish, random_tokens
 from tests.in_process import buckets
 from tests.judges import SLIDING, SpecForge, SpeculatorsDFlash, SpeculatorsEagle3, ZLab, assert_tree_matches
-from tests.scoring_judges import MiniMaxDSpark, SpecForgeDSpark, SpeculatorsDFlash2, SpeculatorsDSpark, ZLabDFlash2
+from tests.scoring_judges import (
+    DFLASH2,
+    MiniMaxDSpark,
+    SpecForgeDSpark,
+    SpeculatorsDFlash2,
+    SpeculatorsDSpark,
+    ZLabDFlash2,
+)
 from tests.workers import worker_here
 
 TABLE = [9, 3, 7, 1, 5, 2, 8]
@@ -187,6 +194,16 @@ GGUF_NAMES = {
     "embed_tokens": "token_embd",
     "hidden_norm": "enc.output_norm",
     "layers.0.hidden_norm": "blk.0.attn_norm_2",
+    "markov_head.markov_w1": "markov_w1",
+    "markov_head.markov_w2": "markov_w2",
+    "confidence_head.proj": "conf_proj",
+    "candidate_selector.predecessor_codebook": "selector_predecessor",
+    "candidate_selector.successor_codebook": "selector_successor",
+    "candidate_selector.hidden_projection": "selector_hidden",
+    "layers.0.attention_conv.base_kernel": "blk.0.attn_conv_base",
+    "layers.0.attention_conv.kernel_projection": "blk.0.attn_conv_proj",
+    "layers.0.mlp_conv.base_kernel": "blk.0.ffn_conv_base",
+    "layers.0.mlp_conv.kernel_projection": "blk.0.ffn_conv_proj",
 }
 
 
@@ -204,6 +221,10 @@ def as_gguf(source, architecture, boundaries, tokens=tiny.VOCAB):
         "context_length": config["max_position_embeddings"],
         "block_size": config.get("block_size", 0),
     }
+    nested = config.get("dflash_config", {})
+    numbers |= {key: nested[key] for key in ("block_size", *DFLASH2) if key in nested}
+    if "markov_rank" in nested:
+        writer.add_bool("dflash.sample_from_anchor", True)
     for key, number in numbers.items():
         writer.add_uint32(f"{architecture}.{key}", number)
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
@@ -213,19 +234,23 @@ def as_gguf(source, architecture, boundaries, tokens=tiny.VOCAB):
     writer.add_mask_token_id(299)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 2)
     for name, x in safetensors.numpy.load_file(source / "model.safetensors").items():
-        stem = name.replace("midlayer", "layers.0").removesuffix(".weight")
+        stem = name.replace("midlayer", "layers.0").removesuffix(".weight").removesuffix(".bias")
+        suffix = "" if name.endswith("base_kernel") else ".bias" if name.endswith(".bias") else ".weight"
         if architecture == "eagle3" and stem.endswith(("q_proj", "k_proj")):
             x = x.reshape(-1, 2, config["head_dim"] // 2, x.shape[1]).swapaxes(1, 2).reshape(x.shape)
         if name == "d2t":
             writer.add_tensor(name, x + np.arange(len(x)))
         elif name != "t2d":
-            writer.add_tensor(f"{GGUF_NAMES.get(stem) or names.get_name(f'model.{stem}')}.weight", x)
+            writer.add_tensor(f"{GGUF_NAMES.get(stem) or names.get_name(f'model.{stem}')}{suffix}", x)
     for write in writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close:
         write()
     return source / "head.gguf"
 
 
-@pytest.mark.parametrize(("kind", "architecture"), [(SpecForge, "eagle3"), (ZLab, "dflash")])
+@pytest.mark.parametrize(
+    ("kind", "architecture"),
+    [(SpecForge, "eagle3"), (ZLab, "dflash"), (ZLabDFlash2, "dflash"), (SpecForgeDSpark, "dflash")],
+)
 @pytest.mark.parametrize("padding", [0, 9])
 def test_a_gguf_reads_as_the_head_that_it_was_made_from(llama, tmp_path, kind, architecture, padding):
     """MiniMax's DFlash lists nine tokens fewer than its model has rows, and borrows that model's matrices."""

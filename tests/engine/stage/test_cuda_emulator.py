@@ -18,6 +18,7 @@ from models.errors import ModelError
 from models.kernels.select import KernelSelector
 from tests import judges, tiny, writers
 from tests.helpers import ROOT, Stages, chain, finish, oracle_chain, random_tokens
+from tests.scoring_judges import SpecForgeDSpark, ZLabDFlash2
 
 TOKENS = random_tokens(20)
 CHUNKS = (17, 1, 2)
@@ -183,7 +184,15 @@ def test_a_stage_says_that_it_is_building_kernels_before_it_does(aligned, cache_
         Stages(aligned("llama"), cache_dir, **EMULATED)
 
 
-@pytest.mark.parametrize(("kind", "options"), [(judges.SpecForge, {}), (judges.ZLab, judges.SLIDING)])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (judges.SpecForge, {}),
+        (judges.ZLab, judges.SLIDING),
+        (ZLabDFlash2, {"selector_top_k": 300}),
+        (SpecForgeDSpark, {}),
+    ],
+)
 def test_a_published_heads_tree_matches_its_own_package(aligned, cache_dir, tmp_path, kind, options):
     judge = kind.write(writers.oracle_of(aligned("llama")), tmp_path, **options | {"head_dim": 32})
     stages = Stages(aligned("llama"), cache_dir, draft_head=tmp_path, buckets=(24,), **EMULATED)
