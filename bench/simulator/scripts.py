@@ -73,7 +73,7 @@ class Calibrated:
 
     @staticmethod
     def with_chain(tokens: float, drafts: int) -> "Calibrated":
-        """A chain of its first choices, so many `drafts` long, brings so many `tokens` a trip, the model's own included."""
+        """One whose chain of so many `drafts` brings so many `tokens` a trip, the model's own included."""
         low, high = 0.0, 1.0
         while high - low > 1e-6:
             rate = (low + high) / 2

@@ -53,8 +53,9 @@ def test_a_stand_ins_chain_brings_the_published_tokens(head, text, published):
     assert length / trips == pytest.approx(published, rel=0.04)
 
 
-def test_a_scoring_heads_tree_beats_its_chain(simulated):
-    assert float(simulated("--rtt-ms 100 --speculation mtp --head dspark --text prose --fixed 7")["over that"]) > 1.15
+def test_a_scoring_head_gains_most_of_its_published_tokens_on_a_slow_link(simulated):
+    row = simulated("--rtt-ms 100 --speculation mtp --head dspark --text code")
+    assert 4.5 < float(row["over plain"]) < float(row["tokens per trip"]) <= 8
 
 
 def test_a_recorded_conversation_is_replayed_at_a_released_models_size(simulated):

@@ -109,7 +109,7 @@ def test_trees_match_on_stages_over_two_devices(aligned, cache_dir, tmp_path):
     """Each device has half of the head's attention and MLP. Only a new process can have two."""
     folder = aligned("llama")
     heads = {}
-    for kind in SpecForge, ZLab:
+    for kind in SpecForge, ZLabDFlash2:
         (tmp_path / kind.__name__).mkdir()
         heads[tmp_path / kind.__name__] = kind.write(writers.oracle_of(folder), tmp_path / kind.__name__)
     prompt = random_tokens(7)
