@@ -21,6 +21,7 @@ from models.cache import CacheSpec, head_caches
 from models.checkpoint.assumed import Assumed
 from models.checkpoint.checkpoint import Checkpoint, find_files, is_gguf
 from models.checkpoint.files import Files, Folder, is_inside, read_text, replacing
+from models.checkpoint.loader import tensors_of
 from models.checkpoint.manifest import parse_manifest
 from models.checkpoint.published_head import PublishedHead, open_published_head
 from models.checkpoint.store import Arrays, Store
@@ -176,12 +177,15 @@ def find_head(trunk: Checkpoint, location: str | None, cache_dir: Path) -> Head 
 def bundled_head(trunk: Checkpoint) -> PublishedHead | None:
     """The head in a folder of the trunk's checkpoint. No one asked for it, so a fault in it stops no start."""
     try:
-        return _open_bundled(trunk.name, trunk.files, trunk)
+        if head := _open_bundled(trunk.name, trunk.files, trunk):
+            check_boundaries(head.boundaries, len(head.boundaries), trunk.config.num_hidden_layers)
+            tensors_of(head.build, head.store)
     except DownloadError:
         raise
-    except ModelError as error:
+    except (ModelError, ValueError) as error:
         log.warning("going on without the draft head that comes with the model: %s", error)
         return None
+    return head
 
 
 def _open_bundled(location: str, files: Files, trunk: Checkpoint) -> PublishedHead | None:

@@ -72,12 +72,21 @@ def test_a_copy_without_the_head_can_borrow_the_originals(bundled, checkpoint, t
     )
 
 
-def test_a_head_that_no_one_asked_for_does_not_stop_a_start(bundled, tmp_path, caplog):
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"dspark_hybrid_context_fusion": True}, "dspark_hybrid_context_fusion is not supported"),
+        ({"dspark_target_layer_ids": [0, 9]}, "must ascend from 0 to at most 4"),
+        ({"dspark_markov_rank": 8}, "markov_w1.weight has shape"),
+    ],
+)
+def test_a_head_that_no_one_asked_for_does_not_stop_a_start(bundled, tmp_path, caplog, changes, cause):
     fields = json.loads((bundled / "dspark/config.json").read_text())
-    (bundled / "dspark/config.json").write_text(json.dumps(fields | {"dspark_hybrid_context_fusion": True}))
+    fields["text_config"] |= changes
+    (bundled / "dspark/config.json").write_text(json.dumps(fields))
     assert find_head(Checkpoint(str(bundled), tmp_path), None, tmp_path) is None
     assert "going on without the draft head" in caplog.text
-    assert "dspark_hybrid_context_fusion is not supported" in caplog.text
+    assert cause in caplog.text
 
 
 @pytest.mark.parametrize(
