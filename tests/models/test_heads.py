@@ -27,6 +27,14 @@ from tests import judges, tiny, writers
 from tests.helpers import ROOT, Stages, chain, finish, random_tokens
 from tests.in_process import buckets
 from tests.judges import SLIDING, SpecForge, SpeculatorsDFlash, SpeculatorsEagle3, ZLab, assert_tree_matches
+from tests.scoring_judges import (
+    DFLASH2,
+    MiniMaxDSpark,
+    SpecForgeDSpark,
+    SpeculatorsDFlash2,
+    SpeculatorsDSpark,
+    ZLabDFlash2,
+)
 from tests.workers import worker_here
 
 TABLE = [9, 3, 7, 1, 5, 2, 8]
@@ -44,6 +52,11 @@ HEADS = {
     "z-lab": (ZLab, SLIDING | {"rope_parameters": judges.YARN}, {"cuts": [2, 3]}),
     "z-lab, not causal": (ZLab, SLIDING | {"is_causal": False, "rope_parameters": MSCALED_YARN}, {"tuned": False}),
     "speculators dflash": (SpeculatorsDFlash, {"layers": SLIDING, "sample_from_anchor": True}, {"cuts": [2]}),
+    "z-lab dflash 2": (ZLabDFlash2, SLIDING | {"has_mask": True}, {"cuts": [1, 2]}),
+    "speculators dflash 2": (SpeculatorsDFlash2, {"layers": {}}, {"tuned": False}),
+    "speculators dspark": (SpeculatorsDSpark, {"layers": {}, "markov_head_type": "rnn"}, {"cuts": [2]}),
+    "specforge dspark": (SpecForgeDSpark, {"markov_head_type": "gated"}, {}),
+    "minimax dspark": (MiniMaxDSpark, {}, {"cuts": [1, 3]}),
 }
 
 
@@ -60,7 +73,9 @@ def continuation(model, text, count):
 
 
 @pytest.mark.parametrize("name", HEADS)
-def test_trees_match_the_formats_own_package(checkpoint, cache_dir, tmp_path, name):
+def test_trees_match_the_formats_own_package(checkpoint, cache_dir, tmp_path, monkeypatch, name):
+    if name == "specforge dspark":
+        monkeypatch.setattr("engine.stage.drafters.block.MOST_LEVEL_NODES", 3)  # Each lane has a pass of its own.
     model, folder = checkpoint("granite" if name == "specforge" else "llama")  # Granite's stream is kept to a scale.
     kind, options, placing = HEADS[name]
     judge = kind.write(model, tmp_path, **options)
@@ -94,7 +109,7 @@ def test_trees_match_on_stages_over_two_devices(aligned, cache_dir, tmp_path):
     """Each device has half of the head's attention and MLP. Only a new process can have two."""
     folder = aligned("llama")
     heads = {}
-    for kind in SpecForge, ZLab:
+    for kind in SpecForge, ZLabDFlash2:
         (tmp_path / kind.__name__).mkdir()
         heads[tmp_path / kind.__name__] = kind.write(writers.oracle_of(folder), tmp_path / kind.__name__)
     prompt = random_tokens(7)
@@ -179,6 +194,16 @@ GGUF_NAMES = {
     "embed_tokens": "token_embd",
     "hidden_norm": "enc.output_norm",
     "layers.0.hidden_norm": "blk.0.attn_norm_2",
+    "markov_head.markov_w1": "markov_w1",
+    "markov_head.markov_w2": "markov_w2",
+    "confidence_head.proj": "conf_proj",
+    "candidate_selector.predecessor_codebook": "selector_predecessor",
+    "candidate_selector.successor_codebook": "selector_successor",
+    "candidate_selector.hidden_projection": "selector_hidden",
+    "layers.0.attention_conv.base_kernel": "blk.0.attn_conv_base",
+    "layers.0.attention_conv.kernel_projection": "blk.0.attn_conv_proj",
+    "layers.0.mlp_conv.base_kernel": "blk.0.ffn_conv_base",
+    "layers.0.mlp_conv.kernel_projection": "blk.0.ffn_conv_proj",
 }
 
 
@@ -196,6 +221,10 @@ def as_gguf(source, architecture, boundaries, tokens=tiny.VOCAB):
         "context_length": config["max_position_embeddings"],
         "block_size": config.get("block_size", 0),
     }
+    nested = config.get("dflash_config", {})
+    numbers |= {key: nested[key] for key in ("block_size", *DFLASH2) if key in nested}
+    if "markov_rank" in nested:
+        writer.add_bool("dflash.sample_from_anchor", True)
     for key, number in numbers.items():
         writer.add_uint32(f"{architecture}.{key}", number)
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
@@ -205,19 +234,23 @@ def as_gguf(source, architecture, boundaries, tokens=tiny.VOCAB):
     writer.add_mask_token_id(299)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 2)
     for name, x in safetensors.numpy.load_file(source / "model.safetensors").items():
-        stem = name.replace("midlayer", "layers.0").removesuffix(".weight")
+        stem = name.replace("midlayer", "layers.0").removesuffix(".weight").removesuffix(".bias")
+        suffix = "" if name.endswith("base_kernel") else ".bias" if name.endswith(".bias") else ".weight"
         if architecture == "eagle3" and stem.endswith(("q_proj", "k_proj")):
             x = x.reshape(-1, 2, config["head_dim"] // 2, x.shape[1]).swapaxes(1, 2).reshape(x.shape)
         if name == "d2t":
             writer.add_tensor(name, x + np.arange(len(x)))
         elif name != "t2d":
-            writer.add_tensor(f"{GGUF_NAMES.get(stem) or names.get_name(f'model.{stem}')}.weight", x)
+            writer.add_tensor(f"{GGUF_NAMES.get(stem) or names.get_name(f'model.{stem}')}{suffix}", x)
     for write in writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close:
         write()
     return source / "head.gguf"
 
 
-@pytest.mark.parametrize(("kind", "architecture"), [(SpecForge, "eagle3"), (ZLab, "dflash")])
+@pytest.mark.parametrize(
+    ("kind", "architecture"),
+    [(SpecForge, "eagle3"), (ZLab, "dflash"), (ZLabDFlash2, "dflash"), (SpecForgeDSpark, "dflash")],
+)
 @pytest.mark.parametrize("padding", [0, 9])
 def test_a_gguf_reads_as_the_head_that_it_was_made_from(llama, tmp_path, kind, architecture, padding):
     """MiniMax's DFlash lists nine tokens fewer than its model has rows, and borrows that model's matrices."""
@@ -243,31 +276,67 @@ def test_a_gguf_with_another_vocabulary_is_refused(llama, tmp_path):
 LAYER = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
+def parsed(fields, depth=47, family="glm4_moe_lite"):
+    return parse_head_config(LAYER | fields, depth, "config.json", family)
+
+
 @pytest.mark.parametrize(
     ("fields", "boundaries"),
     [
         ({"draft_vocab_size": 4}, (2, 23, 44)),
         ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 22, 43]}}, (2, 23, 44)),
         ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [2, 31, 40]}}, (2, 31, 40)),
+        ({"architectures": ["Qwen3DSparkModel"], "mask_token_id": 1, "target_layer_ids": [3, 46]}, (4, 47)),
         ({"dflash_config": {"mask_token_id": 1, "target_layer_ids": [1, 16]}}, (2, 17)),
         ({"dflash_config": {"mask_token_id": 1}, "num_hidden_layers": 3}, (2, 23, 45)),
     ],
 )
 def test_each_format_counts_layers_in_its_own_way(fields, boundaries):
-    assert parse_head_config(LAYER | fields, depth=47, origin="config.json").boundaries == boundaries
+    assert parsed(fields).boundaries == boundaries
+
+
+def test_specforges_ids_are_layers_outputs_for_minimax():
+    fields = {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [2, 30, 58]}}
+    assert parsed(fields, depth=62, family="minimax_m2").boundaries == (3, 31, 59)
+
+
+@pytest.mark.parametrize(
+    ("fields", "from_anchor"),
+    [({}, True), ({"dspark_bonus_anchor": True}, False), ({"dflash_config": {"sample_from_anchor": False}}, False)],
+)
+def test_a_dspark_head_drafts_from_its_anchor_unless_it_says_not(fields, from_anchor):
+    config = parsed({"architectures": ["Qwen3DSparkModel"], "markov_rank": 4, "mask_token_id": 1} | fields)
+    assert (config.kind, config.sample_from_anchor) == ("DSpark", from_anchor)
+
+
+def test_a_window_may_be_given_among_the_dflash_settings():
+    config = parsed({"dflash_config": {"mask_token_id": 1, "use_swa": True, "swa_window_size": 99, "causal": False}})
+    assert (config.sliding_windows, config.causal_layers) == ((99,), (False,))
+
+
+def test_newer_settings_leave_an_older_heads_identity_alone():
+    older = json.loads(parsed({"dflash_config": {"mask_token_id": 1}}).settings())
+    newer = json.loads(
+        parsed({"dflash_config": {"mask_token_id": 1, "selector_rank": 4, "selector_top_k": 5}}).settings()
+    )
+    assert newer.keys() - older.keys() == {"selector_rank", "selector_top_k"}
+    assert list(older)[-1] == "final_logit_softcapping"
 
 
 @pytest.mark.parametrize("name", ["causal", "is_causal"])
 def test_a_causal_dflash_head_says_so_by_either_name(name):
-    fields = LAYER | {"dflash_config": {"mask_token_id": 1, name: True}}
-    assert parse_head_config(fields, depth=47, origin="config.json").causal_layers == (True,)
+    assert parsed({"dflash_config": {"mask_token_id": 1, name: True}}).causal_layers == (True,)
 
 
-def test_a_mask_embedding_that_we_cannot_read_is_not_ignored(llama, tmp_path):
-    ZLab.write(llama[0], tmp_path)
-    (tmp_path / "mask_embedding.pt").touch()
-    with pytest.raises(ModelError, match=r"mask_embedding\.pt is a pickle"):
-        find_head(Checkpoint(str(llama[1]), tmp_path), str(tmp_path), tmp_path)
+def test_a_damaged_or_missing_mask_embedding_does_not_go_unnoticed(llama, tmp_path):
+    ZLabDFlash2.write(llama[0], tmp_path, has_mask=True)
+    trunk = Checkpoint(str(llama[1]), tmp_path)
+    whole = find_head(trunk, str(tmp_path), tmp_path).identity
+    (tmp_path / "mask_embedding.pt").write_bytes(b"")
+    with pytest.raises(ModelError, match=r"mask_embedding\.pt is damaged"):
+        find_head(trunk, str(tmp_path), tmp_path)
+    (tmp_path / "mask_embedding.pt").unlink()
+    assert find_head(trunk, str(tmp_path), tmp_path).identity != whole
 
 
 @pytest.mark.parametrize(
@@ -275,8 +344,15 @@ def test_a_mask_embedding_that_we_cannot_read_is_not_ignored(llama, tmp_path):
     [
         ({"hidden_size": 96}, "another model than .*states of width 96, not 54"),
         ({"vocab_size": 301}, "another model than .*has 301 tokens, not 300"),
-        ({"speculators_model_type": "peagle"}, "'peagle' is not supported"),
-        ({"dflash_config": {"mask_token_id": 1, "selector_rank": 4}}, "with selector_rank is not supported"),
+        ({"speculators_model_type": "peagle"}, "a P-EAGLE head, which is not supported"),
+        ({"architectures": ["PEagleDraftModel"]}, "a P-EAGLE head, which is not supported"),
+        ({"architectures": ["DominoDraftModel"], "dflash_config": {}}, "a Domino head, which is not supported"),
+        ({"dflash_config": {"mask_token_id": 1, "projector_type": "domino"}}, "a Domino head"),
+        ({"dflash_config": {"mask_token_id": 1, "projector_type": "new"}}, "projector_type 'new' is not supported"),
+        ({"speculators_model_type": "mlp"}, "'mlp' is not supported"),
+        ({"dflash_config": {"mask_token_id": 1, "attention_sink_bias": True}}, "attention_sink_bias is not supported"),
+        ({"dflash_config": {"mask_token_id": 1, "conv_kernel_size": 2}}, "conv_group_size does not divide"),
+        ({"architectures": ["DSparkMiniMaxDraftModel"]}, "has no dspark_ffn_hidden_size"),
         ({"dflash_config": {}}, "mask_token_id: Field required"),
         ({"num_hidden_layers": "one"}, "num_hidden_layers: Input should be a valid integer"),
         ({"eagle_config": [1]}, "config.json: "),
