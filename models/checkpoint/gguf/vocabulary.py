@@ -28,7 +28,9 @@ SPLITTERS = {
     "dbrx": ([_GPT_4], False),
     "refact": ([r"\p{N}", _GPT_2], False),
     "glm4": ([_GPT_4], True),
-    "minimax-m2": ([_GPT_4O], False),
+    "glm5": ([_GPT_4], True),
+    "smaug-bpe": ([_GPT_4], True),  # SmolLM3's too. Their own tokenizers skip merging, though llama.cpp does not.
+    "minimax-m2": ([_GPT_4O], False),  # MiniMax-M3's too.
     "qwen2": ([_QWEN_2], False),
     "deepseek-r1-qwen": ([_QWEN_2], False),
 }

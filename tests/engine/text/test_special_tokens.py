@@ -54,6 +54,8 @@ def test_an_end_token_is_read_however_its_number_is_written_or_else_refused_by_n
         ("llama", "llama-bpe", {}, [1, 0]),
         ("llama", "llama-bpe", {"add_bos_token": False}, [0]),
         ("llama", "smollm", {}, [0]),
+        ("smollm3", "smaug-bpe", {}, [0]),
+        ("glm-dsa", "glm5", {}, [0]),
         ("qwen2", "deepseek-r1-qwen", {"add_bos_token": True}, [1, 0]),
         ("glm4moe", "glm4", {"add_eos_token": True}, [0, 2]),
     ],
