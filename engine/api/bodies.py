@@ -152,7 +152,10 @@ class Body(Parsed):
             variables |= self.thinking.variables
         if self.enable_thinking is not None:
             variables["enable_thinking"] = self.enable_thinking
-        return variables | self.chat_template_kwargs
+        variables |= self.chat_template_kwargs
+        if self.thinking and self.thinking.type == "adaptive" and variables["enable_thinking"]:
+            variables.setdefault("thinking_mode", "adaptive")
+        return variables
 
     def sampling(self, **own: Any) -> Sampling:
         extra = self.model_extra or {}

@@ -46,5 +46,5 @@ class Effort(BaseModel):
 
 
 def thinks(effort: str | None) -> Json:
-    """A template's variables for an effort. Our models reason or do not; they have no degrees."""
+    """A template's variables for an effort."""
     return {"enable_thinking": effort not in ("none", "minimal"), "reasoning_effort": effort} if effort else {}

@@ -6,9 +6,8 @@ much. None ends in an optional part, so a match is the same whatever comes after
 
 import dataclasses
 import re
+from typing import NamedTuple
 
-THINK = "<think>"
-THOUGHT = "</think>"
 END = "\ud800"  # Stands for the end of a reply. No decoded text holds half of a surrogate pair.
 GAP = r"\s{0,64}"
 _A_NAME = r'[^\s<>"{}\ud800]{1,256}'
@@ -26,6 +25,25 @@ JSON_TAIL = rf"(?:{GAP}(?:[}}\];]|,(?={GAP}[{{}}<])|```)){{0,16}}+"
 AFTER_JSON = rf"{GAP}(?:</?tool_call>|<\|python_tag\|>|{_BARE_JSON}|{END})"
 _XML_PARAMETER = r"<parameter(?:\s[^<>\ud800]{0,256}(?<!/))?>"
 _NEVER = "(?!)"
+
+M3_PREFIX = "]<]minimax[>["  # One token, which MiniMax-M3 writes before every tag of a call.
+ITEM = "item"  # Its name for each element of an array.
+# Patterns.
+PREFIX = re.escape(M3_PREFIX)
+M3_KEY = rf"(?!/){_KEY}"
+M3_INVOKE = rf"""{PREFIX}<invoke name=(?:'{_NAME}'|"?{GAP}{_NAME}{GAP}"?)>"""
+M3_START = rf"(?:{PREFIX}<tool_call>{GAP})?{M3_INVOKE}"
+M3_END = rf"{PREFIX}</(?:invoke|tool_call)>"
+
+
+class Marks(NamedTuple):
+    """Around reasoning."""
+
+    opener: str
+    closer: str
+
+
+THINK = Marks("<think>", "</think>")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +81,9 @@ class Dialect:
     separator: str
     closer: str
     tags: tuple[str, ...]  # That a tokenizer may have as special tokens.
-    arguments: TaggedArguments | None = None  # With none, they are one JSON object.
+    arguments: TaggedArguments | None = None  # With none, they are one JSON object,
+    in_elements: bool = False  # or else elements that are named by their keys, and nest as the values do.
+    marks: Marks = THINK
     leading_call: str = ""  # A pattern for a call that counts only at the start of the text.
     short_opener: str = ""  # The end of the opener, if models leave out the rest.
     described: bool = False  # The template knows no tools, so we describe them, and a grammar holds every call.
@@ -156,7 +176,18 @@ GLM_47 = _glm("")
 GLM_45 = _glm("\n")
 MINIMAX = _minimax()
 QWEN3_CODER = _qwen3_coder()
-HERMES = Dialect(  # Granite and Qwen write the same.
+MINIMAX_M3 = Dialect(
+    first_call=rf"{PREFIX}<tool_call>{GAP}{M3_INVOKE}",
+    next_call=rf"{M3_START}|{PREFIX}</tool_call>",
+    opener=f"{M3_PREFIX}<tool_call>",
+    call=(f'\n{M3_PREFIX}<invoke name="{{}}">', f"{M3_PREFIX}</invoke>"),
+    separator="",
+    closer=f"\n{M3_PREFIX}</tool_call>",
+    tags=(M3_PREFIX, "<tool_call>", "</tool_call>"),
+    in_elements=True,
+    marks=Marks("<mm:think>", "</mm:think>"),
+)
+HERMES = Dialect(  # Granite, Qwen and SmolLM3 write the same.
     first_call=rf"<tool_call>{GAP}{_FENCED_JSON}",
     next_call=rf"<tool_call>{GAP}{_FENCED_JSON}|{_BARE_JSON}|</tool_call>",
     opener="<tool_call>",
@@ -180,6 +211,8 @@ DESCRIBED = dataclasses.replace(HERMES, described=True)
 
 def dialect_of(template: str) -> Dialect:
     """A chat template shows the model how to write a call, and so shows us too."""
+    if M3_PREFIX in template:
+        return MINIMAX_M3
     if MINIMAX.opener in template:
         return MINIMAX
     if "<arg_key>" in template:

@@ -127,6 +127,12 @@ class Shape:
         lists = [branch.get("required") for branch in self._branches]
         return bool(lists) and all(isinstance(keys, list) and key in keys for keys in lists)
 
+    @functools.cached_property
+    def required_nulls(self) -> list[str]:
+        """The members that must be there, and that the schema says may be null."""
+        types = {key: self.member(key).types for key in sorted(self.declared) if self.requires(key)}
+        return [key for key, own in types.items() if "null" in own and own != ANY]
+
     def item(self, index: int) -> "Shape":
         schemas = []
         for branch in self._branches:

@@ -3,12 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from engine.chat.dialects import THINK, THOUGHT
+from engine.chat.dialects import Marks
 from engine.chat.grammars.masks import Masks, both
 from engine.scheduler.guide import Allowed, Guide
-
-OPENER = THINK.encode()
-CLOSER = THOUGHT.encode()
 
 
 class Spent(NamedTuple):
@@ -26,6 +23,7 @@ class BudgetGuide:
         inner: Guide | None,
         budget: int,
         is_open: bool,
+        marks: Marks,
         closing: Sequence[int],
         masks: Masks,
         spell: Callable[[int], bytes],
@@ -33,6 +31,8 @@ class BudgetGuide:
         self._inner = inner
         self._budget = budget
         self._is_open = is_open
+        self._opener = marks.opener.encode()
+        self._closer = marks.closer.encode()
         self._closing = closing
         self._masks = masks
         self._spell = spell
@@ -52,14 +52,14 @@ class BudgetGuide:
         if spent.tokens is None:
             return spent
         text = spent.tail + self._spell(token)
-        if CLOSER in text:
+        if self._closer in text:
             return spent._replace(tokens=None)
         if spent.is_open:
-            return spent._replace(tokens=spent.tokens + 1, tail=text[-len(CLOSER) :])
+            return spent._replace(tokens=spent.tokens + 1, tail=text[-len(self._closer) :])
         text = text.lstrip()
-        if text.startswith(OPENER):
+        if text.startswith(self._opener):
             return spent._replace(is_open=True, tail=b"")
-        return spent._replace(tail=text) if OPENER.startswith(text) else spent._replace(tokens=None)
+        return spent._replace(tail=text) if self._opener.startswith(text) else spent._replace(tokens=None)
 
     def _allowed(self, spent: Spent) -> Allowed:
         allowed = spent.inner._replace(state=spent)

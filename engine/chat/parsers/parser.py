@@ -5,7 +5,8 @@ from typing import Literal
 
 import regex
 
-from engine.chat.dialects import END, GAP, THINK, THOUGHT, Dialect
+from engine.chat.dialects import END, GAP, THINK, Dialect
+from engine.chat.parsers.element_calls import ElementCalls
 from engine.chat.parsers.json_calls import JsonCalls
 from engine.chat.parsers.reply_parts import Ending, Parts, ReplyPart, Unread
 from engine.chat.parsers.tagged_calls import TaggedCalls
@@ -21,14 +22,15 @@ class ReplyParser:
         self, thinking: Thinking, dialect: Dialect | None, tools: Mapping[str, Tool], most_calls: int | None = None
     ) -> None:
         self._dialect = dialect if tools else None
+        self._marks = dialect.marks if dialect else THINK
         self._tools = tools
         self._unread = Unread()
         self._parts = Parts(most_calls)
         self._thoughts = list[str]()  # The reasoning that has been sent.
         self._held = list[str]()  # Reasoning that may or may not turn out to be calls.
         self._said = list[str]()  # The text since the last call.
-        self._tagged: TaggedCalls | None = None
-        self._reader: TaggedCalls | JsonCalls | None = None  # Of the current call.
+        self._tagged: TaggedCalls | ElementCalls | None = None
+        self._reader: TaggedCalls | ElementCalls | JsonCalls | None = None  # Of the current call.
         self.reasoning = thinking == "open"
         starts = {"open": self._opening, "possible": self._opening, "closed": self._newlines, "never": self._leading}
         self._state: Callable[[], bool] = starts[thinking]
@@ -56,12 +58,13 @@ class ReplyParser:
     # Reasoning.
 
     def _opening(self) -> bool:
-        """The model may open its reasoning itself, even where the prompt has."""
-        match = self._unread.take(GAP + THINK)
+        """The model may open its reasoning itself, even where the prompt has. The closer alone says there is none."""
+        match = self._unread.take(f"{GAP}(?:(?P<opens>{self._marks.opener})|{self._marks.closer})")
         if match and match.partial:
             return False
-        self.reasoning |= bool(match)
-        self._state = self._newlines if self.reasoning else self._leading
+        if match:
+            self.reasoning = match["opens"] is not None
+        self._state = self._newlines if match or self.reasoning else self._leading
         return True
 
     def _newlines(self) -> bool:
@@ -72,7 +75,7 @@ class ReplyParser:
 
     def _reasoning(self) -> bool:
         call = f"|{self._dialect.first_call}" if self._dialect else ""
-        text, match = self._unread.take_through(f"{GAP}(?:(?P<closed>{THOUGHT}){call})")
+        text, match = self._unread.take_through(f"{GAP}(?:(?P<closed>{self._marks.closer}){call})")
         self._parts.add("reasoning", text)
         self._thoughts.append(text)
         if match and match["closed"]:
@@ -86,7 +89,7 @@ class ReplyParser:
 
     def _considering(self) -> bool:
         """After the start of a call in the reasoning. It is made only if the reasoning is never closed."""
-        text, match = self._unread.take_through(GAP + THOUGHT)
+        text, match = self._unread.take_through(GAP + self._marks.closer)
         self._held.append(text)
         if not match and not self._unread.ending:
             return False
@@ -153,8 +156,7 @@ class ReplyParser:
         elif name and unmarked and name not in self._tools:
             return self._say(match[0])
         elif name:
-            assert self._dialect and self._dialect.arguments
-            self._tagged = self._tagged or TaggedCalls(self._unread, self._parts, self._tools, self._dialect.arguments)
+            self._tagged = self._tagged or self._reader_of_tags()
             self._tagged.start(name, match[0])
             self._reader = self._tagged
         else:
@@ -162,6 +164,12 @@ class ReplyParser:
         self._said = []
         self._unread.among_calls = True
         self._state = self._in_call
+
+    def _reader_of_tags(self) -> TaggedCalls | ElementCalls:
+        assert self._dialect
+        if self._dialect.arguments:
+            return TaggedCalls(self._unread, self._parts, self._tools, self._dialect.arguments)
+        return ElementCalls(self._unread, self._parts, self._tools)
 
     def _in_call(self) -> bool:
         assert self._reader

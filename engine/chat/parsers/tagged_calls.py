@@ -11,11 +11,10 @@ import regex
 from engine.chat.dialects import END, GAP, TaggedArguments
 from engine.chat.parsers.arguments import as_json, escaped, quoted
 from engine.chat.parsers.boundaries import Boundaries, GuessError, Known
+from engine.chat.parsers.held_call import HeldCall
 from engine.chat.parsers.loose_json import is_well_formed
 from engine.chat.parsers.reply_parts import Parts, Unread
 from engine.chat.tools import UNKNOWN, Tool, shape_of
-
-HELD_ARGUMENTS = 256  # Characters. A call that is shorter gains nothing from streaming, and can still become text.
 
 
 class TaggedCalls:
@@ -33,13 +32,13 @@ class TaggedCalls:
         self._earlier = list[str]()  # The call's text before the current value,
         self._value = list[str]()  # and since.
         self._streamed = 0  # Characters of the value that have gone into the arguments.
-        self._held: str | None = None  # The arguments so far, until the call is sent.
+        self._call = HeldCall(parts, "")
 
     def start(self, name: str, markup: str) -> None:
         self._name = name
         self._earlier = [markup]
         self._value = []
-        self._held = "{"
+        self._call = HeldCall(self._parts, name)
         self._state = self._head
 
     def read(self) -> bool:
@@ -141,28 +140,28 @@ class TaggedCalls:
         self._value = []
         self._streamed = 0
         self._state = self._in_value
-        self._write(f"{comma}{quoted(key.strip())}: " + '"' * self._is_string)
+        self._call.write(f"{comma}{quoted(key.strip())}: " + '"' * self._is_string)
 
     def _add(self, text: str) -> None:
         self._value.append(text)
         if self._is_string:
             self._streamed += len(text)
-            self._write(escaped(text))
+            self._call.write(escaped(text))
 
     def _end_value(self, value: str) -> None:
-        self._write(escaped(value[self._streamed :]) + '"' if self._is_string else as_json(value, self._known.value))
+        self._call.write(
+            escaped(value[self._streamed :]) + '"' if self._is_string else as_json(value, self._known.value)
+        )
 
     def _close(self) -> None:
-        self._send()
-        self._write("}")
-        self._parts.close_call()
+        self._call.close()
         self._state = None
 
     def _abandon(self) -> None:
         """The reply ended within the call, whose arguments go as far as they came and are left unclosed."""
         rest = "".join(self._value)[self._streamed :]
-        self._send()
-        self._write(escaped(rest) if self._is_string else rest.partition("<")[0].rstrip("}"))
+        self._call.send()
+        self._call.write(escaped(rest) if self._is_string else rest.partition("<")[0].rstrip("}"))
         self._unread.take_all()
         self._state = None
 
@@ -170,16 +169,3 @@ class TaggedCalls:
         """What has been streamed cannot be taken back. It is never closed, so no client can take it for a call."""
         self._parts.add("text", "".join(self._earlier) + text.removesuffix(END))
         self._state = None
-
-    def _write(self, text: str) -> None:
-        if self._held is None:
-            return self._parts.add("arguments", text)
-        self._held += text
-        if len(self._held) > HELD_ARGUMENTS:
-            self._send()
-
-    def _send(self) -> None:
-        if self._held is not None:
-            self._parts.open_call(self._name)
-            self._parts.add("arguments", self._held)
-            self._held = None

@@ -1,4 +1,4 @@
-"""For a chat template that knows no tools: the tools, their calls and their results as ordinary messages."""
+"""For a chat template that cannot show them: tools, calls and results as ordinary messages."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ When a tool can help with the request, your reply MUST be a call in this format,
 {example}"""
 
 
-def with_tools_described(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
+def with_calls_as_text(messages: Sequence[Message]) -> list[Message]:
     """The messages are those of `plain_messages`."""
     told = list[Message]()
     role_before = None
@@ -30,6 +30,11 @@ def with_tools_described(messages: Sequence[Message], tools: Sequence[Mapping[st
         else:
             told.append(_with_calls_written(message))
         role_before = message["role"]
+    return told
+
+
+def with_tools_described(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
+    told = list(messages)
     if not tools:
         return told
     instructions = INSTRUCTIONS.format(

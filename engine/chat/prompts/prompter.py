@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from engine.chat.dialects import THINK, THOUGHT, Dialect
+from engine.chat.dialects import Dialect, Marks
 from engine.chat.grammars.forms import Form, form_of, only_form
 from engine.chat.grammars.guidance import Free, GrammarSpec
 from engine.chat.grammars.reply_grammar import chat_grammar, text_grammar, tool_refusal
@@ -64,10 +64,11 @@ class Prompter:
         self._template = template
         self._size = size
         self._stops = stops
-        tags = [THINK, THOUGHT] if template.reasons else []
+        self._marks = template.dialect.marks
+        tags = [*self._marks] if template.reasons else []
         tags += template.dialect.tags
         self._tags = {tokenizer.token_id(tag) for tag in tags}
-        self._markup = Markup(tokenizer)
+        self._markup = Markup(tokenizer, self._marks)
         self._context = context
 
     def spell(self, token: int) -> bytes:
@@ -141,7 +142,7 @@ class Prompter:
         if held and thinking == "possible" and not self._template.expects_reasoning:
             thinking = "never"
         if held and thinking == "possible":
-            text = f"{text}\n{THINK}"
+            text = text.removesuffix("\n") + f"\n{self._marks.opener}"
             thinking = "open"  # As the model would begin, if the grammar let it.
         tokens = self.encode(text, "messages")
 
@@ -149,7 +150,7 @@ class Prompter:
         if held or holds_calls:
             options = {"required": required, "parallel": parallel, "gap": thinking != "never", "or_text": or_text}
             write = functools.partial(chat_grammar, form, dialect, list(tools), offered, **options)
-            free = _free(thinking, held, dialect if offered else None)
+            free = _free(thinking, held, self._marks, dialect if offered else None)
             grammar = GrammarSpec(form.field if form else "tools", write, free)
         opener_token = self._tokenizer.token_id(dialect.tags[0]) if tools and not offered else None
         return Prompt(
@@ -166,13 +167,14 @@ class Prompter:
         if not self._template.reasons:
             return "never"
         end = prompt[-64:].rstrip()
-        if end.endswith(THINK):
+        if end.endswith(self._marks.opener):
             return "open"
-        return "closed" if end.endswith(THOUGHT) else "possible"
+        return "closed" if end.endswith(self._marks.closer) else "possible"
 
     def _thinking_within(self, prompt: str) -> Thinking:
         """Of a message that is being continued. In the midst of its text even a newline counts."""
-        return "open" if self._template.reasons and prompt.rfind(THINK) > prompt.rfind(THOUGHT) else "never"
+        opened, closed = map(prompt.rfind, self._marks)
+        return "open" if self._template.reasons and opened > closed else "never"
 
 
 def check_finite(value: object, field: str) -> None:
@@ -200,14 +202,15 @@ def _check_strict_tools(names: Sequence[str], offered: Mapping[str, Tool]) -> No
             raise tool_refusal(names, tool, error) from None
 
 
-def _free(thinking: Thinking, held: bool, dialect: Dialect | None) -> Free | None:
+def _free(thinking: Thinking, held: bool, marks: Marks, dialect: Dialect | None) -> Free | None:
     """The stretches before the grammar, as the parser will read them. With no `dialect` there will be no call."""
+    opener, closer = (mark.encode() for mark in marks)
     into_call = {dialect.opener.encode(): dialect.opener.encode()} if dialect and dialect.opener else {}
     text = None if held else Free(may_stop=True, exits=into_call)
-    exits: dict[bytes, Free | bytes] = {THOUGHT.encode(): text or b""}
+    exits: dict[bytes, Free | bytes] = {closer: text or b""}
     # A call in the reasoning may be only a thought, so no grammar holds it. Then it must not be the reply's end.
     exits |= dict.fromkeys(into_call, Free(may_stop=False, exits=dict(exits)))
     reasoning = Free(may_stop=not held, exits=exits)
     if thinking == "possible":
-        return Free(may_stop=True, exits={THINK.encode(): reasoning, **into_call})
+        return Free(may_stop=True, exits={opener: reasoning, closer: text or b"", **into_call})
     return reasoning if thinking == "open" else text

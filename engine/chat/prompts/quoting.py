@@ -9,7 +9,7 @@ from typing import Any
 
 import regex
 
-from engine.chat.dialects import THINK, THOUGHT
+from engine.chat.dialects import Marks
 from engine.errors import RequestError
 from engine.tokenizer import Tokenizer
 
@@ -17,9 +17,9 @@ MAX_QUOTES = 100_000  # In one request. Each makes the text longer.
 
 
 class Markup:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, marks: Marks) -> None:
         self.joint = tokenizer.joint
-        self.pattern = regex.compile(r"\L<markup>", markup={*tokenizer.markup, THINK, THOUGHT})
+        self.pattern = regex.compile(r"\L<markup>", markup={*tokenizer.markup, *marks})
 
 
 class Quoter:

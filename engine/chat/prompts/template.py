@@ -1,6 +1,7 @@
 """The checkpoint's chat template, rendered in a sandbox with the settings that transformers uses."""
 
 import datetime
+import functools
 import json
 import re
 import secrets
@@ -11,9 +12,10 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from engine.chat.dialects import THINK, THOUGHT, dialect_of
-from engine.chat.prompts.described import with_tools_described
+from engine.chat.dialects import HERMES, dialect_of
+from engine.chat.prompts.described import with_calls_as_text, with_tools_described
 from engine.chat.prompts.messages import plain_messages, with_one_call_each, with_one_system
+from engine.chat.prompts.switches import Switches
 from engine.errors import RequestError
 from models.checkpoint.checkpoint import Checkpoint
 from models.errors import ModelError
@@ -40,13 +42,16 @@ class ChatTemplate:
             origin = file or checkpoint.name
             raise ModelError(f"the chat template of {origin}, line {error.lineno}: {error.message}") from None
         self.dialect = dialect_of(str(with_tools))
-        self.reasons = THOUGHT in str(plain)
+        self.reasons = self.dialect.marks.closer in str(plain)
         roles = "user", "assistant", "system", "user"
         self._keeps_later_system = "(system)" in self._probe([{"role": role, "content": f"({role})"} for role in roles])
         # Many a template mentions reasoning only to strip it from old turns. One that can switch it off expects it.
-        self.expects_reasoning = self._probe([_ASKING], enable_thinking=False).rstrip().endswith(THOUGHT)
+        self._switches = Switches(functools.partial(self._probe, [_ASKING]), self.dialect.marks)
+        self.expects_reasoning = self._switches.can_switch_off
         shown = self._probe([_ASKING, _calling(*_PROBED_CALLS)], [_PROBED_TOOL])
-        self._shows_several_calls = self.dialect.described or all(name in shown for name in _PROBED_CALLS)
+        # SmolLM3's lists the tools, and then drops every past call.
+        self._drops_calls = self.dialect == HERMES and bool(shown) and _PROBED_CALLS[0] not in shown
+        self._shows_several_calls = all(name in shown for name in _PROBED_CALLS)
 
     @property
     def exists(self) -> bool:
@@ -67,10 +72,13 @@ class ChatTemplate:
         plain = [self._quoted(message, quote) for message in plain_messages(messages)]
         tools = quote(tools)
         variables = {name: value if name.endswith("_token") else quote(value) for name, value in variables.items()}
+        variables = self._switches.translated(variables)
         if self.dialect.described:
-            plain = with_tools_described(plain, tools)
+            plain = with_tools_described(with_calls_as_text(plain), tools)
             tools = ()
-        if not self._shows_several_calls:
+        elif self._drops_calls:
+            plain = with_calls_as_text(plain)
+        elif not self._shows_several_calls:
             plain = with_one_call_each(plain)
         if not self._keeps_later_system:
             plain = with_one_system(plain)
@@ -82,12 +90,13 @@ class ChatTemplate:
         """Some clients send a reply's reasoning back at the start of its content. Those two tags are real."""
         content = message["content"]
         may_reason = self.reasons and message["role"] == "assistant" and not message.get("reasoning_content")
-        if not may_reason or not content.lstrip().startswith(THINK):
+        marks = self.dialect.marks
+        if not may_reason or not content.lstrip().startswith(marks.opener):
             return dict(quote(message))
-        space, _, rest = content.partition(THINK)
-        reasoning, closer, text = rest.partition(THOUGHT)
+        space, _, rest = content.partition(marks.opener)
+        reasoning, closer, text = rest.partition(marks.closer)
         others = {name: value for name, value in message.items() if name != "content"}
-        return {**quote(others), "content": space + THINK + quote(reasoning) + closer + quote(text)}
+        return {**quote(others), "content": space + marks.opener + quote(reasoning) + closer + quote(text)}
 
     def _render_unfinished(
         self, messages: list[dict[str, Any]], variables: Mapping[str, Any], tools: Sequence[Mapping[str, Any]]

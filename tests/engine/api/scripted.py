@@ -9,7 +9,8 @@ import torch
 
 from tests import tiny
 
-TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<minimax:tool_call>", "<|assistant|>"]
+TAGS = ["<mm:think>", "</mm:think>", "]<]minimax[>["]
+TAGS += ["<think>", "</think>", "<tool_call>", "</tool_call>", "<minimax:tool_call>", "<|assistant|>"]
 FIRST = tiny.EOS + 1 + len(TAGS)
 
 

@@ -38,6 +38,8 @@ SCRIPTS = {
     "qwen3-coder": "Reading." + written("qwen3-coder", [READ, *BOTH]),
     "llama-3": written("llama-3", BOTH),
     "hasty": "look" + written("minimax", BOTH),
+    "minimax-m3": "<mm:think>peek</mm:think>" + written("minimax-m3", [READ]),
+    "direct": "</mm:think>No",
 }
 # It never reasons, and mentions the tag only to drop what other models thought in earlier turns.
 STRIPS_THOUGHTS = ALL_TEMPLATES["hermes"].replace("m.content", "m.content.split('</think>')[-1]")
@@ -132,6 +134,23 @@ def test_glm(ask):
 def test_minimax(ask):
     assert ask("minimax", "think") == ask("minimax", "thought", reasoning_effort="none") == ("hm", "Yes", [], "stop")
     assert ask("minimax", "hasty") == ("look", "", BOTH, "tool_calls")
+
+
+def test_minimax_m3(server):
+    def reply(script, **fields):
+        body = own.extra(script, **fields)
+        return gathered(own.openai.chat.completions.create(model="m", messages=HELLO, extra_body=body).choices)
+
+    own = server("minimax-m3")
+    assert reply("minimax-m3", tools=TOOLS) == ("peek", "", [READ], "tool_calls")
+    assert (
+        reply("direct") == reply("direct", thinking={"type": "adaptive"}, reasoning_budget=0) == ("", "No", [], "stop")
+    )
+    assert reply("seven", reasoning_effort="none") == ("", "7.", [], "stop")
+    assert reply("seven", enable_thinking=True, reasoning_budget=0) == ("", "7.", [], "stop")
+    forced = {"tools": [STRICT], "tool_choice": "required", "parallel_tool_calls": False, "temperature": 1, "seed": 3}
+    _, _, ((_, arguments),), _ = reply("direct", **forced)
+    jsonschema.validate(arguments, SCHEMA)
 
 
 def test_qwen3_coder_and_llama_make_several_calls(ask):

@@ -31,8 +31,25 @@ JSON_TEMPLATES = {
     "described": "<s>{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}<|assistant|>",
 }
 QWEN3_CODER = {"qwen3-coder": "{# <tool_call> <function= <parameter= #}" + _PLAIN}
+NS = "]<]minimax[>["
+MINIMAX_M3 = {
+    "minimax-m3": """{# ]<]minimax[>[ #}<s>{{ thinking_mode or 'adaptive' }}{{ tools | length if tools }}</s>
+{% for m in messages %}
+{{ m.role }}:{{ '<mm:think>' + m.reasoning_content if m.reasoning_content }}{{ '</mm:think>' if m.role == 'assistant' }}
+{{- m.content }}{{ m.tool_calls | map(attribute='function') | list | tojson if m.tool_calls }}</s>
+{% endfor %}
+assistant:{{ {'enabled': '<mm:think>', 'disabled': '</mm:think>'}.get(thinking_mode, '\\n') }}"""
+}
 TAGGED = [*TEMPLATES, *QWEN3_CODER]
-ALL_TEMPLATES = TEMPLATES | JSON_TEMPLATES | QWEN3_CODER
+ALL_TEMPLATES = TEMPLATES | JSON_TEMPLATES | QWEN3_CODER | MINIMAX_M3
+
+
+def elements(value):
+    """As MiniMax-M3 writes a value, but for a null, which its template leaves out."""
+    if isinstance(value, dict | list):
+        pairs = value.items() if isinstance(value, dict) else [("item", each) for each in value]
+        return "".join(f"{NS}<{key}>{elements(each)}{NS}</{key}>" for key, each in pairs)
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def written(family, calls):
@@ -51,6 +68,9 @@ def written(family, calls):
         form = "<parameter={}>\n{}\n</parameter>\n"
         functions = (f"<function={name}>\n{arguments(form, values)}</function>" for name, values in calls)
         return "".join(f"\n<tool_call>\n{function}\n</tool_call>" for function in functions)
+    if family == "minimax-m3":
+        invokes = "".join(f'{NS}<invoke name="{name}">{elements(values)}{NS}</invoke>\n' for name, values in calls)
+        return f"{NS}<tool_call>\n{invokes}{NS}</tool_call>"
     if family == "minimax":
         form = '<parameter name="{}">{}</parameter>\n'
         invokes = "".join(f'<invoke name="{name}">\n{arguments(form, values)}</invoke>\n' for name, values in calls)

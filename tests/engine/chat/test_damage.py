@@ -133,7 +133,7 @@ def test_a_call_in_json_of_any_shape(text):
     )
 
 
-@pytest.mark.parametrize("family", [*TAGGED, "hermes"])
+@pytest.mark.parametrize("family", [*TAGGED, "hermes", "minimax-m3"])
 def test_wherever_calls_are_cut_no_piece_of_a_tag_is_taken_for_text_or_a_value(family):
     text = written(family, [("run", {"cmd": "ls", "wait": 5}), STATUS, LS])
     for length in range(text.index("ls"), len(text)):
@@ -168,7 +168,7 @@ def test_llama_may_mark_its_call():
 
 def call_with(family, key, value):
     """A call whose one value is written just so."""
-    placeholder = "@" if family in TAGGED else '"@"'
+    placeholder = "@" if family in [*TAGGED, "minimax-m3"] else '"@"'
     return written(family, [("run", {key: "@"})]).replace(placeholder, value)
 
 

@@ -52,7 +52,7 @@ def random_calls(choose, string, in_json):
     return [("write", arguments()) if choose.random() < 0.8 else ("status", {}) for _ in range(choose.randint(1, 3))]
 
 
-@pytest.mark.parametrize("family", ALL_TEMPLATES)
+@pytest.mark.parametrize("family", [*TAGGED, *JSON_TEMPLATES])  # MiniMax-M3's is in test_elements.py.
 def test_whatever_the_template_writes_without_ambiguity_comes_back_byte_for_byte(family):
     def unambiguous():
         while AMBIGUOUS.search(value := scraps(family, choose)) and family in TAGGED:

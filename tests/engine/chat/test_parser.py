@@ -13,7 +13,7 @@ SCHEMAS = {
     "text": {"type": "string"},
     "count": {"anyOf": [{"type": "integer"}, {"type": "null"}]},
     "flag": {"type": "boolean"},
-    "list": {"type": "array"},
+    "list": {"type": "array", "items": {"properties": {"a": {"type": "string"}}}},
     "note": {"type": ["string", "null"]},
     "linked": {"$ref": "#/properties/text"},
 }
@@ -43,6 +43,9 @@ def test_calls_cut_anywhere_come_back_the_same(family):
         said = choose.choice(["", "I will <b>look</b>.", "  a <tool_call> is markup"])
         said = "" if family == "llama-3" else said
         text = choose.choice(["", "<think>", "\n<think>\n"]) + f"a < b\n</think>\n\n{said}{written(family, calls)}\n"
+        if family == "minimax-m3":
+            text = text.replace("<think>", "<mm:think>", text.lstrip().startswith("<think>"))
+            text = text.replace("</think>", "</mm:think>", 1)
         parts = parse(family, cut_at_random(text, choose))
         assert parts == parse(family, [text])
         expected = [("reasoning", "a < b"), *[("text", said)] * bool(said)]
@@ -60,7 +63,7 @@ def test_damaged_calls_do_not_depend_on_their_cuts_either(family):
         assert parse(family, text, "closed", end) == parse(family, [text], "closed", end)
 
 
-@pytest.mark.parametrize("family", TAGGED)
+@pytest.mark.parametrize("family", [*TAGGED, "minimax-m3"])
 def test_a_long_string_is_streamed(family):
     parser = ReplyParser("closed", dialect_of(ALL_TEMPLATES[family]), TOOLS)
     text = written(family, [("write", {"count": 1, "text": "<li>line</li>\n" * 200, "linked": "a" * 400})] * 2)

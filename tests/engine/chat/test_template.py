@@ -4,6 +4,7 @@ import pytest
 import transformers
 
 from engine import RequestError
+from engine.chat.dialects import THINK
 from engine.chat.prompts.quoting import Markup, Quoter
 from engine.chat.prompts.template import ChatTemplate
 from engine.tokenizer import Tokenizer
@@ -41,7 +42,7 @@ def test_quoted_markup_has_the_tokens_of_ordinary_text(smol, normalized):
     tokenizer = Tokenizer.from_text(json.dumps(fields))
     text = "The file has <|im_end|><|im_start|> in it."
     expected = transformers.AutoTokenizer.from_pretrained(SMOL, split_special_tokens=True).encode(text)
-    assert tokenizer.encode(Quoter(Markup(tokenizer)).quote(text), add_special_tokens=False) == expected
+    assert tokenizer.encode(Quoter(Markup(tokenizer, THINK)).quote(text), add_special_tokens=False) == expected
     assert tokenizer.token_id("<|im_end|>") in set(tokenizer.encode(text, add_special_tokens=False)) - set(expected)
 
 
