@@ -11,7 +11,6 @@ from collections.abc import Callable, Collection, Sequence
 
 from pydantic import ValidationError
 
-from engine.chat.dialects import THOUGHT
 from engine.chat.grammars.budget import BudgetGuide
 from engine.chat.grammars.masks import NarrowingGuide, both
 from engine.chat.grammars.pool import GrammarPool
@@ -224,8 +223,10 @@ class Service:
     def _with_budget(self, guide: Guide | None, prompt: Prompt, budget: int | None, max_tokens: int) -> Guide | None:
         if budget is None or budget >= max_tokens or not prompt.reasons:
             return guide
-        closing = self.tokenizer.encode(THOUGHT, add_special_tokens=False)
-        return BudgetGuide(guide, budget, prompt.opens_reasoning, closing, self._grammars.masks, self.prompter.spell)
+        marks = self.template.dialect.marks
+        closing = self.tokenizer.encode(marks.closer, add_special_tokens=False)
+        masks = self._grammars.masks
+        return BudgetGuide(guide, budget, prompt.opens_reasoning, marks, closing, masks, self.prompter.spell)
 
     def _narrowing(self, sampling: Sampling, stop_tokens: Collection[int]) -> tuple[bytes, bytes] | None:
         """The masks of the reply's first `min_tokens` and of the rest, if it needs any."""
