@@ -48,6 +48,7 @@ class ChatTemplate:
         # Many a template mentions reasoning only to strip it from old turns. One that can switch it off expects it.
         self._switches = Switches(functools.partial(self._probe, [_ASKING]), self.dialect.marks)
         self.expects_reasoning = self._switches.can_switch_off
+        self.reasoning_end = self._space_before_closer() + self.dialect.marks.closer
         shown = self._probe([_ASKING, _calling(*_PROBED_CALLS)], [_PROBED_TOOL])
         # SmolLM3's lists the tools, and then drops every past call.
         self._drops_calls = self.dialect == HERMES and bool(shown) and _PROBED_CALLS[0] not in shown
@@ -122,6 +123,13 @@ class ChatTemplate:
             return template.render({**defaults, **variables, "messages": messages, "tools": list(tools) or None})
         except Exception as error:  # A template is a program, and fails as any program does.
             raise RequestError("messages", f"the model's chat template refused them: {error}") from None
+
+    def _space_before_closer(self) -> str:
+        """Without the newline that it always writes there, SmolLM3 takes no notice of the mark, and reasons on."""
+        opener, closer = self.dialect.marks
+        past = self._probe([_ASKING, {"role": "assistant", "content": "!", "reasoning_content": "(why)"}])
+        shown = past if "(why)" in past else self._probe([_ASKING], enable_thinking=False)
+        return "\n" if re.search(rf"(\(why\)|{opener})\n+{closer}", shown) else ""
 
     def _probe(self, messages: list[dict[str, Any]], tools: Sequence[Mapping[str, Any]] = (), **variables: Any) -> str:
         try:

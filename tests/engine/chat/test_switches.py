@@ -45,6 +45,14 @@ def test_the_switch_sets_minimax_m3s_mode_unless_that_is_given(template_of):
     ]
 
 
+def test_a_budget_ends_the_reasoning_as_the_template_does(template_of):
+    spaced = ALL_TEMPLATES["minimax"].replace("</think>", "\n</think>")
+    only_when_off = "{{ '<think>\n\n</think>\n' if enable_thinking is false }}"
+    sources = ALL_TEMPLATES["glm-4.5"], ALL_TEMPLATES["minimax-m3"], spaced, only_when_off
+    ends = [template_of(source).reasoning_end for source in sources]
+    assert ends == ["</think>", "</mm:think>", "\n</think>", "\n</think>"]
+
+
 def test_a_template_that_lists_tools_and_drops_past_calls_gets_those_as_text(template_of):
     template = template_of(
         "<tool_call>{{ tools[0].function.name }};{% for m in messages %}{{ m.content }};{% endfor %}"
