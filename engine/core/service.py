@@ -224,7 +224,7 @@ class Service:
         if budget is None or budget >= max_tokens or not prompt.reasons:
             return guide
         marks = self.template.dialect.marks
-        closing = self.tokenizer.encode(marks.closer, add_special_tokens=False)
+        closing = self.tokenizer.encode(self.template.reasoning_end, add_special_tokens=False)
         masks = self._grammars.masks
         return BudgetGuide(guide, budget, prompt.opens_reasoning, marks, closing, masks, self.prompter.spell)
 
