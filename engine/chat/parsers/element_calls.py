@@ -144,7 +144,8 @@ class ElementCalls:
     def _mend_lost_closer(self, text: str) -> None:
         """The value ends at its first tag, if that is the call's last markup, or a key that the schema vouches for."""
         after = _AFTER_LOST_CLOSER.match(text, self._plain)
-        if not after or not text[: self._plain].strip():
+        value = text[: self._plain].strip()
+        if not after or not value or value.endswith(f"</{self._pairing.key}>"):  # Or was only its prefix lost?
             raise GuessError
         if key := after["key"]:
             shape = self._known.shape

@@ -13,14 +13,12 @@ from engine.chat.parsers.boundaries import GuessError
 from engine.chat.tools import Shape
 
 MOST_DEPTH = 64
-MOST_DOUBTS = 256  # Of one container's members. Each costs a pass over the rest of it.
 TAG = rf"{PREFIX}<(?P<tag>[^<>{END}]{{0,257}})>"  # The `tag` of a closing one begins with its slash.
 _TAG = regex.compile(TAG)
 _INVOKE = regex.compile(M3_INVOKE)
 # Models are known to drop the name after the prefix. The closing tag still gives it.
 _MEMBER = regex.compile(rf"{GAP}(?:{TAG}|{PREFIX}(?=(?!<)(?:(?!{PREFIX})(?s:.))++{PREFIX}</(?P<tag>[^<>]{{1,256}})>))")
-_NEXT = regex.compile(rf"{GAP}(?:\Z|{PREFIX}<[^/<>][^<>]{{0,255}}>)")
-_ANY_NEXT = regex.compile(rf"{GAP}(?:\Z|{PREFIX})")
+_LIKE_ELEMENTS = regex.compile(rf"\A{GAP}{PREFIX}|{TAG}{GAP}\Z")
 _BLANK = regex.compile(rf"{GAP}\Z")
 
 
@@ -76,7 +74,7 @@ def element_json(text: str, shape: Shape, depth: int = 0) -> str:
             raise GuessError
         return _container(_members(text), shape, depth + 1)
     except GuessError:
-        if not may_be_string:
+        if not may_be_string or _LIKE_ELEMENTS.search(text):
             raise
     return quoted(text)
 
@@ -108,31 +106,21 @@ def _members(text: str) -> list[tuple[str, str]]:
     """The name and the text of each element. Nothing but space may stand between them."""
     members = []
     at = 0
-    doubts = 0
     while not _BLANK.match(text, at):
         opening = _MEMBER.match(text, at)
-        if not opening or doubts > MOST_DOUBTS:
+        if not opening:
             raise GuessError
         pairing = Pairing(opening["tag"])
-        end = _certain_end(text, opening.end(), pairing)
-        if end is None:
-            doubts += 1
-            end = _doubtful_end(text, opening.end(), pairing)
+        end = _paired_closer(text, opening.end(), pairing)
         members.append((pairing.key, text[opening.end() : end]))
         at = end + len(pairing.closer)
     return members
 
 
-def _certain_end(text: str, start: int, pairing: Pairing) -> int | None:
+def _paired_closer(text: str, start: int, pairing: Pairing) -> int:
+    """Among siblings, a tag with no pair cannot be told from one whose pair was lost, so every one must pair up."""
     for tag in _TAG.finditer(text, start):
-        if pairing.could_end(tag["tag"]) and _NEXT.match(text, tag.end()):
+        if pairing.could_end(tag["tag"]):
             return tag.start()
         pairing.add(tag["tag"], tag.start())
-    return None
-
-
-def _doubtful_end(text: str, start: int, pairing: Pairing) -> int:
-    end = pairing.only_end(text, start, _ANY_NEXT)
-    if end is None:
-        raise GuessError
-    return end
+    raise GuessError

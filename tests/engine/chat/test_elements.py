@@ -8,7 +8,7 @@ import llguidance
 import numpy as np
 import pytest
 
-from engine.chat.dialects import MINIMAX_M3
+from engine.chat.dialects import MINIMAX_M3, PREFIX
 from engine.chat.grammars.reply_grammar import chat_grammar
 from engine.chat.tools import read_tools
 from engine.errors import RequestError
@@ -46,7 +46,9 @@ def random_calls(choose, string):
 
     def arguments():
         values = {"path": string("path"), "content": string("content"), "wait": choose.randint(-9, 9)}
-        values["edits"] = [{"content": string("item", "content"), "line": 1} for _ in range(choose.randrange(3))]
+        values["edits"] = [
+            {"content": string("edits", "item", "content"), "line": 1} for _ in range(choose.randrange(3))
+        ]
         values["names"] = [string("item") for _ in range(choose.randrange(3))]
         values["files"] = {key: string(key) for key in choose.sample(["item", "/etc/a b", "12"], choose.randrange(3))}
         return dict(choose.sample(list(values.items()), choose.randint(1, 4)))
@@ -56,12 +58,11 @@ def random_calls(choose, string):
 
 def test_whatever_the_template_writes_without_ambiguity_comes_back_byte_for_byte():
     def unambiguous(*names):
-        """Its own closing tag is ambiguous only before another tag, and a call's start only after a closing tag."""
-        own = "|".join(names)
-        ambiguous = re.escape(NS).join(["", rf"(<({own})>|</({own})>\s*", "|<invoke)"])
-        while re.search(ambiguous, (value := scraps(choose)) + NS):
+        """It has no tag of its own name that lacks a pair, and no call's start that could follow its own call's end."""
+        ambiguous = rf"{PREFIX}(</?({'|'.join(names)})>|</[^<>]*>\s*({PREFIX}<tool_call>\s*)?{PREFIX}<invoke)"
+        while re.search(ambiguous, value := scraps(choose)):
             pass
-        return choose.choice(["", f'{NS}<invoke name="write">']) * (len(names) == 1 and names[0] == "path") + value
+        return value
 
     for seed in range(SEEDS):
         choose = random.Random(seed)
@@ -126,7 +127,7 @@ def test_a_tag_with_no_pair_is_kept_where_the_call_has_no_other_reading(content)
         ("names", f"{NS}a{NS}</item>{elements(['b'])}", ["a", "b"]),
         ("edits", elements({"line": "3"}), [{"line": 3}]),
         ("any", elements([[1, True], {"a": "b"}]), [[1, True], {"a": "b"}]),
-        ("any", f"see {NS}<a>", f"see {NS}<a>"),
+        ("any", f"see {NS}<a>.", f"see {NS}<a>."),
         ("content", elements(["a"]), elements(["a"])),
     ],
 )
@@ -149,6 +150,18 @@ def test_a_lost_tag_is_mended_where_that_takes_no_guess():
             assert calls_of(read(written(M3, calls).replace(NS + tag, ""))) == calls, tag
     for key in WRITE[1]:
         assert calls_of(read(written(M3, [WRITE] * 2).replace(f"<{key}>", ""))) == [WRITE] * 2, key
+
+
+def test_no_lost_tag_or_half_of_one_changes_an_argument():
+    values = {"path": "a", "edits": [{"content": "p"}, {"content": "q"}], "names": ["x", "y"], "any": {"k": 1, "j": 2}}
+    call = "write", values | {"content": "b", "wait": 3}
+    for text in written(M3, [call]), written(M3, [call, call]):
+        for lost in (
+            each for form in ("{}<.*?>", "{}", "(?<={})<.*?>") for each in re.finditer(form.format(PREFIX), text)
+        ):
+            damaged = text[: lost.start()] + text[lost.end() :]
+            calls = calls_of(parts_of(parser_of(M3, TOOLS, "never"), [damaged]))
+            assert calls == [call] * len(calls), damaged
 
 
 @pytest.mark.parametrize(
