@@ -49,7 +49,7 @@ def checkpoint(tmp_path_factory):
     def make(family):
         model = tiny.oracle(family)
         folder = tiny.save(model, tmp_path_factory.mktemp(family), sharded=family != "llama")
-        if family in ("glm", "flash"):
+        if family in tiny.WITH_MTP:
             tiny.add_tensors(folder, tiny.mtp_tensors(tiny.mtp_oracle(model)))
         return model, folder
 
@@ -64,7 +64,7 @@ def aligned(tmp_path_factory):
     def make(family):
         model = tiny.oracle(family, **tiny.ALIGNED["all"] | tiny.ALIGNED.get(family, {}))
         folder = tiny.save(model, tmp_path_factory.mktemp(f"aligned-{family}"))
-        if family in ("glm", "flash"):
+        if family in tiny.WITH_MTP:
             tiny.add_tensors(folder, tiny.mtp_tensors(tiny.mtp_oracle(model)))
         return folder
 

@@ -122,7 +122,14 @@ def oracle_chain(model, tokens, drafts):
             embedded = model.model.embed_tokens(torch.tensor([after]))
             positions = torch.arange(1, len(after) + 1)[None]
             mask = torch.full((len(after), len(after)), -torch.inf).triu(1)[None, None]
-            state = layer(embedded, before, model.model.rotary_emb(embedded, positions), mask, positions, None)[:, -1:]
+            if model.config.model_type == "glm_moe_dsa":  # Its layer needs the mask that its own model makes.
+                paired = layer.eh_proj(torch.cat([layer.enorm(embedded), layer.hnorm(before)], dim=-1))
+                alone = {"layers": torch.nn.ModuleList([layer.mtp_block]), "norm": layer.post_norm}
+                with mock.patch.dict(model.model._modules, alone):
+                    states = model.model(inputs_embeds=paired, position_ids=positions, use_cache=False)[0]
+            else:
+                states = layer(embedded, before, model.model.rotary_emb(embedded, positions), mask, positions, None)
+            state = states[:, -1:]
             steps.append(model.lm_head(state)[0, 0])
             before = torch.cat([before, state], dim=1)
             after = [*after, draft]

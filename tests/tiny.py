@@ -10,6 +10,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.modeling_layers import MtpLayer, MtpModel
 
 FAMILIES = ("llama", "glm", "flash", "minimax")
+WITH_MTP = ("glm", "flash", "glm-5")
 SPARSE = ("glm-5", "minimax-3")
 VOCAB, LAYERS, EOS = 300, 4, 257
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}<s>:"
@@ -118,9 +119,7 @@ def oracle(family, seed=0, **changes):
 
 
 def mtp_oracle(model):
-    if (
-        model.config.model_type == "glm4_moe_lite"
-    ):  # transformers has Flash's layer and the MTP wrapper, but not together.
+    if model.config.model_type != "glm4_moe":  # transformers has their layers and the MTP wrapper, but not together.
         layer = MtpLayer(model.config, type(model.model.layers[0]), type(model.model.norm), LAYERS - 1)
         mtp = torch.nn.ModuleDict({"layers": torch.nn.ModuleList([layer])}).eval()
     else:

@@ -15,7 +15,7 @@ from tests import tiny
 
 Type = gguf.GGMLQuantizationType
 ARCHITECTURES = {"llama": "llama", "glm": "glm4moe", "flash": "deepseek2", "minimax": "minimax-m2"}
-ARCHITECTURES |= {"granite-3": "granite"}
+ARCHITECTURES |= {"granite-3": "granite", "glm-5": "glm-dsa"}
 # Where a block has float16 factors, and their sizes in proportion. IQ1_M's is spread over its last eight bytes.
 HALVES = {"Q2_K": {80: 1, 82: 1.5}, "Q3_K": {108: 1}, "Q4_K": {0: 1, 2: 8}, "Q5_K": {0: 1, 2: 16}, "Q6_K": {208: 1}}
 HALVES |= {f"IQ{name}": {0: 1} for name in ["1_S", "2_XXS", "2_XS", "2_S", "3_XXS", "3_S", "4_NL", "4_XS"]}
@@ -41,9 +41,9 @@ def rewritten(source, folder, tensors, **config):
 
 
 def oracle_of(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager"
-    )
+    has_vision = "vision_config" in json.loads((folder / "config.json").read_text())
+    auto = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
+    return auto.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
 
 
 def write_fp8(source, folder, by_channel):
@@ -184,6 +184,12 @@ def _add_metadata(writer, config, family, depth, tokenizer):
     ]:
         if name in config:
             add(config[name])
+    if family == "glm-5":
+        family = "flash"
+        writer.add_indexer_head_count(config["index_n_heads"])
+        writer.add_indexer_key_length(config["index_head_dim"])
+        writer.add_indexer_top_k(config["index_topk"])
+        writer.add_array("glm-dsa.attention.indexer.types", [own == "full" for own in config["indexer_types"]])
     if family in ("glm", "flash"):
         writer.add_leading_dense_block_count(1)
         writer.add_nextn_predict_layers(depth - tiny.LAYERS)

@@ -47,7 +47,7 @@ Run = tuple[int, float, dict[str, Any]]  # A context, its prompt's seconds, and 
 def main() -> None:
     parser = flags.Parser("bench.shapes", __doc__)
     add = parser.add_argument
-    add("--shape", choices=list(random_gguf.ARCHITECTURES), required=True)
+    add("--shape", choices=random_gguf.SHAPES, required=True)
     add("--folder", type=flags.path, required=True, metavar="DIR", help="for the GGUFs, of up to 14 GB together")
     add("--peer", action="append", default=[], metavar="NAME=COMMAND", help="repeatable; of one name, the best counts")
     add(

@@ -70,7 +70,8 @@ def read_teacher(trunk: Checkpoint, progress: Progress) -> Teacher:
         read_tensors(trunk, dict.fromkeys(names, (config.vocab_size, config.hidden_size)), progress).values()
     )
     (gain,) = read_tensors(trunk, {"model.norm.weight": (config.hidden_size,)}, progress).values()
-    return Teacher(matrices[0], matrices[-1], gain.astype(np.float32) * config.scales.final_state)
+    scales = config.scales
+    return Teacher(matrices[0], matrices[-1], (gain.astype(np.float32) + scales.final_gain_offset) * scales.final_state)
 
 
 def read_tensors(checkpoint: Checkpoint, shapes: Mapping[str, Shape], progress: Progress) -> dict[str, np.ndarray]:

@@ -29,7 +29,7 @@ from models.checkpoint.subfolder import Subfolder
 from models.checkpoint.weights import Weights
 from models.config import ModelConfig
 from models.errors import DownloadError, ModelError
-from models.heads.mtp import MtpHead
+from models.heads.mtp import MtpHead, mtp_sparsity
 from models.heads.vocabulary import DRAFT_TOKENS
 from models.quant.policy import Catalogue
 from models.sharding import Shard
@@ -58,9 +58,11 @@ class MtpSource:
         self.config = trunk
         self.boundaries: tuple[int, ...] = ()  # None, if it reads only the final state.
         self.uses_trunk_embedding = True
+        self.width: int | None = None  # Of its dense MLP; None for the family's own layer.
 
     def caches(self, shard: Shard) -> list[CacheSpec]:
-        return head_caches(self.config.kv_shape(shard), layers=1, state_size=self.config.hidden_size)
+        sparsity = mtp_sparsity(self.config, shard) if self.width is None else None
+        return head_caches(self.config.kv_shape(shard), layers=1, state_size=self.config.hidden_size, sparsity=sparsity)
 
 
 class NativeHead(MtpSource):
@@ -97,6 +99,7 @@ class TrainedHead(MtpSource):
         self._files = files
         self.manifest = parse_manifest(HeadManifest, read_text(files, MANIFEST) or "", files.origin(MANIFEST))
         self.identity = self.manifest.weights
+        self.width = self.manifest.width
         fingerprint, digest = identify(trunk)
         # A quantised trunk may be a lossy copy of the right one, which no digest can tell.
         if self.manifest.fingerprint != fingerprint or (self.manifest.digest != digest and not trunk.quantised):

@@ -63,8 +63,10 @@ class Glm5Config(FlashConfig):
 
 def _indexer_types(fields: dict[str, Any]) -> Any:
     """A config may give a pattern of letters in their place, or a period after some first layers."""
-    if pattern := fields.get("index_topk_pattern"):
-        return [{"F": "full", "S": "shared"}.get(each, each) for each in pattern]
+    if isinstance(pattern := fields.get("index_topk_pattern"), str):
+        return [{"F": "full", "S": "shared"}.get(letter, letter) for letter in pattern]
+    if pattern:
+        return pattern
     layers = fields.get("num_hidden_layers")
     period = fields.get("index_topk_freq", 1)
     offset = fields.get("index_skip_topk_offset", 2)

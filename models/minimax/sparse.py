@@ -65,18 +65,22 @@ class MiniMax3Config(ModelConfig):
     use_routing_bias: Literal[True] = True
     attention_output_gate: Literal[False] = False
     n_shared_experts: Literal[1] = 1
-    # `respell` has read these.
+    # `respell` has read these. They are here for their types, and are no part of the fingerprint.
     moe_layer_freq: tuple[NonNegativeInt, ...] = Field(default=(), exclude=True)
     sparse_attention_config: Any = Field(default=None, exclude=True)
 
     @classmethod
     def respell(cls, fields: dict[str, Any]) -> dict[str, Any]:
         fields = dict(fields)
-        released = dict(fields.pop("sparse_attention_config", {}))
+        released = fields.pop("sparse_attention_config", {})
+        if not isinstance(released, dict):
+            raise ValueError("sparse_attention_config is not an object")
         layers = fields["num_hidden_layers"] if isinstance(fields.get("num_hidden_layers"), int) else 0
         indexed = released.get("sparse_attention_freq", [0] * layers)
-        fields.setdefault("layer_types", ["indexed_attention" if own else "full_attention" for own in indexed])
         routed = fields.get("moe_layer_freq", [1] * layers)
+        if not isinstance(indexed, list) or not isinstance(routed, list):
+            raise ValueError("sparse_attention_freq and moe_layer_freq must be lists, with an entry for each layer")
+        fields.setdefault("layer_types", ["indexed_attention" if own else "full_attention" for own in indexed])
         fields.setdefault("mlp_layer_types", ["sparse" if own else "dense" for own in routed])
         if fields.get("hidden_act") == "swigluoai":  # It names the clamped SwiGLU, which every layer has.
             del fields["hidden_act"]

@@ -157,7 +157,7 @@ def test_seeds_differ_and_a_reply_stops_at_the_end_of_the_context(glm):
     assert finish(glm.complete([1], GREEDY, "off"))[1].draft_n == 0
 
 
-@pytest.mark.parametrize("family", ["llama", "minimax"])
+@pytest.mark.parametrize("family", ["llama", "minimax", "minimax-3"])
 @buckets(8)
 def test_other_families_split_speculate_and_are_pre_empted(checkpoint, cache_dir, family):
     folder, prompts = checkpoint(family)[1], [random_tokens(20, seed) * 2 for seed in range(4)]

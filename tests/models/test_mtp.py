@@ -19,7 +19,9 @@ def assert_drafts(answer, model, tokens):
     assert answer.draft_alternatives == logits.topk(4).indices[:, 1:].ravel().tolist()
 
 
-@pytest.mark.parametrize(("family", "cuts", "tuned"), [("flash", (), True), ("glm", (2,), True), ("glm", (), False)])
+@pytest.mark.parametrize(
+    ("family", "cuts", "tuned"), [("flash", (), True), ("glm-5", (1,), True), ("glm", (2,), True), ("glm", (), False)]
+)
 def test_drafts_match_transformers_after_prefill_and_after_rejects(checkpoint, cache_dir, family, cuts, tuned):
     model, folder = checkpoint(family)
     stages, tokens = Stages(folder, cache_dir, cuts, tuned=tuned, mtp=True), random_tokens(78)

@@ -7,10 +7,11 @@ from typing import Any
 from models.checkpoint.store import Entry
 
 ARCHITECTURES = {"llama": "llama", "glm4moe": "glm4_moe", "deepseek2": "glm4_moe_lite", "minimax-m2": "minimax_m2"}
+ARCHITECTURES |= {"glm4moelite": "glm4_moe_lite"}  # Ollama's name.
 ARCHITECTURES |= {"glm-dsa": "glm_moe_dsa", "minimax-m3": "minimax_m3_vl"}
 ARCHITECTURES |= {"granite": "granite", "granitemoe": "granitemoe"}
 ARCHITECTURES |= {"qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe", "smollm3": "smollm3"}
-LATENT = "deepseek2", "glm-dsa"
+LATENT = "deepseek2", "glm4moelite", "glm-dsa"
 GAINS_WITH_OFFSET = ("minimax-m3",)  # The converter adds one to their norms' weights.
 SOFTMAX_ROUTED = "granitemoe", "qwen3moe"
 GATING = {1: "softmax", 2: "sigmoid"}
@@ -144,6 +145,9 @@ def config_of(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> dict
         fields["rope_scaling"] = rope_scaling({key: own.pop(key) for key in scaling})
     if architecture == "glm4moe":
         fields["use_qk_norm"] = any_layer_has("q_norm.weight")
+    if architecture == "glm4moelite":  # Ollama gives a head's sizes and the latent's under each other's keys.
+        own["attention.key_length_mla"] = fields["head_dim"]
+        fields["v_head_dim"] = own["attention.value_length"]
     if architecture in LATENT:
         rotated = fields["qk_rope_head_dim"] = fields.pop("rotary_dim")
         fields["qk_nope_head_dim"] = own.pop("attention.key_length_mla") - rotated
