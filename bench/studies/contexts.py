@@ -1,6 +1,6 @@
 """Time a token of a model with sparse attention on this CPU, at short and long contexts, with random Q4_K weights.
 
-Four layers are timed, of which GLM-5.3 indexes in one. They have fewer experts, which does not change what a token reads.
+Four layers are timed, of which GLM-5.3 indexes in one. They have fewer experts, but a token reads as many.
 """
 
 import functools

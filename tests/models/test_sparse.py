@@ -17,9 +17,11 @@ from engine import SettingsError
 from engine.config.settings import Settings
 from engine.planner.partition import Planner, check_split
 from engine.stage.hardware.capabilities import Capabilities
+from engine.window import Segment, home_slot
 from models.cache import KvShape, Sparsity
 from models.checkpoint.assumed import Assumed
 from models.checkpoint.checkpoint import Checkpoint
+from models.checkpoint.gguf import names
 from models.checkpoint.loader import tensors_of
 from models.errors import ModelError
 from models.families import parse_config
@@ -33,7 +35,7 @@ from models.quant.formats import BF16
 from models.trunk import Trunk
 from tests import tiny, writers
 from tests.engine.stage.ahead_of_time import programs_of
-from tests.helpers import Stages, assert_matches, random_tokens
+from tests.helpers import Stages, assert_matches, chain, random_tokens
 
 CHUNKS = (64, 1, 7, 20, 58)
 TOKENS = random_tokens(sum(CHUNKS))
@@ -51,6 +53,23 @@ def test_the_cpu_matches_transformers_and_no_cut_or_window_changes_a_bit(checkpo
     whole = Stages(folder, cache_dir, buckets=(1,)).top(TOKENS, [1] * len(TOKENS))
     assert_matches(model, TOKENS, *whole, 2e-4)
     np.testing.assert_array_equal(Stages(folder, cache_dir, [1, 3]).top(TOKENS, CHUNKS), whole)
+
+
+@pytest.mark.parametrize("family", tiny.SPARSE)
+def test_each_row_of_a_tree_selects_as_its_own_chain_would(checkpoint, cache_dir, family):
+    """The tree crosses the edge of a page, a block and a step of the indexer."""
+    stages = Stages(checkpoint(family)[1], cache_dir, dtype="bfloat16")
+    table, context = [9, 3, 7, 1, 5, 2, 8], TOKENS[:94]
+    stages.run(chain(context[:60], 0, table))
+    stages.run(chain(context[60:], 60, table))
+    paths = [[1], [2], [1, 3], [2, 4], [2, 5], [2, 4, 6], [2, 4, 6, 7]]
+    slots = [home_slot(table, 94), 700, home_slot(table, 95), 650, 651, 801, 802]
+    tokens, positions = [path[-1] for path in paths], [93 + len(path) for path in paths]
+    (tree,) = stages.run(Segment(0, tokens, positions, [-1, -1, 0, 1, 1, 3, 5], slots, sampled=7))
+    moves = {"move_sources": [700, 650, 801, 802], "move_targets": [home_slot(table, 94 + n) for n in range(4)]}
+    (after,) = stages.run(chain([8], 98, table), **moves)
+    alone = [stages.run(chain(path, 94, table))[0].logprobs[-1] for path in [*paths, [*paths[-1], 8]]]
+    assert [*tree.logprobs, *after.logprobs] == alone
 
 
 SHAPES = [
@@ -168,6 +187,15 @@ def test_a_gguf_of_glm_5_is_the_same_model(aligned, tmp_path):
     for name in asked_of(original.config, original.tensors):
         if "indexer" in name:
             np.testing.assert_array_equal(ours.tensors.values(name), original.tensors.values(name))
+
+
+def test_ollamas_flash_is_the_same_model(aligned, tmp_path):
+    ours = Checkpoint(str(writers.write_gguf(aligned("flash"), tmp_path, "flash", lambda name: "F32")[0]), tmp_path)
+    metadata = {key.replace("deepseek2", "glm4moelite"): value for key, value in ours.tensors._metadata.items()}
+    metadata["general.architecture"] = "glm4moelite"
+    sizes = {"key_length": 32 + 8, "value_length": 32, "key_length_mla": 64 + 8, "value_length_mla": 64}
+    metadata |= {f"glm4moelite.attention.{name}": size for name, size in sizes.items()}
+    assert parse_config(names.config_of(metadata, ours.tensors._entries), "Ollama's") == ours.config
 
 
 def test_a_gguf_of_minimax_m3_has_its_config_and_gains(tmp_path):

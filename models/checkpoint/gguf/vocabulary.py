@@ -28,6 +28,7 @@ SPLITTERS = {
     "dbrx": ([_GPT_4], False),
     "refact": ([r"\p{N}", _GPT_2], False),
     "glm4": ([_GPT_4], True),
+    "chatglm-bpe": ([_GPT_4], True),
     "glm5": ([_GPT_4], True),
     "smaug-bpe": ([_GPT_4], True),  # SmolLM3's too. Their own tokenizers skip merging, though llama.cpp does not.
     "minimax-m2": ([_GPT_4O], False),  # MiniMax-M3's too.
@@ -95,4 +96,6 @@ def generation_config_of(metadata: Mapping[str, Any]) -> dict[str, Any]:
         theirs: metadata[key] for name, theirs in names.items() if (key := f"general.sampling.{name}") in metadata
     }
     stops = [metadata[key] for name in ("eos", "eot", "eom") if (key := f"tokenizer.ggml.{name}_token_id") in metadata]
-    return defaults | {"eos_token_id": stops}
+    return defaults | {
+        "eos_token_id": [*stops, *metadata.get("tokenizer.ggml.eos_token_ids", ())]
+    }  # Ollama lists them.
