@@ -10,11 +10,13 @@ from bench.simulator.scripts import Calibrated
 from bench.simulator.simulator import Hosts, Seconds
 from engine.activations import is_worth_compressing, sum_dtype_of, typical_row_bytes
 from engine.errors import SettingsError
+from engine.planner.attention import AttentionCost
 from engine.planner.estimate import Limits
 from engine.planner.sharing import touched
 from engine.planner.sizes import Sizes
 from engine.stage.packed_window import ROW_COLUMNS
 from engine.window import ACCELERATOR_DECODE_ROWS, CPU_WINDOW_ROWS, HeadCosts, Window
+from models.cache import KvShape
 from models.checkpoint.assumed import Assumed
 from models.checkpoint.load_config import LoadConfig
 from models.kernels.select import layouts_for
@@ -103,11 +105,14 @@ class Released:
         self._layer = sizes.layers[-1]
         self._whole = sum(sizes.layers, sizes.ends(True, True))
         self._head = sizes.ends(False, True)
-        self._shape = config.kv_shape(Shard())
+        layers = range(config.num_hidden_layers)
+        kept = [(spec.line, len(spec.layers)) for spec in config.caches(layers, Shard())]
+        self._slot = sum(count * line.slot_bytes("bfloat16") for line, count in kept if isinstance(line, KvShape))
+        self._attention = AttentionCost.of(config, Shard(), layers, config.kv_shape(Shard()).slot_bytes("bfloat16"))
 
     def bytes_read(self, window: Window) -> float:
-        slots = sum(segment.positions[0] for segment in window.segments if segment.positions)
-        kv = slots * self._config.num_hidden_layers * self._shape.slot_bytes("bfloat16")
+        requests = [segment.positions for segment in window.segments if segment.positions]
+        kv = sum(self._attention.bytes_read(len(positions), positions[0], self._slot) for positions in requests)
         return self._whole.dense + self._expert_bytes(window) + kv
 
     def _expert_bytes(self, window: Window) -> float:
@@ -129,13 +134,12 @@ class Released:
     ) -> Hosts:
         """With `ram`, every layer's experts are on a CPU with those limits, for which the card waits."""
         config = self._config
-        shape = self._shape
-        scoring = config.num_hidden_layers * config.num_attention_heads * (shape.size + shape.value_size)
 
         def seconds(window: Window) -> float:
             in_ram = self._expert_bytes(window) if ram else 0.0
             on_cpu = window.rows * self._whole.routed if ram else 0
-            operations = 2 * (window.rows * self._whole.weights + window.context * scoring - on_cpu)
+            attending = self._attention.products(window.rows, window.context / max(window.rows, 1))
+            operations = 2 * (window.rows * self._whole.weights + attending - on_cpu)
             on_card = max((self.bytes_read(window) - in_ram) / bandwidth, operations / rate)
             return (on_card + (ram.seconds(in_ram, on_cpu) if ram else 0.0)) / stages
 
