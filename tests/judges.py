@@ -31,7 +31,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 5e3, "factor": 8.0, "original_max_pos
 
 def layer_fields(trunk, **changes):
     """Unlike the trunk's own attention, and of sizes that the CUDA kernels take if the trunk's are."""
-    own = trunk.config
+    own = trunk.config.get_text_config()
     heads = 8 if own.hidden_size % 8 == 0 else 3
     shape = {"num_attention_heads": heads, "num_key_value_heads": 1, "head_dim": 16, "intermediate_size": 64}
     rope = {"rope_type": "default", "rope_theta": 777.0}

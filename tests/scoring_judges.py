@@ -30,7 +30,7 @@ class BlockJudge(Judge):
 
     def block_states(self, text):
         size = self.head.block_size
-        embedded = self.trunk.model.embed_tokens(torch.tensor([[text[-1], *[MASK] * (size - 1)]]))
+        embedded = self.trunk.get_input_embeddings()(torch.tensor([[text[-1], *[MASK] * (size - 1)]]))
         if self.mask is not None:
             embedded[0, 1:] = self.mask
         positions = torch.arange(len(text) - 1 + size)[None]
@@ -152,7 +152,7 @@ class MiniMaxDSpark(BlockJudge):
 
     def context(self, tokens):
         """Its last state is the last layer's own output, which transformers would give after the final norm."""
-        with mock.patch.object(self.trunk.model.norm, "forward", lambda x: x):
+        with mock.patch.object(self.trunk.get_decoder().norm, "forward", lambda x: x):
             return super().context(tokens)
 
     def draft_logits(self, text, path):

@@ -12,7 +12,7 @@ from models.quant.formats import F32, Format
 from models.quant.policy import Shape
 from models.quant.tensor import Tensor
 
-MINIMAX_PREFIX = "language_model.model.dspark."
+MINIMAX_PREFIX = "model.dspark."  # The store has already dropped the `language_model.` before it.
 FLATTENED = ".base_kernel"
 
 

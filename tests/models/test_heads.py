@@ -52,12 +52,17 @@ HEADS = {
     "z-lab": (ZLab, SLIDING | {"rope_parameters": judges.YARN}, {"cuts": [2, 3]}),
     "z-lab, not causal": (ZLab, SLIDING | {"is_causal": False, "rope_parameters": MSCALED_YARN}, {"tuned": False}),
     "speculators dflash": (SpeculatorsDFlash, {"layers": SLIDING, "sample_from_anchor": True}, {"cuts": [2]}),
-    "z-lab dflash 2": (ZLabDFlash2, SLIDING | {"has_mask": True}, {"cuts": [1, 2]}),
+    "z-lab dflash 2": (ZLabDFlash2, SLIDING | {"has_mask": True}, {"cuts": [1, 3]}),
     "speculators dflash 2": (SpeculatorsDFlash2, {"layers": {}}, {"tuned": False}),
     "speculators dspark": (SpeculatorsDSpark, {"layers": {}, "markov_head_type": "rnn"}, {"cuts": [2]}),
     "specforge dspark": (SpecForgeDSpark, {"markov_head_type": "gated"}, {}),
     "minimax dspark": (MiniMaxDSpark, {}, {"cuts": [1, 3]}),
 }
+TRUNKS = {
+    "specforge": "granite",
+    "z-lab dflash 2": "glm-5",
+    "minimax dspark": "minimax-3",
+}  # Granite scales its stream.
 
 
 @pytest.fixture
@@ -76,7 +81,7 @@ def continuation(model, text, count):
 def test_trees_match_the_formats_own_package(checkpoint, cache_dir, tmp_path, monkeypatch, name):
     if name == "specforge dspark":
         monkeypatch.setattr("engine.stage.drafters.block.MOST_LEVEL_NODES", 3)  # Each lane has a pass of its own.
-    model, folder = checkpoint("granite" if name == "specforge" else "llama")  # Granite's stream is kept to a scale.
+    model, folder = checkpoint(TRUNKS.get(name, "llama"))
     kind, options, placing = HEADS[name]
     judge = kind.write(model, tmp_path, **options)
     stages = Stages(folder, cache_dir, draft_head=tmp_path, buckets=(24,), **placing)
