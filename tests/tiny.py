@@ -101,12 +101,12 @@ def config_of(family, **changes):
     return transformers.LlamaConfig(**COMMON | {"tie_word_embeddings": True} | changes)
 
 
-def randomise(module, seed):
+def randomise(module, seed, gain=1):
     """Values that bfloat16 holds exactly. Norms and router biases are random too, or a mistake in them would hide."""
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in module.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
-        value = 1 + 0.3 * noise if "norm" in name else noise * (0.2 if tensor.ndim == 1 else tensor.shape[-1] ** -0.5)
+        value = gain + 0.3 * noise if "norm" in name else noise * (0.2 if tensor.ndim == 1 else tensor.shape[-1] ** -0.5)
         tensor.copy_(value.bfloat16().float())
 
 
@@ -114,7 +114,7 @@ def oracle(family, seed=0, **changes):
     auto = transformers.AutoModelForImageTextToText if family == "minimax-3" else transformers.AutoModelForCausalLM
     model = auto.from_config(config_of(family, **changes), dtype=torch.float32).eval()
     model.set_experts_implementation("eager")  # The grouped one wants aligned sizes.
-    randomise(model, seed)
+    randomise(model, seed, gain=0 if family == "minimax-3" else 1)  # Its norms add the one themselves.
     return model
 
 

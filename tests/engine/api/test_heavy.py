@@ -105,8 +105,8 @@ def test_a_compilation_ends_when_its_client_leaves(asker_of, monkeypatch):
     wait_for(lambda: not grammar_processes())
     body = json.dumps({"messages": HELLO, "guided_choice": ["red"], "stream": asker.stream})
     head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
-    recipe = prompts.Recipe
-    monkeypatch.setattr(prompts, "Recipe", lambda field, write, free: recipe(field, signal.pause, free))
+    spec = prompts.GrammarSpec
+    monkeypatch.setattr(prompts, "GrammarSpec", lambda field, write, free: spec(field, signal.pause, free))
     with socket.create_connection(("127.0.0.1", asker.http.base_url.port)) as connection:
         connection.sendall((head + body).encode())
         wait_for(grammar_processes)

@@ -144,8 +144,8 @@ def test_no_malformed_frame_harms_a_worker(worker, caplog, monkeypatch):
 
     def tokens_of(frame):
         """For a window whose count of top logprobs may have been spoiled."""
-        message = control.receive(PATIENCE).reply
-        return codec.read_reply(message, PackedWindow(frame.work.window)).rows[:, outputs.TOKEN].tolist()
+        message = control.receive(PATIENCE).output
+        return codec.read_output(message, PackedWindow(frame.work.window)).rows[:, outputs.TOKEN].tolist()
 
     (serving, fingerprint), choose = worker, random.Random(0)
     assignment, epochs = Assignment(range(3, 4), "float32", 8, 2, 100, "native"), iter(range(1, 9999))

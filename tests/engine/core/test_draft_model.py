@@ -40,8 +40,8 @@ def test_a_draft_model_with_other_padding_drafts(llm):
 
 
 def test_a_malformed_window_of_the_draft_models_ends_only_the_request_to_blame(llm, monkeypatch):
-    def spoiling(kv, cursor, committed, nodes, settings, **fields):
-        segment = next_segment(kv, cursor, committed, nodes, settings, **fields)
+    def spoiling(kv, cursor, committed, nodes, settings, *more, **fields):
+        segment = next_segment(kv, cursor, committed, nodes, settings, *more, **fields)
         return dataclasses.replace(segment, parents=[]) if settings.prompt_length == 3 else segment
 
     next_segment = drafting.next_segment

@@ -8,7 +8,7 @@ from engine.config.policy import resolve
 
 def from_flags(*arguments):
     parser = flags.Parser("test", None)
-    flags.add_speculation_flags(parser)
+    flags.add_fields(parser, "speculation", *Speculation.model_fields)
     return flags.read_settings(vars(parser.parse_args(arguments))).speculation
 
 
