@@ -106,7 +106,9 @@ def randomise(module, seed, gain=1):
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in module.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
-        value = gain + 0.3 * noise if "norm" in name else noise * (0.2 if tensor.ndim == 1 else tensor.shape[-1] ** -0.5)
+        value = (
+            gain + 0.3 * noise if "norm" in name else noise * (0.2 if tensor.ndim == 1 else tensor.shape[-1] ** -0.5)
+        )
         tensor.copy_(value.bfloat16().float())
 
 
