@@ -98,6 +98,7 @@ def _check(given: dict[str, Any]) -> int:
 def _setups(given: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], bool]]:
     """Each with its name, and whether the strategies are tried on it."""
     from engine.planner.load import residual_dtype
+    from engine.planner.partition import check_split
     from models.checkpoint.checkpoint import Checkpoint
 
     if "peers" in given and "stages" in given:
@@ -106,12 +107,17 @@ def _setups(given: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], bool]]
     host = flags.read(HostSettings, given)
     config = Checkpoint(given.get("model", DEFAULT_MODEL), host.cache_dir.expanduser(), host.revision).config
     depth = config.num_hidden_layers
-    if not 1 < count <= depth:
-        raise SettingsError(f"the model can be cut into 2 to {depth} stages, not {count}")
+    if not 1 < count <= (most := len(config.cuts()) - 1):
+        raise SettingsError(f"the model can be cut into 2 to {most} stages, not {count}")
     stages = {"peers": given["peers"]} if "peers" in given else {"local_stages": count}
-    splits = given.get("split") or _cuts(depth, count)
+    splits = given.get("split") or _cuts(config.cuts(), count)
     if wrong := next((split for split in splits if len(split) != count or sum(split) != depth), None):
         raise SettingsError(f"--split {','.join(map(str, wrong))} must be {count} numbers that add up to {depth}")
+    for split in splits:
+        check_split(
+            config,
+            flags.read(Settings, {"model": given.get("model", DEFAULT_MODEL), "local_stages": count, "split": split}),
+        )
     if not given.get("no_whole"):
         yield "the whole model", {}, False
     for place, split in enumerate(splits):
@@ -120,11 +126,14 @@ def _setups(given: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], bool]]
         yield f"the {wire} wire", stages | {"split": splits[0], "wire_dtype": wire}, False
 
 
-def _cuts(depth: int, count: int) -> list[tuple[int, ...]]:
-    """Even, and then as lopsided as can be, each way."""
+def _cuts(possible: Sequence[int], count: int) -> list[tuple[int, ...]]:
+    """Even, and then as lopsided as can be, each way. `possible` is as `ModelConfig.cuts` gives it."""
+    from engine.planner.search import nearest_split
+
+    depth = possible[-1]
     even = tuple(b - a for a, b in itertools.pairwise(depth * stage // count for stage in range(count + 1)))
     lopsided = (*[1] * (count - 1), depth - count + 1)
-    return list(dict.fromkeys([even, lopsided, lopsided[::-1]]))
+    return list(dict.fromkeys(tuple(nearest_split(split, possible)) for split in (even, lopsided, lopsided[::-1])))
 
 
 def _speculations() -> Iterator[tuple[str, Speculation]]:

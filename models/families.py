@@ -48,6 +48,7 @@ FAMILIES = {
     "qwen3": Family(qwen.Qwen3Config, qwen.build_qwen3_layer),
     "qwen3_moe": Family(qwen.Qwen3MoeConfig, qwen.build_qwen3_layer),
 }
+INDEXED = "deepseek_sparse_attention", "minimax_m3_sparse"  # Earlier transformers' names for that type of layer.
 # Fields that would change the maths, with the values that do not. Null never does.
 SWITCHES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("sliding_window", "attention_chunk_size", "clip_qkv", "swiglu_limit"), ()),
@@ -90,6 +91,8 @@ def parse_config(fields: dict[str, Any], origin: str) -> ModelConfig:
     if isinstance(parse_quantisation(fields, origin), Int4):
         fields = fields | {"dtype": "bfloat16"}  # As for a quantised GGUF. Most say float16, which means float32 here.
     fields = text_fields(fields)
+    if isinstance(kinds := fields.get("layer_types"), list):
+        fields = fields | {"layer_types": ["indexed_attention" if kind in INDEXED else kind for kind in kinds]}
     try:
         config = FAMILIES[model_type].config.model_validate(fields)
     except ValidationError as error:

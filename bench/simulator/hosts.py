@@ -10,7 +10,7 @@ from bench.simulator.scripts import Calibrated
 from bench.simulator.simulator import Hosts, Seconds
 from engine.activations import is_worth_compressing, sum_dtype_of, typical_row_bytes
 from engine.errors import SettingsError
-from engine.planner.attention import AttentionCost
+from engine.planner.attention import AttentionCost, selectivity_of
 from engine.planner.estimate import Limits
 from engine.planner.sharing import touched
 from engine.planner.sizes import Sizes
@@ -151,6 +151,7 @@ class Released:
             stand_in=stand_in_for(head, text),
             scheduler=_typical_scheduler,
             decode_rows=ACCELERATOR_DECODE_ROWS,
+            selectivity=selectivity_of(config),
         )
 
     def _head_costs(self, kind: str, bandwidth: float, rate: float) -> HeadCosts:

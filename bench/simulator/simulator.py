@@ -19,7 +19,7 @@ from engine.scheduler.request import Update
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.stats import Stats
 from engine.speculation.build import speculation_library
-from engine.speculation.cost_model import WindowLoad
+from engine.speculation.cost_model import DENSE, Selectivity, WindowLoad
 from engine.speculation.memory import Memories
 from engine.speculation.probes import measure
 from engine.stage.assignment import Assignment
@@ -58,6 +58,7 @@ class Hosts:
     stand_in: StandIn = TYPICAL_STAND_IN  # For the draft model or the head.
     scheduler: Seconds = lambda window: 0.0  # Stage 0's own work.
     decode_rows: int = CPU_DECODE_ROWS
+    selectivity: Selectivity = DENSE
     page_seconds: float | None = None  # For each stage to load a page from its disk. None if they keep none.
 
 
@@ -107,7 +108,7 @@ class Simulator:
         self._answer: Callable[[Window], list[SegmentOutput]] = lambda window: [SegmentOutput((), ())]
         context = min(pages * PAGE_SIZE, 2**20)
         names = [str(machine) for machine in self._machines]
-        costs = measure(self._trip, names, 1, context, hosts.decode_rows)
+        costs = measure(self._trip, names, 1, context, hosts.decode_rows, hosts.selectivity)
         draft_costs = measure(
             lambda window: (WindowOutput(0, [], [hosts.drafter(window)]), 0.0), ["0"], 1, context, DRAFT_MODEL_ROWS
         )

@@ -16,9 +16,11 @@ from engine.cli import flags
 from engine.cluster.work_frames import Encoding, RowCoder
 from engine.config.settings import HostSettings
 from engine.errors import SettingsError
+from engine.planner.search import nearest_split
 from engine.stage.hardware.machine import Machine
 from engine.tokenizer import Tokenizer
 from engine.window import CPU_WINDOW_ROWS
+from models.cache import INDEX_KEYS, KV, KvShape
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.load_config import LoadConfig
 from models.checkpoint.loader import abstract_init, load
@@ -27,6 +29,7 @@ from models.kernels.checks import KernelWorkload
 from models.kernels.interface import KernelContext
 from models.kernels.reference.backend import ReferenceKernels
 from models.kernels.rows import Rows
+from models.layers.sparse import join_pools
 from models.limits import MAX_BRANCH, PAGE_SIZE
 from models.trunk import Trunk
 
@@ -123,7 +126,8 @@ def score(
     length = len(stretches[0]) - 1
     config = model.config
     depth = config.num_hidden_layers
-    halves = range(depth // 2), range(depth // 2, depth)
+    middle, _ = nearest_split([depth // 2, depth - depth // 2], config.cuts())
+    halves = range(middle), range(middle, depth)
 
     def build(weights: Weights) -> list[Trunk]:
         return [Trunk(weights, config, half) for half in halves]
@@ -149,7 +153,12 @@ def score(
             block_tables=jnp.arange(pages)[None],
         )
         context = KernelContext(kernels, rows.live)
-        pool = kernels.pool_shapes(trunk.kv_shape, kv_dtype, layers=len(halves[trunk.last]), pages=pages).zeros()
+        pools = {
+            spec.name: kernels.pool_shapes(spec.line, kv_dtype, layers=len(spec.layers), pages=pages).zeros()
+            for spec in trunk.caches
+            if isinstance(spec.line, KvShape)
+        }
+        pool = join_pools(pools, KV, INDEX_KEYS)
         metadata = trunk.attention_metadata(rows, kernels)
         y, _ = trunk(trunk.embed(x) if trunk.first else x, pool, metadata, context, residual_dtype)
         return jax.nn.log_softmax(trunk.logits(y, context)) if trunk.last else y

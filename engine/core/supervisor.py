@@ -32,6 +32,7 @@ from engine.core.engine_core import EngineCore
 from engine.core.request_queue import RequestQueue
 from engine.core.snapshot import Snapshot, snapshot_scheduler, snapshot_stages
 from engine.errors import ReplyError, SettingsError, StageError, log_fault
+from engine.planner.attention import selectivity_of
 from engine.planner.partition import Planner
 from engine.progress import Bars
 from engine.scheduler.drafting import Drafting
@@ -276,9 +277,16 @@ class Supervisor:
         cluster = self.cluster
         if cluster.remotes:
             log.info("timing the stages and their links")
-        vocab_size = self._host.checkpoint.config.vocab_size
-        first_stage = cluster.assignments[0]
-        costs = measure(pipeline.trip, cluster.machines, vocab_size, first_stage.max_context, first_stage.decode_rows)
+        config = self._host.checkpoint.config
+        first = cluster.assignments[0]
+        costs = measure(
+            pipeline.trip,
+            cluster.machines,
+            config.vocab_size,
+            first.max_context,
+            first.decode_rows,
+            selectivity_of(config),
+        )
         self._measured_on = (peers.addresses, cluster.assignments, cluster.relays)
         return costs
 

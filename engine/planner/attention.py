@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from engine.speculation.cost_model import Selectivity
 from models.config import ModelConfig
 from models.sharding import Shard
 
@@ -32,3 +33,8 @@ class AttentionCost(NamedTuple):
     def bytes_read(self, rows: float, context: float, slot: int) -> float:
         """By one request's rows, of caches with `slot` bytes for each position. Rows may all select other positions."""
         return context * (slot - self.selected_bytes) + min(context, rows * self.most_selected) * self.selected_bytes
+
+
+def selectivity_of(config: ModelConfig) -> Selectivity:
+    cost = AttentionCost.of(config, Shard(), range(config.num_hidden_layers), kv_slot=0)
+    return Selectivity(cost.most_selected, cost.selected_products / (cost.selected_products + cost.scanned_products))

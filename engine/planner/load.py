@@ -11,7 +11,7 @@ from engine.planner.attention import AttentionCost
 from engine.planner.sizes import Size, Sizes
 from engine.stage.caches import bytes_per_slot
 from engine.stage.hardware.capabilities import Capabilities
-from engine.window import CPU_PREFILL_BUCKETS, CPU_WINDOW_ROWS, HEAD_SCRATCH_SLOTS
+from engine.window import CPU_PREFILL_BUCKETS, CPU_WINDOW_ROWS, HEAD_SCRATCH_SLOTS, PREFILL_BUCKETS
 from models.cache import CacheSpec
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.heads import Head
@@ -26,6 +26,8 @@ RAM_RESERVE = 2 << 30  # Beside experts in RAM, which are pinned and so cannot b
 NOTHING = Size()
 ROWS_FOR_EACH_EXPERT = 24
 SMALL_MIXTURE = 1 << 14  # Experts times their inputs. Fewer stay in a CPU's cache from one window to the next.
+ATTENDED_BYTES = 8  # That a card keeps within a step for each feature of a query, or of what it attends to.
+RESERVED_FOR_ATTENTION = 512 << 20  # Of `RESERVE`. Only GLM-5's 64 latent heads take more.
 PICK_FLOATS = 4  # Times the hidden size: what a CPU keeps for each of a row's experts within a step.
 
 
@@ -60,7 +62,7 @@ class StageLoad:
     layers: int = 0
     output: Size = NOTHING  # The part of `size` that only sampled rows need.
     head: Size = NOTHING  # The draft head, which `size` counts as idle.
-    scratch: int = 0  # Bytes for the KV of a head's own drafts, and on a CPU for the temporaries of a wide window.
+    scratch: int = 0  # Bytes for the KV of a head's own drafts, and for the temporaries of a wide window.
     cpu_experts: int = 0  # The layers whose experts are in RAM,
     in_ram: int = 0  # and those experts' bytes.
     fetched: int = 0  # The room for one layer of them on the device, if prompts stream them.
@@ -103,6 +105,8 @@ class ModelParts:
         self.experts_before = [size.experts for size in self.before]
         self.largest_experts = max(size.experts for size in sizes.layers)
         shard = sizes.load_config.shard
+        shape = sizes.config.kv_shape(shard)
+        self.attended_features = sizes.config.query_heads(shard) * (shape.size + shape.value_size)  # Of one row.
         self.attention = functools.cache(lambda layers: AttentionCost.of(sizes.config, shard, layers, kv_slot))
 
 
@@ -162,6 +166,9 @@ class Loads:
         if capabilities.platform == "cpu":
             picks = (cpu_window_rows(self._config) - CPU_WINDOW_ROWS) * self._config.routing[0]
             load = dataclasses.replace(load, scratch=picks * PICK_FLOATS * 4 * self._config.hidden_size)
+        if capabilities.platform == "gpu":
+            attending = PREFILL_BUCKETS[-1] * parts.attended_features * ATTENDED_BYTES
+            load = dataclasses.replace(load, scratch=max(attending - RESERVED_FOR_ATTENTION, 0))
         if not last:
             return load
         return dataclasses.replace(

@@ -54,6 +54,20 @@ class Traffic(NamedTuple):
 QUIET = Traffic()
 
 
+class Selectivity(NamedTuple):
+    """Past so many positions, sparse attention skips this share of what a position costs. Its indexer is the rest."""
+
+    positions: int = 0
+    skipped: float = 0.0
+
+    def attended(self, rows: int, context: int) -> float:
+        """The context that would cost dense attention as much."""
+        return context - self.skipped * max(context - rows * self.positions, 0)
+
+
+DENSE = Selectivity()
+
+
 @dataclasses.dataclass
 class CostModel:
     """All in seconds. `csrc/pricing.h` has the formulas too, for the loop over candidates."""
@@ -61,6 +75,7 @@ class CostModel:
     knots: list[float]  # All stages' compute, with no context.
     decode_rows: int  # A wider window is mostly a prompt, whose rows are not sampled.
     per_context: float = 0.0
+    selectivity: Selectivity = DENSE
     link: float = 0.0  # All of a punctual trip that is neither compute nor stage 0's own work.
     link_per_row: float = 0.0
     host: float = 0.0  # Stage 0's own work: building a window, and committing its output.
@@ -88,7 +103,7 @@ class CostModel:
         low = self.knots[knot]
         products = low + (rows / (1 << knot) - 1) * (self.knots[knot + 1] - low)
         per_context = self.per_context if rows <= self.decode_rows else self.prompt_per_context
-        return self.scale * (products + per_context * context)
+        return self.scale * (products + per_context * self.selectivity.attended(rows, context))
 
     def latency(self, rows: int, context: int) -> float:
         """A trip through an idle pipeline."""
@@ -131,7 +146,8 @@ class CostModel:
         expected = self.compute(load.rows, load.context)
         surprise = min(sum(seconds) / expected, 3.0) - 1  # One stall must not look like a slower pipeline.
         if load.rows > self.decode_rows:
-            of_attention = self.scale * self.prompt_per_context * load.context / expected
+            attended = self.selectivity.attended(load.rows, load.context)
+            of_attention = self.scale * self.prompt_per_context * attended / expected
             self.prompt_per_context *= 1 + PROMPT_RATE * surprise * of_attention
             self._reshape(load.rows, PROMPT_RATE * surprise * (1 - of_attention))
         elif all_sampled:

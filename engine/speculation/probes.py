@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.speculation.cost_model import CostModel, busiest_share, knots_through
+from engine.speculation.cost_model import DENSE, CostModel, Selectivity, busiest_share, knots_through
 from engine.window import LaneSettings, Segment, Window, WindowOutput, pages_for
 
 REPEATS = 2
@@ -23,7 +23,14 @@ class Timing(NamedTuple):
     link: float
 
 
-def measure(trip: Trip, machines: Sequence[str], vocabulary: int, max_context: int, decode_rows: int) -> CostModel:
+def measure(
+    trip: Trip,
+    machines: Sequence[str],
+    vocabulary: int,
+    max_context: int,
+    decode_rows: int,
+    selectivity: Selectivity = DENSE,
+) -> CostModel:
     """It overwrites the pipeline's first pages. `machines` names each stage's cores."""
     tokens = random.Random(0)  # Random ones share experts as a text's neighbouring rows do: see `bench.experts`.
 
@@ -49,7 +56,8 @@ def measure(trip: Trip, machines: Sequence[str], vocabulary: int, max_context: i
     per_context = 0.0
     far = min(FAR_POSITION, max_context - FAR_ROWS)
     if far >= NEAREST_FAR_POSITION:
-        per_context = max(sum(probe(FAR_ROWS, start=far).stages) - by_width[FAR_ROWS], 0.0) / (FAR_ROWS * far)
+        attending = max(sum(probe(FAR_ROWS, start=far).stages) - by_width[FAR_ROWS], 0.0)
+        per_context = attending / selectivity.attended(FAR_ROWS, FAR_ROWS * far)
 
     link = min(timing.link for timing in timings)
     # A wide window seldom escapes a stall on a link that loses packets, so the narrower ones have a say too.
@@ -58,6 +66,7 @@ def measure(trip: Trip, machines: Sequence[str], vocabulary: int, max_context: i
         knots_through(by_width),
         decode_rows,
         per_context=per_context,
+        selectivity=selectivity,
         link=link,
         link_per_row=min(slopes[-SLOPE_WIDTHS:]),
         busiest=busiest_share(machines, np.sum([timing.stages for timing in timings], axis=0).tolist()),

@@ -8,7 +8,7 @@ from engine.speculation.cost_model import KNOTS, CostModel, Traffic, WindowLoad
 from engine.speculation.guesses import GuessTree
 from engine.speculation.library import LOAD, Guess
 
-PRICES = struct.Struct(f"{KNOTS}d 12d")
+PRICES = struct.Struct(f"{KNOTS}d 14d")
 OCCASION = struct.Struct(f"{LOAD.format} 3d 2d 3i 0d")
 
 
@@ -32,6 +32,7 @@ def select(
         *costs.knots,
         costs.scale,
         costs.per_context,
+        *costs.selectivity,
         costs.link,
         costs.link_per_row,
         costs.host,

@@ -36,7 +36,9 @@ RELEASED_NAMES = {
     "index_local_blocks": "sparse_local_block",
     "index_score_type": "sparse_score_type",
     "index_init_blocks": "sparse_init_block",
+    "use_sparse_attention": "use_sparse_attention",
 }
+NO_INDEX_VALUES = "sparse_disable_index_value"
 Even = Annotated[PositiveInt, Field(multiple_of=2)]
 
 
@@ -59,6 +61,7 @@ class MiniMax3Config(ModelConfig):
     # Switches in the released configs, of which only these values have been released.
     index_score_type: Literal["max"] = "max"
     index_init_blocks: Literal[0] = 0
+    use_sparse_attention: Literal[True] = True
     use_qk_norm: Literal[True] = True
     qk_norm_type: Literal["per_head"] = "per_head"
     use_gemma_norm: Literal[True] = True
@@ -80,6 +83,13 @@ class MiniMax3Config(ModelConfig):
         routed = fields.get("moe_layer_freq", [1] * layers)
         if not isinstance(indexed, list) or not isinstance(routed, list):
             raise ValueError("sparse_attention_freq and moe_layer_freq must be lists, with an entry for each layer")
+        if unknown := released.keys() - {*RELEASED_NAMES.values(), "sparse_attention_freq", NO_INDEX_VALUES}:
+            raise ValueError(f"sparse_attention_config has {', '.join(sorted(unknown))}, which is not supported")
+        without_values = released.get(NO_INDEX_VALUES, indexed)
+        if not isinstance(without_values, list) or any(
+            own and not off for own, off in zip(indexed, without_values, strict=False)
+        ):
+            raise ValueError(f"{NO_INDEX_VALUES} must be set for every sparse layer")
         fields.setdefault("layer_types", ["indexed_attention" if own else "full_attention" for own in indexed])
         fields.setdefault("mlp_layer_types", ["sparse" if own else "dense" for own in routed])
         if fields.get("hidden_act") == "swigluoai":  # It names the clamped SwiGLU, which every layer has.

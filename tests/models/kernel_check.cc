@@ -6,6 +6,7 @@
 #include "tile_model.h"
 #endif
 #include "attention.h"
+#include "indexer.h"
 #include "matmul.h"
 #include "sampling.h"
 
@@ -235,7 +236,7 @@ void check_fp8() {
 }
 
 template <class T>
-void check_attention() {
+void check_attention(bool by_slot = false) {
   const int count = 40, size = 22, width = 3 * size;
   const auto qkv = drawn(count * width);
   std::vector<int32_t> positions(count), lanes(count), paged(count), pages = {2, 0, 1};
@@ -244,7 +245,7 @@ void check_attention() {
   std::vector<T> codes(2 * 3 * kPage * size);
   std::vector<float> scales(2 * 3 * kPage), y(count * size);
   const Rows rows{count, positions.data(), lanes.data(), paged.data(), nullptr, pages.data(), 0, 3};
-  attention(Heads{qkv.data(), nullptr, 1, 1, 3, size, 0, 1 / std::sqrt(float(size))}, Pool<T>{codes.data(), scales.data(), 1, size}, rows, y.data());
+  attention(Heads{qkv.data(), nullptr, 1, 1, 3, size, 0, 1 / std::sqrt(float(size))}, Pool<T>{codes.data(), scales.data(), 1, size, 0, by_slot}, rows, y.data());
   for (int n = 0; n < count * size; ++n) {
     const float* query = &qkv[n / size * width];
     double total = 0, weighted = 0;
@@ -256,6 +257,23 @@ void check_attention() {
   }
 }
 
+// Every third key is the one that all the queries look for, and the earliest of those win.
+void check_indexer() {
+  const int count = 40, size = 6, heads = 3, top_k = 5;
+  std::vector<float> queries(count * heads * size), keys(count * (size + heads), 1), gain(size, 1), bias(size);
+  for (int n = 0; n < count * heads; ++n) queries[n * size + 3] = 1;
+  for (int row = 0; row < count; row += 3) keys[row * (size + heads) + 3] = 9;
+  std::vector<int32_t> positions(count), lanes(count), paged(count), pages = {2, 0, 1}, blocks(count * top_k), lengths(count);
+  std::iota(positions.begin(), positions.end(), 0);
+  std::iota(paged.begin(), paged.end(), 1);
+  std::vector<int16_t> codes(3 * kPage * size);
+  std::vector<float> scales(3 * kPage);
+  const Rows rows{count, positions.data(), lanes.data(), paged.data(), nullptr, pages.data(), 0, 3};
+  const Index index{queries.data(), keys.data(), nullptr, gain.data(), bias.data(), heads, size, size + heads, 0, top_k, 1};
+  Indexer(index, Pool<int16_t>{codes.data(), scales.data(), 1, size, size}, rows).run(blocks.data(), lengths.data());
+  for (int n = 3 * top_k * top_k; n < count * top_k; ++n) expect("indexer", blocks[n], n % top_k * 3);
+}
+
 void check_rowwise() {
   const int size = 19;
   const auto x = drawn(2 * size), scale = drawn(size);
@@ -263,7 +281,7 @@ void check_rowwise() {
   rms_norm(x.data(), scale.data(), 1, size, 0, y.data());
   const double rms = std::sqrt(std::inner_product(&x[0], &x[size], &x[0], 0.) / size);
   for (int i = 0; i < size; ++i) expect("norm", y[i], x[i] / rms * scale[i]);
-  swiglu(x.data(), x.data() + size, 2 * size, 1, size, y.data());
+  swiglu(x.data(), x.data() + size, 2 * size, 1, size, {1, INFINITY, 0}, y.data());
   for (int i = 0; i < size; ++i) expect("swiglu", y[i], x[i] / (1 + std::exp(-x[i])) * x[size + i]);
   for (float value : {1e-7f, .3f, 1.f, 77.f}) expect("log", farstage::log(splat(value))[0], std::log(value));
 }
@@ -272,7 +290,7 @@ void check_rowwise() {
 int main(int arguments, char**) {
   Threads::shared().resize(3);
   check_matmul<float>(), check_matmul<Bfloat16>(), check_attention<float>(), check_attention<int16_t>(), check_rowwise();
-  check_codes(kInteger), check_codes(kTable), check_grid(), check_fp8(), check_nvfp4();
+  check_codes(kInteger), check_codes(kTable), check_grid(), check_fp8(), check_nvfp4(), check_attention<int16_t>(true), check_indexer();
   check_rounded(4), check_rounded(5), check_rounded(8);
   if (MatrixUnit<1>::request()) check_matrix_unit();
   if (arguments > 1) check_many_threads();

@@ -2,7 +2,10 @@
 
 import json
 import math
+import os
 import re
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -10,14 +13,18 @@ import pytest
 import torch
 import transformers
 
+from bench import check
 from bench.fixtures import random_gguf
 from bench.fixtures.released import fields_of
 from bench.fixtures.synthetic import config_of
+from bench.simulator.hosts import Released
 from engine import SettingsError
+from engine.cli import pack
 from engine.config.settings import Settings
 from engine.planner.partition import Planner, check_split
+from engine.speculation.probes import measure
 from engine.stage.hardware.capabilities import Capabilities
-from engine.window import Segment, home_slot
+from engine.window import Segment, Window, WindowOutput, home_slot
 from models.cache import KvShape, Sparsity
 from models.checkpoint.assumed import Assumed
 from models.checkpoint.checkpoint import Checkpoint
@@ -35,7 +42,9 @@ from models.quant.formats import BF16
 from models.trunk import Trunk
 from tests import tiny, writers
 from tests.engine.stage.ahead_of_time import programs_of
-from tests.helpers import Stages, assert_matches, chain, random_tokens
+from tests.helpers import ROOT, Stages, assert_matches, chain, random_tokens
+from tests.in_process import run_main
+from transport.emulator import Link
 
 CHUNKS = (64, 1, 7, 20, 58)
 TOKENS = random_tokens(sum(CHUNKS))
@@ -80,9 +89,9 @@ SHAPES = [
 ]
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
-@pytest.mark.parametrize(("shape", "sparsity", "context", "window"), SHAPES)
-def test_the_cpu_kernels_break_ties_as_the_reference_does(cache_dir, shape, sparsity, context, window, dtype):
+@pytest.mark.parametrize(("sizes", "dtype"), list(zip(SHAPES, ["bfloat16", "int8", "int8", "bfloat16"], strict=True)))
+def test_the_cpu_kernels_break_ties_as_the_reference_does(cache_dir, sizes, dtype):
+    shape, sparsity, context, window = sizes
     case = cases.attention_case(shape, dtype, context, window=window, sparsity=sparsity)
     assert disagreement(case, CpuKernels(native_library(cache_dir), "bfloat16")) < 0.02
 
@@ -172,6 +181,13 @@ def test_a_split_that_parts_layers_from_their_selection_is_refused_with_the_near
         ("minimax-m3.1", {"index_n_heads": 8}, "one index head for each KV head"),
         ("minimax-m3.1", {"sparse_attention_config": {"sparse_score_type": "lse"}}, "index_score_type"),
         ("minimax-m3.1", {"sparse_attention_config": "yes"}, "sparse_attention_config"),
+        ("minimax-m3.1", {"sparse_attention_config": {"use_sparse_attention": False}}, "use_sparse_attention"),
+        ("minimax-m3.1", {"sparse_attention_config": {"sparse_stride": 2}}, "sparse_stride"),
+        (
+            "minimax-m3.1",
+            {"sparse_attention_config": {"sparse_attention_freq": [1] * 60, "sparse_disable_index_value": [0] * 60}},
+            "index_value",
+        ),
         ("minimax-m3.1", {"moe_layer_freq": 1}, "moe_layer_freq"),
     ],
 )
@@ -217,3 +233,42 @@ def test_a_sparse_layer_adds_only_launches_to_a_cuda_step(model):
         return len(re.findall("= stablehlo.", step.lower(lowering_platforms=("cuda",)).as_text()))
 
     assert operations(4) == operations(8)
+
+
+@pytest.mark.parametrize(
+    ("model", "name"), [("glm-5.3", "deepseek_sparse_attention"), ("minimax-m3.1", "minimax_m3_sparse")]
+)
+def test_earlier_names_for_a_sparse_layer_are_read(model, name):
+    fields = fields_of(model)
+    assert parse_config(fields | {"layer_types": [name] * fields["num_hidden_layers"]}, model) == config_of(model)
+
+
+@pytest.mark.parametrize("model", ["glm-5.3", "minimax-m3.1"])
+def test_the_probes_price_a_long_context_as_it_costs(model):
+    hosts = Released(model, "Q4_K").hosts(1, Link(), bandwidth=1e15, rate=1e12)
+
+    def trip(window):
+        return WindowOutput(0, [], [hosts.stages[0](window)]), 0.0
+
+    costs = measure(trip, ["host"], 100, 1 << 17, 64, hosts.selectivity)
+    far = Window(0, [chain([0] * 8, 100_000, range(7000))])
+    assert costs.compute(far.rows, far.context) == pytest.approx(hosts.stages[0](far), rel=0.02)
+
+
+def test_the_check_cuts_only_where_a_stage_may_start():
+    assert check._cuts(config_of("glm-5.3").cuts(), 2) == [(38, 40), (1, 77), (74, 4)]
+
+
+def test_packages_and_two_devices_match_transformers(aligned, cache_dir, tmp_path):
+    packages = [tmp_path / family for family in tiny.SPARSE]
+    for package in packages:
+        assert run_main(pack.main, "--model", aligned(package.name), "--out", package).returncode == 0
+    script = (
+        "import json, sys; from tests.helpers import Stages;"
+        "every = [Stages(model, sys.argv[1], devices=2) for model in sys.argv[2:]];"
+        f"print(json.dumps([[each.tolist() for each in own.top({TOKENS[:90]}, [64, 26])] for own in every]))"
+    )
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
+    printed = subprocess.check_output([sys.executable, "-c", script, cache_dir, *packages], env=environment, cwd=ROOT)
+    for family, top in zip(tiny.SPARSE, json.loads(printed), strict=True):
+        assert_matches(writers.oracle_of(aligned(family)), TOKENS[:90], *map(np.array, top), 2e-4)

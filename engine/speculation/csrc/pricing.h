@@ -28,6 +28,8 @@ struct Prices {
   double knots[kKnots];
   double scale;
   double per_context;
+  double selected_positions;
+  double skipped;
   double link;
   double link_per_row;
   double host;
@@ -43,7 +45,8 @@ struct Prices {
   double compute(const Load& load) const {
     const int knot = bit_length(load.rows) - 1;
     const double along = double(load.rows - (1 << knot)) / (1 << knot);
-    return scale * (knots[knot] + along * (knots[knot + 1] - knots[knot]) + per_context * load.context);
+    const double attended = load.context - skipped * std::max(load.context - load.rows * selected_positions, 0.0);
+    return scale * (knots[knot] + along * (knots[knot + 1] - knots[knot]) + per_context * attended);
   }
 
   // The seconds for which TCP is expected to hold a window up.

@@ -13,7 +13,7 @@ from models.kernels.rows import AttentionMetadata, Selection
 from models.limits import PAGE_SIZE
 from models.quant.matrix import LayerIndex
 
-WAVE_SCORES = 1 << 24  # That are kept at once.
+WAVE_SCORES = 1 << 26  # That are kept at once.
 SCORING_BLOCKS = 1024  # Of threads, which is enough to fill a card.
 SPAN_POSITIONS = 128  # The fewest that are worth a block of threads.
 

@@ -164,7 +164,7 @@ def test_a_card_that_reads_ram_wrongly_is_found_out_at_the_start(aligned, cache_
     assert "cannot be streamed (the card failed its check)" in caplog.text
 
     add_layer = ExpertServer.add_layer
-    monkeypatch.setattr(ExpertServer, "add_layer", lambda *given, first, picks: add_layer(*given, first=0, picks=picks))
+    monkeypatch.setattr(ExpertServer, "add_layer", lambda *given: add_layer(*given[:-2], 0, given[-1]))
     with pytest.raises(ModelError, match="experts in RAM give wrong results"):
         start()
 
