@@ -1,6 +1,6 @@
 """Huffman codes for bytes in which no sequence repeats. They are Zstandard's, with its search turned down."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import zstandard
 
@@ -10,13 +10,13 @@ SETTINGS = zstandard.ZstdCompressionParameters(
     window_log=17,
     hash_log=6,
     min_match=7,
-    write_content_size=False,
+    write_content_size=True,
 )
 
 
-def compress(parts: Iterable[bytes]) -> bytes:
+def compress(parts: Sequence[bytes]) -> bytes:
     """Each part gets a table of its own, and a long one several."""
-    coder = zstandard.ZstdCompressor(compression_params=SETTINGS).compressobj()
+    coder = zstandard.ZstdCompressor(compression_params=SETTINGS).compressobj(size=sum(map(len, parts)))
     written: list[bytes] = []
     for part in parts:
         written += coder.compress(part), coder.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
@@ -24,12 +24,10 @@ def compress(parts: Iterable[bytes]) -> bytes:
 
 
 def decompress(data: bytes | memoryview, most: int) -> bytes:
-    """The parts, end to end. Raises ValueError if `data` is damaged, or would give over `most` bytes."""
-    decoder = zstandard.ZstdDecompressor(format=zstandard.FORMAT_ZSTD1_MAGICLESS)
+    """The parts, end to end. Raises ValueError unless `data` is one whole frame, of at most `most` bytes."""
     try:
-        plain = decoder.stream_reader(data).read(most + 1)
+        if zstandard.get_frame_parameters(data, format=SETTINGS.format).content_size > most:
+            raise ValueError("too many values")
+        return zstandard.ZstdDecompressor(format=SETTINGS.format).decompress(data, allow_extra_data=False)
     except zstandard.ZstdError as error:
         raise ValueError(str(error)) from None
-    if len(plain) > most:
-        raise ValueError("too many values")
-    return plain

@@ -56,7 +56,7 @@ class CompactCoder:
         self._until_update = FEWEST_ROWS
 
     def encode(self, x: Rows) -> bytes:
-        return huffman.compress(self._parts(x))
+        return huffman.compress(list(self._parts(x)))
 
     def decode(self, data: bytes, rows: int) -> Rows:
         """Raises ValueError unless `data` holds so many rows."""

@@ -61,7 +61,7 @@ def test_damaged_or_swelling_activations_are_malformed(dtype):
     sound = WorkCoder(rows).write(packed(2), heavy_tailed(2, 64), [], Encoding(dtype, compressed=True)).work
     data = sound.activations
     swelling = huffman.compress([bytes(1 << 20)])
-    damage = [{"activations": own} for own in (data[:-9], b"\xff" * 99, swelling)]
+    damage = [{"activations": own} for own in (data[:-1], data[:-9], data + b"x", b"\xff" * 99, swelling)]
     for fields in [*damage, {"padding": 32}, {"padding": 2**32 - 1}, {"dtype": "lossless"}]:
         work = type(sound)()
         work.CopyFrom(sound)

@@ -178,7 +178,10 @@ def test_a_prompt_that_another_has_pushed_out_of_the_pool_comes_from_disk(model,
 
 
 @buckets()
-@pytest.mark.parametrize(("family", "settings"), [("flash", {"kv_dtype": "int8"}), ("glm-5", {"dtype": "bfloat16"})])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("flash", {"kv_dtype": "int8"}), ("glm", {"dtype": "bfloat16"}), ("glm-5", {"dtype": "bfloat16"})],
+)
 def test_real_stages_give_the_same_bits_and_the_same_drafts(checkpoint, homes, family, settings):
     def run():
         with engine_on(checkpoint(family)[1], homes[:2], **settings) as llm:

@@ -66,10 +66,8 @@ def briefly_timed_drafter(monkeypatch):
     monkeypatch.setattr("engine.stage.head_timing.REPEATS", 1)
 
 
-@pytest.mark.parametrize(
-    ("family", "form"),
-    [("llama", "FP8"), ("glm", "BF16"), ("glm", "Q4_K_M"), ("flash", "FP8"), ("flash", "Q4_K_M"), ("minimax", "BF16")],
-)
+@pytest.mark.parametrize("form", ["BF16", "FP8", "Q4_K_M"])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_model_matches_transformers_and_has_the_same_bits_when_split(aligned, cache_dir, tmp_path, family, form):
     path, values = write(aligned(family), tmp_path, family, form)
     whole = Stages(path, cache_dir, mtp=family == "glm", buckets=(24,), **EMULATED)
@@ -129,7 +127,7 @@ def test_a_stage_over_two_devices_matches_transformers(aligned, cache_dir, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("family", "stages", "in_ram"), [("glm", 2, 0), ("glm", 1, 1), ("flash", 1, 1), ("minimax", 1, 1)]
+    ("family", "stages", "in_ram"), [("glm", 2, 0), ("glm", 1, 1), ("flash", 1, 1), ("minimax", 1, 1), ("llama", 1, 0)]
 )
 def test_speculative_equals_plain(tmp_path, cache_dir, monkeypatch, family, stages, in_ram):
     """With experts in RAM, a short prompt goes to the CPU and a long one is streamed."""

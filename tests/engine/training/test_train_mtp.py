@@ -139,8 +139,9 @@ def test_a_folder_with_a_model_or_a_finished_head_is_left_alone(training, tmp_pa
     assert sorted(path.name for path in tmp_path.rglob("*")) == sorted([held, "training"])
 
 
-def test_tuning_glms_own_head_leaves_its_experts_as_they_were(checkpoint, cache_dir, tmp_path):
-    folder = checkpoint("glm-5")[1]
+@pytest.mark.parametrize("family", ["glm", "glm-5"])
+def test_tuning_glms_own_head_leaves_its_experts_as_they_were(checkpoint, cache_dir, tmp_path, family):
+    folder = checkpoint(family)[1]
     arguments = "--model", folder, "--cache-dir", cache_dir, "--out", tmp_path, "--max-batch", 8
     done = run_main(train_mtp.main, *arguments, "--minutes", 0.02)
     assert done.returncode == 0, done.stderr

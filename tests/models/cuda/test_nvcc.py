@@ -26,8 +26,8 @@ pytestmark = pytest.mark.skipif(platform.system() != "Linux", reason="nvcc's whe
 
 PLUGIN = Path(sys.prefix) / "cuda-plugin"  # Off the import path, so that no other test looks for a card.
 # A format of each shape, and between them the cards from Ampere to Blackwell.
-BUILDS = [(None, 80), (None, 90), ("Q4_K", 90), ("Q4_K", 86), ("FP8", 89), ("FP8", 90)]
-BUILDS += [("BF16", 90), ("Q6_K", 89), ("INT4", 86), ("NVFP4", 120), ("IQ2_XS", 80)]
+BUILDS = [(None, 80), (None, 90), ("Q4_K", 90), ("Q4_K", 86), ("Q4_K", 120), ("FP8", 89), ("FP8", 90), ("BF16", 89)]
+BUILDS += [("BF16", 90), ("Q6_K", 89), ("INT4", 86), ("IQ4_XS", 120), ("IQ2_XS", 80), ("NVFP4", 120)]
 STACKS = re.compile(r"Function properties for (\w+)\n\s*(\d+) bytes stack frame")
 MOST_SPILLED_BYTES = 32
 
