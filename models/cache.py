@@ -48,9 +48,8 @@ class Sparsity(NamedTuple):
     size: int  # Of each query, and of the key.
     top_k: int
     block: int = 1  # Positions. A block has the best of their scores.
-    local: int = (
-        0  # The newest blocks, which are always among the best. At least one, if a block has several positions.
-    )
+    # The newest blocks, which are always among the best. At least one, if a block has several positions.
+    local: int = 0
     # Whether each KV head has an index head and a selection of its own. Otherwise there is one selection, and a score
     # is a weighted sum over the heads of their products, each clipped at zero.
     by_head: bool = False

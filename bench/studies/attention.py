@@ -9,16 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from bench.fixtures.kernels import cpu_kernels, random_pool
 from bench.fixtures.released import DENSE
 from bench.fixtures.synthetic import config_of
 from engine.cli import flags
-from engine.config.settings import HostSettings
-from engine.errors import SettingsError
 from engine.stage.hardware.cores import usable_cores
-from engine.stage.hardware.machine import Machine
 from engine.window import pages_for
 from models.kernels.cases import Row, rows_of
-from models.kernels.cpu.backend import CpuKernels
 from models.kernels.pool import Pool
 from models.kernels.rows import Rows
 from models.limits import PAGE_SIZE
@@ -64,11 +61,8 @@ def _tree(context: int) -> list[Row]:
 
 class _Layer:
     def __init__(self, given: dict[str, Any]) -> None:
-        library = Machine(flags.read(HostSettings, given | {"device": "cpu"})).library
-        if not library:
-            raise SettingsError("the CPU kernels could not be built")
-        self._library = library
-        kernels = CpuKernels(library, "bfloat16")
+        kernels = cpu_kernels(given)
+        self._library = kernels.library
         config = config_of(given["shape"])
         shape = config.kv_shape(Shard())
         heads = config.num_attention_heads
@@ -77,10 +71,7 @@ class _Layer:
         choose = np.random.default_rng(0)
         self._heads = choose.standard_normal((ROWS, (heads + shape.entries) * shape.size), np.float32)
         dtype = "int8" if given.get("kv_dtype") == "int8" else "bfloat16"
-        pool = kernels.pool_shapes(shape, dtype, layers=LAYERS, pages=pages)
-        codes, scales = pool.arrays
-        filled = choose.integers(-127, 128, codes.shape, codes.dtype), np.full(scales.shape, 0.01, scales.dtype)
-        self._pool = pool.holding([jax.numpy.array(array) for array in filled])
+        self._pool = random_pool(kernels.pool_shapes(shape, dtype, layers=LAYERS, pages=pages), choose)
 
         @functools.partial(jax.jit, donate_argnums=0)
         def attend(pool: Pool, x: jax.Array, rows: Rows, layer: int) -> tuple[jax.Array, Pool]:

@@ -10,12 +10,10 @@ import time
 import jax
 import numpy as np
 
+from bench.fixtures.kernels import cpu_kernels, random_pool
 from bench.fixtures.released import DENSE, RELEASED
 from bench.fixtures.synthetic import RandomStore, config_of
 from engine.cli import flags
-from engine.config.settings import HostSettings
-from engine.errors import SettingsError
-from engine.stage.hardware.machine import Machine
 from engine.window import pages_for
 from models.cache import INDEX_KEYS, KV, CacheSpec, KvShape
 from models.checkpoint.load_config import LoadConfig
@@ -41,13 +39,11 @@ def main() -> None:
     flags.add_fields(parser, "as for engine.serve", "cache_dir")
     given = vars(parser.parse_args())
     with flags.command():
-        library = Machine(flags.read(HostSettings, given | {"device": "cpu"})).library
-        if not library:
-            raise SettingsError("the CPU kernels could not be built")
+        kernels = cpu_kernels(given)
         contexts = given["contexts"]
         print("| Model | Context | ms a token and layer | Over the first context |\n|---|---|---|---|")
         for model in sorted(RELEASED.keys() - set(DENSE)):
-            layers = _Layers(model, CpuKernels(library, "bfloat16"), max(contexts))
+            layers = _Layers(model, kernels, max(contexts))
             runs = [[layers.time(context) for context in contexts] for _ in range(1 + given["repeats"])][1:]
             for place, context in enumerate(contexts):
                 milliseconds = 1000 * statistics.median(run[place] for run in runs)
@@ -81,7 +77,5 @@ class _Layers:
 
     def _random_pool(self, spec: CacheSpec) -> Pool:
         assert isinstance(spec.line, KvShape)
-        pool = self._kernels.pool_shapes(spec.line, "bfloat16", layers=len(spec.layers), pages=self._pages)
-        codes, scales = pool.arrays
-        filled = self._choose.integers(-127, 128, codes.shape, codes.dtype), np.full(scales.shape, 0.01, scales.dtype)
-        return pool.holding([jax.numpy.array(array) for array in filled])
+        shapes = self._kernels.pool_shapes(spec.line, "bfloat16", layers=len(spec.layers), pages=self._pages)
+        return random_pool(shapes, self._choose)

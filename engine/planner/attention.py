@@ -7,6 +7,12 @@ from models.config import ModelConfig
 from models.sharding import Shard
 
 
+def attended_features(config: ModelConfig, shard: Shard) -> int:
+    """Of one row in one layer: its queries and its outputs."""
+    shape = config.kv_shape(shard)
+    return config.query_heads(shard) * (shape.size + shape.value_size)
+
+
 class AttentionCost(NamedTuple):
     """Products are for one row and one position. Dense attention and indexers scan every position."""
 
@@ -18,8 +24,7 @@ class AttentionCost(NamedTuple):
     @staticmethod
     def of(config: ModelConfig, shard: Shard, layers: range, kv_slot: int) -> "AttentionCost":
         """`kv_slot` is the bytes of one layer's KV for one position."""
-        shape = config.kv_shape(shard)
-        attending = config.query_heads(shard) * (shape.size + shape.value_size)
+        attending = attended_features(config, shard)
         if not (sparsity := config.sparsity(shard)):
             return AttentionCost(len(layers) * attending)
         sparse = sum(map(config.is_sparse, layers))

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 
 from engine.config.settings import Settings
-from engine.planner.attention import AttentionCost
+from engine.planner.attention import AttentionCost, attended_features
 from engine.planner.sizes import Size, Sizes
 from engine.stage.caches import bytes_per_slot
 from engine.stage.hardware.capabilities import Capabilities
@@ -105,8 +105,7 @@ class ModelParts:
         self.experts_before = [size.experts for size in self.before]
         self.largest_experts = max(size.experts for size in sizes.layers)
         shard = sizes.load_config.shard
-        shape = sizes.config.kv_shape(shard)
-        self.attended_features = sizes.config.query_heads(shard) * (shape.size + shape.value_size)  # Of one row.
+        self.attended_features = attended_features(sizes.config, shard)
         self.attention = functools.cache(lambda layers: AttentionCost.of(sizes.config, shard, layers, kv_slot))
 
 

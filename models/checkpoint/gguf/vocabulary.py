@@ -96,6 +96,5 @@ def generation_config_of(metadata: Mapping[str, Any]) -> dict[str, Any]:
         theirs: metadata[key] for name, theirs in names.items() if (key := f"general.sampling.{name}") in metadata
     }
     stops = [metadata[key] for name in ("eos", "eot", "eom") if (key := f"tokenizer.ggml.{name}_token_id") in metadata]
-    return defaults | {
-        "eos_token_id": [*stops, *metadata.get("tokenizer.ggml.eos_token_ids", ())]
-    }  # Ollama lists them.
+    stops.extend(metadata.get("tokenizer.ggml.eos_token_ids", ()))  # Ollama's files list their stop tokens here.
+    return defaults | {"eos_token_id": stops}
