@@ -207,7 +207,7 @@ def _time(stage: "ModelRunner", case: Case, repeats: int) -> float:
         for lane, table in enumerate(tables)
     ]
     window = Window(0, segments)
-    inputs = (choose.standard_normal((window.rows, stage.config.hidden_size), np.float32) for _ in range(1 + repeats))
+    inputs = (choose.standard_normal((window.rows, stage.config.residual_size), np.float32) for _ in range(1 + repeats))
     return statistics.median([stage.time_step(window, x) for x in inputs][1:])
 
 

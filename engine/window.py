@@ -13,7 +13,7 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import Any, Literal, NamedTuple
 
-from models.limits import PAGE_SIZE
+from models.limits import NO_PLACE, PAGE_SIZE
 
 # A window is padded to the first bucket that holds it. Every stage has these:
 BUCKETS = (1, 8, 24, 64)
@@ -34,6 +34,7 @@ HEAD_SCRATCH_SLOTS = 64  # For each lane, at most: those of the nodes of its tre
 MAX_LANES = 1024
 MAX_LINK_ROW_WIDTH = 7168  # That rows may be padded to. The widest window of them still fits in a frame.
 MAX_MASKS = 1024  # That the last stage keeps for grammars.
+LEAST_RECORDS = 256  # That recurrent layers keep, for the drafts of all lanes together.
 
 Source = Literal["ngram", "history", "prediction", "recycled", "mtp", "draft", "grammar"]  # Of a guess.
 
@@ -65,6 +66,19 @@ class LaneSettings:
     bias_values: Sequence[float] = ()
 
 
+class TapeEntry(NamedTuple):
+    """One step of the recurrent layers, as `models/kernels/tape.py` explains."""
+
+    row: int  # In its segment.
+    record: int
+    source: int
+    target: int
+
+
+NO_ROW = NO_RECORD = -1
+LONE_ROW = TapeEntry(0, NO_RECORD, NO_PLACE, NO_PLACE)  # It reads no state, and changes none.
+
+
 @dataclasses.dataclass(slots=True)
 class Segment:
     """A tree of rows. A row outside its home slot is on a branch, and so are its descendants."""
@@ -89,6 +103,8 @@ class Segment:
     settled: Sequence[int] = ()  # Slots after which stage 0 has a better guess than the head would.
     follows: bool = False  # The first row is itself a draft.
     streamed: int = 0  # How many of the first rows have their experts in RAM brought to the card.
+    # For recurrent layers. Without it the rows are a chain that advances the state with the lane's number.
+    tape: Sequence[TapeEntry] = ()
     wants_states: bool = False  # For training a head.
     wants_alternatives: bool = False  # For the draft model.
     pruned: bool = False  # A stage has taken out stale rows, perhaps all of them.
@@ -111,6 +127,7 @@ class Window:
     # New entries of the table of masks. Each is a bit for each token that is allowed, deflated.
     mask_places: Sequence[int] = ()
     masks: Sequence[bytes] = ()
+    folds: Sequence[TapeEntry] = ()  # Of sequences that have left. They have no rows, and run first.
 
     @property
     def rows(self) -> int:
@@ -188,7 +205,7 @@ class PageTransfer:
     """
 
     action: Literal["save", "load", "discard"]
-    pages: Sequence[int]  # A discard names none.
+    pages: Sequence[int]  # A discard names none. Recurrent layers' states are numbered on from the pool's pages.
     keys: Sequence[bytes]  # The scheduler gives the prefix cache's keys, and the stages get secrets made from those.
     id: int = 0  # Of a load, from the same count as the windows'.
     seconds: float = 0.0  # That a load took on the slowest stage so far.

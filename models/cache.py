@@ -10,6 +10,8 @@ from typing import Literal, NamedTuple
 # The names of the caches.
 KV = "kv"
 INDEX_KEYS = "index keys"  # What sparse attention scores in order to select positions.
+STATES = "states"  # Of recurrent layers.
+RECORDS = "records"  # The inputs that recurrent layers had from rows that are not yet folded into a state.
 HEAD_KV = "head kv"
 HEAD_INDEX_KEYS = "head index keys"
 HEAD_STATES = "head states"  # The trunk's state at each slot, from which a head drafts after any row.
@@ -53,10 +55,19 @@ class Sparsity(NamedTuple):
     # Whether each KV head has an index head and a selection of its own. Otherwise there is one selection, and a score
     # is a weighted sum over the heads of their products, each clipped at zero.
     by_head: bool = False
+    # If more than 1, each group of so many positions is scored by one key, a weighted mean of theirs. A row attends to
+    # the best whole groups, `top_k` positions in all, and to its unfinished group. `block` is then 1, and has no RoPE.
+    pool: int = 1
 
     @property
     def key_shape(self) -> KvShape:
-        return KvShape(1, self.size, latent=self.size, access="index")
+        """With pooling a slot has a key and then a gate, and the last slot of a group has the group's key."""
+        return KvShape(2 if self.pool > 1 else 1, self.size, latent=self.size, access="index")
+
+    @property
+    def listed(self) -> int:
+        """The most blocks in a selection."""
+        return self.top_k + self.pool - 1
 
     @property
     def selections(self) -> int:
@@ -66,11 +77,48 @@ class Sparsity(NamedTuple):
     @property
     def positions(self) -> int:
         """The most that a row attends to."""
-        return self.top_k * self.block
+        return self.listed * self.block
+
+
+class DeltaShape(NamedTuple):
+    """A layer of the gated delta rule, on one device. Each head has a state of [key_size, value_size]."""
+
+    heads: int
+    key_heads: int  # Several heads may share their queries and keys.
+    key_size: int
+    value_size: int
+    taps: int  # Of the short convolution.
+    by_channel: bool  # Whether each feature of a key has a decay of its own, as in KDA. Otherwise a head has one.
+    tiled: bool = False  # Whether head h reads key head h % key_heads, as in GGUF. Otherwise neighbours share one.
+
+    @property
+    def channels(self) -> int:
+        """Of one head's convolution: its query, key and value."""
+        return 2 * self.key_size + self.value_size
+
+    @property
+    def decays(self) -> int:
+        return self.key_size if self.by_channel else 1
+
+    @property
+    def state_size(self) -> int:
+        """A head's matrix, and the last inputs of its convolution. Heads share nothing, so none waits for another."""
+        return self.key_size * self.value_size + (self.taps - 1) * self.channels
+
+    @property
+    def record_size(self) -> int:
+        """A head's channels, its decays and its beta, padded to whole vectors."""
+        return -(-(self.channels + self.decays + 1) // 16) * 16
+
+    def caches(self, layers: Sequence[int]) -> list["CacheSpec"]:
+        return [
+            CacheSpec(STATES, Line((self.heads, self.state_size), "float32"), layers, kept_by="state"),
+            CacheSpec(RECORDS, Line((self.heads, self.record_size), ACTIVATIONS), layers, kept_by="record"),
+        ]
 
 
 class Line(NamedTuple):
-    """One line of a plain array, which has a line for each slot or for each lane."""
+    """One line of a plain array, which has one for each slot, lane, state or record of each layer."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -80,8 +128,8 @@ class Line(NamedTuple):
 class CacheSpec:
     name: str
     line: KvShape | Line
-    layers: Sequence[int] = range(1)  # Only attention's caches have several.
-    by_lane: bool = False  # One state for each running sequence, in place of a line for each of its positions.
+    layers: Sequence[int] = range(1)  # Only attention's caches and those of recurrent layers have several.
+    kept_by: Literal["slot", "lane", "state", "record"] = "slot"
     holds_drafts: bool = False  # It has slots past the pool's, in which a head keeps its own drafts.
 
 

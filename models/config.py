@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
-from models.cache import INDEX_KEYS, KV, CacheSpec, KvShape, Sparsity
+from models.cache import INDEX_KEYS, KV, CacheSpec, DeltaShape, KvShape, Sparsity
 from models.sharding import Shard
 
 
@@ -132,6 +132,16 @@ class ModelConfig(BaseModel):
     def scales(self) -> Scales:
         return Scales(stream_epsilon=self.rms_norm_eps)
 
+    @property
+    def streams(self) -> int:
+        """Of the residual, each as wide as the hidden size."""
+        return 1
+
+    @property
+    def residual_size(self) -> int:
+        """The values of a row between two layers, and so on a link."""
+        return self.streams * self.hidden_size
+
     def has_experts(self, index: int) -> bool:
         return False
 
@@ -140,10 +150,26 @@ class ModelConfig(BaseModel):
 
     def caches(self, layers: range, shard: Shard) -> list[CacheSpec]:
         """What a stage with these layers keeps, on one of its devices."""
-        specs = [CacheSpec(KV, self.kv_shape(shard), layers)]
+        specs = []
+        if attending := tuple(index for index in layers if not self.is_recurrent(index)):
+            specs.append(CacheSpec(KV, self.kv_shape(shard), attending))
+        if (shape := self.delta_shape(shard)) and (recurrent := tuple(filter(self.is_recurrent, layers))):
+            specs += shape.caches(recurrent)
         if (sparsity := self.sparsity(shard)) and (indexing := tuple(filter(self.has_indexer, layers))):
             specs.append(CacheSpec(INDEX_KEYS, sparsity.key_shape, indexing))
         return specs
+
+    def delta_shape(self, shard: Shard) -> DeltaShape | None:
+        """Of its recurrent layers, if it has any."""
+        return None
+
+    def is_recurrent(self, index: int) -> bool:
+        """Whether a layer keeps a state, and no KV."""
+        return False
+
+    def attention_output(self, index: int) -> str:
+        """The name of a matrix that every layer has."""
+        return f"model.layers.{index}.self_attn.o_proj.weight"
 
     def sparsity(self, shard: Shard) -> Sparsity | None:
         return None
@@ -164,8 +190,14 @@ class ModelConfig(BaseModel):
 
     def attention_types(self) -> list[str]:
         """As transformers names them."""
-        sparse = map(self.is_sparse, range(self.num_hidden_layers))
-        return ["indexed_attention" if each else "full_attention" for each in sparse]
+        return [
+            "linear_attention"
+            if self.is_recurrent(n)
+            else "indexed_attention"
+            if self.is_sparse(n)
+            else "full_attention"
+            for n in range(self.num_hidden_layers)
+        ]
 
     def query_heads(self, shard: Shard) -> int:
         return shard.heads(self.num_attention_heads, self.num_key_value_heads)[0].length

@@ -11,6 +11,7 @@ from models.checkpoint.quantization_config import Int4, parse_quantisation
 from models.checkpoint.weights import Weights
 from models.config import ModelConfig
 from models.errors import ModelError
+from models.glm import hybrid as glm5_next
 from models.glm import latent as flash
 from models.glm import model as glm
 from models.glm import sparse as glm5
@@ -21,6 +22,7 @@ from models.llama import model as llama
 from models.llama import smollm3
 from models.minimax import model as minimax
 from models.minimax import sparse as minimax3
+from models.qwen import hybrid as qwen35
 from models.qwen import model as qwen
 
 log = logging.getLogger(__name__)
@@ -37,6 +39,7 @@ FAMILIES = {
     "glm4_moe": Family(glm.GlmConfig, glm.build_layer),
     "glm4_moe_lite": Family(flash.FlashConfig, flash.build_layer, flash.LatentAttention),
     "glm_moe_dsa": Family(glm5.Glm5Config, glm5.build_layer, flash.LatentAttention),
+    "glm5_next": Family(glm5_next.Glm5NextConfig, glm5_next.build_layer, flash.LatentAttention),
     "minimax_m2": Family(minimax.MiniMaxConfig, minimax.build_layer),
     "minimax_m3_vl": Family(minimax3.MiniMax3Config, minimax3.build_layer),
     "llama": Family(llama.LlamaConfig, llama.build_layer),
@@ -47,6 +50,8 @@ FAMILIES = {
     "qwen2": Family(qwen.Qwen2Config, qwen.build_qwen2_layer),
     "qwen3": Family(qwen.Qwen3Config, qwen.build_qwen3_layer),
     "qwen3_moe": Family(qwen.Qwen3MoeConfig, qwen.build_qwen3_layer),
+    "qwen3_5": Family(qwen35.Qwen35Config, qwen35.build_layer),
+    "qwen3_5_moe": Family(qwen35.Qwen35MoeConfig, qwen35.build_layer),
 }
 INDEXED = "deepseek_sparse_attention", "minimax_m3_sparse"  # Earlier transformers' names for that type of layer.
 # Fields that would change the maths, with the values that do not. Null never does.
@@ -67,7 +72,7 @@ INERT = re.compile(
     r"|auto_map|torch_dtype|use_cache|initializer_range|pretraining_tp|quantization_config|num_nextn_predict_layers"
     r"|rope_(theta|scaling)|partial_rotary_factor|rotary_dim|qk_head_dim|(mlp_)?layer_types|id2label|label2id|ep_size"
     r"|num_experts|max_window_layers|compression_config|index_(topk_(freq|pattern)|skip_topk_offset)"
-    r"|init_method|layers_block_type|mamba_.*|time_step_limit"  # A model with recurrent layers is refused.
+    r"|init_method|layers_block_type|mamba_.*|time_step_limit|full_attention_interval"  # Mamba is refused.
 )
 
 
@@ -86,11 +91,13 @@ def text_fields(fields: dict[str, Any]) -> dict[str, Any]:
 
 def parse_config(fields: dict[str, Any], origin: str) -> ModelConfig:
     model_type = fields.get("model_type")
+    if isinstance(model_type, str):  # A language model that was saved without its vision tower has this suffix.
+        model_type = model_type.removesuffix("_text")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise ModelError(f"{origin}: model_type {model_type!r} is not supported; use one of {', '.join(FAMILIES)}")
     if isinstance(parse_quantisation(fields, origin), Int4):
         fields = fields | {"dtype": "bfloat16"}  # As for a quantised GGUF. Most say float16, which means float32 here.
-    fields = text_fields(fields)
+    fields = text_fields(fields) | {"model_type": model_type}
     if isinstance(kinds := fields.get("layer_types"), list):
         fields = fields | {"layer_types": ["indexed_attention" if kind in INDEXED else kind for kind in kinds]}
     try:

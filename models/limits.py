@@ -14,3 +14,8 @@ def mask_words(vocabulary: int) -> int:
 
 # Residual features that share an int8 scale. A few are hundreds of times the rest, and spoil only their own.
 RESIDUAL_GROUP = 32
+
+# A tape's places, besides the states of the pool, which count from 0. See `models/kernels/tape.py`.
+NO_PLACE = -1
+FIRST_TEMPORARY = -2  # The others follow downward.
+TEMPORARIES = 10  # Enough for any tree of under 2 ** 10 entries.

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
@@ -11,10 +12,10 @@ from models.config import ModelConfig
 from models.errors import ModelError
 from models.families import family_of
 from models.kernels.interface import Hidden, KernelContext, Kernels
-from models.kernels.pool import Pool
 from models.kernels.rows import AttentionMetadata, Rows, Selection
 from models.layers.linear import Vocabulary
 from models.layers.norm import RmsNorm
+from models.layers.pools import Pools
 from models.layers.sparse import IndexedPool
 from models.layers.stack import Layers
 
@@ -48,6 +49,10 @@ class Trunk(nnx.Module):
         assert self.embedding is not None
         return _scaled(self.embedding.embed(tokens), self.config.scales.embedding)
 
+    def residual_of(self, tokens: Int[Array, "rows"]) -> Hidden:
+        """What enters the first layer."""
+        return jnp.tile(self.embed(tokens), (1, self.config.streams))
+
     def attention_metadata(self, rows: Rows, kernels: Kernels) -> AttentionMetadata:
         frequencies = self.config.rope_parameters.frequencies(self.config.head_dim)
         return kernels.attention_metadata(rows, frequencies, self.kv_shape, self.query_heads)
@@ -55,47 +60,55 @@ class Trunk(nnx.Module):
     def __call__(
         self,
         x: Hidden,
-        pool: Pool,
+        pools: Pools,
         metadata: AttentionMetadata,
         context: KernelContext,
         residual_dtype: str = "float32",
-    ) -> tuple[Hidden, Pool]:
+    ) -> tuple[Hidden, Pools]:
         """Returns the residual stream or, at the model's end, the normalised state that the head reads."""
-        x, pool, _ = self.with_states(x, pool, metadata, context, boundaries=(), residual_dtype=residual_dtype)
-        return x, pool
+        x, pools, _ = self.with_states(x, pools, metadata, context, boundaries=(), residual_dtype=residual_dtype)
+        return x, pools
 
     def with_states(
         self,
         x: Hidden,
-        pool: Pool,
+        pools: Pools,
         metadata: AttentionMetadata,
         context: KernelContext,
         boundaries: Sequence[int],
         residual_dtype: str = "float32",
         normed_end: bool = True,
-    ) -> tuple[Hidden, Pool, list[Hidden]]:
+    ) -> tuple[Hidden, Pools, list[Hidden]]:
         """Also the state at each of these boundaries, which ascend: transformers' `hidden_states[boundary]`.
 
         Without `normed_end`, the state after the last layer is the residual stream too.
         """
         depth = self.config.num_hidden_layers
         tapped = [boundary - self.first_layer for boundary in boundaries if boundary < depth]
-        if self.sparsity and isinstance(pool, IndexedPool):  # The loop over layers carries one from its start.
-            pool = dataclasses.replace(pool, selection=Selection.empty(len(x), self.sparsity))
-        x, pool, taps = self.layers(x, pool, metadata, context, tapped, residual_dtype)
+        if self.sparsity and isinstance(pool := pools.attention, IndexedPool):  # The loop carries one from its start.
+            pools = pools._replace(
+                attention=dataclasses.replace(pool, selection=Selection.empty(len(x), self.sparsity))
+            )
+        x, pools, taps = self.layers(x, pools, metadata, context, tapped, residual_dtype)
         scales = self.config.scales
-        states = [] if taps is None else [_scaled(tap, scales.boundary_state) for tap in taps[:-1]]
+        states = [] if taps is None else [_scaled(self._merged(tap), scales.boundary_state) for tap in taps[:-1]]
         if self.final_norm is None:
-            return x, pool, states
+            return x, pools, states
+        x = self._merged(x)
         normed = self.final_norm(x, context)
         if depth in boundaries:
             states.append(normed if normed_end else _scaled(x, scales.boundary_state))
-        return _scaled(normed, scales.final_state), pool, states
+        return _scaled(normed, scales.final_state), pools, states
 
     def logits(self, states: Hidden, context: KernelContext) -> Float[Array, "rows vocab"]:
         head = self.embedding if self.head is None else self.head
         assert head is not None
         return head.logits(states, context)
+
+    def _merged(self, x: Hidden) -> Hidden:
+        """The mean of the residual's streams, added in order."""
+        first, *others = jnp.split(x, self.config.streams, axis=1)
+        return _scaled(sum(others, first), 1 / self.config.streams)
 
 
 def _scaled(x: Hidden, factor: float) -> Hidden:

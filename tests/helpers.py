@@ -30,6 +30,7 @@ from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.load_config import LoadConfig
 from models.checkpoint.loader import load, tensors_of
 from models.kernels.build_lock import FOLDER as BUILDS
+from models.sharding import Shard
 from models.trunk import Trunk
 from tests import tiny
 from tests.forked import Forked
@@ -67,6 +68,7 @@ class Stages:
             if draft_head:
                 head = host.head.identity
                 fields.setdefault("boundaries", host.head.boundaries)
+            fields.setdefault("states", 6 if host.checkpoint.config.delta_shape(Shard()) else 0)
             assignment = Assignment(range(start, end), dtype, pages=64, lanes=4, max_context=256, head=head, **fields)
             with mock.patch("engine.stage.input_batch.BUCKETS", buckets):
                 self.stages.append(host.load(assignment, quiet))

@@ -12,6 +12,7 @@ from transformers.modeling_layers import MtpLayer, MtpModel
 FAMILIES = ("llama", "glm", "flash", "minimax")
 WITH_MTP = ("glm", "flash", "glm-5")
 SPARSE = ("glm-5", "minimax-3")
+RECURRENT = ("qwen3.5", "qwen3.5-moe", "glm-5-next")
 VOCAB, LAYERS, EOS = 300, 4, 257
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}<s>:"
 # No size is a multiple of a vector or a panel, so that every kernel meets its ragged edge.
@@ -38,6 +39,10 @@ ALIGNED = {
     "glm-5": _EXPERTS
     | {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 32, "index_head_dim": 32},
     "minimax-3": _HALF | {"dense_intermediate_size": 256, "shared_intermediate_size": 256, "index_head_dim": 32},
+    "qwen3.5": _HALF,
+    "qwen3.5-moe": _HALF | {"num_experts": 4, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128},
+    "glm-5-next": _EXPERTS
+    | {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 32, "index_head_dim": 32},
     "qwen3-moe": {"num_experts": 4, "moe_intermediate_size": 128},
     "minimax": _HALF | {"num_local_experts": 4, "attn_type_list": [1] * LAYERS},
 }
@@ -66,6 +71,8 @@ def config_of(family, **changes):
         # With few index heads, many scores would be zero, and transformers breaks ties in no set order.
         index = {"index_n_heads": 22, "index_head_dim": 12, "index_topk": 24, "first_k_dense_replace": 1}
         return transformers.GlmMoeDsaConfig(**index | {"indexer_types": ["full", "full", "shared", "full"]} | fields)
+    if family in RECURRENT:
+        return _recurrent_config(family, {"rope_parameters": half} | changes)
     if family == "minimax-3":
         own = {"num_local_experts": 6, "num_experts_per_tok": 2, "rope_parameters": half, "swiglu_limit": 1.5}
         own |= {"dense_intermediate_size": 36, "shared_intermediate_size": 28, "moe_layer_freq": [0, 1, 1, 1]}
@@ -101,6 +108,30 @@ def config_of(family, **changes):
     return transformers.LlamaConfig(**COMMON | {"tie_word_embeddings": True} | changes)
 
 
+def _recurrent_config(family, changes):
+    """The third layer attends, so that a cut can leave a stage with only one kind of cache."""
+    kinds = ["linear_attention", "linear_attention", "full_attention", "linear_attention"]
+    text = COMMON | {"layer_types": kinds, "pad_token_id": None}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 16}
+    if family == "glm-5-next":
+        text |= {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 28, "swiglu_limit": 1.5}
+        text |= {"q_lora_rank": 18, "kv_lora_rank": 28, "qk_nope_head_dim": 10, "v_head_dim": 14}
+        text |= {"index_n_heads": 22, "index_head_dim": 12, "index_topk": 24, "index_kpool": 4}
+        text |= {"first_k_dense_replace": 1, "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"]}
+        text |= {"mla_use_nope": True} | {name: value for name, value in changes.items() if name != "rope_parameters"}
+        heads = text["num_key_value_heads"] = text["num_attention_heads"]
+        linear = {"num_heads": heads, "head_dim": 32, "short_conv_kernel_size": 4, "gate_lower_bound": -5.0}
+        vision |= {"projection_intermediate_size": 16}
+        return transformers.Glm5NextConfig(text_config={"linear_attn_config": linear} | text, vision_config=vision)
+    text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16}
+    text |= {"linear_value_head_dim": 80}
+    if family == "qwen3.5":
+        return transformers.Qwen3_5Config(text_config=text | changes, vision_config=vision)
+    text |= {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 28}
+    text |= {"shared_expert_intermediate_size": 36}
+    return transformers.Qwen3_5MoeConfig(text_config=text | changes, vision_config=vision)
+
+
 def randomise(module, seed, gain=1):
     """Values that bfloat16 holds exactly. Norms and router biases are random too, or a mistake in them would hide."""
     generator = torch.Generator().manual_seed(seed)
@@ -109,14 +140,21 @@ def randomise(module, seed, gain=1):
         value = (
             gain + 0.3 * noise if "norm" in name else noise * (0.2 if tensor.ndim == 1 else tensor.shape[-1] ** -0.5)
         )
+        if "dt_bias" in name:  # A state then lasts for tens of tokens, and so a fault in it shows.
+            value = noise - 4
+        if "linear_attn.norm" in name or name.endswith("_hc.scale"):
+            value = 1 + 0.3 * noise
         tensor.copy_(value.bfloat16().float())
 
 
 def oracle(family, seed=0, **changes):
-    auto = transformers.AutoModelForImageTextToText if family == "minimax-3" else transformers.AutoModelForCausalLM
+    has_vision = family in ("minimax-3", *RECURRENT)
+    auto = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
     model = auto.from_config(config_of(family, **changes), dtype=torch.float32).eval()
     model.set_experts_implementation("eager")  # The grouped one wants aligned sizes.
-    randomise(model, seed, gain=0 if family == "minimax-3" else 1)  # Its norms add the one themselves.
+    randomise(
+        model, seed, gain=0 if family.startswith(("minimax-3", "qwen3.5")) else 1
+    )  # Their norms add the one themselves.
     return model
 
 

@@ -47,14 +47,17 @@ class FakeStage:
         self.streams = False
         self._kv = np.zeros((assignment.pages * PAGE_SIZE, len(assignment.layers)), int).tolist()
         self.provenance = Provenance("fake")
-        self.record_sizes = {f"kv/{layer}": 8 * PAGE_SIZE for layer in assignment.layers}
+        self._record_sizes = {f"kv/{layer}": 8 * PAGE_SIZE for layer in assignment.layers}
+
+    def record_sizes(self, page):
+        return self._record_sizes
 
     def read_page(self, page):
         by_layer = np.array(self._kv[page * PAGE_SIZE : (page + 1) * PAGE_SIZE], np.int64).T
-        return lambda: {name: layer.tobytes() for name, layer in zip(self.record_sizes, by_layer, strict=True)}
+        return lambda: {name: layer.tobytes() for name, layer in zip(self._record_sizes, by_layer, strict=True)}
 
     def write_page(self, page, records):
-        by_layer = np.array([np.frombuffer(records[name], np.int64) for name in self.record_sizes])
+        by_layer = np.array([np.frombuffer(records[name], np.int64) for name in self._record_sizes])
         self._kv[page * PAGE_SIZE : (page + 1) * PAGE_SIZE] = by_layer.T.tolist()
 
     def submit(self, window, x, seconds=()):

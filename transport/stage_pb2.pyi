@@ -564,6 +564,7 @@ class Assign(_message.Message):
     CPU_EXPERTS_FIELD_NUMBER: _builtins.int
     STREAMED_PROMPT_FIELD_NUMBER: _builtins.int
     RESIDUAL_DTYPE_FIELD_NUMBER: _builtins.int
+    STATES_FIELD_NUMBER: _builtins.int
     first_layer: _builtins.int
     end_layer: _builtins.int
     dtype: _builtins.str
@@ -586,6 +587,7 @@ class Assign(_message.Message):
     cpu_experts: _builtins.int
     streamed_prompt: _builtins.int
     residual_dtype: _builtins.str
+    states: _builtins.int
     @_builtins.property
     def boundaries(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -611,10 +613,11 @@ class Assign(_message.Message):
         cpu_experts: _builtins.int = ...,
         streamed_prompt: _builtins.int = ...,
         residual_dtype: _builtins.str = ...,
+        states: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundaries", b"boundaries", "cpu_experts", b"cpu_experts", "decode_rows", b"decode_rows", "devices", b"devices", "download_only", b"download_only", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "head", b"head", "kv_dtype", b"kv_dtype", "lanes", b"lanes", "max_context", b"max_context", "next_address", b"next_address", "pages", b"pages", "quantize", b"quantize", "relayed", b"relayed", "residual_dtype", b"residual_dtype", "rows", b"rows", "streamed_prompt", b"streamed_prompt", "timeout", b"timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundaries", b"boundaries", "cpu_experts", b"cpu_experts", "decode_rows", b"decode_rows", "devices", b"devices", "download_only", b"download_only", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "head", b"head", "kv_dtype", b"kv_dtype", "lanes", b"lanes", "max_context", b"max_context", "next_address", b"next_address", "pages", b"pages", "quantize", b"quantize", "relayed", b"relayed", "residual_dtype", b"residual_dtype", "rows", b"rows", "states", b"states", "streamed_prompt", b"streamed_prompt", "timeout", b"timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

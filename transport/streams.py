@@ -17,7 +17,7 @@ from transport.stage_pb2 import Frame, Open, Welcome
 from transport.stream import HandshakeError, LinkError, Stream
 from transport.tcp import tune_connections
 
-PROTOCOL = 9
+PROTOCOL = 10
 SERVICE = "farstage.Stage"
 OPEN_SECONDS = 10.0  # For the other side's first frame.
 DIAGNOSIS_SECONDS = 3.0  # For each look at a port on which a handshake has failed.

@@ -28,6 +28,7 @@ from models.kernels.cases import Row, rows_of
 from models.kernels.interface import Hidden, KernelContext, Kernels, Offload
 from models.kernels.pool import Pool
 from models.kernels.rows import Rows
+from models.layers.pools import Pools
 from models.layers.stack import Layers
 
 MEMORY_SHARE = 0.6
@@ -119,11 +120,12 @@ class CardLayers:
 
         def all_passes() -> tuple[list[Hidden], Pool]:
             results = []
-            own = pool
+            own = Pools(pool)
             for x in inputs:  # New rows choose new experts.
                 y, own, _ = layers(x, own, metadata, context)
                 results.append(y)
-            return results, own
+            assert own.attention
+            return results, own.attention
 
         return kernels.fused(all_passes)
 

@@ -11,11 +11,11 @@ import jax
 import numpy as np
 
 from bench.fixtures.kernels import cpu_kernels, random_pool
-from bench.fixtures.released import DENSE, RELEASED
+from bench.fixtures.released import DENSE, RECURRENT, RELEASED
 from bench.fixtures.synthetic import RandomStore, config_of
 from engine.cli import flags
 from engine.window import pages_for
-from models.cache import INDEX_KEYS, KV, CacheSpec, KvShape
+from models.cache import CacheSpec, KvShape
 from models.checkpoint.load_config import LoadConfig
 from models.checkpoint.loader import load
 from models.kernels.cases import Row, rows_of
@@ -23,12 +23,12 @@ from models.kernels.cpu.backend import CpuKernels
 from models.kernels.interface import Hidden, KernelContext
 from models.kernels.pool import Pool
 from models.kernels.rows import Rows
-from models.layers.sparse import join_pools, split_pools
+from models.layers.pools import Pools
 from models.trunk import Trunk
 
 LAYERS = range(6, 10)
 EXPERTS = 16
-Pools = dict[str, Pool]
+Arrays = dict[str, Pool]
 
 
 def main() -> None:
@@ -42,7 +42,7 @@ def main() -> None:
         kernels = cpu_kernels(given)
         contexts = given["contexts"]
         print("| Model | Context | ms a token and layer | Over the first context |\n|---|---|---|---|")
-        for model in sorted(RELEASED.keys() - set(DENSE)):
+        for model in sorted(RELEASED.keys() - {*DENSE, *RECURRENT}):
             layers = _Layers(model, kernels, max(contexts))
             runs = [[layers.time(context) for context in contexts] for _ in range(1 + given["repeats"])][1:]
             for place, context in enumerate(contexts):
@@ -70,10 +70,10 @@ class _Layers:
         _, self._pools = jax.block_until_ready(self._step(self._trunk, self._pools, *inputs))
         return (time.perf_counter() - began) / len(LAYERS)
 
-    def _run(self, trunk: Trunk, pools: Pools, x: Hidden, rows: Rows) -> tuple[Hidden, Pools]:
+    def _run(self, trunk: Trunk, pools: Arrays, x: Hidden, rows: Rows) -> tuple[Hidden, Arrays]:
         metadata = trunk.attention_metadata(rows, self._kernels)
-        x, pool = trunk(x, join_pools(pools, KV, INDEX_KEYS), metadata, KernelContext(self._kernels, rows.live))
-        return x, split_pools(pool, KV, INDEX_KEYS)
+        x, after = trunk(x, Pools.of(pools, trunk.caches), metadata, KernelContext(self._kernels, rows.live))
+        return x, after.by_name()
 
     def _random_pool(self, spec: CacheSpec) -> Pool:
         assert isinstance(spec.line, KvShape)

@@ -1,5 +1,6 @@
 """Measure what each lossy setting costs: perplexity, KL, how often the likeliest token changes, and bits on a link."""
 
+import dataclasses
 import math
 import time
 from collections.abc import Sequence
@@ -17,10 +18,11 @@ from engine.cluster.work_frames import Encoding, RowCoder
 from engine.config.settings import HostSettings
 from engine.errors import SettingsError
 from engine.planner.search import nearest_split
+from engine.stage.assignment import Assignment
+from engine.stage.caches import Caches
 from engine.stage.hardware.machine import Machine
 from engine.tokenizer import Tokenizer
-from engine.window import CPU_WINDOW_ROWS
-from models.cache import INDEX_KEYS, KV, KvShape
+from engine.window import CPU_WINDOW_ROWS, NO_RECORD
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.load_config import LoadConfig
 from models.checkpoint.loader import abstract_init, load
@@ -29,8 +31,9 @@ from models.kernels.checks import KernelWorkload
 from models.kernels.interface import KernelContext
 from models.kernels.reference.backend import ReferenceKernels
 from models.kernels.rows import Rows
-from models.layers.sparse import join_pools
-from models.limits import MAX_BRANCH, PAGE_SIZE
+from models.kernels.tape import Tape
+from models.layers.pools import Pools
+from models.limits import MAX_BRANCH, NO_PLACE, PAGE_SIZE
 from models.trunk import Trunk
 
 LENGTH = 256  # Of each stretch of text, which starts with no context.
@@ -153,14 +156,12 @@ def score(
             block_tables=jnp.arange(pages)[None],
         )
         context = KernelContext(kernels, rows.live)
-        pools = {
-            spec.name: kernels.pool_shapes(spec.line, kv_dtype, layers=len(spec.layers), pages=pages).zeros()
-            for spec in trunk.caches
-            if isinstance(spec.line, KvShape)
-        }
-        pool = join_pools(pools, KV, INDEX_KEYS)
-        metadata = trunk.attention_metadata(rows, kernels)
-        y, _ = trunk(trunk.embed(x) if trunk.first else x, pool, metadata, context, residual_dtype)
+        assignment = Assignment(range(0), "bfloat16", pages, 1, length, kv_dtype=kv_dtype, states=1)
+        shapes = Caches(trunk.caches, kernels, assignment).shapes()
+        pools = Pools.of(jax.tree.map(jnp.zeros_like, shapes), trunk.caches)
+        chain = jnp.column_stack([index, jnp.full(length, NO_RECORD), jnp.where(index, 0, NO_PLACE), 0 * index])
+        metadata = dataclasses.replace(trunk.attention_metadata(rows, kernels), tape=Tape(rows.live, chain))
+        y, _ = trunk(trunk.residual_of(x) if trunk.first else x, pools, metadata, context, residual_dtype)
         return jax.nn.log_softmax(trunk.logits(y, context)) if trunk.last else y
 
     dtype = link_dtype(wire_dtype, residual_dtype)
@@ -182,5 +183,5 @@ def score(
         logprobs = np.asarray(through(last, np.vstack(received)))
         surprises.append(-logprobs[np.arange(length), tokens[1:]][scored].mean())
         kept.append(logprobs[scored])
-    values = len(stretches) * length * config.hidden_size
+    values = len(stretches) * length * config.residual_size
     return Score(math.exp(np.mean(surprises)), np.concatenate(kept), 8 * sent_bytes / values, values / seconds)

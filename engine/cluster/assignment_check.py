@@ -2,7 +2,7 @@
 
 from engine.cluster import codec
 from engine.stage.assignment import Assignment
-from engine.stage.caches import bytes_per_slot
+from engine.stage.caches import bytes_per_line, bytes_per_slot
 from engine.stage.hardware.capabilities import Capabilities
 from engine.window import (
     ACCELERATOR_DECODE_ROWS,
@@ -57,9 +57,11 @@ def _can_serve(assignment: Assignment, config: ModelConfig, capabilities: Capabi
         assignment.devices % capabilities.hosts == 0,
         0 < pages_for(assignment.max_context) <= assignment.pages,
         0 < assignment.lanes <= MAX_LANES,
+        assignment.states >= assignment.lanes if config.delta_shape(Shard()) else not assignment.states,
     ]
     if not all(conditions):
         return False
     caches = config.caches(layers, Shard(0, assignment.devices))
-    slot = bytes_per_slot(caches, layouts_for(capabilities.platform, assignment.dtype), assignment.kv_dtype)
-    return assignment.pages * PAGE_SIZE * slot <= capabilities.memory
+    kernels = layouts_for(capabilities.platform, assignment.dtype)
+    paged = assignment.pages * PAGE_SIZE * bytes_per_slot(caches, kernels, assignment.kv_dtype)
+    return paged + assignment.states * bytes_per_line(caches, kernels, "state") <= capabilities.memory

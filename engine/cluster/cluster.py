@@ -102,7 +102,7 @@ class Cluster:
         if waited and not self._host.followers:  # They could not be told to stop.
             progress = self._until_a_loss(progress)
         assert self._membership.current
-        hidden = self._host.checkpoint.config.hidden_size
+        hidden = self._host.checkpoint.config.residual_size
         encoding = choose_encoding(
             self._settings, self.assignments[0], hidden, self._membership.current.plan.estimate.links
         )

@@ -50,7 +50,7 @@ class Serving(NamedTuple):
     inward: WorkCoder
     onward: WorkCoder
     input_width: int
-    pages: int
+    pages: int  # With the states.
     checker: WindowChecker
     steps: StepQueue
 
@@ -267,9 +267,14 @@ class Worker:
                 stage = self._load(assignment, epoch.opening.owner, progress)
                 self._steps = StepQueue(stage, functools.partial(self._fail, epoch), self._host.disk_pages(stage))
                 checker = WindowChecker(assignment, stage.config.vocab_size)
-                rows = RowFormat.of(assignment, stage.config.hidden_size)
+                rows = RowFormat.of(assignment, stage.config.residual_size)
                 serving = Serving(
-                    WorkCoder(rows), WorkCoder(rows), stage.input_width, assignment.pages, checker, self._steps
+                    WorkCoder(rows),
+                    WorkCoder(rows),
+                    stage.input_width,
+                    assignment.pages + assignment.states,
+                    checker,
+                    self._steps,
                 )
         if self._closed:
             self._free_stage()

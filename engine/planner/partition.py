@@ -375,7 +375,7 @@ class Planner:
         if any(stage.platform == "cpu" for stage in stages):
             widths = [rows for rows in widths if rows <= cpu_window_rows(self._config)]
         sum_dtype = sum_dtype_of(self._dtype, has_head=self._head is not None, link_dtype="lossless")
-        row_bytes = 4 * max(self._config.hidden_size, self._settings.link_row_width or 0)
+        row_bytes = 4 * max(self._config.residual_size, self._settings.link_row_width or 0)
         row_bytes += encoded_size(1, self._running_sum_width, sum_dtype)
         return max((rows for rows in widths if rows * row_bytes <= LARGEST_FRAME), default=CPU_WINDOW_ROWS)
 
@@ -383,7 +383,7 @@ class Planner:
         """Typical of a row on a link, as `WorkCoder` writes it."""
         compressed = is_worth_compressing(links)
         sum_dtype = sum_dtype_of(self._dtype, has_head=self._head is not None, link_dtype=dtype)
-        residual = typical_row_bytes(self._settings.link_row_width or self._config.hidden_size, dtype, compressed)
+        residual = typical_row_bytes(self._settings.link_row_width or self._config.residual_size, dtype, compressed)
         return 4 * ROW_COLUMNS + residual + typical_row_bytes(self._running_sum_width, sum_dtype, compressed)
 
     @property

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from engine.stage.assignment import Assignment
-from engine.stage.packed_window import PAIR_BYTES, ROW_COLUMNS, WORD, PackedWindow
+from engine.stage.packed_window import PAIR_BYTES, ROW_COLUMNS, TAPE_COLUMNS, WORD, PackedWindow
 from engine.window import ACCELERATOR_DECODE_BUCKETS, BUCKETS, PREFILL_BUCKETS, STREAMING_BUCKET
 from models.kernels.sampling import SETTINGS
 from models.limits import MAX_BIASES, MAX_BRANCH, PAGE_SIZE
@@ -26,7 +26,8 @@ LIVE_ROWS = 0
 LIVE_SAMPLED = 1
 LIVE_MOVES = 2
 LIVE_PAGE_WRITES = 3
-COUNTS = struct.Struct("<4i")
+LIVE_ENTRIES = 4
+COUNTS = struct.Struct("<5i")
 
 
 def buckets_of(assignment: Assignment) -> list[int]:
@@ -45,12 +46,13 @@ class Batch(NamedTuple):
     sampled: Any  # The indices of the rows to sample.
     rows: Any  # [rows, ROW_COLUMNS]
     ancestors: Any  # [rows, MAX_BRANCH]
+    tape: Any  # [entries, TAPE_COLUMNS]
 
 
 class BatchLayout:
     """Where one bucket's array has each part. It is one array so that a window costs one transfer."""
 
-    def __init__(self, bucket: int, decode_rows: int) -> None:
+    def __init__(self, bucket: int, decode_rows: int, records: int = 0) -> None:
         self.rows = bucket
         self.sampled = min(bucket, decode_rows)
         self.is_for_prompts = bucket > decode_rows
@@ -62,6 +64,7 @@ class BatchLayout:
         self._sampled = self._reserve(self.sampled)
         self._rows = self._reserve(bucket * ROW_COLUMNS)
         self._ancestors = self._reserve(bucket * MAX_BRANCH)
+        self._tape = self._reserve((bucket + records) * TAPE_COLUMNS if records else 0)
 
     def holds_changes(self, window: PackedWindow) -> bool:
         """Whether the step has room for all that the window changes besides its rows."""
@@ -79,13 +82,15 @@ class BatchLayout:
             table = np.zeros((window.count, MAX_BRANCH), WORD)
             table[:, : window.longest_branch] = window.ancestors
             ancestors = table.tobytes()
+        changes = len(moves) // PAIR_BYTES, len(page_writes) // PAIR_BYTES
         parts = [
-            COUNTS.pack(window.count, len(window.sampled), len(moves) // PAIR_BYTES, len(page_writes) // PAIR_BYTES),
+            COUNTS.pack(window.count, len(window.sampled), *changes, len(sections.tape) // (4 * TAPE_COLUMNS)),
             _padded(moves, self._moves),
             _padded(page_writes, self._page_writes),
             _padded(window.sampled.astype(WORD).tobytes(), self._sampled),
             _padded(sections.rows, self._rows),
             _padded(ancestors, self._ancestors),
+            _padded(sections.tape, self._tape),
         ]
         return np.frombuffer(b"".join(parts), WORD)
 
@@ -97,6 +102,7 @@ class BatchLayout:
             sampled=words[self._sampled],
             rows=words[self._rows].reshape(-1, ROW_COLUMNS),
             ancestors=words[self._ancestors].reshape(-1, MAX_BRANCH),
+            tape=words[self._tape].reshape(-1, TAPE_COLUMNS),
         )
 
     def _reserve(self, words: int) -> slice:

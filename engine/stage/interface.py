@@ -41,13 +41,15 @@ class Stage(Protocol):
     identity: int  # Of what its cache holds.
     streams: bool  # Whether it can bring its experts from RAM to its card.
     asynchronous: bool  # Whether its device computes while the host does other work.
-    record_sizes: Mapping[str, int]
 
     def submit(self, window: PackedWindow, x: np.ndarray | None, seconds: Sequence[float]) -> Any:
         """Starts a window that has been checked. `seconds` is the compute of the stages before this one."""
 
     def collect(self, submitted: Any) -> StepResult:
         """Waits for the device."""
+
+    def record_sizes(self, page: int) -> Mapping[str, int]:
+        """Here and below, the numbers past the pool's pages stand for its states."""
 
     def read_page(self, page: int) -> Callable[[], Records]:
         """Starts a copy of the page as the submitted windows leave it. Any thread may wait for that copy."""

@@ -26,7 +26,7 @@ from engine.stage.masks import StageMasks
 from engine.stage.outputs import PackedOutput
 from engine.stage.packed_window import STREAMED, WANTS_STATES, PackedWindow
 from engine.stage.packer import Packer
-from engine.stage.page_copier import PageCopier
+from engine.stage.page_copier import NothingToCopy, PageCopier
 from engine.stage.programs import Programs
 from engine.stage.step import Model, Results
 from engine.window import NO_HEAD, Window, WindowOutput
@@ -47,7 +47,7 @@ MOST_DRAFT_SHARE = 0.9  # Of a step's time that is put down to drafting.
 class Submitted(NamedTuple):
     window: PackedWindow
     layout: BatchLayout
-    results: Results | None  # On the device, and perhaps not yet computed. None if the window has no rows left.
+    results: Results | None  # On the device, and perhaps not yet computed. None if the window had no work left.
     earlier_seconds: Sequence[float]  # The compute of the stages before.
     started: float
 
@@ -79,8 +79,9 @@ class ModelRunner:
         self.first = self.model.trunk.first
         self.last = self.model.trunk.last
         # Of the rows that it takes and gives: the residual stream, and then any running sum for a draft head.
-        self.input_width = self.config.hidden_size + self.model.sum_widths[0]
-        self.output_width = self.config.hidden_size + (0 if self.model.drafter else self.model.sum_widths[1])
+        self.input_width = self.config.residual_size + self.model.sum_widths[0]
+        own_width = self.config.hidden_size if self.last else self.config.residual_size
+        self.output_width = own_width + (0 if self.model.drafter else self.model.sum_widths[1])
         self.asynchronous = devices.asynchronous
         self.identity = secrets.randbits(64)  # Of what its cache holds.
         self.step_seconds = 0.0  # Of the last compiled step alone, on a CPU.
@@ -90,7 +91,7 @@ class ModelRunner:
         self._packer = Packer(assignment, self.config.vocab_size)
         self._masks = StageMasks(self.config.vocab_size, devices.share)
         self._buckets = buckets_of(assignment)
-        self._layouts = [BatchLayout(bucket, assignment.decode_rows) for bucket in self._buckets]
+        self._layouts = [BatchLayout(bucket, assignment.decode_rows, assignment.records) for bucket in self._buckets]
         self._answer_columns = outputs.answer_columns(min(MAX_TOP_LOGPROBS, self.config.vocab_size))
         self._brief_buckets: set[int] = set()  # Those whose last step was brief, which run without a turn.
         self._head_costs = NO_HEAD
@@ -104,8 +105,11 @@ class ModelRunner:
         self._prepare(Launching(kernels), progress)
         with caching_on_every_host():
             head = f"{assignment.head} at {assignment.boundaries}" if assignment.head else ""
-            self._copier = PageCopier(self.model.caches(kernels, assignment), devices, head)
-        self.record_sizes: Mapping[str, int] = self._copier.record_sizes
+            caches = self.model.caches(kernels, assignment)
+            self._page_copier, self._state_copier = (
+                PageCopier(caches, specs, devices, head) if specs else NothingToCopy()
+                for specs in (caches.by_slot, caches.by_state)
+            )
         if not self._is_tried and not devices.span_hosts:
             self._try_buckets(progress)
 
@@ -134,15 +138,20 @@ class ModelRunner:
         except Exception as error:
             self._fail(error)
 
+    def record_sizes(self, page: int) -> Mapping[str, int]:
+        return self._copier_of(page)[0].record_sizes
+
     def read_page(self, page: int) -> Callable[[], Records]:
+        copier, number = self._copier_of(page)
         try:
-            return self._copier.read(self.cache, page)
+            return copier.read(self.cache, number)
         except (RuntimeError, ValueError) as error:  # A step that failed has consumed the cache.
             raise DeviceError(f"its device failed: {error}".splitlines()[0]) from None
 
     def write_page(self, page: int, records: Records) -> None:
+        copier, number = self._copier_of(page)
         try:
-            self.cache = self._copier.write(self.cache, page, records)
+            self.cache = copier.write(self.cache, number, records)
         except Exception as error:
             self._fail(error)
 
@@ -170,6 +179,10 @@ class ModelRunner:
         jax.block_until_ready(results)
         return time.perf_counter() - start
 
+    def _copier_of(self, page: int) -> tuple[PageCopier | NothingToCopy, int]:
+        pages = self.assignment.pages
+        return (self._page_copier, page) if page < pages else (self._state_copier, page - pages)
+
     def _layout(self, window: PackedWindow) -> BatchLayout:
         rows = window.count
         if self.streams and window.rows[:, STREAMED].any():
@@ -189,7 +202,7 @@ class ModelRunner:
         changes_in_step = window.count > 0 and layout.holds_changes(window)
         if not changes_in_step:
             self._update(window)
-        if not window.count:
+        if not window.count and not window.sections.tape:  # Folds go ahead, whatever has become of the rows.
             return Submitted(window, layout, None, seconds, started)
         inputs = (layout.fill(window, with_changes=changes_in_step), _padded(x, layout.rows), forbidden)
         called = time.perf_counter()

@@ -32,6 +32,10 @@ DRAFT_FLOOR = 14  # The bits of a float32,
 DRAFT_LEVEL_FLOOR = 15  # as is this.
 ROW_COLUMNS = 16
 
+# The columns of the tape, which are `TapeEntry`'s fields. Here a row counts from the window's first.
+TAPE_ROW, TAPE_RECORD, TAPE_SOURCE, TAPE_TARGET = range(4)
+TAPE_COLUMNS = 4
+
 LANE_SETTINGS = np.dtype([("lane", "i4"), ("sampler", SETTINGS)])
 BIAS = np.dtype([("token", "i4"), ("value", "f4")])
 WORD = np.dtype("i4")
@@ -55,6 +59,7 @@ class Sections(NamedTuple):
     settings: bytes  # LANE_SETTINGS of the lanes that change hands.
     biases: bytes  # BIAS entries of those lanes in turn.
     mask_places: bytes
+    tape: bytes = b""
 
     def joined(self, window_id: int, top_logprobs: int) -> bytes:
         sizes = [len(section) for section in self]
@@ -64,7 +69,7 @@ class Sections(NamedTuple):
 HEADER = struct.Struct(f"<QI{len(Sections._fields)}I")  # The id, the most top logprobs of any lane, and the sizes.
 PAIR_BYTES = 8
 # The bytes of one line of each section.
-LINE_BYTES = (4 * ROW_COLUMNS, 4, PAIR_BYTES, PAIR_BYTES, LANE_SETTINGS.itemsize, BIAS.itemsize, 4)
+LINE_BYTES = (4 * ROW_COLUMNS, 4, PAIR_BYTES, PAIR_BYTES, LANE_SETTINGS.itemsize, BIAS.itemsize, 4, 4 * TAPE_COLUMNS)
 NO_PAIRS = np.empty((0, 2), WORD)
 
 
@@ -113,6 +118,10 @@ class PackedWindow:
     def mask_places(self) -> np.ndarray:
         return np.frombuffer(self.sections.mask_places, WORD)
 
+    @property
+    def tape(self) -> np.ndarray:
+        return np.frombuffer(self.sections.tape, WORD).reshape(-1, TAPE_COLUMNS)
+
     def without(self, slots: Collection[int]) -> tuple["PackedWindow", np.ndarray]:
         """A checked window less its rows in these slots, and the indices of those kept. All else goes through."""
         keep = np.array([slot not in slots for slot in self.rows[:, SLOT].tolist()], bool)
@@ -124,6 +133,10 @@ class PackedWindow:
         places = keep.cumsum()
         rows[:, PARENT_DISTANCE] = places[kept] - places[parents]
         sections = self.sections._replace(rows=rows.tobytes(), ancestors=self.ancestors[kept].tobytes())
+        if sections.tape:
+            tape = self.tape[np.append(keep, True)[self.tape[:, TAPE_ROW]]]  # An entry with no row has -1 there.
+            tape[:, TAPE_ROW] = np.append(places, 0)[tape[:, TAPE_ROW]] - 1
+            sections = sections._replace(tape=tape.tobytes())
         return PackedWindow(sections.joined(self.id, self.top_logprobs), self.masks), kept
 
 

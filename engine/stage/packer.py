@@ -18,8 +18,18 @@ from engine.stage.packed_window import (
     require,
 )
 from engine.stage.window_checker import WindowChecker
-from engine.window import MAX_DRAFT_DEPTH, LaneSettings, Segment, Window, home_slot, pages_for
-from models.limits import MAX_BIASES, MAX_TOP_LOGPROBS
+from engine.window import (
+    MAX_DRAFT_DEPTH,
+    NO_RECORD,
+    NO_ROW,
+    LaneSettings,
+    Segment,
+    TapeEntry,
+    Window,
+    home_slot,
+    pages_for,
+)
+from models.limits import MAX_BIASES, MAX_TOP_LOGPROBS, NO_PLACE
 
 ROW = struct.Struct(f"<{ROW_COLUMNS - 2}i2f")
 
@@ -37,6 +47,7 @@ class Packer:
 
     def __init__(self, assignment: Assignment, vocabulary: int) -> None:
         self._checker = WindowChecker(assignment, vocabulary)
+        self._is_recurrent = assignment.states > 0
         self._max_context = assignment.max_context
         self._lane_pages = pages_for(assignment.max_context)
         self._tables = [[0] * self._lane_pages for _ in range(assignment.lanes)]
@@ -44,7 +55,7 @@ class Packer:
 
     def pack(self, window: Window) -> SentWindow:
         segments = window.segments
-        require(segments, "it has no segment")
+        require(segments or window.folds, "it has no segment")
         require(len({segment.lane for segment in segments}) == len(segments), "a lane appears twice")
         require(len(window.move_sources) == len(window.move_targets), "its moves are not pairs")
         try:
@@ -52,7 +63,7 @@ class Packer:
         except (struct.error, OverflowError):
             raise MalformedWindowError("a number is out of range") from None
         top_logprobs = [self._top_logprobs[segment.lane] for segment in segments]
-        packed = PackedWindow(sections.joined(window.id, max(top_logprobs)), window.masks)
+        packed = PackedWindow(sections.joined(window.id, max(top_logprobs, default=0)), window.masks)
         self._checker.check(packed)
         return SentWindow(window, packed, top_logprobs)
 
@@ -72,6 +83,7 @@ class Packer:
         page_writes: list[int] = []
         settings = b""
         biases = b""
+        tape = list(itertools.chain.from_iterable(window.folds))
         for segment in window.segments:
             self._check(segment)
             if segment.pages:
@@ -80,6 +92,9 @@ class Packer:
                 settings += _packed_settings(segment.lane, segment.settings)
                 biases += _packed_biases(segment.settings)
                 self._top_logprobs[segment.lane] = segment.settings.top_logprobs
+            if self._is_recurrent:
+                for row, *rest in segment.tape or _chain_tape(segment):
+                    tape += row if row == NO_ROW else len(rows) + row, *rest
             own_rows, own_branches = self._rows(segment)
             rows += own_rows
             branches += own_branches
@@ -92,6 +107,7 @@ class Packer:
             settings=settings,
             biases=biases,
             mask_places=_words(window.mask_places),
+            tape=_words(tape),
         )
 
     def _check(self, segment: Segment) -> None:
@@ -158,6 +174,12 @@ class Packer:
             rows.append(row)
             branches.append(branch)
         return rows, branches
+
+
+def _chain_tape(segment: Segment) -> list[TapeEntry]:
+    require(all(max(parent, -1) == row - 1 for row, parent in enumerate(segment.parents)), "a tree has no tape")
+    lane = segment.lane
+    return [TapeEntry(row, NO_RECORD, lane if at else NO_PLACE, lane) for row, at in enumerate(segment.positions)]
 
 
 def _earlier_ancestors(segment: Segment, number: int) -> Sequence[int]:

@@ -1,9 +1,9 @@
-"""Copies one page of every cache between a stage's devices and bytes.
+"""Copies one page, or one state, of some caches between a stage's devices and bytes.
 
 Each device has programs of its own, with no collective in them, so the hosts of a stage need not copy in step.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,17 +13,17 @@ from jax.sharding import SingleDeviceSharding
 from engine.stage.caches import CacheArrays, Caches, PageArrays
 from engine.stage.hardware.devices import Device, Devices
 from engine.stage.interface import Records
-from models.cache import INDEX_KEYS, KV
+from models.cache import INDEX_KEYS, KV, STATES, CacheSpec
 
-OF_TRUNK = KV, INDEX_KEYS
+OF_TRUNK = KV, INDEX_KEYS, STATES
 
 
 class PageCopier:
-    def __init__(self, caches: Caches, devices: Devices, head: str) -> None:
+    def __init__(self, caches: Caches, specs: Sequence[CacheSpec], devices: Devices, head: str) -> None:
         """`head` tells one draft head from another. Only the trunk's caches are the same with any."""
         self._devices = devices
-        self._cache_names = [spec.name for spec in caches.by_slot]
-        shapes = self._by_slot(caches.shapes())
+        self._cache_names = [spec.name for spec in specs]
+        shapes = self._own(caches.shapes())
         page = jax.ShapeDtypeStruct((), np.int32)
         self._page_shapes: PageArrays = jax.eval_shape(caches.read_page, shapes, page)
         self._readers = [_compile(caches.read_page, device, shapes, page) for _, device in devices.local]
@@ -38,7 +38,7 @@ class PageCopier:
                     f"{spec.name}/{layer}/{shard.index} of {shard.count}/{'' if spec.name in OF_TRUNK else head}"
                     for layer in spec.layers
                 ]
-                for spec in caches.by_slot
+                for spec in specs
             }
             for shard, _ in devices.local
         ]
@@ -50,17 +50,17 @@ class PageCopier:
         }
 
     def read(self, cache: CacheArrays, page: int) -> Callable[[], Records]:
-        parts = zip(self._readers, self._devices.split(self._by_slot(cache)), strict=True)
+        parts = zip(self._readers, self._devices.split(self._own(cache)), strict=True)
         copies = [reader(own, np.int32(page)) for reader, own in parts]
         return lambda: dict(self._records(copies))
 
     def write(self, cache: CacheArrays, page: int, records: Records) -> CacheArrays:
         """Like a step, it consumes `cache` and changes the arrays in place."""
-        parts = zip(self._writers, self._devices.split(self._by_slot(cache)), self._record_names, strict=True)
+        parts = zip(self._writers, self._devices.split(self._own(cache)), self._record_names, strict=True)
         written = [writer(own, np.int32(page), self._arrays(records, names)) for writer, own, names in parts]
         return cache | self._devices.join(written)
 
-    def _by_slot(self, cache: CacheArrays) -> CacheArrays:
+    def _own(self, cache: CacheArrays) -> CacheArrays:
         return {name: cache[name] for name in self._cache_names}
 
     def _records(self, copies: list[PageArrays]) -> Iterator[tuple[str, bytes]]:
@@ -80,6 +80,19 @@ class PageCopier:
                 arrays[cache].append(np.frombuffer(data, shape.dtype).reshape(shape.shape))
                 start = end
         return arrays
+
+
+class NothingToCopy:
+    """For a stage that has no layer with such a cache. It saves an empty record, so that every page has a file."""
+
+    def __init__(self) -> None:
+        self.record_sizes = {"nothing": 0}
+
+    def read(self, cache: CacheArrays, page: int) -> Callable[[], Records]:
+        return lambda: dict.fromkeys(self.record_sizes, b"")
+
+    def write(self, cache: CacheArrays, page: int, records: Records) -> CacheArrays:
+        return cache
 
 
 def _layer_bytes(shape: jax.ShapeDtypeStruct) -> int:

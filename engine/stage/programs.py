@@ -35,7 +35,7 @@ class Programs:
     def step(self, bucket: int) -> Any:
         """Takes the weights, the cache, and (batch, x, forbidden). Returns the cache, and `Results`."""
         trunk = self._model.trunk
-        layout = BatchLayout(bucket, self._assignment.decode_rows)
+        layout = BatchLayout(bucket, self._assignment.decode_rows, self._assignment.records)
         setup = Setup(
             self._kernels,
             self._assignment,
@@ -50,7 +50,7 @@ class Programs:
             model = jax.tree.unflatten(self._structure, weights)
             return self._kernels.captured(lambda own: step.step(model, cache, *own, setup=setup), inputs)
 
-        x = None if trunk.first else floats(bucket, trunk.config.hidden_size + self._model.sum_widths[0])
+        x = None if trunk.first else floats(bucket, trunk.config.residual_size + self._model.sum_widths[0])
         forbidden = integers(layout.sampled, mask_words(trunk.config.vocab_size)) if trunk.last else None
         cache = self._devices.join([self.cache_shapes])
         return self._devices.trace(run, self.weights, cache, (integers(layout.size), x, forbidden))

@@ -4,7 +4,7 @@ import dataclasses
 import threading
 from collections.abc import Collection
 
-from engine.window import CancelledRows, Segment, Window
+from engine.window import NO_ROW, CancelledRows, Segment, Window
 
 MOST_WINDOWS = 4096  # Ahead of the last one run, for which cancelled rows are kept.
 
@@ -50,6 +50,7 @@ def _without(segment: Segment, stale: Collection[int]) -> Segment:
         parent = segment.parents[row]
         # A row that has lost its parent names one past the end, which the stage refuses.
         parents.append(parent if parent < 0 else places.get(parent, len(kept)))
+    places[NO_ROW] = NO_ROW
     first_mask = len(segment.slots) - len(segment.masks)
     first_sampled = len(segment.slots) - segment.sampled
     return dataclasses.replace(
@@ -60,5 +61,6 @@ def _without(segment: Segment, stale: Collection[int]) -> Segment:
         slots=[segment.slots[row] for row in kept],
         masks=[segment.masks[row - first_mask] for row in kept if row >= first_mask],
         sampled=len([row for row in kept if row >= first_sampled]),
+        tape=[entry._replace(row=places[entry.row]) for entry in segment.tape if entry.row in places],
         pruned=True,
     )

@@ -1,5 +1,6 @@
 """The functions that a stage compiles. Each is pure: weights, cache and rows in; cache and results out."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from engine.stage.assignment import Assignment
 from engine.stage.caches import CacheArrays, Caches
 from engine.stage.drafters.interface import Drafter, DraftStarts, DraftTable, Target
 from engine.stage.input_batch import (
+    LIVE_ENTRIES,
     LIVE_MOVES,
     LIVE_PAGE_WRITES,
     LIVE_ROWS,
@@ -24,13 +26,14 @@ from engine.stage.input_batch import (
     CacheUpdate,
 )
 from engine.window import pages_for
-from models.cache import HISTORY, INDEX_KEYS, KV, CacheSpec, Line
+from models.cache import HISTORY, CacheSpec, Line
 from models.heads.projection import RunningSum, Tap
 from models.kernels.interface import Hidden, KernelContext, Kernels
-from models.kernels.pool import Moves, Pool
-from models.kernels.rows import Rows, Streamed
+from models.kernels.pool import Moves
+from models.kernels.rows import AttentionMetadata, Rows, Streamed
 from models.kernels.sampling import SAMPLER_CACHES, Forbidden, Lanes, Sampled
-from models.layers.sparse import join_pools, split_pools
+from models.kernels.tape import Tape
+from models.layers.pools import Pools
 from models.trunk import Trunk
 
 BLOCK_TABLES = "block tables"
@@ -49,7 +52,7 @@ class Model(NamedTuple):
     def caches(self, kernels: Kernels, assignment: Assignment) -> Caches:
         """All that a stage's step keeps, and changes in place."""
         table = Line((pages_for(assignment.max_context),), "int32")
-        specs = [*self.trunk.caches, CacheSpec(BLOCK_TABLES, table, by_lane=True)]
+        specs = [*self.trunk.caches, CacheSpec(BLOCK_TABLES, table, kept_by="lane")]
         if self.trunk.last:
             specs += SAMPLER_CACHES
         if self.drafter:
@@ -86,6 +89,7 @@ class Operands(NamedTuple):
     paged: Int[Array, "rows"]
     slots: Int[Array, "rows"]
     ancestors: Int[Array, "rows branch"]
+    tape: Tape | None
 
 
 class Results(NamedTuple):
@@ -120,10 +124,11 @@ def step(
     )
     tokens = batch.rows[:, columns.TOKEN]
     if x is None:
-        x = trunk.embed(tokens)
+        x = trunk.residual_of(tokens)
     streamed = batch.rows[:, columns.STREAMED] if setup.streams else None
-    x, running_sum, pool = _run_layers(model, x, join_pools(cache, KV, INDEX_KEYS), rows, streamed, setup)
-    cache = cache | split_pools(pool, KV, INDEX_KEYS)
+    metadata = dataclasses.replace(trunk.attention_metadata(rows, kernels), tape=operands.tape)
+    x, running_sum, pools = _run_layers(model, x, Pools.of(cache, trunk.caches), metadata, streamed, setup)
+    cache = cache | pools.by_name()
     # A head takes the sum. Otherwise it goes on: to the next stage, or to stage 0 for training.
     states = x if running_sum is None or model.drafter else jnp.concatenate([x, running_sum], axis=1)
     if not trunk.last:
@@ -157,22 +162,26 @@ def update(caches: Caches, cache: CacheArrays, changes: CacheUpdate) -> CacheArr
 
 
 def _run_layers(
-    model: Model, inputs: Float[Array, "rows width"], pool: Pool, rows: Rows, streamed: Streamed | None, setup: Setup
-) -> tuple[Hidden, RunningSum | None, Pool]:
+    model: Model,
+    inputs: Float[Array, "rows width"],
+    pools: Pools,
+    metadata: AttentionMetadata,
+    streamed: Streamed | None,
+    setup: Setup,
+) -> tuple[Hidden, RunningSum | None, Pools]:
     trunk = model.trunk
     tap = model.tap
-    metadata = trunk.attention_metadata(rows, setup.kernels)
-    context = KernelContext(setup.kernels, rows.live, streamed)
+    context = KernelContext(setup.kernels, metadata.rows.live, streamed)
     residual_dtype = setup.assignment.residual_dtype
     if tap is None or not tap.width_out:
-        x, pool = trunk(inputs, pool, metadata, context, residual_dtype)
-        return x, None, pool
-    hidden = trunk.config.hidden_size
-    running_sum = inputs[:, hidden:] if tap.width_in else jnp.zeros((len(inputs), tap.width), jnp.float32)
-    x, pool, states = trunk.with_states(
-        inputs[:, :hidden], pool, metadata, context, tap.boundaries, residual_dtype, tap.normed_end
+        x, pools = trunk(inputs, pools, metadata, context, residual_dtype)
+        return x, None, pools
+    size = trunk.config.residual_size
+    running_sum = inputs[:, size:] if tap.width_in else jnp.zeros((len(inputs), tap.width), jnp.float32)
+    x, pools, states = trunk.with_states(
+        inputs[:, :size], pools, metadata, context, tap.boundaries, residual_dtype, tap.normed_end
     )
-    return x, tap.add(running_sum, states, context), pool
+    return x, tap.add(running_sum, states, context), pools
 
 
 def _page_writes(live: Int[Array, ""], pairs: Int[Array, "writes 2"], cache: CacheArrays) -> PageWrites:
@@ -203,6 +212,7 @@ def _operands(batch: Batch, cache: CacheArrays) -> Operands:
         paged=jnp.where(real, positions + 1 - batch.rows[:, columns.BRANCH_LENGTH], 0),
         slots=jnp.where(real, batch.rows[:, columns.SLOT], NOWHERE),
         ancestors=batch.ancestors,
+        tape=Tape(batch.counts[LIVE_ENTRIES], batch.tape) if len(batch.tape) else None,
     )
 
 
@@ -217,7 +227,8 @@ def _operands_at_once(words: Int[Array, "words"], layout: BatchLayout, cache: Ca
     def nothing() -> Any:
         return jax.tree.map(jnp.zeros_like, shapes)
 
-    operands: Operands = lax.cond(batch.counts[LIVE_ROWS] > 0, lambda: _operands(layout.split(words), cache), nothing)
+    has_work = batch.counts[LIVE_ENTRIES if len(batch.tape) else LIVE_ROWS] > 0
+    operands: Operands = lax.cond(has_work, lambda: _operands(layout.split(words), cache), nothing)
     return operands
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from engine.stage.disk.disk_pages import DiskPages
 from engine.stage.interface import Stage, StepResult
-from engine.stage.packed_window import SLOT, PackedWindow
+from engine.stage.packed_window import SLOT, TAPE_TARGET, PackedWindow
 from engine.window import PageTransfer
 
 # One that runs, and one behind it. A longer queue would only hold rows that a reject could have taken out.
@@ -109,4 +109,7 @@ class StepQueue:
 
 
 def overwriting(disk: DiskPages | None, window: PackedWindow) -> AbstractContextManager[None]:
-    return disk.overwriting(window.rows[:, SLOT], window.moves[:, 1]) if disk else contextlib.nullcontext()
+    if not disk:
+        return contextlib.nullcontext()
+    states = set(window.tape[:, TAPE_TARGET].tolist()) if window.sections.tape else ()
+    return disk.overwriting(window.rows[:, SLOT], window.moves[:, 1], states=states)

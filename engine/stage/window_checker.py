@@ -9,10 +9,12 @@ from engine.stage import packed_window as columns
 from engine.stage.assignment import Assignment
 from engine.stage.packed_window import MalformedWindowError, PackedWindow, require
 from engine.window import MAX_DRAFT_DEPTH, MAX_DRAFT_WIDTH, MAX_MASKS, pages_for
-from models.limits import MAX_BIASES, MAX_BRANCH, MAX_TOP_LOGPROBS, PAGE_SIZE
+from models.limits import FIRST_TEMPORARY, MAX_BIASES, MAX_BRANCH, MAX_TOP_LOGPROBS, PAGE_SIZE, TEMPORARIES
 
 INFINITY_BITS = 0x7F800000  # Floats that are not negative are in the order of their bits.
 LARGEST_SETTING = 100
+LEAST_PLACE = FIRST_TEMPORARY + 1 - TEMPORARIES
+LEAST_IN_TAPE = np.array([-1, -1, LEAST_PLACE, LEAST_PLACE], np.int32)
 
 
 class Bound(NamedTuple):
@@ -70,6 +72,9 @@ class WindowChecker:
         self._moves = Bounds([Bound(slots, "a move is outside the pool")])
         self._page_writes = Bounds([entry, Bound(assignment.pages, "a page is outside the pool")])
         self._bias_tokens = Bounds([Bound(vocabulary, "a bias is outside the vocabulary")])
+        place = Bound(assignment.states - LEAST_PLACE, "a state is outside the pool")
+        record = Bound(assignment.records + 1, "a record is outside the pool")
+        self._tape = Bounds([Bound(assignment.rows + 1, "its tape does not match its rows"), record, place, place])
 
     def check(self, window: PackedWindow) -> None:
         """The last stage checks the masks as it inflates them."""
@@ -90,6 +95,19 @@ class WindowChecker:
             self._page_writes.check(window.page_writes)
         if sections.settings or sections.biases:
             self._check_settings(window.settings, window.biases)
+        if sections.tape or self._assignment.states:
+            self._check_tape(window.tape, window.count)
+
+    def _check_tape(self, tape: np.ndarray, count: int) -> None:
+        self._tape.check(tape - LEAST_IN_TAPE)
+        rows = tape[:, columns.TAPE_ROW].tolist()
+        replayed = rows.count(-1)
+        require(
+            self._assignment.states and sorted(rows)[replayed:] == [*range(count)], "its tape does not match its rows"
+        )
+        if replayed:
+            require(replayed <= self._assignment.records, "its tape is too long")
+            require(tape[:, : columns.TAPE_SOURCE].max(axis=1).min() >= 0, "an entry of its tape has no inputs")
 
     def _check_branches(self, window: PackedWindow) -> None:
         lengths = window.rows[:, columns.BRANCH_LENGTH]

@@ -28,6 +28,7 @@ from models.layers.mlp import ActOrderMlp, Mlp
 from models.quant.formats import F32, Format
 from models.quant.matrix import Matrix
 from models.quant.policy import Shape, Slice, is_routed
+from models.qwen.hybrid import GatedAttention, GatedMixture
 from models.sharding import Shard
 
 Tensors = Mapping[str, Array]
@@ -105,6 +106,8 @@ def rollout(
         y = y.transpose(0, 3, 1, 2, 4).reshape(len(x), -1)
         if isinstance(layer.attention, LatentAttention):
             y = KERNELS.latent_values(y, layer.attention.weights, context.live)
+        if isinstance(layer.attention, GatedAttention):
+            y = layer.attention.gated(y, x, layer.attention_norm.weights, context)
         x = layer.attention.out(y, context, residual=x)
         x = _feed_forward(layer.mlp, x, layer.mlp_norm.weights, context)
         before = head.final_norm(x, context).reshape(batch, length, -1)
@@ -142,7 +145,7 @@ def attend(
 def _feed_forward(mlp: Mlp | ActOrderMlp | MixtureOfExperts, x: Hidden, norm: Norm, context: KernelContext) -> Hidden:
     """The serving kernels loop over the experts in use, and such a loop has no gradient."""
     if isinstance(mlp, Mlp | ActOrderMlp):
-        return mlp(x, norm, context)
+        return mlp(x, norm, context, x)
     normed = KERNELS.rms_norm(x, norm, context.live)
     chosen, weights = KERNELS.route(normed, mlp.router, context.live)
     order = jnp.argsort(chosen.ravel())
@@ -158,4 +161,6 @@ def _feed_forward(mlp: Mlp | ActOrderMlp | MixtureOfExperts, x: Hidden, norm: No
         KERNELS.swiglu(product(normed[rows], experts.gate_up[0]), context.live, experts.gating), experts.down
     )
     routed = jax.ops.segment_sum(outputs * weights.ravel()[order, None], rows, len(x))
-    return routed + (x if mlp.shared is None else mlp.shared(x, norm, context))
+    if isinstance(mlp, GatedMixture):
+        return routed + mlp.gated_shared(x, norm, context, x)
+    return routed + (x if mlp.shared is None else mlp.shared(x, norm, context, x))

@@ -52,6 +52,7 @@ class Checkpoint:
         else:
             scheme = read_quantisation(self.files, self.fields, origin)
             self.tensors = store = store_for(self.files, scheme)
+            store.depth = self.config.num_hidden_layers
             stored = self.fields.get("dtype", self.fields.get("torch_dtype"))  # In four bits, the config's differs.
             self.expected = assume(scheme, store, "float16" if stored == "float16" else self.config.dtype)
 
@@ -77,13 +78,13 @@ class Checkpoint:
         """A hash of the first values of one of a layer's matrices, the same for any lossless copy."""
         if isinstance(self.tensors, package.Package):
             return self.tensors.manifest.digests[layer]
-        outputs, inputs = self.tensors.describe(name := _digested(layer))[1]
+        outputs, inputs = self.tensors.describe(name := self.config.attention_output(layer))[1]
         rows = range(min(outputs, -(-DIGESTED_VALUES // inputs)))
         return digest_of(self.tensors.read(name, rows, range(min(inputs, DIGESTED_VALUES))).values())
 
     @property
     def quantised(self) -> bool:
-        return self.tensors.describe(_digested(self.config.num_hidden_layers - 1))[0].quantised
+        return self.tensors.describe(self.config.attention_output(self.config.num_hidden_layers - 1))[0].quantised
 
     def origin(self, name: str) -> str:
         return self._gguf.origin if self._gguf else self.files.origin(name)
@@ -103,10 +104,6 @@ def is_gguf(files: Files, choice: str) -> bool:
 
 def digest_of(matrix: np.ndarray) -> str:
     return hashlib.sha256(matrix.ravel()[:DIGESTED_VALUES].astype(np.float32).tobytes()).hexdigest()[:16]
-
-
-def _digested(layer: int) -> str:
-    return f"model.layers.{layer}.self_attn.o_proj.weight"
 
 
 def is_on_hub(model: str) -> bool:

@@ -29,6 +29,7 @@ from models.checkpoint.subfolder import Subfolder
 from models.checkpoint.weights import Weights
 from models.config import ModelConfig
 from models.errors import DownloadError, ModelError
+from models.families import text_fields
 from models.heads.mtp import MtpHead, mtp_sparsity
 from models.heads.vocabulary import DRAFT_TOKENS
 from models.quant.policy import Catalogue
@@ -78,7 +79,8 @@ class NativeHead(MtpSource):
     def is_expected(self) -> bool:
         """As far as can be told where there is only a config."""
         if isinstance(self.expected, Assumed):
-            return bool(self.checkpoint.fields.get("num_nextn_predict_layers"))
+            fields = text_fields(self.checkpoint.fields)
+            return bool(fields.get("num_nextn_predict_layers") or fields.get("mtp_num_hidden_layers"))
         return self.exists()
 
     @property

@@ -153,7 +153,7 @@ def _write_part(
             tensor = source.tensors.read(name, range(outputs)[start : start + step], range(inputs)).convert(form)
             for plane, lines in tensor.planes.items():
                 arrays[plane][start : start + len(lines)].write(np.ascontiguousarray(lines)).result()
-            if not start and name.endswith("self_attn.o_proj.weight"):
+            if not start and name.endswith(("self_attn.o_proj.weight", "linear_attn.out_proj.weight")):
                 manifest.digests[int(name.split(".")[2])] = digest_of(tensor.values())
 
     try:

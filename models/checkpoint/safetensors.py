@@ -35,6 +35,7 @@ LARGEST_HEADER = 100_000_000  # The format's own limit.
 
 class Safetensors(Store):
     def __init__(self, files: Files, fp8_block: tuple[int, int] = (128, 128)) -> None:
+        self.depth = 0  # The model's layers, if whoever opened the store has said so before reading it.
         self._files = files
         self._fp8_block = fp8_block
         self._headers: dict[str, dict[str, Entry]] = {}
@@ -166,7 +167,7 @@ class Safetensors(Store):
         for file in set(files.values()):
             if not is_inside(file):
                 raise ModelError(f"{self._files.origin(INDEX)} names {file}, which is outside the checkpoint")
-        return {part: file for stored, file in files.items() for part in parts_of(stored)}
+        return {part: file for stored, file in files.items() for part in parts_of(stored, self.depth)}
 
     def _file_of(self, name: str) -> str:
         if (file := self._holder_of(name)) is None and self._index is not None:
@@ -202,7 +203,7 @@ class Safetensors(Store):
             entries: dict[str, Entry] = {}
             with doubting_headers(self._files, [file]):
                 for stored, entry in _read_header(self._files, file).items():
-                    entries |= unstack(entry, parts_of(stored), self._files.origin(file))
+                    entries |= unstack(entry, parts_of(stored, self.depth), self._files.origin(file))
             self._headers[file] = entries
         return self._headers[file]
 

@@ -5,6 +5,7 @@ For example, `input_linear.weight` of shape [32, 1024, 1024] becomes `experts.0.
 """
 
 import dataclasses
+import math
 import re
 from collections.abc import Sequence
 
@@ -21,13 +22,26 @@ ENDINGS: dict[str, tuple[str, ...]] = {
     "experts.down_proj": DOWN,
     "block_sparse_moe.input_linear.weight": tuple(f"block_sparse_moe.{part}" for part in GATE_AND_UP),
     "block_sparse_moe.output_linear.weight": tuple(f"block_sparse_moe.{part}" for part in DOWN),
-    "block_sparse_moe.router.weight": ("block_sparse_moe.router.layer.weight",),  # Only renamed.
+    "block_sparse_moe.router.weight": ("block_sparse_moe.router.layer.weight",),  # Only renamed, as are the rest.
+    **{name: (f"{name}.weight",) for name in ("hc_attn_fn", "hc_ffn_fn", "index_kpool_compress_gate")},
+}
+FLATTENED = "conv1d.weight", "index_kpool_compress_ape", "A_log"  # Each is offered as one vector.
+# Qwen's MTP layer goes by GLM's names, as the layer after the last.
+IN_MTP = {
+    "mtp.layers.0.": "",
+    "mtp.fc.": "eh_proj.",
+    "mtp.pre_fc_norm_embedding.": "enorm.",
+    "mtp.pre_fc_norm_hidden.": "hnorm.",
+    "mtp.norm.": "shared_head.norm.",
 }
 
 
-def parts_of(stored: str) -> list[str]:
-    """Our names for what a tensor in safetensors holds."""
+def parts_of(stored: str, depth: int = 0) -> list[str]:
+    """Our names for what a tensor in safetensors holds, in a model of so many layers."""
     stored = LANGUAGE_MODEL.sub("", stored)
+    if depth and (bare := stored.removeprefix("model.")).startswith("mtp."):
+        renamed = (ours + bare.removeprefix(theirs) for theirs, ours in IN_MTP.items() if bare.startswith(theirs))
+        stored = f"model.layers.{depth}.{next(renamed, bare)}"
     for ending, parts in ENDINGS.items():
         if stored.endswith(ending):
             return [stored.removesuffix(ending) + part for part in parts]
@@ -41,6 +55,8 @@ def pattern_of(name: str) -> str:
 
 def unstack(entry: Entry, parts: Sequence[str], origin: str) -> dict[str, Entry]:
     """Each member of the stack has its rows shared evenly among `parts`, in order."""
+    if parts[0].endswith(FLATTENED):
+        return {parts[0]: dataclasses.replace(entry, shape=(math.prod(entry.shape),))}
     if ".{}." not in parts[0]:
         return {parts[0]: entry}
     if len(entry.shape) != 3 or not 0 < entry.shape[0] <= MOST_MEMBERS or entry.shape[1] % len(parts):

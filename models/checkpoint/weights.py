@@ -18,8 +18,8 @@ from models.quant.matrix import Matrix, RowMajor, Vector, is_stack
 from models.quant.policy import Catalogue, Precision, Slice
 from models.sharding import Cut, Shard
 
-Parts = Mapping[str, int | Cut]  # Tensors to join along their first axis, each with its length there.
-MatrixParts = Mapping[str, int | Cut | list[Cut]]  # A list joins several runs of one tensor.
+Extent = int | Cut | list[Cut]  # A tensor's length along its first axis, a run of that axis, or several runs.
+Parts = Mapping[str, Extent]  # Tensors to join along their first axis.
 Stack = Sequence[Sequence[Slice]]  # For each member of a stack, the slices to join.
 INPUT_ORDER = "input_order"  # Beside an act-order matrix: the input that each of its columns multiplies.
 
@@ -49,7 +49,7 @@ class Source:
         return jax.ShapeDtypeStruct((*shape, 2 * (FIRST_PLANE + planes)), np.uint32)
 
 
-def _runs(extent: int | Cut | list[Cut]) -> list[Cut]:
+def _runs(extent: Extent) -> list[Cut]:
     return extent if isinstance(extent, list) else [Cut.of(extent)]
 
 
@@ -96,13 +96,13 @@ class Weights:
 
     def vector(self, parts: Parts, offset: float = 0.0) -> Vector:
         """In float32, with `offset` added."""
-        cuts = {name: Cut.of(extent) for name, extent in parts.items()}
+        cuts = [(name, cut) for name, extent in parts.items() for cut in _runs(extent)]
         stack = [
-            [Slice(prefix + name, (cut.size,), cut.span, range(1), "exact") for name, cut in cuts.items()]
+            [Slice(prefix + name, (cut.size,), cut.span, range(1), "exact") for name, cut in cuts]
             for prefix in self.prefixes
         ]
         self._note(stack)
-        values = self.source.vector(stack, (*self.stacked, sum(cut.length for cut in cuts.values())))
+        values = self.source.vector(stack, (*self.stacked, sum(cut.length for _, cut in cuts)))
         return Vector(values + offset if offset and not isinstance(values, jax.ShapeDtypeStruct) else values)
 
     def offloaded(self, experts: MlpWeights) -> OffloadedExperts:
@@ -111,7 +111,7 @@ class Weights:
 
     def matrices(
         self,
-        members: Sequence[MatrixParts],
+        members: Sequence[Parts],
         inputs: int | Cut,
         precision: Precision = "usual",
         *,

@@ -25,8 +25,6 @@ from models.layers.norm import RmsNorm
 from models.quant.matrix import LayerIndex, Matrix
 from models.sharding import Cut, Shard
 
-LATENT_EPSILON = 1e-6  # transformers gives the two latent norms this, whatever the config says.
-
 
 class FlashConfig(GlmConfig):
     """`head_dim` is the rotated part of a head, as in transformers."""
@@ -57,6 +55,11 @@ class FlashConfig(GlmConfig):
             raise ValueError("YaRN is not supported with latent attention")
         return self
 
+    @property
+    def latent_epsilon(self) -> float:
+        """transformers gives the two latent norms this, whatever the config says."""
+        return 1e-6
+
     def kv_shape(self, shard: Shard) -> KvShape:
         return KvShape(1, self.qk_rope_head_dim + self.kv_lora_rank, self.kv_lora_rank)
 
@@ -77,9 +80,9 @@ class LatentAttention(Attention):
         keys, values = _head_matrices(weights, config, heads)
         self.weights = nnx.data(
             LatentWeights(
-                query_norm=RmsNorm(weights / "q_a_layernorm", query_rank, LATENT_EPSILON).weights,
+                query_norm=RmsNorm(weights / "q_a_layernorm", query_rank, config.latent_epsilon).weights,
                 queries=weights.matrices([{"q_b_proj.weight": heads.times(query_size)}], query_rank)[0],
-                latent_norm=RmsNorm(weights / "kv_a_layernorm", rank, LATENT_EPSILON).weights,
+                latent_norm=RmsNorm(weights / "kv_a_layernorm", rank, config.latent_epsilon).weights,
                 keys=keys,
                 values=values,
             )

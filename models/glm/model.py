@@ -6,6 +6,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from models.checkpoint.weights import Weights
 from models.config import ModelConfig
+from models.kernels.operands import PLAIN_GATING, Gating
 from models.layers.attention import GroupedAttention
 from models.layers.decoder import DecoderLayer
 from models.layers.experts import Experts, MixtureOfExperts, load_router
@@ -42,10 +43,10 @@ def build_layer(weights: Weights, config: GlmConfig, index: int) -> DecoderLayer
     return DecoderLayer(weights, config, attention, build_mlp(weights / "mlp", config, index))
 
 
-def build_mlp(weights: Weights, config: GlmConfig, index: int) -> Mlp | MixtureOfExperts:
+def build_mlp(weights: Weights, config: GlmConfig, index: int, gating: Gating = PLAIN_GATING) -> Mlp | MixtureOfExperts:
     hidden = config.hidden_size
     if not config.has_experts(index):
-        return Mlp(weights, hidden, config.intermediate_size)
+        return Mlp(weights, hidden, config.intermediate_size, gating=gating)
     width = config.moe_intermediate_size
     count = config.n_routed_experts
     router = load_router(
@@ -57,7 +58,7 @@ def build_mlp(weights: Weights, config: GlmConfig, index: int) -> Mlp | MixtureO
         normalise=config.norm_topk_prob,
         scale=config.routed_scaling_factor,
     )
-    experts = Experts(weights / "experts", count, hidden, width)
+    experts = Experts(weights / "experts", count, hidden, width, gating=gating)
     shared_width = width * config.n_shared_experts
-    shared = Mlp(weights / "shared_experts", hidden, shared_width) if shared_width else None
+    shared = Mlp(weights / "shared_experts", hidden, shared_width, gating=gating) if shared_width else None
     return MixtureOfExperts(router, experts, shared)

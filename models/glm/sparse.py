@@ -80,14 +80,18 @@ class Indexer(nnx.Module):
         heads = config.index_n_heads
         size = config.index_head_dim
         self.queries = Linear(weights, config.q_lora_rank, {"wq_b": heads * size}, precision="high")
-        self.key = Linear(weights, config.hidden_size, {"wk": size, "weights_proj": heads}, precision="as stored")
+        sparsity = config.sparsity(weights.shard)
+        is_pooled = sparsity.pool > 1
+        outputs = {"wk": size, "weights_proj": heads} | ({"index_kpool_compress_gate": size} if is_pooled else {})
+        self.key = Linear(weights, config.hidden_size, outputs, precision="as stored")
         self.weights = nnx.data(
             IndexWeights(
                 query_norm=None,
                 key_norm=RmsNorm(weights / "k_norm", size, KEY_EPSILON).weights,
                 key_bias=weights.vector({"k_norm.bias": size}),
-                sparsity=config.sparsity(weights.shard),
+                sparsity=sparsity,
                 interleaved=True,
+                pool_bias=weights.vector({"index_kpool_compress_ape": sparsity.pool * size}) if is_pooled else None,
             )
         )
 
@@ -98,7 +102,14 @@ class SparseLatentAttention(LatentAttention):
         self.indexer = Indexer(weights / "indexer", config) if config.has_indexer(index) else None
 
     def __call__(
-        self, x: Hidden, norm: Norm, pool: Pool, layer: LayerIndex, metadata: AttentionMetadata, context: KernelContext
+        self,
+        x: Hidden,
+        norm: Norm,
+        pool: Pool,
+        layer: LayerIndex,
+        metadata: AttentionMetadata,
+        context: KernelContext,
+        residual: Hidden | None,
     ) -> tuple[Hidden, Pool]:
         assert isinstance(pool, IndexedPool)
         compressed = self.project(x, context, norm=norm)
@@ -107,7 +118,7 @@ class SparseLatentAttention(LatentAttention):
             key = indexer.key(x, context, norm=norm)
             pool = pool.selecting(queries, key, indexer.weights, metadata, context.kernels)
         attended, pool = self.attend(compressed, pool, layer, pool.narrowed(metadata), context)
-        return self.out(attended, context, residual=x), pool
+        return self.out(attended, context, residual=residual), pool
 
 
 def build_layer(weights: Weights, config: Glm5Config, index: int) -> DecoderLayer:

@@ -44,7 +44,7 @@ class Eagle3Head(AutoregressiveHead):
         both = jnp.concatenate([first.attention_norm(embedded, context), normed], axis=1)
         attended, pool = first.attention.attend(first.attention.project(both, context), pool, 0, visible[0], context)
         x = first.attention.out(attended, context, residual=normed if config.norm_before_residual else before)
-        x = first.mlp(x, first.mlp_norm.weights, context)
+        x = first.mlp(x, first.mlp_norm.weights, context, x)
         for index, layer in enumerate(others, 1):
             x, pool = layer(x, pool, index, visible[index], context)
         return self.final_norm(x, context) if config.norm_output else x, pool

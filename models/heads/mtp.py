@@ -38,15 +38,16 @@ class MtpHead(AutoregressiveHead):
         self.query_heads = config.query_heads(weights.shard)
         self.layer_count = 1
         self.sparsity = mtp_sparsity(config, weights.shard) if width is None else None
-        self.token_norm = RmsNorm(weights / "enorm", hidden, config.rms_norm_eps)
-        self.state_norm = RmsNorm(weights / "hnorm", hidden, config.rms_norm_eps)
+        norm = hidden, config.rms_norm_eps, config.scales.final_gain_offset if width is None else 0.0
+        self.token_norm = RmsNorm(weights / "enorm", *norm)
+        self.state_norm = RmsNorm(weights / "hnorm", *norm)
         self.join = Linear(weights, 2 * hidden, {"eh_proj": hidden})
         if width is None:
             self.layer = family.build_layer(weights, config, config.num_hidden_layers)
         else:
             attention = family.build_head_attention(weights / "self_attn", config)
             self.layer = DecoderLayer(weights, config, attention, Mlp(weights / "mlp", hidden, width))
-        self.final_norm = RmsNorm(weights / "shared_head.norm", hidden, config.rms_norm_eps)
+        self.final_norm = RmsNorm(weights / "shared_head.norm", *norm)
         self.vocabulary = HeadVocabulary(weights, config, "draft_head", draft_size) if draft_size else None
 
     def embed(self, tokens: Int[Array, "rows"], trunk: Trunk) -> Hidden:

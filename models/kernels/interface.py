@@ -15,6 +15,8 @@ from jaxtyping import Array, Float, Int, Shaped, UInt32
 from models.cache import KvShape
 from models.kernels.operands import (
     PLAIN_GATING,
+    DeltaInputs,
+    DeltaWeights,
     Gating,
     IndexWeights,
     LatentWeights,
@@ -24,15 +26,19 @@ from models.kernels.operands import (
     QkNorms,
     RouterWeights,
     Routing,
+    StreamWeights,
 )
 from models.kernels.pool import Moves, Pool
 from models.kernels.rows import AttentionMetadata, Live, Rows, Selection, Streamed
 from models.kernels.sampling import Forbidden, Lanes, Sampled
+from models.kernels.tape import StatePool, Tape
 from models.limits import PAGE_SIZE
 from models.quant.formats import Format
 from models.quant.matrix import LayerIndex, Layout, Matrix, Vector
 
 Hidden = Float[Array, "rows hidden"]
+Streams = Float[Array, "rows streams*hidden"]
+Mixing = Float[Array, "rows streams*(1+streams)"]  # The output's weights, and then the matrix as [from, to].
 Inputs = TypeVar("Inputs")
 State = TypeVar("State")
 Outputs = TypeVar("Outputs")
@@ -105,6 +111,11 @@ class Kernels(Protocol):
         self, gate_up: Float[Array, "rows ... 2*size"], live: Live, gating: Gating = PLAIN_GATING
     ) -> Float[Array, "rows ... size"]:
         """The middle of an MLP whose products are apart."""
+
+    def gate(
+        self, x: Hidden, gates: Float[Array, "rows #hidden"], live: Live, residual: Hidden | None = None
+    ) -> Hidden:
+        """residual + x * sigmoid(gates)."""
 
     def route(self, x: Hidden, router: RouterWeights, live: Live) -> Routing: ...
 
@@ -179,7 +190,7 @@ class Kernels(Protocol):
     ) -> tuple[Selection, Pool]:
         """Stores each row's index key in its slot, and selects the row's best blocks. Of equal ones, the earlier wins.
 
-        Unless the selection is by head, each head's weight follows the key.
+        Unless the selection is by head, each head's weight follows the key. With pooling, a gate follows those.
         """
 
     def move_kv(self, pool: Pool, moves: Moves) -> Pool:
@@ -187,6 +198,20 @@ class Kernels(Protocol):
 
     def move_lines(self, lines: Shaped[Array, "slots ..."], moves: Moves) -> Shaped[Array, "slots ..."]:
         """The same, for an array with a line for each slot."""
+
+    # Recurrent layers, and a residual of several streams.
+
+    def delta_rule(
+        self, inputs: DeltaInputs, weights: DeltaWeights, pool: StatePool, layer: LayerIndex, tape: Tape
+    ) -> tuple[Float[Array, "rows heads*value_size"], StatePool]:
+        """Runs the tape. A row's inputs, all but its gates, are first rounded as its record would round them."""
+
+    def read_streams(
+        self, x: Streams, logits: Float[Array, "rows logits"], weights: StreamWeights, live: Live
+    ) -> tuple[Hidden, Mixing]:
+        """The input of half a layer, and how its output is to be written."""
+
+    def write_streams(self, x: Streams, y: Hidden, mixing: Mixing, live: Live) -> Streams: ...
 
     # Sampling.
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from models.cache import Sparsity
+from models.cache import DeltaShape, Sparsity
 from models.quant.matrix import STATIC, Matrix, Vector
 
 
@@ -102,3 +102,50 @@ class IndexWeights:
     key_bias: Vector | None  # With one, the key's norm is a LayerNorm.
     sparsity: Sparsity = dataclasses.field(metadata=STATIC)
     interleaved: bool = dataclasses.field(metadata=STATIC)  # Whether RoPE pairs neighbours, and not halves.
+    # With pooling, [pool * size]: a key's weight in its group is the softmax of its gate plus this bias for its place.
+    pool_bias: Vector | None = None
+
+
+class DeltaInputs(NamedTuple):
+    """A window's projections for the gated delta rule."""
+
+    qkv: Float[Array, "rows channels"]  # The key heads' queries, then their keys, then every head's values.
+    decays: Float[Array, "rows heads*decays"]
+    betas: Float[Array, "rows heads"]
+    gates: Float[Array, "rows heads*value_size"]  # Of the output.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DeltaWeights:
+    """The gated delta rule, between its projections. With a head's state S, and its row's inputs after a causal
+    convolution and SiLU, of which q and k are scaled to length 1:
+
+        S = decay * S;  S += k (sigmoid(beta) * (v - k S));  y = norm(q S / sqrt(key_size)) * sigmoid(gate)
+
+    With g = the decay's input + `decay_bias` and a rate of exp(`log_rates`), the decay's logarithm is
+    `lower_bound` * sigmoid(rate * g), or without a bound -rate * softplus(g).
+    """
+
+    convolution: Vector  # [channels * taps]. A channel's last tap is for the row's own input.
+    log_rates: Vector  # [heads]
+    decay_bias: Vector  # [heads * decays]
+    norm: Norm
+    shape: DeltaShape = dataclasses.field(metadata=STATIC)
+    lower_bound: float = dataclasses.field(default=0.0, metadata=STATIC)
+    silu_gate: bool = dataclasses.field(default=False, metadata=STATIC)  # Whether y is also multiplied by the gate.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class StreamWeights:
+    """Hyper-connections (mHC) around half a layer. A row's logits, over the RMS of all its streams, give three things:
+    each stream's weight in the half's input, the weight of its output in each stream, and a matrix that mixes them.
+    """
+
+    bias: Vector  # [streams * (2 + streams)]
+    scales: Vector  # [3], one for the logits of each of the three.
+    streams: int = dataclasses.field(metadata=STATIC)
+    iterations: int = dataclasses.field(metadata=STATIC)  # Of Sinkhorn's, which make the matrix doubly stochastic.
+    epsilon: float = dataclasses.field(metadata=STATIC)
+    norm_epsilon: float = dataclasses.field(metadata=STATIC)

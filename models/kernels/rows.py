@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from models.cache import Sparsity
+from models.kernels.tape import Tape
 from models.limits import PAGE_SIZE
 from models.quant.matrix import STATIC
 
@@ -70,7 +71,7 @@ class Selection:
 
     @staticmethod
     def empty(rows: int, sparsity: Sparsity) -> "Selection":
-        blocks = jnp.zeros((rows, sparsity.selections, sparsity.top_k), jnp.int32)
+        blocks = jnp.zeros((rows, sparsity.selections, sparsity.listed), jnp.int32)
         return Selection(blocks, jnp.zeros(rows, jnp.int32), sparsity.block)
 
 
@@ -85,6 +86,7 @@ class AttentionMetadata:
     # Each row's first position to attend to, if that is not 0: a draft head may have a sliding window, or no KV at 0.
     first_visible: Int[Array, "rows"] | None = None
     selection: Selection | None = None  # A sparse layer adds its own, which has taken `first_visible` into account.
+    tape: Tape | None = None  # For recurrent layers.
 
     def storing_only(self) -> "AttentionMetadata":
         """Each row's KV goes to its slot as before, but the row attends only to itself, which costs next to nothing."""

@@ -36,9 +36,9 @@ class Lanes(NamedTuple):
 # What the sampler keeps. Those by lane are named as the fields of `Lanes`.
 SAMPLER_CACHES = (
     CacheSpec(HISTORY, Line((), "int32"), holds_drafts=True),
-    CacheSpec("settings", Line((SETTINGS.itemsize // 4,), "uint32"), by_lane=True),
-    CacheSpec("bias_tokens", Line((MAX_BIASES,), "int32"), by_lane=True),
-    CacheSpec("bias_values", Line((MAX_BIASES,), "float32"), by_lane=True),
+    CacheSpec("settings", Line((SETTINGS.itemsize // 4,), "uint32"), kept_by="lane"),
+    CacheSpec("bias_tokens", Line((MAX_BIASES,), "int32"), kept_by="lane"),
+    CacheSpec("bias_values", Line((MAX_BIASES,), "float32"), kept_by="lane"),
 )
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from models.checkpoint.weights import Weights
+from models.checkpoint.weights import Extent, Weights
 from models.config import ModelConfig
 from models.kernels.interface import Hidden, KernelContext
 from models.kernels.operands import Norm, QkNorms
@@ -23,11 +23,18 @@ class Attention(nnx.Module):
     scale: float  # Of the scores.
 
     def __call__(
-        self, x: Hidden, norm: Norm, pool: Pool, layer: LayerIndex, metadata: AttentionMetadata, context: KernelContext
+        self,
+        x: Hidden,
+        norm: Norm,
+        pool: Pool,
+        layer: LayerIndex,
+        metadata: AttentionMetadata,
+        context: KernelContext,
+        residual: Hidden | None,
     ) -> tuple[Hidden, Pool]:
-        """x + attention(norm(x)). `layer` is this layer's index in the pool."""
+        """residual + attention(norm(x)). `layer` is this layer's index in the pool."""
         attended, pool = self.attend(self.project(x, context, norm=norm), pool, layer, metadata, context)
-        return self.out(attended, context, residual=x), pool
+        return self.out(attended, context, residual=residual), pool
 
     def attend(
         self, projected: Array, pool: Pool, layer: LayerIndex, metadata: AttentionMetadata, context: KernelContext
@@ -48,6 +55,7 @@ class GroupedAttention(Attention):
         qk_norm: Literal["head", "projection"] | None = None,
         norm_offset: float = 0.0,
         inputs: int | None = None,  # If not the hidden size.
+        query_rows: Extent | None = None,  # Of `q_proj`, if it holds more than the queries.
     ) -> None:
         hidden = config.hidden_size
         size = config.head_dim
@@ -57,7 +65,8 @@ class GroupedAttention(Attention):
         self.q_width = q.length
         self.kv_width = kv.length
         self.scale = size**-0.5 * config.rope_parameters.score_factor
-        self.project = Linear(weights, inputs or hidden, {"q_proj": q, "k_proj": kv, "v_proj": kv}, bias=qkv_bias)
+        projections = {"q_proj": query_rows or q, "k_proj": kv, "v_proj": kv}
+        self.project = Linear(weights, inputs or hidden, projections, bias=qkv_bias)
         self.out = Linear(weights, q, {"o_proj": hidden}, bias=out_bias)
         by_head = qk_norm == "head"
         epsilon = config.rms_norm_eps

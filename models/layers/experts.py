@@ -68,16 +68,18 @@ class MixtureOfExperts(nnx.Module):
         self.experts = experts
         self.shared = shared
 
-    def __call__(self, x: Hidden, norm: Norm, context: KernelContext) -> Hidden:
-        """x + moe(norm(x))."""
+    def __call__(self, x: Hidden, norm: Norm, context: KernelContext, residual: Hidden | None) -> Hidden:
+        """residual + moe(norm(x))."""
         shared = self.shared
         partial = self.experts.partial
         # The shared expert is added with the routed ones, unless only one of the two is cut among devices.
         joins = shared if shared is not None and shared.partial == partial else None
-        residual = x if shared is None or joins is not None else shared(x, norm, context)
+        if shared is not None and joins is None:
+            residual = shared(x, norm, context, residual)
         if not partial:
             return self._device_share(x, norm, context, joins, residual)
-        return residual + lax.psum(self._device_share(x, norm, context, joins, None), MESH_AXIS)
+        y: Hidden = lax.psum(self._device_share(x, norm, context, joins, None), MESH_AXIS)
+        return y if residual is None else residual + y
 
     def _device_share(
         self, x: Hidden, norm: Norm, context: KernelContext, shared: Mlp | None, residual: Hidden | None

@@ -1,11 +1,9 @@
-from collections.abc import Mapping
-
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from models.checkpoint.weights import INPUT_ORDER, Weights
+from models.checkpoint.weights import INPUT_ORDER, Extent, Parts, Weights
 from models.errors import ModelError
 from models.kernels.interface import KernelContext
 from models.kernels.operands import Norm
@@ -17,9 +15,7 @@ from models.sharding import MESH_AXIS, Cut
 class ActOrderProduct(nnx.Module):
     """One projection of a layer with act-order. Its matrix has its columns sorted by group, so it sorts its inputs."""
 
-    def __init__(
-        self, weights: Weights, name: str, inputs: int | Cut, outputs: int | Cut, precision: Precision
-    ) -> None:
+    def __init__(self, weights: Weights, name: str, inputs: int | Cut, outputs: Extent, precision: Precision) -> None:
         if Cut.of(inputs).partial:
             raise ModelError(
                 f"{weights.prefixes[0]}{name} has act-order (g_idx), so its inputs cannot be cut among devices; "
@@ -43,7 +39,7 @@ class Linear(nnx.Module):
         self,
         weights: Weights,
         inputs: int | Cut,
-        outputs: Mapping[str, int | Cut],
+        outputs: Parts,
         *,
         bias: bool = False,
         precision: Precision = "usual",

@@ -16,9 +16,9 @@ from jaxtyping import Array, Float
 from models.checkpoint.weights import Weights
 from models.config import ModelConfig
 from models.kernels.interface import Hidden, KernelContext
-from models.kernels.pool import Pool
 from models.kernels.rows import AttentionMetadata
 from models.layers.decoder import DecoderLayer
+from models.layers.pools import Pools
 from models.quant.matrix import LayerIndex, is_stack
 
 BuildLayer = Callable[[Weights, Any, int], DecoderLayer]  # From its weights, the config and its index.
@@ -26,7 +26,7 @@ BuildLayer = Callable[[Weights, Any, int], DecoderLayer]  # From its weights, th
 
 class Carried(NamedTuple):
     x: Hidden
-    pool: Pool
+    pools: Pools
     taps: Float[Array, "taps+1 rows hidden"] | None = None  # The layers that are not tapped write the last.
 
 
@@ -35,7 +35,8 @@ class Run(NamedTuple):
 
     start: int = 0  # In the kind's stack.
     stop: int = 0
-    first_in_pool: int = 0
+    first_layer: int = 0  # Among the stage's.
+    first_in_pool: int = 0  # Among those that attend, or among those that are recurrent.
 
 
 class Layers(nnx.Module):
@@ -55,12 +56,12 @@ class Layers(nnx.Module):
             kinds.setdefault((structure, index in offloaded), []).append(index)
         members = list(kinds.values())
         self.kinds = nnx.List([build(weights, indices) for indices in members])
-        self.rounds = _rounds(members, layers)
+        self.rounds = _rounds(members, layers, config)
 
     def __call__(
         self,
         x: Hidden,
-        pool: Pool,
+        pools: Pools,
         metadata: AttentionMetadata,
         context: KernelContext,
         tapped: Sequence[int] = (),
@@ -69,12 +70,13 @@ class Layers(nnx.Module):
         """`taps` gets the residual stream that enters each of the `tapped` layers, counted from the first here."""
 
         def one_layer(kind: DecoderLayer, run: Run, index: LayerIndex, carried: Carried) -> Carried:
-            layer = run.first_in_pool + index - run.start
-            taps = _tap(carried, tapped, layer)
-            x, pool = _one_of(kind, index)(carried.x, carried.pool, layer, metadata, context)
+            taps = _tap(carried, tapped, run.first_layer + index - run.start)
+            field = "recurrent" if kind.is_recurrent else "attention"
+            in_pool = run.first_in_pool + index - run.start
+            x, pool = _one_of(kind, index)(carried.x, getattr(carried.pools, field), in_pool, metadata, context)
             if residual_dtype != "float32":
                 x = context.kernels.round_residual(x, residual_dtype, context.live)
-            return Carried(x, pool, taps)
+            return Carried(x, carried.pools._replace(**{field: pool}), taps)
 
         def one_round(carried: Carried, runs: Any) -> tuple[Carried, None]:
             for kind, bounds in zip(self.kinds, runs, strict=True):
@@ -83,8 +85,8 @@ class Layers(nnx.Module):
             return carried, None
 
         loop: Any = _unrolled if context.kernels.unrolls_layers else lax.fori_loop
-        carried = Carried(x, pool, jnp.zeros((len(tapped) + 1, *x.shape), x.dtype) if tapped else None)
-        # Only files that mix formats from layer to layer need several rounds.
+        carried = Carried(x, pools, jnp.zeros((len(tapped) + 1, *x.shape), x.dtype) if tapped else None)
+        # Kinds alternate where some layers are recurrent, and in files that mix formats from layer to layer.
         if len(self.rounds) > 1 and not context.kernels.unrolls_layers:
             return lax.scan(one_round, carried, jnp.asarray(np.array(self.rounds, np.int32)))[0]
         for runs in self.rounds:
@@ -101,7 +103,7 @@ def _tap(carried: Carried, tapped: Sequence[int], layer: LayerIndex) -> Array | 
     return lax.dynamic_update_index_in_dim(carried.taps, carried.x, place, axis=0)
 
 
-def _rounds(members: Sequence[list[int]], layers: range) -> tuple[tuple[Run, ...], ...]:
+def _rounds(members: Sequence[list[int]], layers: range, config: ModelConfig) -> tuple[tuple[Run, ...], ...]:
     """The layers in order, as rounds that each take a run of every kind in turn. A run may be empty."""
     kind_of = {index: kind for kind, indices in enumerate(members) for index in indices}
     rounds: list[list[Run]] = []
@@ -112,7 +114,10 @@ def _rounds(members: Sequence[list[int]], layers: range) -> tuple[tuple[Run, ...
             rounds.append([Run()] * len(members))
         last_kind = kind
         start = members[kind].index(indices[0])
-        rounds[-1][kind] = Run(start, start + len(indices), first_in_pool=indices[0] - layers.start)
+        earlier = [config.is_recurrent(index) for index in range(layers.start, indices[0])]
+        rounds[-1][kind] = Run(
+            start, start + len(indices), len(earlier), earlier.count(config.is_recurrent(indices[0]))
+        )
     return tuple(map(tuple, rounds))
 
 

@@ -156,13 +156,20 @@ class BlockSparseAttention(GroupedAttention):
         self.index_weights = nnx.data(IndexWeights(query_norm, key_norm, None, sparsity, interleaved=False))
 
     def __call__(
-        self, x: Hidden, norm: Norm, pool: Pool, layer: LayerIndex, metadata: AttentionMetadata, context: KernelContext
+        self,
+        x: Hidden,
+        norm: Norm,
+        pool: Pool,
+        layer: LayerIndex,
+        metadata: AttentionMetadata,
+        context: KernelContext,
+        residual: Hidden | None,
     ) -> tuple[Hidden, Pool]:
         assert isinstance(pool, IndexedPool)
         queries = self.index_queries(x, context, norm=norm)
         key = self.index_key(x, context, norm=norm)
         pool = pool.selecting(queries, key, self.index_weights, metadata, context.kernels)
-        return super().__call__(x, norm, pool, layer, pool.narrowed(metadata), context)
+        return super().__call__(x, norm, pool, layer, pool.narrowed(metadata), context, residual)
 
 
 def build_layer(weights: Weights, config: MiniMax3Config, index: int) -> DecoderLayer:

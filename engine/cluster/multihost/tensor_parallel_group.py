@@ -154,7 +154,8 @@ class Follower:
 
     def _transfer(self, message: pb.Pages, stream: Stream) -> None:
         assert self._stage
-        transfer = codec.read_pages(message, self._stage.assignment.pages)
+        assignment = self._stage.assignment
+        transfer = codec.read_pages(message, assignment.pages + assignment.states)
         done = self._disk.transfer(transfer) if self._disk else transfer.keeping(())
         if transfer.action == "load":
             stream.send(codec.pages_frame(done))

@@ -1,7 +1,7 @@
 """A stage's saves and loads. Loads run in order with the windows, and saves on a thread of their own.
 
 A save only notes its page. The writer copies that page from the device later, between two windows, and only if the
-disk lacks it. A page that is about to be overwritten before then is copied at once.
+disk lacks it. A page that is about to be overwritten before then is copied at once. A recurrent state is a large page.
 """
 
 import collections
@@ -25,6 +25,7 @@ from models.limits import PAGE_SIZE
 # The most bytes of copies that wait to be written. Past it, a page that must make way is not saved.
 COPIED_BYTES = 256 << 20
 COPIED_BYTES_ON_ACCELERATOR = 32 << 20
+MOST_COPIED_STATES = 2  # Besides those bytes.
 GATHER_SECONDS = 1.0  # Each waking of the writer disturbs the kernels' threads, so it saves this long's pages at once.
 FLUSH_SECONDS = 10.0  # For the saves that are left when an epoch ends.
 
@@ -32,6 +33,7 @@ FLUSH_SECONDS = 10.0  # For the saves that are left when an epoch ends.
 class Write(NamedTuple):
     file: PageFile
     records: Callable[[], Records] | None  # None deletes the file.
+    page: int = 0
 
 
 class DiskPages:
@@ -43,7 +45,8 @@ class DiskPages:
         self._model = model
         self._followers = followers
         most_bytes = COPIED_BYTES_ON_ACCELERATOR if stage.asynchronous else COPIED_BYTES
-        self._most_copies = max(most_bytes // sum(stage.record_sizes.values()), 1)
+        self._most_copies = max(most_bytes // max(sum(stage.record_sizes(0).values()), 1), 1)
+        self._first_state = stage.assignment.pages
         self._device = threading.Lock()  # Held by whoever uses the stage's cache, or takes from `_unsaved`.
         self._unsaved: dict[int, PageFile] = {}  # By page, oldest first.
         self._writes: collections.deque[Write] = collections.deque()
@@ -58,10 +61,11 @@ class DiskPages:
         return os.path.exists(self._file(secret).path)
 
     @contextlib.contextmanager
-    def overwriting(self, *slots: Sequence[int] | np.ndarray) -> Iterator[None]:
+    def overwriting(self, *slots: Sequence[int] | np.ndarray, states: Iterable[int] = ()) -> Iterator[None]:
         with self._device:
             if self._unsaved:
                 self._rescue((np.concatenate(slots).astype(int) // PAGE_SIZE).tolist())
+                self._rescue(self._first_state + state for state in states if state >= 0)
             yield
 
     def transfer(self, transfer: PageTransfer) -> PageTransfer:
@@ -97,7 +101,7 @@ class DiskPages:
         found = []
         for page, secret in zip(transfer.pages, transfer.keys, strict=True):
             file = self._file(secret)
-            if records := file.read(self._stage.record_sizes):
+            if records := file.read(self._stage.record_sizes(page)):
                 with self._device:
                     self._rescue([page])
                     self._stage.write_page(page, records)
@@ -108,9 +112,14 @@ class DiskPages:
     def _rescue(self, pages: Iterable[int]) -> None:
         for page in self._unsaved.keys() & set(pages):
             file = self._unsaved.pop(page)
-            if len(self._writes) < 2 * self._most_copies:
-                self._writes.append(Write(file, self._stage.read_page(page)))
+            if self._has_room_for(page):
+                self._writes.append(Write(file, self._stage.read_page(page), page))
                 self._wake_writer(is_urgent=True)
+
+    def _has_room_for(self, page: int) -> bool:
+        if page < self._first_state:
+            return len(self._writes) < 2 * self._most_copies
+        return sum(write.page >= self._first_state for write in self._writes.copy()) < MOST_COPIED_STATES
 
     def _wake_writer(self, is_urgent: bool) -> None:
         if is_urgent:
@@ -143,7 +152,8 @@ class DiskPages:
 
     def _copy_unsaved(self) -> None:
         oldest = list(itertools.islice(self._unsaved.copy().items(), self._most_copies))
-        is_lacking = [bool(file.missing(self._stage.record_sizes)) for _, file in oldest]
+        del oldest[next((n for n, (page, _) in enumerate(oldest, 1) if page >= self._first_state), len(oldest)) :]
+        is_lacking = [bool(file.missing(self._stage.record_sizes(page))) for page, file in oldest]
         for _, file in oldest:
             file.touch()
         with self._device:
@@ -151,11 +161,11 @@ class DiskPages:
                 if self._unsaved.get(page) is file:
                     del self._unsaved[page]
                     if lacks:
-                        self._writes.append(Write(file, self._stage.read_page(page)))
+                        self._writes.append(Write(file, self._stage.read_page(page), page))
 
     def _write(self, write: Write) -> None:
         if write.records is None:
             write.file.delete()
-        elif missing := write.file.missing(self._stage.record_sizes):
+        elif missing := write.file.missing(self._stage.record_sizes(write.page)):
             records = write.records()
             self._folder.write(write.file, {name: records[name] for name in missing})

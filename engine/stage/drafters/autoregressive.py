@@ -57,7 +57,8 @@ class AutoregressiveDrafter(NamedTuple):
         kept = cache[HEAD_STATES]
         kept = kept.at[rows.own_slots(len(kept))].set(narrow(states, kept.dtype), mode="drop")
         metadata = head_metadata(head, rows, target.kernels)
-        if head.layer_count == 1:  # Only its KV is wanted here, and XLA drops the rest of the layer.
+        # Only its KV is wanted here, and XLA drops the rest of the layer. A pooled key needs the row's ancestors.
+        if head.layer_count == 1 and not (head.sparsity and head.sparsity.pool > 1):
             metadata = metadata.storing_only()
         context = KernelContext(target.kernels, rows.live)
         embedded = head.embed(tokens, target.trunk)

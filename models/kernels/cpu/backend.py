@@ -13,12 +13,23 @@ from jaxtyping import Array, Float, Int
 from models.cache import KvShape
 from models.kernels.cpu import layouts
 from models.kernels.cpu.library import Library
-from models.kernels.interface import Hidden
-from models.kernels.operands import PLAIN_GATING, Gating, IndexWeights, Norm, RouterWeights, Routing
+from models.kernels.interface import Hidden, Mixing, Streams
+from models.kernels.operands import (
+    PLAIN_GATING,
+    DeltaInputs,
+    DeltaWeights,
+    Gating,
+    IndexWeights,
+    Norm,
+    RouterWeights,
+    Routing,
+    StreamWeights,
+)
 from models.kernels.pool import Moves, Pool
 from models.kernels.rows import AttentionMetadata, Live, Rows, Selection
 from models.kernels.sampling import Forbidden, Lanes, Sampled
 from models.kernels.storage import as_bits, floats, integers
+from models.kernels.tape import StatePool, Tape
 from models.kernels.unfused import Heads, UnfusedKernels
 from models.limits import PAGE_SIZE
 from models.quant.formats import Format
@@ -83,6 +94,11 @@ class CpuKernels(UnfusedKernels):
         result = floats(*gate_up.shape[:-1], gate_up.shape[-1] // 2)
         return self._call("swiglu", result, live, gate_up, gating=np.array(gating, np.float32))
 
+    def gate(
+        self, x: Hidden, gates: Float[Array, "rows #hidden"], live: Live, residual: Hidden | None = None
+    ) -> Hidden:
+        return self._call("gate", floats(*x.shape), live, x, gates, *([] if residual is None else [residual]))
+
     def top_k_experts(self, logits: Float[Array, "rows experts"], router: RouterWeights, live: Live) -> Routing:
         results = integers(len(logits), router.top_k), floats(len(logits), router.top_k)
         operands = (live, logits) if router.bias is None else (live, logits, router.bias.current)
@@ -135,14 +151,17 @@ class CpuKernels(UnfusedKernels):
         operands = *metadata.rows, queries, metadata.cos_sin, jnp.int32(layer * keys.pages)
         blocks, codes, scales, lengths = self._call(
             "select",
-            (integers(len(key), sparsity.selections, sparsity.top_k), *keys.arrays, integers(len(key))),
+            (integers(len(key), sparsity.selections, sparsity.listed), *keys.arrays, integers(len(key))),
             *operands,
             *keys.arrays,
             key,
             gain,
             bias,
+            bias if weights.pool_bias is None else weights.pool_bias.current,
             *_first_visible(metadata),
             aliases={len(operands): 1, len(operands) + 1: 2},
+            top_k=np.int64(sparsity.top_k),
+            pool=np.int64(sparsity.pool),
             block=np.int64(sparsity.block),
             local=np.int64(sparsity.local),
             by_head=sparsity.by_head,
@@ -160,6 +179,43 @@ class CpuKernels(UnfusedKernels):
 
     def move_lines(self, lines: Array, moves: Moves) -> Array:
         return self._move(lines, moves, layers=1, pages=len(lines) // PAGE_SIZE, runs=1)
+
+    def delta_rule(
+        self, inputs: DeltaInputs, weights: DeltaWeights, pool: StatePool, layer: LayerIndex, tape: Tape
+    ) -> tuple[Float[Array, "rows heads*value_size"], StatePool]:
+        vectors = weights.convolution, weights.log_rates, weights.decay_bias, weights.norm.gain
+        operands = *tape, jnp.int32(layer), *inputs, *(vector.current for vector in vectors)
+        y, *arrays = self._call(
+            "delta_rule",
+            (floats(*inputs.gates.shape), pool.states, pool.records),
+            *operands,
+            pool.states,
+            pool.records,
+            aliases={len(operands): 1, len(operands) + 1: 2},
+            shape=np.array(weights.shape, np.int64),
+            layers=np.int64(pool.layers),
+            epsilon=np.float32(weights.norm.epsilon),
+            lower_bound=np.float32(weights.lower_bound),
+            silu_gate=weights.silu_gate,
+        )
+        return y, pool.holding(arrays)
+
+    def read_streams(
+        self, x: Streams, logits: Float[Array, "rows logits"], weights: StreamWeights, live: Live
+    ) -> tuple[Hidden, Mixing]:
+        count = weights.streams
+        inputs, mixing = self._call(
+            "read_streams",
+            (floats(len(x), x.shape[1] // count), floats(len(x), count * (1 + count))),
+            *(live, x, logits, weights.bias.current, weights.scales.current),
+            iterations=np.int64(weights.iterations),
+            epsilon=np.float32(weights.epsilon),
+            norm_epsilon=np.float32(weights.norm_epsilon),
+        )
+        return inputs, mixing
+
+    def write_streams(self, x: Streams, y: Hidden, mixing: Mixing, live: Live) -> Streams:
+        return self._call("write_streams", floats(*x.shape), live, x, y, mixing)
 
     def sample(
         self,

@@ -13,6 +13,7 @@ from models.kernels.operands import Gating
 KERNELS = (
     *("matmul", "grouped_matmul", "rms_norm", "swiglu", "cos_sin", "route", "mix"),
     *("attention", "sparse_attention", "select", "move", "sample"),
+    *("gate", "delta_rule", "read_streams", "write_streams"),
 )
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from models.cache import KvShape, Sparsity
-from models.kernels import cases
+from models.cache import DeltaShape, KvShape, Sparsity
+from models.kernels import cases, recurrent_cases
 from models.kernels.build import build_for_host
 from models.kernels.checks import find_faults
 from models.kernels.compilers import BuildError, native_compiler
@@ -30,6 +30,7 @@ CHECKS = {
     "sparse attention": cases.attention_case(
         KvShape(1, 44, 36, "sparse"), "bfloat16", sparsity=Sparsity(heads=3, size=16, top_k=20)
     ),
+    "delta rule": recurrent_cases.delta_case(DeltaShape(2, 1, 16, 32, taps=4, by_channel=True)),
     "sampler": cases.sampler_case,
 }
 RACED = "Q4_K", "Q6_K"  # They have one group in a block, and two.

@@ -9,15 +9,26 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from models.cache import KvShape
-from models.kernels.interface import Hidden
-from models.kernels.operands import PLAIN_GATING, Gating, IndexWeights, Norm, RouterWeights, Routing
+from models.kernels.interface import Hidden, Mixing, Streams
+from models.kernels.operands import (
+    PLAIN_GATING,
+    DeltaInputs,
+    DeltaWeights,
+    Gating,
+    IndexWeights,
+    Norm,
+    RouterWeights,
+    Routing,
+    StreamWeights,
+)
 from models.kernels.pool import Moves, Pool
-from models.kernels.reference import attention, layouts, products, sampling, sparse
+from models.kernels.reference import attention, delta, layouts, pooled, products, sampling, sparse, streams
 from models.kernels.reference.tiles import Groups
 from models.kernels.rows import AttentionMetadata, Live, Rows, Selection
 from models.kernels.sampling import Forbidden, Lanes, Sampled
 from models.kernels.storage import as_bits, floats
 from models.kernels.swiglu import swiglu
+from models.kernels.tape import StatePool, Tape
 from models.kernels.unfused import Heads, UnfusedKernels
 from models.limits import PAGE_SIZE
 from models.quant.formats import F32, NUMBERS, Format
@@ -99,6 +110,12 @@ class ReferenceKernels(UnfusedKernels):
     ) -> Float[Array, "rows ... size"]:
         return swiglu(gate_up, gating)
 
+    def gate(
+        self, x: Hidden, gates: Float[Array, "rows #hidden"], live: Live, residual: Hidden | None = None
+    ) -> Hidden:
+        gated = x * jax.nn.sigmoid(gates)
+        return gated if residual is None else residual + gated
+
     def top_k_experts(self, logits: Float[Array, "rows experts"], router: RouterWeights, live: Live) -> Routing:
         if router.bias is None:
             scores = jax.nn.softmax(logits)
@@ -144,7 +161,8 @@ class ReferenceKernels(UnfusedKernels):
         metadata: AttentionMetadata,
     ) -> tuple[Selection, Pool]:
         live = metadata.rows.live
-        key, head_weights = jnp.split(key, [weights.sparsity.size], axis=1)
+        sparsity = weights.sparsity
+        key, head_weights, gate = jnp.split(key, [sparsity.size, sparsity.size + sparsity.heads], axis=1)
         if weights.query_norm is not None:
             queries = self.rms_norm(queries, weights.query_norm, live)
         if weights.key_bias is None:
@@ -154,12 +172,15 @@ class ReferenceKernels(UnfusedKernels):
                 self.rms_norm(key - key.mean(axis=1, keepdims=True), weights.key_norm, live) + weights.key_bias.current
             )
         queries, key = (
-            sparse.rotate_index(x.reshape(len(x), -1, weights.sparsity.size), weights, metadata.cos_sin)
-            for x in (queries, key)
+            sparse.rotate_index(x.reshape(len(x), -1, sparsity.size), weights, metadata.cos_sin) for x in (queries, key)
         )
         first_page = layer * keys.pages
-        keys = _store(keys, first_page, metadata.rows, key)
-        return sparse.select(queries, head_weights, keys, first_page, metadata, weights.sparsity, self.einsum), keys
+        if weights.pool_bias is None:
+            keys = _store(keys, first_page, metadata.rows, key)
+            return sparse.select(queries, head_weights, keys, first_page, metadata, sparsity, self.einsum), keys
+        keys = _store(keys, first_page, metadata.rows, jnp.concatenate([key, gate[:, None]], axis=1))
+        keys = _store(keys, first_page, metadata.rows, pooled.entries(keys, first_page, metadata, weights))
+        return pooled.select(queries, head_weights, keys, first_page, metadata, sparsity, self.einsum), keys
 
     def attend(
         self, q: Float[Array, "rows heads size"], pool: Pool, first_page: LayerIndex, metadata: AttentionMetadata
@@ -172,6 +193,19 @@ class ReferenceKernels(UnfusedKernels):
 
     def move_lines(self, lines: Array, moves: Moves) -> Array:
         return layouts.move_lines(lines, moves)
+
+    def delta_rule(
+        self, inputs: DeltaInputs, weights: DeltaWeights, pool: StatePool, layer: LayerIndex, tape: Tape
+    ) -> tuple[Float[Array, "rows heads*value_size"], StatePool]:
+        return delta.delta_rule(inputs, weights, pool, layer, tape)
+
+    def read_streams(
+        self, x: Streams, logits: Float[Array, "rows logits"], weights: StreamWeights, live: Live
+    ) -> tuple[Hidden, Mixing]:
+        return streams.read_streams(x, logits, weights)
+
+    def write_streams(self, x: Streams, y: Hidden, mixing: Mixing, live: Live) -> Streams:
+        return streams.write_streams(x, y, mixing)
 
     def sample(
         self,

@@ -65,7 +65,7 @@ def select(
         nothing = jnp.full(shape, -jnp.inf, jnp.float32), jnp.full(shape, jnp.iinfo(jnp.int32).max // block - 1)
         return jnp.sort(lax.fori_loop(0, rows.positions.max() // stretch + 1, merge, nothing)[1], axis=-1)
 
-    blocks = _by_tile(select_tile, metadata.rows, Selection.empty(len(positions), sparsity).blocks)
+    blocks = by_tile(select_tile, metadata.rows, Selection.empty(len(positions), sparsity).blocks)
     whole_blocks = jnp.minimum(positions // block - firsts // block, sparsity.top_k - 1)
     return Selection(blocks, whole_blocks * block + positions % block + 1, block)
 
@@ -92,10 +92,10 @@ def attend_selected(
     def attend_tile(own: Int[Array, "rows"], rows: Rows) -> Array:
         return jnp.concatenate([attend_head(own, rows, head) for head in range(shape.heads)], axis=1)
 
-    return _by_tile(attend_tile, metadata.rows, jnp.zeros((*q.shape[:2], shape.value_size)))
+    return by_tile(attend_tile, metadata.rows, jnp.zeros((*q.shape[:2], shape.value_size)))
 
 
-def _by_tile(compute: Callable[[Array, Rows], Array], rows: Rows, results: Array) -> Array:
+def by_tile(compute: Callable[[Array, Rows], Array], rows: Rows, results: Array) -> Array:
     """`compute` gets some rows' indices, and those rows. The last tile repeats the last live row."""
     size = min(TILE_ROWS, len(results))
 

@@ -1,11 +1,13 @@
 // Hands XLA's buffers to the kernels. Every handler's first argument is the number of live rows;
 // the rows past it are padding, which is neither read nor written.
 #include "attention.h"
+#include "delta.h"
 #include "indexer.h"
 #include "matmul.h"
 #include "moves.h"
 #include "offload.h"
 #include "sampling.h"
+#include "streams.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace farstage {
@@ -79,6 +81,44 @@ void call_swiglu(const Call& call) {
   swiglu(call.in(1), call.in(1) + width, 2 * width, live_vectors(call, call.result(0)), width, gating, call.out(0));
 }
 
+void call_gate(const Call& call) {
+  gate(call.in(1), call.in(2), size(call.argument(2), 1) == 1, call.arguments.size() > 3 ? call.in(3) : nullptr,
+       call.live(), size(call.result(0), 1), call.out(0));
+}
+
+void call_read_streams(const Call& call) {
+  const int64_t hidden = size(call.result(0), 1);
+  const HyperConnection connection{call.in(3), call.in(4), size(call.argument(1), 1) / hidden,
+                                   call.attribute<int64_t>("iterations"), call.attribute<float>("epsilon"),
+                                   call.attribute<float>("norm_epsilon")};
+  read_streams(call.in(1), call.in(2), connection, call.live(), hidden, call.out(0), call.out(1));
+}
+
+void call_write_streams(const Call& call) {
+  const int64_t hidden = size(call.argument(2), 1);
+  write_streams(call.in(1), call.in(2), call.in(3), call.live(), size(call.argument(1), 1) / hidden, hidden, call.out(0));
+}
+
+// Its first argument counts the tape's entries, and not the rows.
+template <class Stored>
+void run_tape(const Call& call) {
+  const auto shape = read<DeltaShape>(call.attribute<ffi::Span<const int64_t>>("shape").begin());
+  const auto of_layer = [&](int result, auto* data) {
+    return data + *call.in<int32_t>(2) * (call.result(result).element_count() / call.attribute<int64_t>("layers"));
+  };
+  const DeltaLayer<Stored> layer{shape, call.in(3), call.in(4), call.in(5), call.in(6),
+                                 call.in(7), call.in(8), call.in(9), call.in(10),
+                                 call.attribute<float>("epsilon"), call.attribute<float>("lower_bound"),
+                                 call.attribute<bool>("silu_gate"),
+                                 of_layer(1, call.out(1)), of_layer(2, call.out<Stored>(2)), call.out(0)};
+  delta_rule(layer, call.in<TapeEntry>(1), call.live());
+}
+
+void call_delta_rule(const Call& call) {
+  if (call.result(2).element_type() == ffi::F32) run_tape<float>(call);
+  else run_tape<Bfloat16>(call);
+}
+
 void call_cos_sin(const Call& call) {
   cos_sin(call.in<int32_t>(1), call.in(2), call.live(), size(call.argument(2), 0), call.out(0));
 }
@@ -124,13 +164,13 @@ void call_sparse_attention(const Call& call) { attend(call, true); }
 void call_select(const Call& call) {
   call.with_storage(9, [&](auto type) {
     const int64_t key_size = size(call.argument(12), 0);
-    const Index index{call.in(6), call.in(11), call.in(7), call.in(12), call.in(13),
+    const Index index{call.in(6), call.in(11), call.in(7), call.in(12), call.in(13), call.in(14),
                       size(call.argument(6), 1) / key_size, key_size, size(call.argument(11), 1),
-                      size(call.argument(7), -1), size(call.result(0), 2),
+                      size(call.argument(7), -1), call.attribute<int64_t>("top_k"), call.attribute<int64_t>("pool"),
                       call.attribute<int64_t>("block"), call.attribute<int64_t>("local"), call.attribute<float>("epsilon"),
                       call.attribute<bool>("by_head"), call.attribute<bool>("centred"), call.attribute<bool>("interleaved")};
     Rows rows = call.rows();
-    if (call.arguments.size() > 14) rows.first_visible = call.in<int32_t>(14);
+    if (call.arguments.size() > 15) rows.first_visible = call.in<int32_t>(15);
     const auto pool = pool_of<decltype(type)>(call, key_size, false);
     Indexer(index, pool, rows).run(call.out<int32_t>(0), call.out<int32_t>(3));
   });
@@ -172,6 +212,10 @@ EXPORT(matmul);
 EXPORT(grouped_matmul);
 EXPORT(rms_norm);
 EXPORT(swiglu);
+EXPORT(gate);
+EXPORT(read_streams);
+EXPORT(write_streams);
+EXPORT(delta_rule);
 EXPORT(cos_sin);
 EXPORT(route);
 EXPORT(mix);

@@ -8,15 +8,19 @@
 
 namespace farstage {
 
+INLINE float dot(const float* a, const float* b, int64_t size) {
+  Vec products = {};
+  for (int64_t i = 0; i < size; i += kWidth)
+    products = fma(load_some(a + i, size - i), load_some(b + i, size - i), products);
+  return sum(products);
+}
+
+INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
+
 inline void rms_norm(const float* x, const float* scale, int64_t rows, int64_t size, float epsilon, float* y) {
   parallel_rows(rows, size, [&](int64_t row) {
     const float* in = x + row * size;
-    Vec squares = {};
-    for (int64_t i = 0; i < size; i += kWidth) {
-      const Vec v = load_some(in + i, size - i);
-      squares = fma(v, v, squares);
-    }
-    const float factor = 1 / std::sqrt(sum(squares) / size + epsilon);
+    const float factor = 1 / std::sqrt(dot(in, in, size) / size + epsilon);
     for (int64_t i = 0; i < size; i += kWidth)
       store_some(y + row * size + i, load_some(in + i, size - i) * factor * load_some(scale + i, size - i), size - i);
   });
@@ -41,6 +45,18 @@ inline void swiglu(const float* gates, const float* ups, int64_t stride, int64_t
       const Vec gate = load_some(gates + row * stride + i, size - i);
       const Vec up = load_some(ups + row * stride + i, size - i);
       store_some(y + row * size + i, gating(gate, up), size - i);
+    }
+  });
+}
+
+// y = residual + x * sigmoid(gates). A row may have one gate for all its values, and `residual` may be null.
+inline void gate(const float* x, const float* gates, bool has_one, const float* residual, int64_t rows, int64_t size,
+                 float* y) {
+  parallel_rows(rows, 2 * size, [&](int64_t row) {
+    Vec factor = has_one ? sigmoid(splat(gates[row])) : Vec{};
+    for (int64_t i = row * size, end = i + size; i < end; i += kWidth) {
+      if (!has_one) factor = sigmoid(load_some(gates + i, end - i));
+      store_some(y + i, fma(load_some(x + i, end - i), factor, residual ? load_some(residual + i, end - i) : Vec{}), end - i);
     }
   });
 }
