@@ -2,7 +2,8 @@
 
 A row's step is a quarter of its median magnitude, so its values depend on nothing else in its window. The codes are
 then written without loss, which may learn from earlier rows: both ends of a link keep each channel's mean and spread,
-in integers. A channel's mean is taken off, and channels of like spread share a Huffman code.
+in integers. A channel's mean is taken off, and channels of like spread share a Huffman code. Where a row has
+several streams, a prediction from the earlier ones takes the mean's place if it comes nearer.
 """
 
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import numpy as np
 from jaxtyping import Float32
 
 from engine import huffman
+from engine.cluster.streams import Streams, Weights, fit, is_predicted
 
 Rows = Float32[np.ndarray, "rows width"]
 
@@ -44,13 +46,15 @@ def to_grid(x: Rows) -> tuple[Rows, Float32[np.ndarray, "rows 1"]]:
 class CompactCoder:
     """One end of one link. It either encodes every window of an epoch, in order, or decodes them."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, streams: Streams | None = None) -> None:
         self._width = width
+        self._streams = streams
         self._means = np.zeros(width, np.float32)
         self._by_spread = np.arange(width)  # The channels, in the order in which they are written.
         self._places = np.arange(width)  # Of each channel in that order.
         self._sums = np.zeros(width, np.int64)
         self._squares = np.zeros(width, np.int64)
+        self._errors = np.zeros(width, np.int64)  # With streams, a channel's spread is that of what was written.
         self._sampled = 0
         self._interval = FEWEST_ROWS
         self._until_update = FEWEST_ROWS
@@ -60,7 +64,8 @@ class CompactCoder:
 
     def decode(self, data: bytes, rows: int) -> Rows:
         """Raises ValueError unless `data` holds so many rows."""
-        plain = huffman.decompress(data, rows * (4 + 5 * self._width))
+        pairs = self._streams.pairs if self._streams else 0
+        plain = huffman.decompress(data, rows * (4 + 2 * pairs + 5 * self._width))
         x = np.empty((rows, self._width), np.float32)
         read = 0
 
@@ -77,8 +82,13 @@ class CompactCoder:
             escaped = _escaped(small)
             codes[:] = small
             codes.ravel()[escaped] = take("<i4", len(escaped))
-            codes += self._means
-            self._learn(codes)
+            if self._streams:
+                weights = take("<i2", len(codes) * pairs).reshape(len(codes), pairs)
+                for columns, expected in self._expected(self._streams, codes, weights):
+                    codes[:, columns] += expected
+            else:
+                codes += self._means
+            self._learn(codes, small)
             with np.errstate(all="ignore"):
                 codes *= steps[:, None]
         if read != len(plain):
@@ -86,17 +96,33 @@ class CompactCoder:
         return x
 
     def _parts(self, x: Rows) -> Iterator[bytes]:
-        """For each batch: its steps, its codes by channel, and the codes that have escaped."""
+        """For each batch: its steps, its codes by channel, the codes that have escaped, and any streams' weights."""
         for batch in self._batches(len(x)):
             codes, steps = to_grid(x[batch])
             centred = codes - self._means
+            if self._streams:
+                weights, _ = fit(self._streams.sample(codes), self._streams.sample(centred), precision=0.5)
+                for columns, expected in self._expected(self._streams, codes, weights):
+                    centred[:, columns] = codes[:, columns] - expected
             small = np.clip(centred, *ESCAPES).astype(np.int8)
             yield steps.astype("<f4").tobytes()
             tables = min(max(small.size // VALUES_FOR_A_TABLE, 1), MOST_TABLES)
             for channels in np.array_split(small.T[self._by_spread], tables):
                 yield channels.tobytes()
             yield centred.ravel()[_escaped(small)].astype("<i4").tobytes()
-            self._learn(codes)
+            if self._streams:
+                yield weights.tobytes()
+            self._learn(codes, small)
+
+    def _expected(self, streams: Streams, codes: Rows, weights: Weights) -> Iterator[tuple[slice, np.ndarray]]:
+        """Whole numbers, stream by stream. Each stream's codes must be filled in before the next is asked for."""
+        for stream in range(streams.count + 1):
+            columns = streams.columns(stream)
+            expected = self._means[columns]
+            if stream < streams.count and (is_used := is_predicted(weights, stream)).any():
+                guess = np.rint(streams.predict(codes, weights, stream)).clip(-LARGEST_CODE, LARGEST_CODE)
+                expected = np.where(is_used, guess, expected)
+            yield columns, expected
 
     def _batches(self, rows: int) -> Iterator[slice]:
         """Each must be learnt from before the next is asked for."""
@@ -106,17 +132,22 @@ class CompactCoder:
             yield slice(start, end)
             start = end
 
-    def _learn(self, codes: Rows) -> None:
+    def _learn(self, codes: Rows, written: np.ndarray) -> None:
         sample = np.clip(codes[:: -(-len(codes) // SAMPLED_ROWS)], -LARGEST_LEARNT, LARGEST_LEARNT).astype(np.int32)
         self._sums += sample.sum(axis=0, dtype=np.int32)
         self._squares += np.square(sample).sum(axis=0, dtype=np.int32)
+        if self._streams:
+            self._errors += np.abs(written, dtype=np.int16).sum(axis=0, dtype=np.int32)
         self._sampled += len(sample)
         self._until_update -= len(codes)
         if self._until_update > 0:
             return
         count = self._sampled
         self._means = ((self._sums + count // 2) // count).astype(np.float32)
-        self._by_spread = np.argsort(count * self._squares - self._sums**2, kind="stable")
+        spreads = self._errors if self._streams else count * self._squares - self._sums**2
+        self._by_spread = np.argsort(spreads, kind="stable")
+        if self._streams:
+            self._errors //= 2  # The first rows were written before any mean was known.
         self._places[self._by_spread] = np.arange(self._width)
         self._until_update = self._interval = min(2 * self._interval, MOST_ROWS)
         if count > REMEMBERED_ROWS:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from engine import activations
+from engine.cluster import streams
 from engine.cluster.compact import CompactCoder
 from engine.config.settings import Settings
 from engine.errors import SettingsError
@@ -25,10 +26,11 @@ class RowFormat(NamedTuple):
     hidden: int
     stage_dtype: str = "float32"
     has_head: bool = False
+    streams: int = 1  # Of equal width, one after another. `hidden` counts the values of them all.
 
     @staticmethod
-    def of(assignment: Assignment, hidden: int) -> "RowFormat":
-        return RowFormat(hidden, assignment.dtype, bool(assignment.head))
+    def of(assignment: Assignment, hidden: int, streams: int = 1) -> "RowFormat":
+        return RowFormat(hidden, assignment.dtype, bool(assignment.head), streams)
 
 
 class Encoding(NamedTuple):
@@ -63,7 +65,8 @@ class WorkCoder:
 
     def __init__(self, rows: RowFormat) -> None:
         self._rows = rows
-        self._residual = RowCoder()
+        layout = streams.Streams(rows.streams, rows.hidden // rows.streams) if rows.streams > 1 else None
+        self._residual = RowCoder(layout)
         self._sum = RowCoder()
 
     def write(
@@ -108,22 +111,27 @@ class WorkCoder:
 class RowCoder:
     """One end of a link, for one kind of row."""
 
-    def __init__(self) -> None:
+    def __init__(self, layout: streams.Streams | None = None) -> None:
+        self._layout = layout
         self._compact = functools.lru_cache(maxsize=1)(CompactCoder)  # By width, which no epoch changes.
 
     def encode(self, x: np.ndarray, encoding: Encoding) -> bytes:
         if encoding.dtype == "compact":
-            return self._compact(x.shape[1]).encode(x)
+            return self._compact(x.shape[1], self._layout).encode(x)
         data = activations.encode(x, encoding.dtype)
+        if self._layout and encoding.compressed and encoding.dtype == "bfloat16":
+            return streams.compress(data, len(x), self._layout)
         return activations.compress(data, encoding.dtype) if encoding.compressed else data
 
     def decode(self, data: bytes, shape: tuple[int, int], encoding: Encoding) -> np.ndarray:
         rows, width = shape
         try:
             if encoding.dtype == "compact":
-                return self._compact(width).decode(data, rows)
+                return self._compact(width, self._layout).decode(data, rows)
             size = activations.encoded_size(rows, width, encoding.dtype)
-            if encoding.compressed:
+            if self._layout and encoding.compressed and encoding.dtype == "bfloat16":
+                data = streams.decompress(data, shape, self._layout)
+            elif encoding.compressed:
                 data = activations.decompress(data, size, encoding.dtype)
         except ValueError:
             raise MalformedWindowError(MISMATCH) from None
