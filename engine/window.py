@@ -34,8 +34,6 @@ HEAD_SCRATCH_SLOTS = 64  # For each lane, at most: those of the nodes of its tre
 MAX_LANES = 1024
 MAX_LINK_ROW_WIDTH = 7168  # That rows may be padded to. The widest window of them still fits in a frame.
 MAX_MASKS = 1024  # That the last stage keeps for grammars.
-LEAST_RECORDS = 256  # That recurrent layers keep, for the drafts of all lanes together.
-
 Source = Literal["ngram", "history", "prediction", "recycled", "mtp", "draft", "grammar"]  # Of a guess.
 
 
@@ -134,6 +132,11 @@ class Window:
         return sum(len(segment.tokens) for segment in self.segments)
 
     @property
+    def entries(self) -> int:
+        """Its rows, and the records that it folds or replays."""
+        return len(self.folds) + sum(len(segment.tape or segment.tokens) for segment in self.segments)
+
+    @property
     def streams(self) -> bool:
         return any(segment.streamed for segment in self.segments)
 
@@ -224,3 +227,8 @@ def home_slot(table: Sequence[int], position: int) -> int:
 
 def pages_for(positions: int) -> int:
     return -(-positions // PAGE_SIZE)
+
+
+def records_for(decode_rows: int) -> int:
+    """How many records recurrent layers keep, for the drafts of all lanes together."""
+    return max(256, 2 * decode_rows)

@@ -11,7 +11,8 @@ from bench.simulator.simulator import Hosts, Seconds
 from engine.activations import is_worth_compressing, sum_dtype_of, typical_row_bytes
 from engine.errors import SettingsError
 from engine.planner.attention import AttentionCost, selectivity_of
-from engine.planner.estimate import Limits
+from engine.planner.estimate import DELTA_SHARE, Limits
+from engine.planner.load import DELTA_PASSES
 from engine.planner.sharing import touched
 from engine.planner.sizes import Sizes
 from engine.stage.packed_window import ROW_COLUMNS
@@ -36,6 +37,7 @@ STAND_INS = {
 PUBLISHED_CHAINS = {"dflash2": {"code": 5.5, "prose": 3.7}, "dspark": {"code": 5.4, "prose": 3.6}}
 CHAIN_DRAFTS = 7
 DRAFT_VOCABULARY = 32000
+SIMULATED_STATES = 128
 MARKOV_RANK = 256
 LEVEL_SECONDS = 100e-6  # Assumed, for the small kernels that score, sample and choose a level of a block's tree.
 
@@ -52,11 +54,11 @@ def _typical_scheduler(window: Window) -> float:
     return 80e-6 + 8e-6 * sum(segment.sampled for segment in window.segments)
 
 
-def row_bytes(hidden: int, link: Link, dtype: str = "bfloat16", running_sum: bool = False) -> int:
+def row_bytes(hidden: int, link: Link, dtype: str = "bfloat16", running_sum: bool = False, streams: int = 1) -> int:
     """`dtype` is the link's."""
     compressed = is_worth_compressing([link])
     sum_dtype = sum_dtype_of("bfloat16", has_head=True, link_dtype=dtype)
-    residual = typical_row_bytes(hidden, dtype, compressed)
+    residual = typical_row_bytes(streams * hidden, dtype, compressed)
     return 4 * ROW_COLUMNS + residual + running_sum * typical_row_bytes(hidden, sum_dtype, compressed)
 
 
@@ -101,19 +103,22 @@ class Released:
     def __init__(self, model: str, form: str) -> None:
         self._config = config = config_of(model)
         sizes = Sizes(config, Assumed(FORMATS[form]), LoadConfig(layouts_for("cpu", "bfloat16")))
-        self.hidden = config.hidden_size
+        self.hidden = config.residual_size
         self._layer = sizes.layers[-1]
         self._whole = sum(sizes.layers, sizes.ends(True, True))
         self._head = sizes.ends(False, True)
         layers = range(config.num_hidden_layers)
         kept = [(spec.line, len(spec.layers)) for spec in config.caches(layers, Shard())]
         self._slot = sum(count * line.slot_bytes("bfloat16") for line, count in kept if isinstance(line, KvShape))
+        recurrent = sum(map(config.is_recurrent, layers))
+        shape = config.delta_shape(Shard())
+        self._state_values = recurrent * shape.heads * shape.state_size if shape else 0
         self._attention = AttentionCost.of(config, Shard(), layers, config.kv_shape(Shard()).slot_bytes("bfloat16"))
 
     def bytes_read(self, window: Window) -> float:
         requests = [segment.positions for segment in window.segments if segment.positions]
         kv = sum(self._attention.bytes_read(len(positions), positions[0], self._slot) for positions in requests)
-        return self._whole.dense + self._expert_bytes(window) + kv
+        return self._whole.dense + self._expert_bytes(window) + kv + 2 * 4 * len(requests) * self._state_values
 
     def _expert_bytes(self, window: Window) -> float:
         segments = [segment for segment in window.segments if segment.positions]
@@ -140,18 +145,20 @@ class Released:
             on_cpu = window.rows * self._whole.routed if ram else 0
             attending = self._attention.products(window.rows, window.context / max(window.rows, 1))
             operations = 2 * (window.rows * self._whole.weights + attending - on_cpu)
-            on_card = max((self.bytes_read(window) - in_ram) / bandwidth, operations / rate)
+            on_card = max((self.bytes_read(window) - in_ram) / bandwidth, operations / rate) if window.rows else 0.0
+            on_card += 2 * DELTA_PASSES * window.entries * self._state_values / (DELTA_SHARE * rate)
             return (on_card + (ram.seconds(in_ram, on_cpu) if ram else 0.0)) / stages
 
         return Hosts(
             [seconds] * stages,
             link,
-            row_bytes(config.hidden_size, link, running_sum=head != "mtp"),
+            row_bytes(config.hidden_size, link, running_sum=head != "mtp", streams=config.streams),
             head=self._head_costs(head, bandwidth, rate),
             stand_in=stand_in_for(head, text),
             scheduler=_typical_scheduler,
             decode_rows=ACCELERATOR_DECODE_ROWS,
             selectivity=selectivity_of(config),
+            states=SIMULATED_STATES if self._state_values else 0,
         )
 
     def _head_costs(self, kind: str, bandwidth: float, rate: float) -> HeadCosts:

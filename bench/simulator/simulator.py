@@ -15,6 +15,7 @@ from engine.core.engine_core import EngineCore
 from engine.errors import SettingsError
 from engine.scheduler.drafting import Drafting
 from engine.scheduler.flights import ScheduledSegment
+from engine.scheduler.kv.allocation import READERS, StateSizes
 from engine.scheduler.request import Update
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.stats import Stats
@@ -60,6 +61,7 @@ class Hosts:
     decode_rows: int = CPU_DECODE_ROWS
     selectivity: Selectivity = DENSE
     page_seconds: float | None = None  # For each stage to load a page from its disk. None if they keep none.
+    states: int = 0  # Of recurrent layers, in the model and in its draft model.
 
 
 class _TimedScheduler(Scheduler):
@@ -108,11 +110,13 @@ class Simulator:
         self._answer: Callable[[Window], list[SegmentOutput]] = lambda window: [SegmentOutput((), ())]
         context = min(pages * PAGE_SIZE, 2**20)
         names = [str(machine) for machine in self._machines]
-        costs = measure(self._trip, names, 1, context, hosts.decode_rows, hosts.selectivity)
+        assignment = Assignment(
+            range(1), "float32", pages, lanes, context, rows=rows, decode_rows=hosts.decode_rows, states=hosts.states
+        )
+        costs = measure(self._trip, names, 1, context, hosts.decode_rows, hosts.selectivity, assignment.records)
         draft_costs = measure(
             lambda window: (WindowOutput(0, [], [hosts.drafter(window)]), 0.0), ["0"], 1, context, DRAFT_MODEL_ROWS
         )
-        assignment = Assignment(range(1), "float32", pages, lanes, context, rows=rows, decode_rows=hosts.decode_rows)
         self.last_stage = FakeStage(script, assignment, hosts.stand_in)
         self._answer = self.last_stage.answers
         self.drafter = FakeStage(script, assignment, hosts.stand_in, guessing=True)
@@ -127,6 +131,7 @@ class Simulator:
             stats=self.stats,
             memories=Memories(library),
             has_page=self.has_page,
+            recurrent=[StateSizes(assignment.states, assignment.records) for _ in READERS],
         )
         self.scheduler.spend = lambda window: self.wait(hosts.scheduler(window))
         self._drafting = Drafting(
@@ -222,7 +227,7 @@ class Simulator:
                 output = dataclasses.replace(done, seconds=busy) if work.action == "load" else None
         else:
             work = self._stale[stage].prune(work)[0]
-            seconds = [*seconds, self.hosts.stages[stage](work) if work.rows else 0.0]
+            seconds = [*seconds, self.hosts.stages[stage](work) if work.entries else 0.0]
             answers = self._answer(work) if last else []
             drafting = _head_seconds(answers, self.hosts.head)
             busy = seconds[-1] + drafting

@@ -49,7 +49,7 @@ class Pipeline:
         self._disk = disk
         self._timeout = timeout
         self._config = stage.config
-        self._coder = WorkCoder(RowFormat.of(stage.assignment, stage.config.residual_size))
+        self._coder = WorkCoder(RowFormat.of(stage.assignment, stage.config.residual_size, stage.config.streams))
         self._packer = Packer(stage.assignment, stage.config.vocab_size)
         self._steps = StepQueue(stage, self._step_failed, disk.pages if disk else None)
         self._in_flight: collections.deque[SentWindow | PageTransfer] = collections.deque()

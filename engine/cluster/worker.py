@@ -267,7 +267,7 @@ class Worker:
                 stage = self._load(assignment, epoch.opening.owner, progress)
                 self._steps = StepQueue(stage, functools.partial(self._fail, epoch), self._host.disk_pages(stage))
                 checker = WindowChecker(assignment, stage.config.vocab_size)
-                rows = RowFormat.of(assignment, stage.config.residual_size)
+                rows = RowFormat.of(assignment, stage.config.residual_size, stage.config.streams)
                 serving = Serving(
                     WorkCoder(rows),
                     WorkCoder(rows),

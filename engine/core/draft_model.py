@@ -8,7 +8,8 @@ from engine.cluster.page_secrets import OwnDisk, PageSecrets
 from engine.config.settings import Settings
 from engine.core.draft_vocabulary import readable, sendable
 from engine.errors import DeviceError, StageError
-from engine.planner.load import storage_dtype
+from engine.planner.load import draft_model_states, storage_dtype
+from engine.scheduler.kv.allocation import StateSizes
 from engine.speculation.cost_model import CostModel
 from engine.speculation.probes import measure
 from engine.stage.assignment import Assignment
@@ -45,6 +46,10 @@ class DraftModel:
             self._disk = OwnDisk(pages, PageSecrets(self._host, [(runner.assignment, runner.provenance)]))
         vocab_size = self._checkpoint.config.vocab_size
         self.costs = measure(self._trip, ["stage 0"], vocab_size, first_stage.max_context, DRAFT_MODEL_ROWS)
+
+    def state_sizes(self, first_stage: Assignment) -> StateSizes:
+        own = self._assignment(first_stage)
+        return StateSizes(own.states, own.records)
 
     def unload(self) -> None:
         if self._disk:
@@ -104,4 +109,5 @@ class DraftModel:
             devices=1,
             rows=DRAFT_MODEL_ROWS,
             decode_rows=DRAFT_MODEL_ROWS,
+            states=draft_model_states(config, first_stage.lanes),
         )

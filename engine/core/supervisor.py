@@ -36,6 +36,7 @@ from engine.planner.attention import selectivity_of
 from engine.planner.partition import Planner
 from engine.progress import Bars
 from engine.scheduler.drafting import Drafting
+from engine.scheduler.kv.allocation import StateSizes
 from engine.scheduler.request import Update
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.stats import Stats
@@ -286,13 +287,18 @@ class Supervisor:
             first.max_context,
             first.decode_rows,
             selectivity_of(config),
+            first.records,
         )
         self._measured_on = (peers.addresses, cluster.assignments, cluster.relays)
         return costs
 
     def _capacity(self, pipeline: Pipeline) -> dict[str, Any]:
         first_stage = self.cluster.assignments[0]
+        recurrent = [StateSizes(first_stage.states, first_stage.records)]
+        if self._draft_model:
+            recurrent.append(self._draft_model.state_sizes(first_stage))
         return {
+            "recurrent": recurrent,
             "lanes": first_stage.lanes,
             "pages": first_stage.pages,
             "prompt_rows": first_stage.rows,

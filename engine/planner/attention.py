@@ -25,11 +25,12 @@ class AttentionCost(NamedTuple):
     def of(config: ModelConfig, shard: Shard, layers: range, kv_slot: int) -> "AttentionCost":
         """`kv_slot` is the bytes of one layer's KV for one position."""
         attending = attended_features(config, shard)
+        count = len(layers) - sum(map(config.is_recurrent, layers))
         if not (sparsity := config.sparsity(shard)):
-            return AttentionCost(len(layers) * attending)
+            return AttentionCost(count * attending)
         sparse = sum(map(config.is_sparse, layers))
-        indexing = sum(map(config.has_indexer, layers)) * sparsity.heads * sparsity.size
-        scanned = (len(layers) - sparse) * attending + indexing
+        indexing = sum(map(config.has_indexer, layers)) * sparsity.heads * sparsity.size // sparsity.pool
+        scanned = (count - sparse) * attending + indexing
         return AttentionCost(scanned, sparse * attending, sparse * kv_slot, sparsity.positions)
 
     def products(self, rows: float, context: float) -> float:
@@ -42,4 +43,6 @@ class AttentionCost(NamedTuple):
 
 def selectivity_of(config: ModelConfig) -> Selectivity:
     cost = AttentionCost.of(config, Shard(), range(config.num_hidden_layers), kv_slot=0)
-    return Selectivity(cost.most_selected, cost.selected_products / (cost.selected_products + cost.scanned_products))
+    return Selectivity(
+        cost.most_selected, cost.selected_products / max(cost.selected_products + cost.scanned_products, 1)
+    )

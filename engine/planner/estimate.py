@@ -38,6 +38,7 @@ CARD_LAYER_SECONDS = 30e-6  # A layer's launches, during which memory is mostly 
 # The kernels use `mma`, through which a data-centre card from Hopper on gives only this share of its rate.
 MMA_MATRIX_RATE = 350e12
 LARGE_CARD_SHARE = 0.25
+DELTA_SHARE = 0.02  # Of an accelerator's matrix rate, which the delta rule is assumed to reach.
 COPY_SHARE = 0.9  # Of the bus, while experts are streamed.
 # As `bench.overhead` measures: stage 0's own work for a window, and passing it over each link.
 WINDOW_SECONDS = 1e-3
@@ -131,6 +132,11 @@ def _on_device(load: StageLoad, work: Work, routing: Routing, of_experts: float)
     seconds += device.seconds(size.dense - load.output.dense, work.rows * dense_weights)
     attended = work.requests * load.attention.bytes_read(work.rows / work.requests, work.context, load.slot)
     seconds += _attention_limits(load).seconds(attended, load.attention.products(work.rows, work.context))
+    if load.state:  # Each request's is read and written. Its arithmetic is in floats, on no matrix unit.
+        floats = Limits(load.capabilities.bandwidth, load.capabilities.matrix_rate).reached(CPU_SHARES)
+        if load.capabilities.platform != "cpu":
+            floats = device._replace(matrix_rate=DELTA_SHARE * device.matrix_rate)
+        seconds += floats.seconds(2 * work.requests * load.state, work.rows * load.delta_products)
     if work.sampled:
         seconds += device.seconds(load.output.dense, work.sampled * load.output.weights)
     if size.experts:

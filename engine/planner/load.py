@@ -9,10 +9,19 @@ from collections.abc import Sequence
 from engine.config.settings import Settings
 from engine.planner.attention import AttentionCost, attended_features
 from engine.planner.sizes import Size, Sizes
-from engine.stage.caches import bytes_per_slot
+from engine.stage.caches import bytes_per_line, bytes_per_slot
 from engine.stage.hardware.capabilities import Capabilities
-from engine.window import CPU_PREFILL_BUCKETS, CPU_WINDOW_ROWS, HEAD_SCRATCH_SLOTS, PREFILL_BUCKETS
-from models.cache import CacheSpec
+from engine.window import (
+    ACCELERATOR_DECODE_ROWS,
+    CPU_DECODE_ROWS,
+    CPU_PREFILL_BUCKETS,
+    CPU_WINDOW_ROWS,
+    DRAFT_MODEL_ROWS,
+    HEAD_SCRATCH_SLOTS,
+    PREFILL_BUCKETS,
+    records_for,
+)
+from models.cache import KV, CacheSpec
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.heads import Head
 from models.checkpoint.load_config import LoadConfig
@@ -29,6 +38,9 @@ SMALL_MIXTURE = 1 << 14  # Experts times their inputs. Fewer stay in a CPU's cac
 ATTENDED_BYTES = 8  # That a card keeps within a step for each feature of a query, or of what it attends to.
 RESERVED_FOR_ATTENTION = 512 << 20  # Of `RESERVE`. Only GLM-5's 64 latent heads take more.
 PICK_FLOATS = 4  # Times the hidden size: what a CPU keeps for each of a row's experts within a step.
+DELTA_PASSES = 4  # The products for each value of a state: to recall, to read, to decay and to update.
+STATES_FOR_EACH_LANE = 2  # The fewest that the scheduler takes.
+LEAST_STATES = 4  # A model fits only with room for these: one request's own, and those that it keeps.
 
 
 def storage_dtype(config: ModelConfig, settings: Settings) -> str:
@@ -40,6 +52,10 @@ def storage_dtype(config: ModelConfig, settings: Settings) -> str:
 
 def residual_dtype(config: ModelConfig, settings: Settings) -> str:
     return storage_dtype(config, settings) if settings.residual_dtype == "auto" else settings.residual_dtype
+
+
+def draft_model_states(config: ModelConfig, lanes: int) -> int:
+    return LEAST_STATES + STATES_FOR_EACH_LANE * lanes if config.delta_shape(Shard()) else 0
 
 
 def cpu_window_rows(config: ModelConfig) -> int:
@@ -66,6 +82,8 @@ class StageLoad:
     cpu_experts: int = 0  # The layers whose experts are in RAM,
     in_ram: int = 0  # and those experts' bytes.
     fetched: int = 0  # The room for one layer of them on the device, if prompts stream them.
+    state: int = 0  # Bytes of one recurrent state. `scratch` has `LEAST_STATES` of them, and the records.
+    delta_products: int = 0  # That the recurrent layers take for one row.
 
     @property
     def weights(self) -> int:
@@ -105,6 +123,14 @@ class ModelParts:
         self.experts_before = [size.experts for size in self.before]
         self.largest_experts = max(size.experts for size in sizes.layers)
         shard = sizes.load_config.shard
+        self.recurrent_before = list(itertools.accumulate(map(sizes.config.is_recurrent, range(len(slots))), initial=0))
+        shape = sizes.config.delta_shape(shard)
+        caches = shape.caches(range(1)) if shape else []
+        kernels = sizes.load_config.kernels
+        # Of one recurrent layer.
+        self.state = bytes_per_line(caches, kernels, "state")
+        self.record = bytes_per_line(caches, kernels, "record")
+        self.delta_products = DELTA_PASSES * shape.heads * shape.key_size * shape.value_size if shape else 0
         self.attended_features = attended_features(sizes.config, shard)
         self.attention = functools.cache(lambda layers: AttentionCost.of(sizes.config, shard, layers, kv_slot))
 
@@ -168,6 +194,16 @@ class Loads:
         if capabilities.platform == "gpu":
             attending = PREFILL_BUCKETS[-1] * parts.attended_features * ATTENDED_BYTES
             load = dataclasses.replace(load, scratch=max(attending - RESERVED_FOR_ATTENTION, 0))
+        if recurrent := parts.recurrent_before[layers.stop] - parts.recurrent_before[layers.start]:
+            records = records_for(CPU_DECODE_ROWS if capabilities.platform == "cpu" else ACCELERATOR_DECODE_ROWS)
+            load = dataclasses.replace(
+                load,
+                scratch=load.scratch + recurrent * (LEAST_STATES * parts.state + records * parts.record),
+                state=recurrent * parts.state,
+                delta_products=recurrent * parts.delta_products,
+            )
+        if first and self._draft_model:
+            load = dataclasses.replace(load, scratch=load.scratch + self._draft_model_recurrent)
         if not last:
             return load
         return dataclasses.replace(
@@ -190,13 +226,26 @@ class Loads:
         return ModelParts(
             Sizes(self._config, self._model.expected, load_config, self._head, self._boundaries),
             slots=[self._slot(platform, self._dtype, own) for own in by_layer],
-            kv_slot=self._slot(platform, self._dtype, by_layer[0][:1]),
+            kv_slot=self._slot(platform, self._dtype, [CacheSpec(KV, self._config.kv_shape(shard))]),
             head_slot=self._slot(platform, self._dtype, self._head.caches(shard)) if self._head else 0,
             draft_model_slot=draft_model_slot,
         )
 
     def _slot(self, platform: str, dtype: str, caches: Sequence[CacheSpec]) -> int:
         return bytes_per_slot(caches, layouts_for(platform, dtype), self._settings.kv_dtype)
+
+    @functools.cached_property
+    def _draft_model_recurrent(self) -> int:
+        """The bytes of its states and records."""
+        assert self._draft_model
+        config = self._draft_model.config
+        caches = config.caches(range(config.num_hidden_layers), Shard())
+        kernels = layouts_for("cpu", storage_dtype(config, self._settings))
+        counts = {
+            "state": draft_model_states(config, self._settings.max_batch),
+            "record": records_for(DRAFT_MODEL_ROWS),
+        }
+        return sum(count * bytes_per_line(caches, kernels, kind) for kind, count in counts.items())
 
     @functools.cached_property
     def _draft_model_size(self) -> Size:

@@ -14,7 +14,7 @@ from engine.config.settings import Settings, flag
 from engine.errors import SettingsError
 from engine.planner import streaming
 from engine.planner.estimate import Estimate, Speed, Workload
-from engine.planner.load import Loads, StageLoad, cpu_window_rows, gib, residual_dtype, storage_dtype
+from engine.planner.load import LEAST_STATES, Loads, StageLoad, cpu_window_rows, gib, residual_dtype, storage_dtype
 from engine.planner.pool import USEFUL_CONTEXT, size_pool
 from engine.planner.search import Table, best_split, least_sum, nearest_split, possible_runs
 from engine.stage.assignment import Assignment
@@ -101,6 +101,9 @@ class Plan:
             weights = gib(own.devices * load.weights)
             kv = gib(own.devices * own.pages * PAGE_SIZE * load.slot)
             memory = f"weights {weights} + KV {kv} of {gib(own.devices * load.capabilities.memory)}"
+            if load.state:
+                states = gib(own.devices * own.states * load.state)
+                memory += f", {own.states} states {states} for {own.lanes} requests at once"
             if load.in_ram:
                 memory += f", experts in RAM {gib(own.devices * load.in_ram)} from {load.cpu_experts} layers"
             if own.streamed_prompt:
@@ -262,7 +265,10 @@ class Planner:
                 shortfalls.append(f"stage {stage}'s RAM by {gib(load.ram_shortfall * devices)}")
         if not shortfalls:
             return
-        needs = sum((load.size.held + least * load.slot) * load.capabilities.devices for load in loads)
+        needs = sum(
+            (load.size.held + least * load.slot + LEAST_STATES * load.state) * load.capabilities.devices
+            for load in loads
+        )
         which = "--split" if self._settings.split else "the best split"
         raise SettingsError(
             f"{self._settings.model} does not fit: with a context of {least} it takes {gib(needs)}, and "
@@ -305,7 +311,7 @@ class Planner:
         runs = self._runs(stages, least)
 
         def holds(load: StageLoad, largest_slot: float) -> bool:
-            tokens = int(asked / max(largest_slot, load.stage_slot))
+            tokens = int(asked / max(largest_slot, load.stage_slot, 1))
             return not load.shortfall(max(tokens, least))
 
         layer_slot = min(self._loads.of(own, range(self._depth), least).stage_slot for own in stages) / self._depth
@@ -354,7 +360,8 @@ class Planner:
                 layers=layers,
                 dtype=self._dtype,
                 pages=pool.pages,
-                lanes=settings.max_batch,
+                lanes=pool.lanes,
+                states=pool.states,
                 max_context=pool.max_context,
                 head=self._head.identity if self._head and (self._boundaries or load is loads[-1]) else "",
                 boundaries=self._boundaries,

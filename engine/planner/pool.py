@@ -1,11 +1,12 @@
 """How big the KV pool is once the layers are placed, and how many rows a window may sample."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from engine.config.settings import Settings
 from engine.errors import SettingsError
-from engine.planner.load import StageLoad, gib, storage_dtype
+from engine.planner.load import LEAST_STATES, STATES_FOR_EACH_LANE, StageLoad, gib, storage_dtype
 from engine.window import ACCELERATOR_DECODE_ROWS, CPU_DECODE_ROWS, pages_for
 from models.config import ModelConfig
 from models.kernels.select import EMULATOR
@@ -14,6 +15,8 @@ from models.limits import PAGE_SIZE
 FULL_CONTEXTS = 4  # On a CPU the pool holds by default this many sequences of the longest length,
 MEMORY_SHARE = 1 / 8  # within this share of the memory. On an accelerator it takes all that is left.
 USEFUL_CONTEXT = 32768  # The pool takes more than its share to hold this.
+MOST_STATES_FOR_EACH_LANE = 4  # Its own, its two newest, and the one at its prompt's end.
+STATES_SHARE = 1 / 2  # Of the memory that a useful context leaves, the most that further states take.
 # The floats that sampling takes for each row and token of the vocabulary. RESERVE covers them for CPU_DECODE_ROWS.
 CUDA_SAMPLER_FLOATS = 3
 REFERENCE_SAMPLER_FLOATS = 8
@@ -23,14 +26,20 @@ class PoolSize(NamedTuple):
     pages: int
     max_context: int
     decode_rows: int
+    lanes: int
+    states: int
 
 
 def size_pool(config: ModelConfig, settings: Settings, loads: Sequence[StageLoad], context: int, rows: int) -> PoolSize:
     """`context` is the longest that is wanted, and `rows` the widest window."""
     on_cuda = loads[-1].capabilities.platform in ("gpu", EMULATOR) and storage_dtype(config, settings) == "bfloat16"
     sampler_row = 4 * config.vocab_size * (CUDA_SAMPLER_FLOATS if on_cuda else REFERENCE_SAMPLER_FLOATS)
-    page = max(load.stage_slot for load in loads) * PAGE_SIZE  # Where it is largest.
+    page = max(*(load.stage_slot for load in loads), 1) * PAGE_SIZE  # Where it is largest.
     asked = int(settings.kv_cache_gib * 2**30 / page) if settings.kv_cache_gib else None
+    useful = max(settings.max_context or min(USEFUL_CONTEXT, context), (asked or 0) * PAGE_SIZE)
+    states = _states(loads, pages_for(useful) * PAGE_SIZE, settings.max_batch)
+    lanes = min(settings.max_batch, states // STATES_FOR_EACH_LANE) if states else settings.max_batch
+    loads = [dataclasses.replace(own, scratch=own.scratch + (states - LEAST_STATES) * own.state) for own in loads]
 
     decode_rows = CPU_DECODE_ROWS
     pages = _most_pages(loads, sampler=0)
@@ -42,7 +51,7 @@ def size_pool(config: ModelConfig, settings: Settings, loads: Sequence[StageLoad
         decode_rows = ACCELERATOR_DECODE_ROWS
         pages = fewer
 
-    on_cpu = [load for load in loads if load.capabilities.platform in ("cpu", EMULATOR)]
+    on_cpu = [load for load in loads if load.capabilities.platform in ("cpu", EMULATOR) and load.slot]
     if asked is not None:
         if asked > pages:
             raise SettingsError(f"--kv-cache-gib is more than the {gib(pages * page)} that the weights leave")
@@ -55,11 +64,23 @@ def size_pool(config: ModelConfig, settings: Settings, loads: Sequence[StageLoad
         held = f"the KV pool holds {pages * PAGE_SIZE} tokens"
         raise SettingsError(f"{held}, too few for a context of {context}; raise --kv-cache-gib or lower --max-context")
     context = min(context, pages * PAGE_SIZE)
-    pages = min(pages, settings.max_batch * pages_for(context))  # More could never be used.
-    return PoolSize(pages, context, decode_rows)
+    pages = min(pages, lanes * pages_for(context))  # More could never be used.
+    return PoolSize(pages, context, decode_rows, lanes, states)
+
+
+def _states(loads: Sequence[StageLoad], tokens: int, max_batch: int) -> int:
+    """For recurrent layers. Where there is no room for two in each lane, fewer requests run at once."""
+    counts = []
+    for load in loads:
+        room = STATES_SHARE * max(load.spare - tokens * load.slot, 0)
+        if load.capabilities.platform in ("cpu", EMULATOR):
+            room = min(room, MEMORY_SHARE * load.capabilities.memory)
+        if load.state:
+            counts.append(LEAST_STATES + min(int(room / load.state), MOST_STATES_FOR_EACH_LANE * max_batch))
+    return min(counts, default=0)
 
 
 def _most_pages(loads: Sequence[StageLoad], sampler: int) -> int:
     spares = [load.spare for load in loads]
     spares[-1] -= sampler
-    return min(spare // (load.slot * PAGE_SIZE) for spare, load in zip(spares, loads, strict=True))
+    return min(spare // max(load.slot * PAGE_SIZE, 1) for spare, load in zip(spares, loads, strict=True))

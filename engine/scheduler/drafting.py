@@ -223,7 +223,14 @@ class Drafting:
         sampled = [sequence.tree.root, *nodes] if committed and reaches_root else nodes
         settings = dataclasses.replace(sequence.request.settings, logprobs=False, top_logprobs=0)
         segment = next_segment(
-            sequence.kv, cursor, committed, nodes, settings, DraftRequest(wants_alternatives=True), sampled=len(sampled)
+            sequence.kv,
+            cursor,
+            committed,
+            nodes,
+            settings,
+            DraftRequest(wants_alternatives=True),
+            sampled=len(sampled),
+            tape=self._scheduler.kv.tape(sequence, DRAFT_MODEL, len(committed), nodes),
         )
         self._scheduler.kv.advance(sequence, DRAFT_MODEL, len(committed))
         return ScheduledSegment(sequence, segment, sampled, trips=sequence.trips)
@@ -236,7 +243,9 @@ class Drafting:
         for node_id in node_ids:
             path = _guesses(sequence).path(node_id)
             missing = [guess for guess in path if guess[0] not in by_id or not by_id[guess[0]].in_draft_cache]
-            for node in queues.kv.allocate_guesses(sequence, missing[: most_rows - len(nodes)], len(queues)):
+            for node in queues.kv.allocate_guesses(
+                sequence, missing[: most_rows - len(nodes)], len(queues), DRAFT_MODEL
+            ):
                 node.in_draft_cache = True
                 nodes.append(node)
         return nodes

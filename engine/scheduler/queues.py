@@ -123,11 +123,11 @@ class Queues:
         sequence.stop_running(is_over=False)
         self.waiting.appendleft(sequence)
 
-    def remove(self, sequence: Sequence, *, is_sound: bool = True) -> None:
+    def remove(self, sequence: Sequence, *, is_sound: bool = True, may_fold: bool = False) -> None:
         if sequence not in self.running:
             self._ahead.pop(sequence, None)
             self.waiting.remove(sequence)
             return
         self.running.remove(sequence)
-        self.kv.free(sequence, is_sound=is_sound)
+        self.kv.free(sequence, is_sound=is_sound, may_fold=may_fold)
         sequence.tree.clear()

@@ -13,7 +13,7 @@ from engine.scheduler import scoring
 from engine.scheduler.choosing import Choice, choose
 from engine.scheduler.flights import ScheduledSegment, WindowInFlight, WindowsInFlight
 from engine.scheduler.guide import MaskTable
-from engine.scheduler.kv.allocation import TARGET
+from engine.scheduler.kv.allocation import TARGET, StateSizes
 from engine.scheduler.kv.manager import KVCacheManager
 from engine.scheduler.prompt_width import widest_prompt
 from engine.scheduler.queues import BRIEF_TOKENS, Queues
@@ -28,7 +28,17 @@ from engine.speculation.link_costs import LinkTrip
 from engine.speculation.memory import Memories
 from engine.speculation.proposers.head import HeadRecord
 from engine.speculation.proposers.protocol import NO_DRAFTS, DraftRequest, Outgoing
-from engine.window import CancelledRows, LaneSettings, PageTransfer, Segment, SegmentOutput, Token, Window, WindowOutput
+from engine.window import (
+    LONE_ROW,
+    CancelledRows,
+    LaneSettings,
+    PageTransfer,
+    Segment,
+    SegmentOutput,
+    Token,
+    Window,
+    WindowOutput,
+)
 
 RECENT_REQUESTS = 20
 
@@ -46,14 +56,15 @@ class Scheduler:
         memories: Memories | None,
         streamed_prompt: int = 0,
         has_page: abc.Callable[[bytes], bool] | None = None,
+        recurrent: abc.Sequence[StateSizes] = (),
     ) -> None:
         """`prompt_rows` is the widest window that a prompt may fill. Without `memories` nothing is guessed.
 
-        `streamed_prompt` is as in `Assignment`, and `has_page` as in `DiskCache`.
+        `streamed_prompt` is as in `Assignment`, and `has_page` and `recurrent` as in `KVCacheManager`.
         """
         self.costs = costs
         self.clock = clock
-        self.queues = Queues(KVCacheManager(lanes, pages, has_page), stats)
+        self.queues = Queues(KVCacheManager(lanes, pages, has_page, recurrent), stats)
         self.flights = WindowsInFlight()
         self.lately_spent = collections.deque[TimeSpent](maxlen=RECENT_REQUESTS)  # By the last requests to end.
         self._prompt_rows = prompt_rows
@@ -81,7 +92,7 @@ class Scheduler:
 
     def cancel(self, request: Request) -> None:
         if sequence := self._sequences.pop(request, None):
-            self.queues.remove(sequence)
+            self.queues.remove(sequence, may_fold=True)
             self._collect_stale_rows(sequence)
             sequence.stop_running(is_over=True)
             self.lately_spent.append(sequence.spent)
@@ -114,10 +125,7 @@ class Scheduler:
         """The windows in flight are lost. It is a pre-emption of everyone, and the prefix cache keeps what is sure."""
         while self.queues.running:
             self.queues.preempt(self.queues.running[-1])
-        if self.flights:
-            self.kv.pool.forget_after(self.flights[0].window.id - 1)
-        if self.kv.disk:
-            self.kv.disk.interrupt()
+        self.kv.interrupt(answered=self.flights[0].window.id - 1 if self.flights else self.kv.last_id)
         for sequence in self.queues.waiting:
             sequence.tree.stale_rows.clear()
         self._stale_rows.clear()
@@ -132,10 +140,11 @@ class Scheduler:
         prompt_rows: int,
         streamed_prompt: int = 0,
         has_page: abc.Callable[[bytes], bool] | None = None,
+        recurrent: abc.Sequence[StateSizes] = (),
     ) -> None:
         """After `interrupt`, if a stage has lost its KV."""
         assert not self.queues.running
-        self.queues.kv = KVCacheManager(lanes, pages, has_page, self.kv.last_id)
+        self.queues.kv = KVCacheManager(lanes, pages, has_page, recurrent, self.kv.last_id)
         self._prompt_rows = prompt_rows
         self._streamed_prompt = streamed_prompt
 
@@ -151,7 +160,8 @@ class Scheduler:
     def probe(self) -> Window:
         """One row that harms no page, for a pipeline in which nothing is running."""
         pages = [self.kv.unused_page()]
-        return Window(0, [Segment.chain(0, [0], 0, pages, sampled=1, pages=pages, settings=LaneSettings())])
+        segment = Segment.chain(0, [0], 0, pages, sampled=1, pages=pages, settings=LaneSettings(), tape=[LONE_ROW])
+        return Window(0, [segment])
 
     # The loop.
 
@@ -159,6 +169,7 @@ class Scheduler:
         """The window to send now, if there is one."""
         began = self.clock()
         built = self.build_window(began)
+        self.kv.save_states()
         now = self.clock()
         self._own_seconds += now - began
         if not built:
@@ -176,6 +187,8 @@ class Scheduler:
 
     def build_window(self, now: float) -> tuple[Window, list[ScheduledSegment], WindowLoad] | None:
         """All of `next_window` that takes time."""
+        if folds := self.kv.take_folds():
+            return folds, [], WindowLoad(replayed=len(folds.folds))
         self.queues.make_room()
         for sequence in self.queues.admit():
             try:
@@ -201,13 +214,15 @@ class Scheduler:
         window = Window(self.kv.issue_id(), segments, sources, targets, mask_places, masks)
         rows = sum([len(segment.positions) for segment in segments])
         context = sum([sum(segment.positions) for segment in segments])
-        return window, scheduled, WindowLoad(rows, context, choice.load.tokens)
+        replayed = sum([len(each.tape) - len(each.tokens) for each in segments if each.tape])
+        return window, scheduled, WindowLoad(rows, context, choice.load.tokens, replayed)
 
     def on_output(self, output: WindowOutput, arrived: float) -> list[Update]:
         began = self.clock()
         flight = self.flights.popleft()
         assert output.id == flight.window.id, "stages run windows in the order sent"
-        self._observe(flight, output, arrived)
+        if flight.scheduled:  # Folds alone say nothing of what rows cost.
+            self._observe(flight, output, arrived)
         updates = []
         for entry, answer in zip(flight.scheduled, output.answers, strict=True):
             try:
@@ -220,14 +235,12 @@ class Scheduler:
 
     def next_load(self) -> PageTransfer | None:
         """The pages to load from the stages' disks now, if there are any. The request that wants fewest goes first."""
-        disk = self.kv.disk
-        loading = [sequence for sequence in self.queues.running if sequence.kv.to_load]
-        if not disk or not loading:
+        loading = [sequence for sequence in self.queues.running if sequence.kv.wants_load]
+        if not loading:
             return None
         now = self.clock()
         for sequence in sorted(loading, key=lambda sequence: len(sequence.kv.to_load)):
-            self.kv.match_prefix(sequence)
-            if sequence.kv.to_load and (transfer := disk.next_load(sequence, self.kv.next_id, now)):
+            if transfer := self.kv.next_load(sequence, now):
                 self.kv.issue_id()
                 if sequence.started is None:
                     sequence.start(now)
@@ -242,7 +255,7 @@ class Scheduler:
         self._last_arrival = arrived
         if sequence.kv is not load.allocation:
             return []
-        self.kv.match_prefix(sequence)
+        self.kv.on_loaded(load, loaded)
         sequence.processed = max(sequence.processed, sequence.sent)
         return [_update(sequence, tokens=(), finish=None)]
 
@@ -280,7 +293,7 @@ class Scheduler:
         running = self.queues.running
         prompts = [sequence for sequence in running if sequence.unsent and not sequence.decoding]
         for sequence in prompts:
-            if sequence.kv.to_load:  # Another request may have brought those pages into the pool.
+            if sequence.kv.wants_load:  # Another request may have brought those pages into the pool.
                 self.kv.match_prefix(sequence)
         prompts = [sequence for sequence in prompts if not sequence.must_wait()]
         if not prompts:
@@ -350,6 +363,7 @@ class Scheduler:
             follows=not committed,
             masks=[self._masks.place(mask) for mask in masks] if masks else (),
             streamed=min(sequence.unsent_streamed, len(committed)),
+            tape=self.kv.tape(sequence, TARGET, len(committed), drafts),
             wants_states=sequence.request.wants_states,
             draft=self._ask_proposers(sequence, drafts, choice.load) if nodes and sequence.proposers else NO_DRAFTS,
         )

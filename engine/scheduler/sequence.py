@@ -94,7 +94,7 @@ class Sequence:
 
     def must_wait(self) -> bool:
         """It sends no rows while its pages load, or until its grammar has said what may follow its newest token."""
-        if self.kv.to_load or self.kv.loads_in_flight:
+        if self.kv.wants_load or self.kv.loads_in_flight:
             return True
         grammar = self.tree.root.grammar
         return grammar is not None and not grammar.is_ready()

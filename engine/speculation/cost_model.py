@@ -39,6 +39,7 @@ class WindowLoad(NamedTuple):
     rows: int = 0
     context: int = 0  # The sum of its rows' positions, which is what attention costs.
     tokens: float = 0.0  # That it is expected to commit.
+    replayed: int = 0  # The records that recurrent layers fold or replay, besides the rows.
 
 
 class Traffic(NamedTuple):
@@ -84,6 +85,7 @@ class CostModel:
     head: HeadCosts = NO_HEAD  # As the last stage has timed them.
     scale: float = 1.0  # Compute lately, over compute at start-up.
     machines: Sequence[str] = ()  # Each stage's cores.
+    per_replay: float = 0.0  # All stages' compute for one of `WindowLoad.replayed`.
 
     def __post_init__(self) -> None:
         self.prompt_per_context = self.per_context
@@ -143,7 +145,7 @@ class CostModel:
 
     def observe_compute(self, load: WindowLoad, seconds: Sequence[float], *, all_sampled: bool) -> None:
         """From each stage's time for a window of which no row was skipped."""
-        expected = self.compute(load.rows, load.context)
+        expected = self.compute(load.rows, load.context) + self.scale * self.per_replay * load.replayed
         surprise = min(sum(seconds) / expected, 3.0) - 1  # One stall must not look like a slower pipeline.
         if load.rows > self.decode_rows:
             attended = self.selectivity.attended(load.rows, load.context)

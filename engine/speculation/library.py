@@ -20,7 +20,7 @@ class TreeSettingsStruct(Structure):
     _fields_ = [(name, c_int) for name in ("window", "ngram_size", "ngram_min_match", "recycles", "model_source")]
 
 
-LOAD = struct.Struct("iqd")
+LOAD = struct.Struct("iqdq")
 COUNT = struct.Struct("i")
 GUESS = struct.Struct("4i")
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.speculation.cost_model import DENSE, CostModel, Selectivity, busiest_share, knots_through
-from engine.window import LaneSettings, Segment, Window, WindowOutput, pages_for
+from engine.window import NO_ROW, LaneSettings, Segment, TapeEntry, Window, WindowOutput, pages_for
 
 REPEATS = 2
 SLOPE_WIDTHS = 3  # The widest few show the link's bandwidth.
@@ -30,8 +30,11 @@ def measure(
     max_context: int,
     decode_rows: int,
     selectivity: Selectivity = DENSE,
+    records: int = 0,
 ) -> CostModel:
-    """It overwrites the pipeline's first pages. `machines` names each stage's cores."""
+    """It overwrites the pipeline's first pages. `machines` names each stage's cores, and `records` is as in
+    `Assignment`.
+    """
     tokens = random.Random(0)  # Random ones share experts as a text's neighbouring rows do: see `bench.experts`.
 
     def probe(rows: int, start: int, repeats: int = REPEATS) -> Timing:
@@ -59,6 +62,11 @@ def measure(
         attending = max(sum(probe(FAR_ROWS, start=far).stages) - by_width[FAR_ROWS], 0.0)
         per_context = attending / selectivity.attended(FAR_ROWS, FAR_ROWS * far)
 
+    per_replay = 0.0
+    if records:
+        replays = Window(0, [], folds=[TapeEntry(NO_ROW, 0, 0, 0)] * records)
+        per_replay = min(sum(trip(replays)[0].seconds) for _ in range(REPEATS)) / records
+
     link = min(timing.link for timing in timings)
     # A wide window seldom escapes a stall on a link that loses packets, so the narrower ones have a say too.
     slopes = [(timing.link - link) / rows for rows, timing in zip(widths, timings, strict=True)]
@@ -71,4 +79,5 @@ def measure(
         link_per_row=min(slopes[-SLOPE_WIDTHS:]),
         busiest=busiest_share(machines, np.sum([timing.stages for timing in timings], axis=0).tolist()),
         machines=machines,
+        per_replay=per_replay,
     )

@@ -8,7 +8,7 @@ from engine.speculation.cost_model import KNOTS, CostModel, Traffic, WindowLoad
 from engine.speculation.guesses import GuessTree
 from engine.speculation.library import LOAD, Guess
 
-PRICES = struct.Struct(f"{KNOTS}d 14d")
+PRICES = struct.Struct(f"{KNOTS}d 15d")
 OCCASION = struct.Struct(f"{LOAD.format} 3d 2d 3i 0d")
 
 
@@ -43,6 +43,7 @@ def select(
         costs.cold_starts.seconds,
         costs.cold_starts.open_rows,
         costs.cold_starts.flying_rows,
+        costs.per_replay,
     )
     occasion = OCCASION.pack(
         *load, traffic.busy, traffic.tokens, traffic.latency, slack, now, most_rows, decoding, may_shorten

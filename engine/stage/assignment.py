@@ -1,6 +1,6 @@
 import dataclasses
 
-from engine.window import CPU_DECODE_ROWS, CPU_WINDOW_ROWS, LEAST_RECORDS
+from engine.window import CPU_DECODE_ROWS, CPU_WINDOW_ROWS, records_for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,11 +22,11 @@ class Assignment:
     cpu_experts: int = 0  # The layers whose experts stay in RAM, on a host that leaves that to stage 0.
     streamed_prompt: int = 0  # If not 0, a prompt of so many new tokens has those experts brought to the card.
     residual_dtype: str = "float32"
-    states: int = 0  # Of recurrent layers, if the model has any: one for each lane, and the rest for its prefix cache.
+    states: int = 0  # Of recurrent layers, if the model has any: at least two for each lane.
 
     @property
     def records(self) -> int:
-        return max(LEAST_RECORDS, 2 * self.decode_rows) if self.states else 0
+        return records_for(self.decode_rows) if self.states else 0
 
     @property
     def pool_dtype(self) -> str:

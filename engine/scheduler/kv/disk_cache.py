@@ -30,12 +30,14 @@ class LoadInFlight(NamedTuple):
     allocation: object  # The sequence's when the load was sent. After a pre-emption it has another.
     places: list[int]  # Of the pages, in the block table.
     sent_at: float
+    state: int | None = None  # If it loads a recurrent state, and no pages.
 
 
 class DiskCache:
     def __init__(self, has_page: abc.Callable[[bytes], bool], pool_pages: int) -> None:
         """`has_page` looks for a key on stage 0's disk, so that a new prompt costs no trip."""
         self.has_page = has_page
+        self._first_state = pool_pages
         self.loads: collections.deque[LoadInFlight] = collections.deque()
         self._saves: collections.deque[Save] = collections.deque()
         self._discards: list[bytes] = []
@@ -47,6 +49,9 @@ class DiskCache:
     def save(self, page: int, key: bytes, window: int) -> None:
         self._new_pages += 1
         self._offer(page, key, window)
+
+    def save_state(self, state: int, key: bytes, window: int) -> None:
+        self._saves.append(Save(window, self._first_state + state, key))
 
     def refresh(self, page: int, key: bytes, window: int) -> None:
         """A page that stays in the pool is never loaded, and would be the disk's first to go though it is in use."""
@@ -69,11 +74,19 @@ class DiskCache:
             _, pages, keys = zip(*due[start : start + MOST_PAGES], strict=True)
             yield PageTransfer("save", pages, keys)
 
+    def can_load(self, key: bytes) -> bool:
+        return len(self.loads) < LOADS_IN_FLIGHT and not any(key in load.transfer.keys for load in self.loads)
+
+    def load_state(self, sequence: Sequence, state: int, key: bytes, load_id: int, now: float) -> PageTransfer:
+        transfer = PageTransfer("load", [self._first_state + state], [key], load_id)
+        sequence.kv.loads_in_flight += 1
+        self.loads.append(LoadInFlight(transfer, sequence, sequence.kv, [], now, state))
+        return transfer
+
     def next_load(self, sequence: Sequence, load_id: int, now: float) -> PageTransfer | None:
         """None while another request is loading the same prefix, which this one will then find in the pool."""
         kv = sequence.kv
-        first_key = sequence.page_keys[kv.to_load[0]]
-        if len(self.loads) >= LOADS_IN_FLIGHT or any(first_key in load.transfer.keys for load in self.loads):
+        if not self.can_load(sequence.page_keys[kv.to_load[0]]):
             return None
         places = [kv.to_load.popleft() for _ in range(min(self._load_pages, len(kv.to_load)))]
         pages = [kv.pages[place] for place in places]
@@ -85,14 +98,14 @@ class DiskCache:
     def on_loaded(self, loaded: PageTransfer) -> LoadInFlight:
         load = self.loads.popleft()
         assert loaded.id == load.transfer.id, "stages load pages in the order sent"
-        if loaded.pages and loaded.seconds:
+        if load.places and loaded.pages and loaded.seconds:
             at_once = int(LOAD_SECONDS * len(loaded.pages) / loaded.seconds)
             self._load_pages = min(max(at_once, 1), 2 * self._load_pages, MOST_PAGES)
         kv = load.sequence.kv
         if kv is load.allocation:
             kv.loads_in_flight -= 1
             found = set(loaded.pages)
-            pairs = zip(load.places, load.transfer.pages, strict=True)
+            pairs = zip(load.places, load.transfer.pages, strict=False)
             kv.loaded.extend(place for place, page in pairs if page in found and kv.pages[place] == page)
             self._saved_at |= dict.fromkeys(found, self._new_pages)
         return load

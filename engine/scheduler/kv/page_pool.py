@@ -88,6 +88,11 @@ class PagePool:
         if (page := self._by_key.get(key)) is not None and page in self._idle:
             self._idle.move_to_end(page)
 
+    def evict(self, key: bytes) -> None:
+        """Unless someone holds its page."""
+        if (page := self._by_key.get(key)) is not None and page in self._idle:
+            self._forget(page)
+
     def forget_after(self, window: int) -> None:
         """Forgets the pages that needed a later window."""
         for page in [page for page, entry in self._entries.items() if entry.window > window]:

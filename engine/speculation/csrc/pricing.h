@@ -12,8 +12,11 @@ struct Load {
   int rows;
   int64_t context;
   double tokens;  // That it is expected to commit.
+  int64_t replayed = 0;  // Records, in a model with recurrent layers.
 
-  Load plus(int position, double worth) const { return {rows + 1, context + position, tokens + worth}; }
+  Load plus(int position, double worth, int records = 0) const {
+    return {rows + 1, context + position, tokens + worth, replayed + records};
+  }
 };
 
 // What is in flight already.
@@ -41,12 +44,14 @@ struct Prices {
   double cold_seconds;
   double open_rows;
   double flying_rows;
+  double per_replay;
 
   double compute(const Load& load) const {
     const int knot = bit_length(load.rows) - 1;
     const double along = double(load.rows - (1 << knot)) / (1 << knot);
     const double attended = load.context - skipped * std::max(load.context - load.rows * selected_positions, 0.0);
-    return scale * (knots[knot] + along * (knots[knot + 1] - knots[knot]) + per_context * attended);
+    const double products = knots[knot] + along * (knots[knot + 1] - knots[knot]);
+    return scale * (products + per_context * attended + per_replay * load.replayed);
   }
 
   // The seconds for which TCP is expected to hold a window up.

@@ -32,6 +32,7 @@ struct Candidate {
   int tree;
   double worth;  // The tokens that sending it now is expected to bring a trip sooner.
   int parent;    // Among the candidates, or kNone if its parent is the root or has been sent.
+  int replayed = 0;  // The sent drafts that recurrent layers replay to reach it, past those for earlier candidates.
 };
 
 // The unsent nodes of several trees, best first. The trees grow only as far as these are read.
@@ -51,7 +52,7 @@ class Candidates {
   const Candidate& operator[](int n) const { return read_[n]; }
 
   Load with_first(int count, Load load) const {
-    for (int n = 0; n < count; ++n) load = load.plus(read_[n].node->position, read_[n].worth);
+    for (int n = 0; n < count; ++n) load = load.plus(read_[n].node->position, read_[n].worth, read_[n].replayed);
     return load;
   }
 
@@ -61,6 +62,7 @@ class Candidates {
     Node* next = nullptr;
     int rank = 0;
     int offered = 0;
+    int replayed = 0;
   };
 
   // A node whose fate will soon be known could as well wait for it, and so is worth less.
@@ -85,7 +87,10 @@ class Candidates {
     const bool follows_candidate = node.parent->parent && !node.parent->is_sent;
     node.candidate = read_.size();
     const int parent = follows_candidate ? node.parent->candidate : kNone;
-    read_.push_back({&node, int(best - cursors_.data()), node.worth, parent});
+    const int depth = follows_candidate ? 0 : node.parent->position - best->tree->root().position;
+    const int replayed = std::max(depth - best->replayed, 0);
+    best->replayed += replayed;
+    read_.push_back({&node, int(best - cursors_.data()), node.worth, parent, replayed});
     advance(*best);
     return true;
   }
@@ -141,7 +146,7 @@ class Selection {
     double best_rate = prices_.rate(load, traffic);
     for (int n = 0; const Candidate* candidate = next(n); ++n) {
       if (load.rows - best.rows >= kMostMisses && candidate->worth < 0.5) break;
-      load = load.plus(candidate->node->position, candidate->worth);
+      load = load.plus(candidate->node->position, candidate->worth, candidate->replayed);
       const double rate = prices_.rate(load, traffic);
       if (rate <= best_rate) continue;
       best = load;
@@ -161,7 +166,7 @@ class Selection {
     for (int n = first; n < end && candidates_.has(n); ++n) {
       const Candidate& candidate = candidates_[n];
       if (candidate.parent < first) useful = std::min(useful + starts_right(candidate), 1.0);
-      load = load.plus(candidate.node->position, candidate.worth);
+      load = load.plus(candidate.node->position, candidate.worth, candidate.replayed);
       const double busy = prices_.occupancy(load);
       const double held_up = prices_.held_up(load);
       const double if_useless = std::max(busy - slack, kSlackPrice * busy) + kHeldUpShare * held_up;

@@ -61,11 +61,17 @@ def test_another_tenant_finds_nothing():
     assert world.run().last[request].cached == 0
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(80))
 def test_agents_that_push_each_other_out_keep_their_texts(seed):
     choose = random.Random(seed)
     world = Watched(
-        repetitive, choose.choice([0, 0.03]), lanes=3, pages=30, stages=choose.randint(1, 3), page_seconds=0.02
+        repetitive,
+        choose.choice([0, 0.03]),
+        lanes=3,
+        pages=30,
+        stages=choose.randint(1, 3),
+        page_seconds=0.02,
+        states=choose.choice([6, 12]) if seed >= 40 else 0,
     )
     world.checks_invariants = True
     histories = [choose.choices(range(23), k=choose.randint(40, 200)) for _ in range(3)]

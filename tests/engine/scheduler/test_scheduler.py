@@ -25,7 +25,7 @@ def random_speculation(choose):
     return {"strategy": strategy, **knobs}
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(120))
 def test_any_mix_of_requests_gives_plain_tokens_and_frees_every_page(seed):
     choose = random.Random(seed)
     lanes, pages = choose.choice([1, 3, 8]), choose.choice([11, 16, 100])
@@ -43,6 +43,7 @@ def test_any_mix_of_requests_gives_plain_tokens_and_frees_every_page(seed):
         0.03,
         256 if seed % 3 else 64,
         page_seconds=0.003 if seed % 2 else None,
+        states=lanes * choose.choice([2, 5]) if seed >= 60 else 0,
         **shape,
     )
     world.checks_invariants = True
@@ -74,6 +75,7 @@ def test_any_mix_of_requests_gives_plain_tokens_and_frees_every_page(seed):
         assert world.tokens[request] == (tokens[: len(world.tokens[request])] if request in cancelled else tokens)
     kv = world.scheduler.kv
     assert (kv.pool.free, sorted(kv.free_lanes)) == (pages, [*range(lanes)])
+    assert all(own.pool.free == own.pool.count and len(own.free_records) == own.records for own in kv.states.values())
 
 
 class Permissive:

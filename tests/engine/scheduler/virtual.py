@@ -69,6 +69,7 @@ class Watched(Simulator):
         stage_seconds=None,
         decode_rows=CPU_DECODE_ROWS,
         page_seconds=None,
+        states=0,
     ):
         """`host` and `stage_seconds` give the scheduler's time and each stage's, from a window's rows."""
         stage_seconds = stage_seconds or (lambda rows: 0.02 / stages + per_row / stages * rows)
@@ -84,6 +85,7 @@ class Watched(Simulator):
             scheduler=lambda window: host(window.rows),
             decode_rows=decode_rows,
             page_seconds=page_seconds,
+            states=states,
         )
         super().__init__(hosts, model, lanes, pages, rows, self.cache_dir)
         self.checks_invariants = False
