@@ -90,9 +90,10 @@ def test_what_would_change_the_maths_is_refused(family, changes, message):
         parse_config(json.loads(tiny.config_of(family).to_json_string()) | changes, "config.json")
 
 
-def test_qwens_tokenizer_is_rebuilt_from_gguf_metadata(tmp_path):
+@pytest.mark.parametrize(("splitter", "theirs"), [("qwen2", "Qwen2Tokenizer"), ("qwen35", "Qwen3_5Tokenizer")])
+def test_qwens_tokenizer_is_rebuilt_from_gguf_metadata(tmp_path, splitter, theirs):
     """The merges are learnt from unsplit text, so that a wrong rule for splitting gives other tokens."""
-    text = "IT'S 2012:  12345 nai\u0308ve 鬱🦩\r\n\t x.y(z)\n\n  it'll end "
+    text = "IT'S 2012:  12345 nai\u0308ve हिन्दी!\u0301 鬱🦩\r\n\t x.y(z)\n\n  it'll end "
     learner = tokenizers.Tokenizer(tokenizers.models.BPE())
     learner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     trainer = tokenizers.trainers.BpeTrainer(initial_alphabet=learner.pre_tokenizer.alphabet(), show_progress=False)
@@ -101,8 +102,8 @@ def test_qwens_tokenizer_is_rebuilt_from_gguf_metadata(tmp_path):
     vocabulary = words["model"]["vocab"]
     merges = [tuple(merge) for merge in words["model"]["merges"]]
     writer = gguf.GGUFWriter(tmp_path / "words.gguf", "qwen2")
-    writers.add_tokenizer(writer, words, len(vocabulary), "qwen2")
+    writers.add_tokenizer(writer, words, len(vocabulary), splitter)
     for write in writer.write_header_to_file, writer.write_kv_data_to_file, writer.close:
         write()
     rebuilt = tokenizers.Tokenizer.from_str(tokenizer_of(read_header(Folder(tmp_path), "words.gguf").metadata))
-    assert rebuilt.encode(text).ids == transformers.Qwen2Tokenizer(vocab=vocabulary, merges=merges).encode(text)
+    assert rebuilt.encode(text).ids == getattr(transformers, theirs)(vocab=vocabulary, merges=merges).encode(text)

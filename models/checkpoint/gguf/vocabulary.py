@@ -17,6 +17,8 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _GPT_4 = rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
 _QWEN_2 = _GPT_4.replace("{1,3}", "")  # Digits one by one.
+# A combining mark stays in its word.
+_QWEN_35 = rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
 _WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+{_ENDINGS}?|{_LEAD}{_UPPER}+{_LOWER}*{_ENDINGS}?"
 _GPT_4O = rf"{_WORDS}|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 # GGUF only names how text is cut into words. For each: the patterns, and whether a whole token skips merging.
@@ -34,8 +36,9 @@ SPLITTERS = {
     "minimax-m2": ([_GPT_4O], False),  # MiniMax-M3's too.
     "qwen2": ([_QWEN_2], False),
     "deepseek-r1-qwen": ([_QWEN_2], False),
+    "qwen35": ([_QWEN_35], False),
 }
-COMPOSING = "qwen2", "deepseek-r1-qwen"  # Their text is brought to Unicode's NFC first.
+COMPOSING = "qwen2", "deepseek-r1-qwen", "qwen35"  # Their text is brought to Unicode's NFC first.
 OPENING = "llama-bpe", "llama3"  # llama.cpp gives their text a BOS unless the file says not to.
 
 

@@ -13,6 +13,7 @@ from engine.tokenizer import Tokenizer
 from models.checkpoint.checkpoint import Checkpoint
 from models.checkpoint.gguf.vocabulary import tokenizer_of
 from models.errors import ModelError
+from tests import tiny
 from tests.helpers import served
 from tests.workers import fake_stages
 
@@ -46,6 +47,16 @@ def test_an_end_token_is_read_however_its_number_is_written_or_else_refused_by_n
     for given in 2.5, True, "</s>", [[2]]:
         with pytest.raises(ModelError, match=r"generation_config\.json: eos_token_id: .* is not a token id"):
             read(given)
+
+
+def test_qwens_turn_ends_though_its_files_name_only_the_end_of_text(folder, cache_dir):
+    tiny.write_tokenizer(folder, ["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+    (folder / "generation_config.json").unlink()
+    change(folder / "config.json", eos_token_id=None)
+    checkpoint = Checkpoint(str(folder), cache_dir)
+    tokenizer = Tokenizer(checkpoint)
+    ends = end_tokens(checkpoint, tokenizer, eos_token="<|endoftext|>")
+    assert ends == {tokenizer.token_id("<|endoftext|>"), tokenizer.token_id("<|im_end|>")}
 
 
 @pytest.mark.parametrize(
