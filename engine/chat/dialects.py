@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 END = "\ud800"  # Stands for the end of a reply. No decoded text holds half of a surrogate pair.
 GAP = r"\s{0,64}"
-_A_NAME = r'[^\s<>"{}\ud800]{1,256}'
-_A_KEY = r'[^<>"\ud800]{1,256}'
-_NAME = f"(?P<name>{_A_NAME})"
-_KEY = f"(?P<key>{_A_KEY})"
+_NAME = r'(?P<name>[^\s<>"{}\ud800]{1,256})'
+_KEY = r'(?P<key>[^<>"\ud800]{1,256})'
+# As an attribute's value, in either kind of quotes or in none.
+_QUOTED_NAME = f"""(?:'{_NAME}'|"?{GAP}{_NAME}{GAP}"?)"""
+_QUOTED_KEY = f"""(?:'{_KEY}'|"?{_KEY}"?)"""
 _JSON = r"(?P<json>)(?=[{\[])"
 _FENCED_JSON = rf"(?:```(?:json)?{GAP})?{_JSON}"
 _ARGUMENTS = "(?:arguments|parameters)"
@@ -31,7 +32,7 @@ ITEM = "item"  # Its name for each element of an array.
 # Patterns.
 PREFIX = re.escape(M3_PREFIX)
 M3_KEY = rf"(?!/){_KEY}"
-M3_INVOKE = rf"""{PREFIX}<invoke name=(?:'{_NAME}'|"?{GAP}{_NAME}{GAP}"?)>"""
+M3_INVOKE = rf"{PREFIX}<invoke name={_QUOTED_NAME}>"
 M3_START = rf"(?:{PREFIX}<tool_call>{GAP})?{M3_INVOKE}"
 M3_END = rf"{PREFIX}</(?:invoke|tool_call)>"
 
@@ -58,6 +59,7 @@ class TaggedArguments:
     end: str  # Of a call.
     spelling: tuple[str, str, str]  # Before a value, its closing tag, and what follows that.
     key_alone: str = _NEVER  # A header that lacks its last tag.
+    python_constants: bool = False  # A whole value may also be `True`, `False` or `None`, as the template writes it.
 
     @property
     def any_tag(self) -> str:
@@ -125,10 +127,10 @@ def _glm(newline: str) -> Dialect:
 def _minimax() -> Dialect:
     opener = "<minimax:tool_call>"
     closer = "</minimax:tool_call>"
-    header = rf"""<parameter name=(?:'{_KEY}'|"?{_KEY}"?)>"""
+    header = rf"<parameter name={_QUOTED_KEY}>"
     end = f"</invoke>|{closer}"
     key_or_end = _unnamed(rf"{GAP}(?:{header}|{end}|(?:{opener}{GAP})?<invoke name=)")
-    call = rf"""<invoke name=(?:'{_NAME}'|"?{GAP}{_NAME}{GAP}"?)>(?={key_or_end})"""
+    call = rf"<invoke name={_QUOTED_NAME}>(?={key_or_end})"
     return Dialect(
         first_call=rf"{opener}{GAP}{call}",
         next_call=rf"(?:{opener}{GAP})?{call}|{closer}",
@@ -149,12 +151,16 @@ def _minimax() -> Dialect:
 
 
 def _qwen3_coder() -> Dialect:
+    """Qwen3.5 and 3.6 write the same."""
+    key = rf"<parameter={_QUOTED_KEY}>"
     end = "</function>|</tool_call>"
-    key_or_end = rf"{GAP}(?:<parameter={_A_KEY}>|{end})"
-    call = rf"(?:<tool_call>{GAP}|(?P<unmarked>))<function={_NAME}>(?={key_or_end})"
+    function = rf"<function={_QUOTED_NAME}>"
+    key_or_end = _unnamed(rf"{GAP}(?:{key}|(?:</parameter>{GAP})?(?:{end}))")
+    lost_end = rf"{GAP}(?:(?:<tool_call>{GAP})?<function=|{END})"
+    call = rf"<tool_call>{GAP}{function}(?={key_or_end}|{lost_end})|(?P<unmarked>){function}(?={key_or_end})"
     return Dialect(
         first_call=rf"{call}|<tool_call>{GAP}{_JSON}",
-        next_call=rf"{call}|<tool_call>{GAP}{_JSON}|</tool_call>",
+        next_call=rf"{call}|<tool_call>{GAP}{_JSON}|{end}",
         opener="<tool_call>\n<function=",
         short_opener="<function=",
         call=("{}>\n", "</function>\n</tool_call>"),
@@ -162,12 +168,13 @@ def _qwen3_coder() -> Dialect:
         closer="",
         tags=("<tool_call>", "</tool_call>"),
         arguments=TaggedArguments(
-            start=_unnamed(call),
-            header=rf"<parameter={_KEY}>(?:\n|(?=[^\n]))",
+            start=_unnamed(f"(?:{call})"),
+            header=rf"{key}(?:\n|(?=[^\n]))",
             opener=_XML_PARAMETER,
             closer=r"\n?</parameter>",
             end=end,
             spelling=("<parameter={}>\n", "\n</parameter>", "\n"),
+            python_constants=True,
         ),
     )
 

@@ -123,6 +123,10 @@ class Shape:
         is_open = any(branch.get("additionalProperties") or "patternProperties" in branch for branch in self._branches)
         return is_open or not self.declared or key in self.declared
 
+    def lists(self, text: str) -> bool:
+        """Whether an `enum` or a `const` names this string."""
+        return any(text in (listed_values(branch) or ()) for branch in self._branches if "string" in types_of(branch))
+
     def requires(self, key: str) -> bool:
         lists = [branch.get("required") for branch in self._branches]
         return bool(lists) and all(isinstance(keys, list) and key in keys for keys in lists)
@@ -180,8 +184,14 @@ def types_of(branch: Schema) -> frozenset[str]:
         kind = _SYNONYMS.get(kind.lower(), kind.lower())
         if kind in ANY:
             return frozenset([kind, "null"] if branch.get("nullable") else [kind])
+    values = listed_values(branch)
+    return ANY if values is None else frozenset(TYPES.get(type(value), "object") for value in values)
+
+
+def listed_values(branch: Schema) -> list[object] | None:
+    """Those of its `enum` or `const`, if it has one."""
     values = [branch["const"]] if "const" in branch else branch.get("enum")
-    return frozenset(TYPES.get(type(value), "object") for value in values) if isinstance(values, list) else ANY
+    return values if isinstance(values, list) else None
 
 
 UNKNOWN = Shape(Tool("", {}, strict=False), [])

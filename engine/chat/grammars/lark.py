@@ -1,6 +1,7 @@
 """Grammars, in llguidance's Lark, for a reply that must be JSON or well-formed calls."""
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 
 from engine.chat.dialects import Dialect, TaggedArguments
@@ -15,6 +16,8 @@ from engine.chat.grammars.values import (
     json_of,
     json_part,
     literal,
+    scalars,
+    unlike_json,
     without,
 )
 from engine.chat.tools import Schema, Tool, types_of
@@ -55,7 +58,11 @@ def reply_grammar(
 def _text_rules(dialect: Dialect) -> list[str]:
     """Text is whatever the parser will not read as a call."""
     if opener := dialect.short_opener or dialect.opener:
-        return [f"TEXT: {SOMETHING} & {without(opener)}", f"TEXT_AND_OPENER: {bare([ANYTHING], opener)}"]
+        # The parser takes JSON after the outer tag for a call too, which would escape its schema.
+        no_json = rf"~/(?s:.*){re.escape(dialect.tags[0])}\s*[{{\[](?s:.*)/"
+        limits = [no_json] if dialect.short_opener else []
+        text = " & ".join([SOMETHING, *limits, without(opener)])
+        return [f"TEXT: {text}", f"TEXT_AND_OPENER: {bare([ANYTHING, *limits], opener)}"]
     limits = [SOMETHING, f"~/{BARE_CALL}/", *map(without, dialect.tags)]
     return [f"TEXT: {' & '.join(limits)}"]
 
@@ -119,7 +126,7 @@ def _tagged_arguments(number: int, tool: Tool, tagged: TaggedArguments, typed: b
     arguments = []
     properties, required = _declared(tool) if typed else ({}, [])
     for place, (key, schema) in enumerate(properties.items()):
-        value = _value(f"{number}_{place}", tool, schema, tag, rules)
+        value = _value(f"{number}_{place}", tool, schema, tagged, rules)
         check_size(sum(map(len, rules)))
         argument = f"({literal(before.format(key))} {value} {literal(after)})"
         arguments.append(argument if key in required else f"{argument}?")
@@ -130,18 +137,24 @@ def _tagged_arguments(number: int, tool: Tool, tagged: TaggedArguments, typed: b
     return arguments, rules
 
 
-def _value(name: str, tool: Tool, schema: object, tag: str, rules: list[str]) -> str:
+def _value(name: str, tool: Tool, schema: object, tagged: TaggedArguments, rules: list[str]) -> str:
     """Strings are written bare, and all else as JSON. The closing tag is part of it."""
+    tag = tagged.spelling[1]
     choices = []
-    types = frozenset[str]().union(*map(types_of, tool.branches(schema)))
-    for place, branch in enumerate(tool.branches(schema)):
+    branches = list(tool.branches(schema))
+    types = frozenset[str]().union(*map(types_of, branches))
+    for place, branch in enumerate(branches):
         values = bare_values(branch)
+        if spelled := scalars(branch, tagged.python_constants):
+            rules.append(f"SCALAR_{name}_{place}: ({' | '.join(spelled)}) {literal(tag)}")
+            choices.append(f"SCALAR_{name}_{place}")
         if "string" not in types_of(branch):
             rules.append(f"value_{name}_{place}: {json_part(tool, branch)}")
             choices.append(f"value_{name}_{place} {literal(tag)}")
         elif values is not None:
             choices += [literal(each + tag) for each in values]
         else:
-            rules.append(f"VALUE_{name}_{place}: {bare(bare_limits(tool, branch, types), tag)}")
+            limits = [*bare_limits(tool, branch, types), *unlike_json(branch, branches)]
+            rules.append(f"VALUE_{name}_{place}: {bare(limits, tag)}")
             choices.append(f"VALUE_{name}_{place}")
     return f"({' | '.join(choices)})"

@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import llguidance
 
 from engine.chat.grammars.schemas import SchemaError, is_enforceable, json_rule, lenient_rule, standing_alone
-from engine.chat.tools import ANY, Schema, Tool
+from engine.chat.tools import ANY, TYPES, Schema, Tool, listed_values, types_of
 
 ANYTHING = "/(?s:.*)/"
 _DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
@@ -24,9 +24,13 @@ LOOKALIKES = {
     "number": r"\s*-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?\s*",
     "array": r"\s*\[(?s:.*)\]\s*",
     "object": r"\s*\{(?s:.*)\}\s*",
-    "boolean": r"\s*(true|false)\s*",
+    "boolean": r"\s*(true|false|True|False)\s*",
     "null": r"\s*null\s*",
 }
+_INTEGER = "-?(0|[1-9][0-9]*)"
+_FRACTION = r"(\.[0-9]+)?([eE][+-]?[0-9]{1,2})?"
+_BOUNDS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"
+_STARTS = {"number": "-?[0-9]", "array": r"\[", "object": r"\{"}
 UNSPELLED = "anyOf", "oneOf", "allOf", "not", "if", "$ref", "patternProperties", "dependentRequired", "minProperties"
 
 
@@ -41,10 +45,34 @@ def json_part(tool: Tool, branch: Schema) -> str:
 
 def bare_values(branch: Schema) -> list[str] | None:
     """The text of each value of its `enum` or `const`, if it has one."""
-    values = [branch["const"]] if "const" in branch else branch.get("enum")
-    if not isinstance(values, list):
-        return None
-    return [each if isinstance(each, str) else json.dumps(each) for each in values]
+    values = listed_values(branch)
+    return None if values is None else [each if isinstance(each, str) else json.dumps(each) for each in values]
+
+
+def scalars(branch: Schema, python_constants: bool = False) -> list[str]:
+    """Terminals for its constants and numbers, or none if only a rule of JSON can keep to it.
+
+    The lexer never goes back. Where a bare string may stand too, it reads on past the end of such a rule, so only a
+    terminal that holds the closing tag can end the value.
+    """
+    types = types_of({**branch, "nullable": False})  # JSON Schema has no such keyword, so a client may refuse null.
+    values = listed_values(branch)
+    if types == ANY or branch.keys() & {*UNSPELLED, *(_BOUNDS if "number" in types else ())}:
+        return []
+    if values is None and "number" in types:
+        return [f"/{_INTEGER}{_FRACTION if branch['type'] == 'number' else ''}/"]
+    candidates = [True, False, None] if values is None else values
+    allowed = [each for each in candidates if TYPES.get(type(each)) in types & {"boolean", "null", "number"}]
+    texts = {*map(json.dumps, allowed), *map(str, allowed if python_constants else ())}
+    return [literal(text) for text in sorted(texts)]
+
+
+def unlike_json(branch: Schema, rivals: Iterable[Schema]) -> list[str]:
+    """A free string must not begin like any of its `rivals` that has no terminal. That rival could then never end."""
+    if types_of(branch) == ANY or branch.keys() & {"pattern", "format"}:
+        return []
+    kinds = {kind for each in rivals if "string" not in types_of(each) and not scalars(each) for kind in types_of(each)}
+    return [f"~/{start}(?s:.*)/" for kind, start in _STARTS.items() if kind in kinds]
 
 
 def bare_limits(tool: Tool, branch: Schema, types: frozenset[str]) -> list[str]:

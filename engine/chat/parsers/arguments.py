@@ -31,10 +31,14 @@ def typed(node: JsonNode, shape: Shape) -> str:
     return "{" + ", ".join(f"{quoted(key)}: {typed(each, shape.member(key))}" for key, each in value.items()) + "}"
 
 
-def as_json(text: str, shape: Shape) -> str:
+def as_json(text: str, shape: Shape, python_constants: bool = False) -> str:
     """A value from between tags, where strings are bare. What can be read as none of the other types stays a string."""
     bare = text.strip()
     if "string" in shape.types:
+        if shape.lists(text):
+            return quoted(text)
+        if python_constants and text == "None" and "null" in shape.types:
+            return "null"
         may_be_other = bare == text or shape.types == ANY
         return (may_be_other and _as_other_type(bare, shape)) or quoted(text)
     if len(bare) > 1 and bare[0] == bare[-1] and bare[0] in "\"'":

@@ -99,12 +99,15 @@ class Boundaries:
         return bool(compiled(self._spelling.closer).search(self._text, start, end))
 
     def _after_json(self, start: int, shape: Shape) -> Stop | None:
-        """JSON shows where it ends. Tags in its strings are text, and it needs no closer unless it may be a string."""
+        """JSON shows where it ends, and tags in its strings are text.
+
+        Unless it may be a string, its closer may be lost or doubled.
+        """
         value, end = json_at(self._text, start)
         if isinstance(value, str) or TYPES[type(value)] not in shape.types:
             return None
         tags = self._spelling
-        closer = f"(?:{GAP}{tags.closer})" + ("" if "string" in shape.types else "?")
+        closer = f"(?:{GAP}{tags.closer})" + ("" if "string" in shape.types else "{0,2}")
         if "string" in shape.types and not isinstance(value, list | dict):
             return None
         following = f"{closer}{GAP}(?:{tags.header}|{tags.key_alone}|{tags.end}|(?={tags.start}))"

@@ -13,6 +13,7 @@ from engine.chat.parsers.reply_parts import compiled
 
 _ONLY_MARKUP = regex.compile(r"(?:\s|</[\w:]+>)*+")
 _JSON = json.JSONDecoder(strict=False, parse_int=float)
+_PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 
 
 @dataclasses.dataclass
@@ -84,6 +85,9 @@ def json_at(text: str, start: int) -> tuple[object, int]:
     """The value, and where it ends. If there is none, an empty string."""
     while text[start : start + 1].isspace():
         start += 1
+    for word, constant in _PYTHON_CONSTANTS.items():
+        if text.startswith(word, start):
+            return constant, start + len(word)
     try:
         return _JSON.raw_decode(text, start)
     except (ValueError, RecursionError):

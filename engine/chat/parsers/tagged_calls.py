@@ -52,7 +52,7 @@ class TaggedCalls:
     def _head(self) -> bool:
         """The pattern of a call's start has seen that one of these is next, or else the next call."""
         tags = self._tags
-        match = self._unread.take(f"{GAP}(?:{tags.header}|{tags.end})")
+        match = self._unread.take(f"{GAP}(?:{tags.header}|(?:{tags.closer}{GAP})?(?:{tags.end}))")
         match = match or self._unread.take(GAP + tags.key_alone)
         if match and match.partial:
             return False
@@ -149,9 +149,10 @@ class TaggedCalls:
             self._call.write(escaped(text))
 
     def _end_value(self, value: str) -> None:
-        self._call.write(
-            escaped(value[self._streamed :]) + '"' if self._is_string else as_json(value, self._known.value)
-        )
+        if self._is_string:
+            self._call.write(escaped(value[self._streamed :]) + '"')
+        else:
+            self._call.write(as_json(value, self._known.value, self._tags.python_constants))
 
     def _close(self) -> None:
         self._call.close()

@@ -74,11 +74,23 @@ def _in_order_of(calls: Sequence[Mapping[str, Any]], results: list[dict[str, Any
 
 
 def with_one_system(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For a template that drops any system message but the first. Later ones become the user's."""
-    leading = next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    """For a template that drops or refuses any system message but the first. Later ones become the user's."""
+    leading = _leading_systems(messages)
     text = "\n\n".join(message["content"] for message in messages[:leading])
     rest = [message | {"role": "user"} if message["role"] == "system" else message for message in messages[leading:]]
     return [messages[0] | {"content": text}, *rest] if leading else rest
+
+
+def with_a_user(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For a template that insists on a user's message. An empty one comes first, so that all reasoning is kept."""
+    if any(message["role"] == "user" for message in messages):
+        return list(messages)
+    leading = _leading_systems(messages)
+    return [*messages[:leading], {"role": "user", "content": ""}, *messages[leading:]]
+
+
+def _leading_systems(messages: Sequence[dict[str, Any]]) -> int:
+    return next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
 
 
 def with_one_call_each(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

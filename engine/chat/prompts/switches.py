@@ -32,6 +32,8 @@ class Switches:
         wanted = own.get("enable_thinking")
         if self._has_modes and wanted is not None:
             own.setdefault("thinking_mode", "enabled" if wanted else "disabled")
+        if isinstance(own.get("clear_thinking"), bool):  # GLM's switch, whose opposite Qwen3.6 has.
+            own.setdefault("preserve_thinking", not own["clear_thinking"])
         effort = own.get("reasoning_effort", "none" if wanted is False and not self.can_switch_off else None)
         if effort in EFFORTS and self._efforts:
             # GLM-5's templates take any effort that they lack for the greatest, even `low`.

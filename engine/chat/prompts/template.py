@@ -14,13 +14,14 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from engine.chat.dialects import HERMES, dialect_of
 from engine.chat.prompts.described import with_calls_as_text, with_tools_described
-from engine.chat.prompts.messages import plain_messages, with_one_call_each, with_one_system
+from engine.chat.prompts.messages import plain_messages, with_a_user, with_one_call_each, with_one_system
 from engine.chat.prompts.switches import Switches
 from engine.errors import RequestError
 from models.checkpoint.checkpoint import Checkpoint
 from models.errors import ModelError
 
 _ASKING = {"role": "user", "content": "?"}
+_INSTRUCTING = {"role": "system", "content": "!"}
 _PROBED_CALLS = "call_0001", "call_0002"
 _PROBED_TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {"properties": {}}}}
 
@@ -45,6 +46,7 @@ class ChatTemplate:
         self.reasons = self.dialect.marks.closer in str(plain)
         roles = "user", "assistant", "system", "user"
         self._keeps_later_system = "(system)" in self._probe([{"role": role, "content": f"({role})"} for role in roles])
+        self._needs_user = not self._probe([_INSTRUCTING]) and bool(self._probe([_INSTRUCTING, _ASKING]))
         # Many a template mentions reasoning only to strip it from old turns. One that can switch it off expects it.
         self._switches = Switches(functools.partial(self._probe, [_ASKING]), self.dialect.marks)
         self.expects_reasoning = self._switches.can_switch_off
@@ -83,6 +85,8 @@ class ChatTemplate:
             plain = with_one_call_each(plain)
         if not self._keeps_later_system:
             plain = with_one_system(plain)
+        if self._needs_user:
+            plain = with_a_user(plain)
         if continues:
             return self._render_unfinished(plain, variables, tools)
         return self._render(plain, variables, tools)
@@ -96,7 +100,8 @@ class ChatTemplate:
             return dict(quote(message))
         space, _, rest = content.partition(marks.opener)
         reasoning, closer, text = rest.partition(marks.closer)
-        others = {name: value for name, value in message.items() if name != "content"}
+        # Qwen3.5's template looks for the tags only if there is no `reasoning_content`, not even an empty one.
+        others = {name: value for name, value in message.items() if name not in ("content", "reasoning_content")}
         return {**quote(others), "content": space + marks.opener + quote(reasoning) + closer + quote(text)}
 
     def _render_unfinished(

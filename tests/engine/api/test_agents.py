@@ -1,4 +1,4 @@
-"""Reasoning, tools and schemas through the official clients, from a model that recites what GLM or MiniMax might."""
+"""Reasoning, tools and schemas through the official clients, from a model that recites GLM, MiniMax or Qwen."""
 
 import contextlib
 import functools
@@ -35,7 +35,7 @@ SCRIPTS = {
     "glm-4.7": "look</think>Reading." + written("glm-4.7", [READ, *BOTH]),
     "glm-4.5": "\n<think>look</think>\nReading." + written("glm-4.5", [READ, *BOTH]),
     "minimax": "look\n</think>\n\nReading." + written("minimax", [READ, *BOTH]),
-    "qwen3-coder": "Reading." + written("qwen3-coder", [READ, *BOTH]),
+    "qwen3.5": "look\n</think>\n\nReading.\n" + written("qwen3.5", [READ, *BOTH]),
     "llama-3": written("llama-3", BOTH),
     "hasty": "look" + written("minimax", BOTH),
     "minimax-m3": "<mm:think>peek</mm:think>" + written("minimax-m3", [READ]),
@@ -153,8 +153,14 @@ def test_minimax_m3(server):
     jsonschema.validate(arguments, SCHEMA)
 
 
-def test_qwen3_coder_and_llama_make_several_calls(ask):
-    assert ask("qwen3-coder", "qwen3-coder") == ("", "Reading.", [READ, *BOTH], "tool_calls")
+def test_qwens_reasoning_is_switched_off_or_cut_short(server):
+    own = server("qwen3.5")
+    for fields in {"reasoning_effort": "none"}, {"reasoning_budget": 0}:
+        reply = own.openai.chat.completions.create(model="m", messages=HELLO, extra_body=own.extra("seven", **fields))
+        assert gathered(reply.choices) == ("", "7.", [], "stop")
+
+
+def test_llama_makes_several_calls(ask):
     assert ask("llama-3", "llama-3") == ("", "", BOTH, "tool_calls")
     assert ask("llama-3", "llama-3", parallel_tool_calls=False) == ("", "", BOTH[:1], "tool_calls")
 

@@ -11,6 +11,34 @@ _GLM = """<s>{% if tools %}<|system|>{{ tools | tojson }}{% endif %}
 {% endfor %}
 <|assistant|>"""
 _OFF = "enable_thinking is defined and not enable_thinking"
+# It refuses what Qwen3.5's does, and has Qwen3.6's switch for the reasoning of earlier turns.
+_QWEN = r"""{% set roles = messages | map(attribute='role') | list %}
+{{- raise_exception('no user') if 'user' not in roles }}{{ raise_exception('late system') if 'system' in roles[1:] }}
+{{- tools | tojson if tools }}
+{%- for m in messages %}
+{% set inline = m.reasoning_content is undefined and '</think>' in m.content %}
+{% set halves = m.content.replace('<think>', '').split('</think>') %}
+{% set thought, said = halves if inline else (m.reasoning_content, m.content) %}
+<s>{{ m.role }}
+{% if m.role == 'assistant' and (preserve_thinking or 'user' not in roles[loop.index:]) %}
+<think>
+{{ thought | trim }}
+</think>
+
+{% endif %}
+{{ said | trim }}{{ '\n\n' if said | trim and m.tool_calls }}
+{%- for call in m.tool_calls or [] %}{{ '\n' if not loop.first }}<tool_call>
+<function={{ call.function.name }}>
+{% for key, value in call.function.arguments.items() %}
+<parameter={{ key }}>
+{{ value | tojson if value is iterable and value is not string else value }}
+</parameter>
+{% endfor %}
+</function>
+</tool_call>{% endfor %}</s>
+{% endfor %}
+<s>assistant
+<think>{{ '\n\n</think>\n\n' if enable_thinking is false else '\n' }}"""
 TEMPLATES = {
     "glm-4.7": _GLM.replace("GAP", "") + f"{{{{ '</think>' if {_OFF} else '<think>' }}}}",
     "glm-4.5": _GLM.replace("GAP", "\n") + f"{{{{ '<think></think>' if {_OFF} }}}}",
@@ -20,6 +48,7 @@ TEMPLATES = {
 {%- if m.tool_calls %}<minimax:tool_call>{{ m.tool_calls | map(attribute='function') | list | tojson }}{% endif %}</s>
 {% endfor %}
 assistant:<think>{{ '\\n' }}""",
+    "qwen3.5": _QWEN,
 }
 _PLAIN = """<s>{{ tools | tojson if tools }}
 {% for m in messages %}{{ m.role }}:{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}</s>{% endfor %}
@@ -30,7 +59,6 @@ JSON_TEMPLATES = {
     "llama-3": "{# ipython, parameters #}" + _PLAIN,
     "described": "<s>{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}<|assistant|>",
 }
-QWEN3_CODER = {"qwen3-coder": "{# <tool_call> <function= <parameter= #}" + _PLAIN}
 NS = "]<]minimax[>["
 MINIMAX_M3 = {
     "minimax-m3": """{# ]<]minimax[>[ #}<s>{{ thinking_mode or 'adaptive' }}{{ tools | length if tools }}</s>
@@ -40,8 +68,8 @@ MINIMAX_M3 = {
 {% endfor %}
 assistant:{{ {'enabled': '<mm:think>', 'disabled': '</mm:think>'}.get(thinking_mode, '\\n') }}"""
 }
-TAGGED = [*TEMPLATES, *QWEN3_CODER]
-ALL_TEMPLATES = TEMPLATES | JSON_TEMPLATES | QWEN3_CODER | MINIMAX_M3
+TAGGED = list(TEMPLATES)
+ALL_TEMPLATES = TEMPLATES | JSON_TEMPLATES | MINIMAX_M3
 
 
 def elements(value):
@@ -55,16 +83,19 @@ def elements(value):
 def written(family, calls):
     """`calls` are pairs of a name and arguments."""
 
+    def bare(value):
+        as_python = family == "qwen3.5" and not isinstance(value, list | dict)
+        return value if as_python or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
     def arguments(form, values):
-        bare = {k: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for k, v in values.items()}
-        return "".join(form.format(*pair) for pair in bare.items())
+        return "".join(form.format(key, bare(value)) for key, value in values.items())
 
     if family == "llama-3":
         return "; ".join(json.dumps({"name": name, "parameters": values}) for name, values in calls)
     if family in JSON_TEMPLATES:
         texts = (json.dumps({"name": name, "arguments": values}, ensure_ascii=False) for name, values in calls)
         return "\n".join(f"<tool_call>\n{text}\n</tool_call>" for text in texts)
-    if family == "qwen3-coder":
+    if family == "qwen3.5":
         form = "<parameter={}>\n{}\n</parameter>\n"
         functions = (f"<function={name}>\n{arguments(form, values)}</function>" for name, values in calls)
         return "".join(f"\n<tool_call>\n{function}\n</tool_call>" for function in functions)

@@ -64,14 +64,21 @@ def test_no_closing_tag_of_a_key_or_a_call_is_needed(family):
 
 @pytest.mark.parametrize("family", TAGGED)
 def test_a_values_closing_tag_is_not_needed_where_the_schema_shows_its_place(family):
-    closer = {"minimax": "</parameter>", "qwen3-coder": "\n</parameter>"}.get(family, "</arg_value>")
-    typed_last = "run", {"cmd": "ls", "wait": 5}
-    for call in ("write", {"path": "a", "content": "b\n"}), ("run", {"names": ["a"], "cmd": "ls"}), typed_last:
+    closer = {"minimax": "</parameter>", "qwen3.5": "\n</parameter>"}.get(family, "</arg_value>")
+    mixed = [{"names": ["a"], "cmd": "ls"}, {"cmd": "ls", "wait": 5}, {"flag": True, "cmd": "ls"}]
+    for call in ("write", {"path": "a", "content": "b\n"}), *(("run", values) for values in mixed):
         for text in without_each(written(family, [call]), closer):
             assert read(family, text) == ("", "", [call]), text
     for calls in [("run", {"cmd": "ls", "either": "x"})], [LS, LS]:
         text = written(family, calls).replace(closer, "", 1).lstrip()
         assert read(family, text) == ("", text, []), "the first value might hold those tags"
+
+
+@pytest.mark.parametrize("family", TAGGED)
+def test_a_closing_tag_may_come_twice_after_what_is_no_string(family):
+    calls = [("run", {"flag": False, "wait": 5}), ("run", {"names": ["a"]})]
+    text = re.sub("</arg_value>|</parameter>", r"\g<0>\n\g<0>", written(family, calls))
+    assert read(family, text) == ("", "", calls)
 
 
 @pytest.mark.parametrize("family", TAGGED)
@@ -98,12 +105,46 @@ def test_glm_may_lose_a_values_opening_tag():
             assert read("glm-4.7", text) == ("", "", [call]), text
 
 
-def test_qwen3_coder_may_leave_out_its_outer_tags():
-    text = written("qwen3-coder", [LS, STATUS]).replace("<tool_call>", "").replace("</tool_call>", "")
-    assert read("qwen3-coder", f"So.{text}") == ("", "So.", [LS, STATUS])
-    assert read("qwen3-coder", "<function=run><parameter=cmd>ls</parameter></function>") == ("", "", [LS])
+def test_qwen_may_leave_out_its_outer_tags():
+    text = written("qwen3.5", [LS, STATUS]).replace("<tool_call>", "").replace("</tool_call>", "")
+    assert read("qwen3.5", f"So.{text}") == ("", "So.", [LS, STATUS])
+    assert read("qwen3.5", "<function=run><parameter=cmd>ls</parameter></function>") == ("", "", [LS])
     unknown = "Write <function=f>\n</function> for it."
-    assert read("qwen3-coder", unknown) == ("", unknown, [])
+    assert read("qwen3.5", unknown) == ("", unknown, [])
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("=run", '="run"'),
+        ("=cmd", "='cmd'"),
+        ("</function>", "</function>\n</function>"),
+        ("status>\n", "status>\n</parameter>\n"),
+        ("status>\n</function>", "status>\n</parameter>"),
+        ("status>\n</function>\n</tool_call>", "status>"),
+    ],
+)
+def test_qwens_slips_lose_no_call(right, wrong):
+    calls = [STATUS, LS, STATUS]
+    assert read("qwen3.5", written("qwen3.5", calls).replace(right, wrong)) == ("", "", calls)
+
+
+@pytest.mark.parametrize(
+    ("family", "schema", "value", "meant"),
+    [
+        ("qwen3.5", {"type": ["string", "null"]}, "None", None),
+        ("qwen3.5", {"type": ["string", "null"]}, "null", None),
+        ("qwen3.5", {"type": ["string", "null"]}, "None\n", "None\n"),
+        ("qwen3.5", {"type": ["string", "integer"]}, "None", "None"),
+        ("qwen3.5", {"enum": ["None", "Low", None]}, "None", "None"),
+        ("qwen3.5", {}, "None", None),
+        ("glm-4.7", {"type": ["string", "null"]}, "None", "None"),
+        ("glm-4.7", {"enum": ["1", 2]}, "1", "1"),
+    ],
+)
+def test_a_word_that_may_be_a_string_is_read_as_the_template_and_the_schema_mean_it(family, schema, value, meant):
+    parser = parser_of(family, [tool("run", a=schema)], "closed")
+    assert calls_of(parts_of(parser, call_with(family, "a", value))) == [("run", {"a": meant})]
 
 
 @pytest.mark.parametrize(
@@ -253,7 +294,7 @@ def test_prose_may_follow_a_call_in_json(said):
 
 def test_a_bare_call_in_a_code_fence_is_an_example():
     text = "Like so:\n```\n<function=run>\n<parameter=cmd>\nrm x\n</parameter>\n</function>\n```"
-    assert read("qwen3-coder", text) == ("", text, [])
+    assert read("qwen3.5", text) == ("", text, [])
 
 
 @pytest.mark.parametrize("family", ALL_TEMPLATES)

@@ -20,7 +20,7 @@ MINIMAX = ["<parameter>", "</parameter>", '<invoke name="write">', "</invoke>", 
 MINIMAX += ["</minimax:tool_call>", *(f'<parameter name="{key}">' for key in ("path", "content", "city"))]
 QWEN = ["</parameter>", "\n</parameter>", "<function=write>", "</function>", *TOOL_CALL]
 QWEN += [f"<parameter={key}>{more}" for key in ("path", "content", "city") for more in ("", "\n")]
-TAGS = {"minimax": MINIMAX, "qwen3-coder": QWEN, "glm-4.7": GLM, "glm-4.5": GLM}
+TAGS = {"minimax": MINIMAX, "qwen3.5": QWEN, "glm-4.7": GLM, "glm-4.5": GLM}
 # Only these can be taken for the end of a string: a closing tag and then a whole key, or one call's end and another's
 # start.
 CLOSER = r"</(arg_value|parameter)>\s*"
@@ -120,7 +120,7 @@ SIBLINGS = '<parameter name="a">1</parameter>\n<parameter name="b">2</parameter>
         ("minimax", SIBLINGS.replace('"b"', '"path"')),
         ("minimax", '1</parameter>\n<parameter name="b">2</parameter>\n</config>'),
         ("minimax", '<config>\n<parameter name="a">1</parameter>\n<parameter name="b">2'),
-        ("qwen3-coder", XML),
+        ("qwen3.5", XML),
     ],
 )
 def test_every_byte_of_a_file_is_kept(family, content, keys):

@@ -7,11 +7,11 @@ from engine.chat.dialects import dialect_of
 from engine.chat.grammars.forms import JsonForm
 from engine.chat.grammars.reply_grammar import chat_grammar, text_grammar
 from engine.chat.tools import read_tools
-from tests.engine.chat.formats import ALL_TEMPLATES, written
+from tests.engine.chat.formats import ALL_TEMPLATES, TAGGED, written
 from tests.engine.chat.parsing import calls_of, parser_of, parts_of
 
 BYTES = llguidance.LLTokenizer("byte")
-FAMILIES = ["glm-4.7", "minimax", "qwen3-coder", "hermes", "minimax-m3"]
+FAMILIES = ["glm-4.7", "minimax", "qwen3.5", "hermes", "minimax-m3"]
 CODE = {"type": "string", "pattern": "^[0-9]{3}$"}
 
 
@@ -91,16 +91,53 @@ def test_an_anchor_holds_only_its_own_alternative(family):
     assert [allows(a=text) for text in ("ax", "xb", "x|", "xa", "bx")] == [True, True, True, False, False]
 
 
+@pytest.mark.parametrize("family", ["glm-4.7", "qwen3.5"])
+@pytest.mark.parametrize(
+    ("schema", "allowed"),
+    [
+        ({"type": "boolean"}, [True, False]),
+        ({"type": ["integer", "null"]}, [None]),
+        ({"anyOf": [CODE, {"type": "null"}]}, [None]),
+        ({"anyOf": [{"type": "string"}, {"const": True}, {"type": "null"}]}, [True, None]),
+        ({"enum": ["a", 1, False, None]}, [False, None]),
+        ({"type": "integer", "nullable": True}, []),
+    ],
+)
+def test_a_constant_is_allowed_as_the_template_writes_it_and_as_json(family, schema, allowed):
+    allows = call_check(family, {"properties": {"a": schema}})
+    for value, in_json in (True, "true"), (False, "false"), (None, "null"):
+        assert allows(a=value) == allows(a=in_json) == (value in allowed), value
+
+
+@pytest.mark.parametrize("family", TAGGED)
+@pytest.mark.parametrize(
+    ("other", "right", "wrong"),
+    [
+        ({"type": "null"}, [None, "null and void"], []),
+        ({"type": "integer"}, [-5, "10px"], [1.5]),
+        ({"type": "number"}, [1.5, 1e-07, "1.5.2"], []),
+        ({"enum": [0, 2]}, [2, "2b"], [1]),
+        ({"type": "integer", "maximum": 9}, [5, "-a"], [10]),
+        ({"type": "array", "items": {"type": "integer"}}, [[1], "a[1]"], [["a"]]),
+        ({"type": "object"}, [{"a": 1}, "[a]"], []),
+    ],
+)
+def test_an_argument_that_may_be_any_string_may_have_its_other_type_too(family, other, right, wrong):
+    allows = call_check(family, {"properties": {"a": {"anyOf": [{"type": "string"}, other]}}}, strict=True)
+    assert [value for value in right + wrong if allows(a=value)] == right
+
+
 def test_a_lenient_form_keeps_its_other_patterns():
     grammar = text_grammar(JsonForm("form", {"type": "object", "properties": UNENFORCEABLE}, lenient=True))
     assert (accepts(grammar, '{"name": "x", "zip": "123"}'), accepts(grammar, '{"zip": "1"}')) == (True, False)
 
 
-def test_a_strict_tool_holds_qwen3_coders_call_without_its_outer_tag():
+def test_a_strict_tool_holds_qwens_call_without_its_outer_tag():
     offered = read_tools(tools_of({"properties": {"zip": CODE}}, strict=True))
-    dialect = dialect_of(ALL_TEMPLATES["qwen3-coder"])
+    dialect = dialect_of(ALL_TEMPLATES["qwen3.5"])
     grammar = chat_grammar(None, dialect, ["f"], offered, required=False, parallel=True, gap=False, or_text=True)
     assert accepts(grammar, "#include <functional>")
+    assert not accepts(grammar, written("hermes", [("f", {"zip": "1"})])), "the parser would take it for a call"
     for left_out in "", "<tool_call>\n":
-        right, wrong = (written("qwen3-coder", [("f", {"zip": code})]).replace(left_out, "") for code in ("123", "1"))
+        right, wrong = (written("qwen3.5", [("f", {"zip": code})]).replace(left_out, "") for code in ("123", "1"))
         assert (accepts(grammar, f"So.{right}"), accepts(grammar, f"So.{wrong}")) == (True, False)
