@@ -25,6 +25,7 @@ from models.kernels.cpu.setup import build_library
 from models.kernels.cuda.setup import built_kernels
 from models.quant.formats import FORMATS
 from tests import tiny
+from tests.recurrent_mtp import MtpJudge
 
 
 @pytest.fixture(scope="session")
@@ -43,7 +44,7 @@ def cuda(cache_dir):
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """A family's tiny model and its folder. The GLMs have an MTP layer, and Llama's is a single file."""
+    """A family's tiny model and its folder. The GLMs and Qwen3.5 have an MTP layer, and Llama's is a single file."""
 
     @functools.cache
     def make(family):
@@ -51,6 +52,8 @@ def checkpoint(tmp_path_factory):
         folder = tiny.save(model, tmp_path_factory.mktemp(family), sharded=family != "llama")
         if family in tiny.WITH_MTP:
             tiny.add_tensors(folder, tiny.mtp_tensors(tiny.mtp_oracle(model)))
+        if family in tiny.RECURRENT:
+            tiny.add_tensors(folder, MtpJudge(model).tensors())
         return model, folder
 
     return make

@@ -41,6 +41,7 @@ def layer_fields(trunk, **changes):
 
 def states_at(trunk, tokens, boundaries):
     states = trunk(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+    states = [each.mean(dim=2) if each.ndim == 4 else each for each in states]  # Of several streams, as in vLLM.
     return torch.cat([states[boundary] for boundary in boundaries], dim=-1)
 
 

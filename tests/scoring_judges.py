@@ -17,7 +17,9 @@ DFLASH2 = {"conv_kernel_size": 3, "conv_group_size": 2, "selector_rank": RANK, "
 
 
 def among(candidates, scores, trunk):
-    return torch.full((trunk.config.vocab_size,), -torch.inf).index_put((candidates.ravel(),), scores.ravel())
+    return torch.full((trunk.config.get_text_config().vocab_size,), -torch.inf).index_put(
+        (candidates.ravel(),), scores.ravel()
+    )
 
 
 class BlockJudge(Judge):
@@ -47,7 +49,7 @@ class ZLabDFlash2(BlockJudge):
             "num_target_layers": tiny.LAYERS,
             "dflash_config": {"block_size": 5, "mask_token_id": MASK, "target_layer_ids": [0, 1, 2], **DFLASH2},
         }
-        own["dflash_config"]["selector_top_k"] = min(selector_top_k, trunk.config.vocab_size)
+        own["dflash_config"]["selector_top_k"] = min(selector_top_k, trunk.config.get_text_config().vocab_size)
         config = transformers.Qwen3Config(**layer_fields(trunk) | own | changes)
         judge = ZLabDFlash2(trunk, DFlash2DraftModel(config), [1, 2, 3]).randomised()
         path = judge.save(folder) / "model.safetensors"

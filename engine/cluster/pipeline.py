@@ -129,6 +129,11 @@ class Pipeline:
         assert isinstance(output, WindowOutput)
         return output, arrived - start
 
+    def await_transfers(self, timeout: float) -> None:
+        """Of an idle pipeline. A save has no answer, so an empty load follows them round."""
+        self.transfer(PageTransfer("load", (), ()))
+        self.receive(timeout)
+
     def silence(self, awaited_id: int) -> StageError:
         """Every stage is there, and one has not run this window or load."""
         seconds = self._timeout

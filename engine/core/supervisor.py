@@ -52,6 +52,7 @@ from transport.joining import JoinServer
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.5
+LAST_SAVES_SECONDS = 2.0  # For which closing waits, so that the stages hear of the last reply's state.
 MOST_FRUITLESS = 5  # Losses with no token between them. Past these, it may be the requests that kill the stage.
 CLOSED = "the engine is closed"
 EXPLAINED_ERRORS = (StageError, ModelError, SettingsError)  # Their messages name the cause, and need no traceback.
@@ -94,6 +95,7 @@ class Supervisor:
         self._indexer = ThreadPoolExecutor(1, thread_name_prefix="indexer")
         self._woken = threading.Event()  # Set whenever an output, a request or a heartbeat needs the engine's thread.
         self._state_changed = threading.Condition()
+        self._saves_heard: threading.Event | None = None  # Made by `close`.
 
         self.cluster = Cluster(host, settings, planner, self._bars, self._woken.set, join_server)
         self.requests = RequestQueue(settings.max_batch, self._woken.set)
@@ -112,6 +114,11 @@ class Supervisor:
         self._thread.start()
 
     def close(self) -> None:
+        scheduler = self.scheduler
+        if self.state in SERVING_STATES and scheduler and scheduler.kv.states and scheduler.kv.disk:
+            self._saves_heard = threading.Event()
+            self._woken.set()
+            self._saves_heard.wait(LAST_SAVES_SECONDS)
         self._stop(SupervisorState.CLOSED, CLOSED)
         self.cluster.leave()
         self._woken.set()
@@ -394,6 +401,13 @@ class Supervisor:
                 return proposal
             core.set_admitting(not planned_change and not (may_switch and growth.holds_requests()))
             worked = core.step()
+            if self._saves_heard and not worked and not core.awaited():
+                with contextlib.suppress(StageError):
+                    pipeline.await_transfers(LAST_SAVES_SECONDS)
+                self._saves_heard.set()
+                with self._state_changed:
+                    self._state_changed.wait_for(lambda: self.state is SupervisorState.CLOSED)
+                return None
             if planned_change and not core.running_requests():
                 raise planned_change
             if not worked and not (may_switch and not core.running_requests()):

@@ -10,6 +10,7 @@ UNCHECKED = "see its card"
 GLM_FLASH = 47, 2048, 154880
 GLM_4 = 92, 5120, 151552
 GLM_5 = 78, 6144, 154880
+GLM_5_FLASH = 45, 4096, 154880
 MINIMAX_M2 = 62, 3072, 200064
 MINIMAX_M3 = 60, 6144, 200064
 
@@ -30,6 +31,7 @@ KNOWN_HEADS = (
     KnownHead("GLM-4.7-Flash", GLM_FLASH, "thoughtworks/GLM-4.7-Flash-Eagle3", "EAGLE-3", "Apache-2.0"),
     KnownHead("GLM-4.7", GLM_4, "thoughtworks/GLM-4.7-FP8-Eagle3", "EAGLE-3", UNCHECKED),
     KnownHead("GLM-5.3", GLM_5, "incoai/GLM-5.3-DFlash2", "DFlash 2", "CC BY-NC-ND 4.0"),
+    KnownHead("GLM-5.3-Flash", GLM_5_FLASH, "canada-quant/GLM-5.3-Flash-DFlash2-G", "DFlash 2", "Apache-2.0"),
     KnownHead("MiniMax-M2.7", MINIMAX_M2, "nvidia/MiniMax-M2.7-DFlash", "DFlash", "for evaluation only"),
     KnownHead("MiniMax-M2.5", MINIMAX_M2, "thoughtworks/MiniMax-M2.5-Eagle3", "EAGLE-3", UNCHECKED),
     KnownHead("MiniMax-M2.1", MINIMAX_M2, "togethercomputer/Aurora-Spec-Minimax-M2.1", "EAGLE-3", UNCHECKED),
