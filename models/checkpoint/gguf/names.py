@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from models.checkpoint.gguf import recurrent
 from models.checkpoint.store import Entry
 
 ARCHITECTURES = {"llama": "llama", "glm4moe": "glm4_moe", "deepseek2": "glm4_moe_lite", "minimax-m2": "minimax_m2"}
@@ -11,9 +12,10 @@ ARCHITECTURES |= {"glm4moelite": "glm4_moe_lite"}  # Ollama's name.
 ARCHITECTURES |= {"glm-dsa": "glm_moe_dsa", "minimax-m3": "minimax_m3_vl"}
 ARCHITECTURES |= {"granite": "granite", "granitemoe": "granitemoe"}
 ARCHITECTURES |= {"qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe", "smollm3": "smollm3"}
-LATENT = "deepseek2", "glm4moelite", "glm-dsa"
-GAINS_WITH_OFFSET = ("minimax-m3",)  # The converter adds one to their norms' weights.
-SOFTMAX_ROUTED = "granitemoe", "qwen3moe"
+ARCHITECTURES |= recurrent.ARCHITECTURES
+LATENT = "deepseek2", "glm4moelite", "glm-dsa", recurrent.GLM
+GAINS_WITH_OFFSET = "minimax-m3", *recurrent.QWEN  # The converter adds one to their norms' weights.
+SOFTMAX_ROUTED = "granitemoe", "qwen3moe", "qwen35moe"
 GATING = {1: "softmax", 2: "sigmoid"}
 # Those whose query and key heads the converter rearranges.
 INTERLEAVED = "llama", "smollm3", "granite", "granitemoe"
@@ -106,16 +108,23 @@ def tensor_name(name: str, architecture: str) -> str | None:
     stem, _, suffix = name.rpartition(".")
     if stem in GLOBALS and suffix == "weight":
         return f"{GLOBALS[stem]}.weight"
-    if not (found := re.fullmatch(r"blk\.(\d+)\.(.+)", stem)):
+    if not (found := re.fullmatch(r"blk\.(\d+)\.(.+)", name)):
         return None
     prefix = f"model.layers.{found[1]}"
-    own = found[2]
+    if ours := recurrent.IN_LAYER.get(architecture, {}).get(found[2]):
+        return f"{prefix}.{ours}"
+    own = found[2].rpartition(".")[0]
     minimax = architecture.startswith("minimax")
     if own == "exp_probs_b":
         return f"{prefix}.{'block_sparse_moe' if minimax else 'mlp.gate'}.e_score_correction_bias"
     known = suffix == "weight" or (suffix == "bias" and own in BIASED)
     table = IN_MINIMAX if minimax else IN_GRANITE_MIXTURE if architecture == "granitemoe" else IN_LAYER
     return f"{prefix}.{table[own]}.{suffix}" if known and own in table else None
+
+
+def has_gain_offset(name: str, architecture: str) -> bool:
+    """The norm after Qwen's delta rule scales by its weights alone."""
+    return architecture in GAINS_WITH_OFFSET and name.endswith("norm.weight") and ".linear_attn." not in name
 
 
 def config_of(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> dict[str, Any]:
@@ -166,7 +175,11 @@ def config_of(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> dict
         fields |= _granite_fields(own, fields["num_key_value_heads"])
     if architecture == "granite":
         fields["num_experts_per_tok"] = None
-    if architecture in SOFTMAX_ROUTED:
+    if architecture in recurrent.QWEN:
+        fields |= recurrent.qwen_fields(own, fields)
+    if architecture == recurrent.GLM:
+        fields |= recurrent.glm_fields(own, fields)
+    if architecture in ("granitemoe", "qwen3moe"):
         fields["num_local_experts"] = fields.pop("n_routed_experts")
     if architecture == "qwen3moe":
         fields.setdefault("norm_topk_prob", True)  # As llama.cpp always has it for this architecture.

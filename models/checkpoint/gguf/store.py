@@ -10,11 +10,11 @@ from pathlib import PurePosixPath
 import numpy as np
 
 from models.checkpoint.files import DOWNLOADS, Files, Folder, Progress, doubting_headers
-from models.checkpoint.gguf import names, vocabulary
+from models.checkpoint.gguf import names, recurrent, vocabulary
 from models.checkpoint.gguf.blocks import TYPES, block_of, read_blocks
 from models.checkpoint.gguf.header import read_header
 from models.checkpoint.gguf.nvfp4 import TensorScales
-from models.checkpoint.stacked import unstack
+from models.checkpoint.stacked import FLATTENED, unstack
 from models.checkpoint.store import Entry, Store, fetch_entries, zeroed_rows_of
 from models.errors import ModelError
 from models.quant.formats import FORMATS, Format
@@ -46,8 +46,12 @@ class Gguf(Store):
             raise ModelError(f"{self.origin}: the architecture {architecture!r} is not supported; use one of {known}")
         if (count := metadata.get("split.count") or 1) != len(shards):
             raise ModelError(f"{self.origin} is one of {count} files, which must keep their -0000N-of-{count:05} names")
+        if any(key.startswith("prism.hadamard.") for key in metadata):  # Their inputs would have to be rotated too.
+            raise ModelError(f"{self.origin}: its matrices have a Hadamard rotation, which is not supported")
         self._entries: dict[str, Entry] = {}
         stored = {name: entry for header in headers for name, entry in header.entries.items()}
+        if architecture in recurrent.ARCHITECTURES:
+            stored = recurrent.unfused(stored, architecture, self.origin)
         self._scales = TensorScales(files, stored)
         for name, entry in stored.items():
             if not self._scales.is_scale(name):
@@ -104,8 +108,10 @@ class Gguf(Store):
             data = data[order[rows.start - low : rows.stop - low]]
         start = columns.start - first * block
         tensor = self._scales.applied(name, read_blocks(data, entry.dtype, (end - first) * block))
-        if self._architecture in names.GAINS_WITH_OFFSET and name.endswith("norm.weight"):
+        if names.has_gain_offset(name, self._architecture):
             tensor = Tensor.of(tensor.values().astype(np.float32) - 1)
+        if name.endswith(".A_log"):
+            tensor = Tensor.of(recurrent.log_rates(tensor.values(), self._files.origin(entry.file)))
         return tensor.columns(range(start, start + len(columns)))
 
     def fetch(self, names: Collection[str], progress: Progress) -> None:
@@ -139,6 +145,8 @@ class Gguf(Store):
         parts = [ours for part in dict.fromkeys(halves) if (ours := self._name_of(part))]
         if not parts:
             raise ModelError(f"{origin}: the tensor {name} is not part of any model that we know")
+        if parts[0].endswith(FLATTENED) and FORMATS[entry.dtype].quantised:
+            raise ModelError(f"{origin}: {name} is {entry.dtype}, and must be in floats")
         matrices = unstack(entry, parts, origin)
         self._entries |= matrices
         self._scales.note(name, entry, list(matrices))
