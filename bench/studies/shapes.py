@@ -1,6 +1,7 @@
 """Race other engines' `llama-bench` on this CPU, at a released model's dimensions, with random weights in Q4_K_M.
 
-Every figure is what two more layers add, since llama.cpp skips its last layer's experts for a prompt.
+Every figure is what two more layers add, since llama.cpp skips its last layer's experts for a prompt. A model with
+recurrent layers repeats every four, and eight would not fit, so its figures are a quarter of all that four layers take.
 """
 
 import collections
@@ -18,7 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench.fixtures import random_gguf
+from bench.fixtures import random_gguf, released
 from bench.serving.client import Client
 from bench.serving.server import Server
 from engine.cli import flags
@@ -28,6 +29,7 @@ from engine.stage.hardware.cores import usable_cores
 SHORT = 16  # Tokens of context.
 REPLY = 128
 REPLIES = 3  # After each prompt. The fastest counts.
+PERIOD = 4
 OURS = "Farstage"
 
 
@@ -48,7 +50,7 @@ def main() -> None:
     parser = flags.Parser("bench.shapes", __doc__)
     add = parser.add_argument
     add("--shape", choices=random_gguf.SHAPES, required=True)
-    add("--folder", type=flags.path, required=True, metavar="DIR", help="for the GGUFs, of up to 14 GB together")
+    add("--folder", type=flags.path, required=True, metavar="DIR", help="for the GGUFs, of up to 18 GB together")
     add("--peer", action="append", default=[], metavar="NAME=COMMAND", help="repeatable; of one name, the best counts")
     add(
         "--contexts",
@@ -57,7 +59,7 @@ def main() -> None:
         metavar="N,…",
         help="besides a short one (default: 8192)",
     )
-    add("--layers", type=flags.positive, default=2, metavar="N", help="to which two are added (default: 2)")
+    add("--layers", type=flags.positive, metavar="N", help="to which two are added (default: 2)")
     add("--threads", type=flags.positive, default=usable_cores(), metavar="N", help="default: every core")
     add("--repeats", type=flags.positive, default=3, metavar="N", help="of which the fastest counts (default: 3)")
     given = vars(parser.parse_args())
@@ -69,7 +71,11 @@ def main() -> None:
                 raise SettingsError(f"--peer {peer}: give a name, `=`, and the command of a llama-bench")
             racers.append((name, functools.partial(_peer, [*shlex.split(command), "-t", str(given["threads"])])))
         events = [Event(False, SHORT), *(Event(kind, size) for size in given["contexts"] for kind in (True, False))]
-        files = [random_model(given["folder"], given["shape"], given["layers"] + more) for more in (0, 2)]
+        is_recurrent = given["shape"] in released.RECURRENT
+        if is_recurrent and given["layers"]:
+            raise SettingsError(f"--layers does not apply to {given['shape']}, which is raced with {PERIOD}")
+        depths = [PERIOD] if is_recurrent else [(given["layers"] or 2) + more for more in (0, 2)]
+        files = [random_model(given["folder"], given["shape"], depth) for depth in depths]
         for line in _table(_race(racers, files, events, given["repeats"]), events):
             print(line, flush=True)
 
@@ -95,8 +101,8 @@ def _race(
     best: dict[str, Seconds] = {}
     for number, (name, _) in enumerate(racers):
         for event in events:
-            fewer, more = (min(run[event] for run in runs[number, file]) for file in files)
-            seconds = (more - fewer) / 2
+            *fewer, more = (min(run[event] for run in runs[number, file]) for file in files)
+            seconds = (more - fewer[0]) / 2 if fewer else more / PERIOD
             best.setdefault(name, {})[event] = min(seconds, best.get(name, {}).get(event, seconds))
     return best
 

@@ -100,7 +100,8 @@ def _memory(plan: "Plan", head: "Head | None") -> Iterator[str]:
     if requests * context > capacity:
         yield f"the pool cannot hold {requests} such requests, so some would wait"
     if requests > own.lanes:
-        yield f"--max-batch is {own.lanes}, so some of {requests} requests would wait"
+        limit = "the states have room for" if own.states and own.states < 2 * requests else "--max-batch is"
+        yield f"{limit} {own.lanes}, so some of {requests} requests would wait"
 
 
 def _speeds(plan: "Plan", head: "Head | None") -> Iterator[str]:
@@ -120,6 +121,8 @@ def _speeds(plan: "Plan", head: "Head | None") -> Iterator[str]:
     speeds = [f"{speculative_speed(plan, ngrams, head):.1f} tok/s {text}" for text, ngrams in NGRAMS.items()]
     yield f"with {'mtp-ngram' if head else 'ngram'}: about {', and '.join(speeds)}"
     yield f"a typical request: about {speed.request:.1f} s for a reply of {workload.reply:,} tokens, before speculation"
+    if len(plan.loads) > 1:
+        yield plan.link_cost()
     yield from plan.link_advice()
     if any(load.capabilities.platform != "cpu" for load in plan.loads):
         yield "these times are estimates, from single layers that were timed on an H100"

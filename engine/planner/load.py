@@ -40,6 +40,7 @@ RESERVED_FOR_ATTENTION = 512 << 20  # Of `RESERVE`. Only GLM-5's 64 latent heads
 PICK_FLOATS = 4  # Times the hidden size: what a CPU keeps for each of a row's experts within a step.
 DELTA_PASSES = 4  # The products for each value of a state: to recall, to read, to decay and to update.
 STATES_FOR_EACH_LANE = 2  # The fewest that the scheduler takes.
+MOST_STATES_FOR_EACH_LANE = 4  # Its own, its two newest, and the one at its prompt's end.
 LEAST_STATES = 4  # A model fits only with room for these: one request's own, and those that it keeps.
 
 
@@ -170,7 +171,8 @@ class Loads:
         count = min(capabilities.cpu_experts, len(routed))
         if capabilities.auto_experts:
             asked = (self._settings.kv_cache_gib or 0) * 2**30 / capabilities.devices
-            lacking = max(tokens * load.slot, asked) - load.spare
+            others = min(self._settings.typical_concurrency, self._settings.max_batch) - 1
+            lacking = max(tokens * load.slot, asked) + others * MOST_STATES_FOR_EACH_LANE * load.state - load.spare
             if lacking > 0:
                 count = bisect.bisect_left(range(len(routed)), lacking + fetched(1), key=in_ram)
         if not count:

@@ -112,6 +112,15 @@ class Plan:
             lines.append(f"stage {stage}: {place}, download {load.size.download / 1e9:.2f} GB, {memory}")
         return lines
 
+    def link_cost(self) -> str:
+        row_bytes = self.estimate.row_bytes
+        cost = (
+            f"links: a row takes about {row_bytes / 1000:.1f} kB, or {self.compact_row_bytes / 1000:.1f} kB as compact"
+        )
+        if rates := [link.mbps for link in self.estimate.links[:-1] if link.mbps]:
+            cost += f"; the slowest carries {min(rates) * 1e6 / 8 / row_bytes:,.0f} tokens of a prompt a second"
+        return cost
+
     def link_advice(self) -> Iterator[str]:
         """A line, where a link is the limit and fewer bytes would help."""
         compact = dataclasses.replace(self.estimate, row_bytes=self.compact_row_bytes).speed(self.loads)
@@ -383,6 +392,8 @@ class Planner:
             widths = [rows for rows in widths if rows <= cpu_window_rows(self._config)]
         sum_dtype = sum_dtype_of(self._dtype, has_head=self._head is not None, link_dtype="lossless")
         row_bytes = 4 * max(self._config.residual_size, self._settings.link_row_width or 0)
+        if self._config.streams > 1 and link_dtype(self._settings.wire_dtype, self._residual_dtype) != "lossless":
+            row_bytes //= 2  # As floats, so few of its rows would fit that each expert would get only a handful.
         row_bytes += encoded_size(1, self._running_sum_width, sum_dtype)
         return max((rows for rows in widths if rows * row_bytes <= LARGEST_FRAME), default=CPU_WINDOW_ROWS)
 

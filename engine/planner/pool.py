@@ -6,7 +6,14 @@ from typing import NamedTuple
 
 from engine.config.settings import Settings
 from engine.errors import SettingsError
-from engine.planner.load import LEAST_STATES, STATES_FOR_EACH_LANE, StageLoad, gib, storage_dtype
+from engine.planner.load import (
+    LEAST_STATES,
+    MOST_STATES_FOR_EACH_LANE,
+    STATES_FOR_EACH_LANE,
+    StageLoad,
+    gib,
+    storage_dtype,
+)
 from engine.window import ACCELERATOR_DECODE_ROWS, CPU_DECODE_ROWS, pages_for
 from models.config import ModelConfig
 from models.kernels.select import EMULATOR
@@ -15,7 +22,6 @@ from models.limits import PAGE_SIZE
 FULL_CONTEXTS = 4  # On a CPU the pool holds by default this many sequences of the longest length,
 MEMORY_SHARE = 1 / 8  # within this share of the memory. On an accelerator it takes all that is left.
 USEFUL_CONTEXT = 32768  # The pool takes more than its share to hold this.
-MOST_STATES_FOR_EACH_LANE = 4  # Its own, its two newest, and the one at its prompt's end.
 STATES_SHARE = 1 / 2  # Of the memory that a useful context leaves, the most that further states take.
 # The floats that sampling takes for each row and token of the vocabulary. RESERVE covers them for CPU_DECODE_ROWS.
 CUDA_SAMPLER_FLOATS = 3
