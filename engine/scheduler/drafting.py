@@ -77,7 +77,7 @@ class Drafting:
             WindowLoad(window.rows, window.context), output.seconds, all_sampled=sampled == window.rows
         )
         for entry, answer in zip(scheduled, output.answers, strict=True):
-            if self._transfer and (saves := kv.take_draft_saves(entry.sequence)):
+            if self._transfer and (saves := kv.prefixes.take_draft_saves(entry.sequence)):
                 self._transfer(saves)
             try:
                 if entry.nodes:
@@ -94,7 +94,7 @@ class Drafting:
             return False
         for sequence in self._running():
             if not sequence.kv.cursors[DRAFT_MODEL].has_searched_disk and (sequence.decoding or not sequence.unsent):
-                self._scheduler.kv.load_draft_pages(sequence, self._transfer, LOADED_PAGES)
+                self._scheduler.kv.prefixes.load_draft_pages(sequence, self._transfer, LOADED_PAGES)
                 return True
         return False
 

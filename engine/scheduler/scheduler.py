@@ -240,7 +240,7 @@ class Scheduler:
             return None
         now = self.clock()
         for sequence in sorted(loading, key=lambda sequence: len(sequence.kv.to_load)):
-            if transfer := self.kv.next_load(sequence, now):
+            if transfer := self.kv.prefixes.next_load(sequence, self.kv.next_id, now):
                 self.kv.issue_id()
                 if sequence.started is None:
                     sequence.start(now)
@@ -255,7 +255,7 @@ class Scheduler:
         self._last_arrival = arrived
         if sequence.kv is not load.allocation:
             return []
-        self.kv.on_loaded(load, loaded)
+        self.kv.prefixes.on_loaded(load, loaded)
         sequence.processed = max(sequence.processed, sequence.sent)
         return [_update(sequence, tokens=(), finish=None)]
 
@@ -294,7 +294,7 @@ class Scheduler:
         prompts = [sequence for sequence in running if sequence.unsent and not sequence.decoding]
         for sequence in prompts:
             if sequence.kv.wants_load:  # Another request may have brought those pages into the pool.
-                self.kv.match_prefix(sequence)
+                self.kv.prefixes.match(sequence)
         prompts = [sequence for sequence in prompts if not sequence.must_wait()]
         if not prompts:
             return
@@ -308,7 +308,7 @@ class Scheduler:
         widest = widest_prompt(self.costs, self._prompt_rows, position, unsent=unsent, is_shared=is_shared)
         if self._streamed_prompt:
             for sequence in prompts:
-                self.kv.match_prefix(sequence)
+                self.kv.prefixes.match(sequence)
                 sequence.choose_streamed(self._streamed_prompt)
             if any(sequence.unsent_streamed for sequence in prompts):
                 widest = self._prompt_rows  # Copying the experts takes as long for a narrow window.
@@ -317,7 +317,7 @@ class Scheduler:
         for sequence in prompts:
             if not free:
                 return
-            self.kv.match_prefix(sequence)
+            self.kv.prefixes.match(sequence)
             extra = 0 if sequence.unscored else min(unsampled, sequence.rows_to_next_hit - 1)
             count = min(free + extra, sequence.rows_to_next_hit)
             if entry := self._add_rows(sequence, window, choice, count):
@@ -378,7 +378,7 @@ class Scheduler:
             sequence.last_width = len(drafts)
         if sequence.started is None:
             sequence.start(self.clock())
-        self.kv.share_pages(sequence, window)
+        self.kv.prefixes.share_pages(sequence, window)
         return ScheduledSegment(
             sequence, segment, nodes, sequence.trips + 1 if was_decoding else sequence.trips, scored
         )
@@ -463,7 +463,7 @@ class Scheduler:
             self.kv.move_best_branch_home(sequence)
             self._collect_stale_rows(sequence)
         if finish == "non-finite":
-            self.kv.forget_damaged(sequence)
+            self.kv.prefixes.forget_damaged(sequence)
         positions = entry.segment.positions
         sequence.processed = max(sequence.processed, positions[-1] + 1)
         states = positions[0] * len(answer.states) // len(positions), answer.states
