@@ -4,9 +4,10 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
+from models.checkpoint.modules import Modules
 from models.checkpoint.quantization_config import FP8_BY_ROW, Int4, Scheme
 from models.checkpoint.safetensors import Safetensors
-from models.checkpoint.stacked import pattern_of
+from models.checkpoint.stacked import PARAMETERS, pattern_of, spellings_of
 from models.quant.formats import BF16, F16, F32, FORMATS, INT4, INT4_BF16, NVFP4, WORD, Format
 from models.quant.policy import Shape
 
@@ -50,16 +51,19 @@ def assume(scheme: Scheme | None, store: Safetensors, dtype: str) -> Assumed:
     if scheme is None:
         return Assumed(floats, floats)
 
+    def is_among(module: str, modules: Modules) -> bool:
+        return any(name in modules for name in spellings_of(module, store.depth))
+
     @functools.cache
     def format_of_module(module: str) -> Format | None:
         suffixes = _suffixes_of(module, store)
-        if not suffixes and (module in scheme.unquantised or not _is_in_layer(module)):
+        if not suffixes and (is_among(module, scheme.unquantised) or not _is_in_layer(module)):
             return None
         if suffixes == {"weight"}:
             return None
         if isinstance(scheme, Int4):
             return dataclasses.replace(INT4 if floats == F16 else INT4_BF16, block=scheme.group)
-        named = [form for modules, form in scheme.formats if module in modules]
+        named = [form for modules, form in scheme.formats if is_among(module, modules)]
         if not suffixes:
             return next(iter(named), None)
         if suffixes & {"weight_packed", "weight_scale_2"}:
@@ -71,7 +75,7 @@ def assume(scheme: Scheme | None, store: Safetensors, dtype: str) -> Assumed:
 
 
 def _is_in_layer(name: str) -> bool:
-    return name.startswith("model.layers.") and "eh_proj" not in name
+    return name.startswith("model.layers.") and not any(part in name for part in ("eh_proj", *PARAMETERS))
 
 
 def _suffixes_of(module: str, store: Safetensors) -> set[str]:

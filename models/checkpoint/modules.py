@@ -35,7 +35,8 @@ class Modules:
     def __contains__(self, module: str) -> bool:
         parts = module.split(".")
         runs = (".".join(parts[start:stop]) for stop in range(len(parts) + 1) for start in range(stop))
-        return not self.names.isdisjoint(runs) or any(pattern.match(module) for pattern in self.patterns)
+        spellings = module, re.sub(r"^model\.", f"model.{WRAPPER}", module)  # An expression may spell out the wrapper.
+        return not self.names.isdisjoint(runs) or any(each.match(name) for each in self.patterns for name in spellings)
 
 
 EVERY = Modules.of(["*"])

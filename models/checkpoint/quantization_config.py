@@ -74,6 +74,7 @@ def _parse(parser: Callable[[Mapping[str, Any]], Scheme | None], given: Any, ori
         if not given or not (scheme := parser(given)):
             return None
         excluded = [entry for key in EXCLUSIONS for entry in given.get(key) or ()]
+        excluded += [f"re:{rule[2:]}" for rule in given.get("dynamic") or () if rule.startswith("-:")]  # GPTQModel's.
         return scheme._replace(unquantised=Modules.of(excluded)) if excluded else scheme
     except _UnsupportedError as error:
         raise ModelError(f"{origin}: the quantisation {error} is not supported; {SUPPORTED}") from None

@@ -203,9 +203,17 @@ class Safetensors(Store):
             entries: dict[str, Entry] = {}
             with doubting_headers(self._files, [file]):
                 for stored, entry in _read_header(self._files, file).items():
+                    self._check_halves(stored, entry)
                     entries |= unstack(entry, parts_of(stored, self.depth), self._files.origin(file))
             self._headers[file] = entries
         return self._headers[file]
+
+    def _check_halves(self, stored: str, entry: Entry) -> None:
+        """An expert's gate and its up projection are offered apart, so no block of FP8 may lie across both."""
+        is_fused_fp8 = stored.endswith("experts.gate_up_proj") and entry.dtype == "F8_E4M3" and len(entry.shape) == 3
+        if is_fused_fp8 and entry.shape[1] % (2 * self._fp8_block[0]):
+            blocks = f"blocks of {self._fp8_block[0]} rows"
+            raise ModelError(f"{self._files.origin(entry.file)}: the halves of {stored} are not whole {blocks}")
 
 
 def _unsupported(origin: str, name: str, entry: Entry) -> ModelError:

@@ -16,14 +16,17 @@ LANGUAGE_MODEL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.") 
 MOST_MEMBERS = 1 << 16
 GATE_AND_UP = "experts.{}.gate_proj.weight", "experts.{}.up_proj.weight"
 DOWN = ("experts.{}.down_proj.weight",)
+PARAMETERS = "hc_attn_fn", "hc_ffn_fn", "index_kpool_compress_gate"  # Matrices with no module of their own.
 # How a name in safetensors ends, and how the names of its parts end. `{}` stands for an expert's index.
 ENDINGS: dict[str, tuple[str, ...]] = {
     "experts.gate_up_proj": GATE_AND_UP,
     "experts.down_proj": DOWN,
+    "experts.gate_up_proj_scale_inv": tuple(f"{part}_scale_inv" for part in GATE_AND_UP),
+    "experts.down_proj_scale_inv": tuple(f"{part}_scale_inv" for part in DOWN),
     "block_sparse_moe.input_linear.weight": tuple(f"block_sparse_moe.{part}" for part in GATE_AND_UP),
     "block_sparse_moe.output_linear.weight": tuple(f"block_sparse_moe.{part}" for part in DOWN),
     "block_sparse_moe.router.weight": ("block_sparse_moe.router.layer.weight",),  # Only renamed, as are the rest.
-    **{name: (f"{name}.weight",) for name in ("hc_attn_fn", "hc_ffn_fn", "index_kpool_compress_gate")},
+    **{name: (f"{name}.weight",) for name in PARAMETERS},
 }
 FLATTENED = "conv1d.weight", "index_kpool_compress_ape", "A_log"  # Each is offered as one vector.
 # Qwen's MTP layer goes by GLM's names, as the layer after the last.
@@ -46,6 +49,12 @@ def parts_of(stored: str, depth: int = 0) -> list[str]:
         if stored.endswith(ending):
             return [stored.removesuffix(ending) + part for part in parts]
     return [stored]
+
+
+def spellings_of(module: str, depth: int) -> list[str]:
+    """Our name for a module, and then Qwen's if it is in the MTP layer."""
+    own = module.removeprefix(f"model.layers.{depth}.")
+    return [module] if own == module else [module, "mtp.fc" if own == "eh_proj" else f"mtp.layers.0.{own}"]
 
 
 def pattern_of(name: str) -> str:

@@ -37,6 +37,7 @@ class Qwen35Config(ModelConfig):
     linear_num_value_heads: PositiveInt = 32
     attn_output_gate: Literal[True] = True
     output_gate_type: Literal["swish"] = "swish"
+    mlp_only_layers: tuple[()] = ()  # The dense models' configs have it too.
     # Ours, for a GGUF, which has a layer's heads in another order. The maths is the same, and so is the fingerprint.
     tiled_value_heads: bool = Field(default=False, exclude=True)
 
@@ -107,7 +108,6 @@ class Qwen35MoeConfig(Qwen35Config):
     shared_expert_intermediate_size: PositiveInt
     scoring_func: Literal["softmax"] = "softmax"
     norm_topk_prob: Literal[True] = True
-    mlp_only_layers: tuple[()] = ()
 
     @classmethod
     def respell(cls, fields: dict[str, Any]) -> dict[str, Any]:
