@@ -40,6 +40,7 @@ from engine.text.generation import Generation
 from engine.text.turns import end_tokens
 from engine.tokenizer import Tokenizer
 from models.checkpoint.checkpoint import Checkpoint
+from models.checkpoint.heads import NativeHead
 from models.checkpoint.known_heads import known_head
 from models.errors import ModelError
 from models.limits import MAX_BIASES, PAGE_SIZE
@@ -278,7 +279,7 @@ class Service:
         if known and strategy == "auto" and not self.settings.speculation.draft_model:
             log.info("there is no draft head to speed up new text; %s", known)
         if strategy in ("mtp", "mtp-ngram") and not head:
-            promised = self.checkpoint.fields.get("use_mtp") or self.checkpoint.fields.get("num_nextn_predict_layers")
+            promised = self.checkpoint.fields.get("use_mtp") or NativeHead(self.checkpoint).is_declared()
             lacks = "declares MTP layers in its config but ships no MTP weights" if promised else "has no MTP layer"
             cure = "give --draft-head, or train one with `python -m engine.train_mtp`"
             cure += f". {known}" if known else ""

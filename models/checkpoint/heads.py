@@ -78,10 +78,11 @@ class NativeHead(MtpSource):
 
     def is_expected(self) -> bool:
         """As far as can be told where there is only a config."""
-        if isinstance(self.expected, Assumed):
-            fields = text_fields(self.checkpoint.fields)
-            return bool(fields.get("num_nextn_predict_layers") or fields.get("mtp_num_hidden_layers"))
-        return self.exists()
+        return self.is_declared() if isinstance(self.expected, Assumed) else self.exists()
+
+    def is_declared(self) -> bool:
+        fields = text_fields(self.checkpoint.fields)
+        return bool(fields.get("num_nextn_predict_layers") or fields.get("mtp_num_hidden_layers"))
 
     @property
     def store(self) -> Store:
