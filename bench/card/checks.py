@@ -10,8 +10,8 @@ from jaxtyping import Array
 
 from bench.card.layers import CardLayers
 from engine.stage.hardware.devices import Devices
-from models.cache import KvShape
-from models.kernels import cases
+from models.cache import DeltaShape, KvShape, Sparsity
+from models.kernels import cases, recurrent_cases
 from models.kernels.cases import Case, Row
 from models.kernels.checks import together
 from models.kernels.cuda.setup import PROMPT_ROWS
@@ -20,6 +20,11 @@ from models.limits import PAGE_SIZE
 from models.quant.formats import FORMATS
 
 ATTENTION = {"grouped": (KvShape(2, 128), 6), "latent": (KvShape(1, 576, latent=512), 20)}  # With their groups.
+DELTA_RULES = {
+    "Gated DeltaNet": DeltaShape(2, 1, 128, 128, taps=4, by_channel=False),
+    "Kimi Delta Attention": DeltaShape(2, 2, 128, 128, taps=4, by_channel=True),
+}
+POOLED = Sparsity(heads=32, size=128, top_k=40, pool=4)
 PROMPT_BUCKET = 256
 CHUNKS = (1, 1), (5, 8), (1, 1), (24, 24), (50, 64)  # Live rows, and their bucket.
 
@@ -33,6 +38,12 @@ def reference_cases(formats: tuple[str, ...]) -> Iterator[tuple[str, Case]]:
     for name, (shape, group) in ATTENTION.items():
         for dtype in "bfloat16", "int8":
             yield f"{name} attention in {dtype}", cases.attention_case(shape, dtype, context=70, group=group)
+    yield "attention with heads of 256", cases.attention_case(KvShape(1, 256), "bfloat16", context=40, group=8)
+    unrotated = KvShape(1, 512, latent=512, access="sparse")
+    yield "pooled sparse attention", cases.attention_case(unrotated, "bfloat16", context=50, group=2, sparsity=POOLED)
+    for name, delta in DELTA_RULES.items():
+        yield name, recurrent_cases.delta_case(delta)
+    yield "gates and residual streams", together(recurrent_cases.gate_case, recurrent_cases.streams_case(4))
     yield "sampler", cases.sampler_case
 
 

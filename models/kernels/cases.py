@@ -22,6 +22,7 @@ from models.quant.random import random_tensor
 from models.quant.tensor import Tensor
 
 Case = Callable[[Kernels], Array]
+OPEN_GATE = 4096.0  # Even a sixteenth of it, as a lead in a softmax, leaves the others exactly nothing.
 
 
 def stacked(kernels: Kernels, tensors: Sequence[Tensor], members: int = 1) -> Matrix:
@@ -116,6 +117,7 @@ def attention_case(
 ) -> Case:
     """In the second layer of a pool: one lane's prompt; its next rows, beside another lane's small tree; and, once
     that tree's branch has been moved home, one more row. With a `window`, a row attends to only so many positions.
+    A pooled indexer has no such window, and there any but 0 hides position 0 from later rows, as in a draft head.
     """
     pages = context // PAGE_SIZE + 2
     block_tables = np.random.default_rng(0).permutation(2 * pages).reshape(2, pages).astype(np.int32)
@@ -161,8 +163,9 @@ def _attention(
         pool, *keys = pools
         metadata = kernels.attention_metadata(_opaque(rows), frequencies, shape, heads)
         if window:
-            first_visible = _opaque(np.maximum(rows.positions + 1 - window, 0))
-            metadata = dataclasses.replace(metadata, first_visible=first_visible)
+            is_pooled = sparsity and sparsity.pool > 1
+            firsts = np.minimum(rows.positions, 1) if is_pooled else np.maximum(rows.positions + 1 - window, 0)
+            metadata = dataclasses.replace(metadata, first_visible=_opaque(firsts))
         if sparsity:
             selection, keys[0] = _select(kernels, drawn, sparsity, keys[0], metadata)
             metadata = dataclasses.replace(metadata, selection=selection)
@@ -180,14 +183,17 @@ def _attention(
 
 def shrunk(sparsity: Sparsity) -> Sparsity:
     """An indexer like this one, that must choose within a case's short context."""
-    return sparsity._replace(top_k=3, block=PAGE_SIZE, local=1) if sparsity.by_head else sparsity._replace(top_k=40)
+    if sparsity.by_head:
+        return sparsity._replace(top_k=3, block=PAGE_SIZE, local=1)
+    return sparsity._replace(top_k=40 // sparsity.pool * sparsity.pool)
 
 
 def _select(
     kernels: Kernels, drawn: Drawn, sparsity: Sparsity, keys: Pool, metadata: AttentionMetadata
 ) -> tuple[Selection, Pool]:
     """Rounding must not change the selection. So the first features are zero, and RoPE does nothing; a key is one of
-    a few vectors, whose scores are far apart; and equal keys tie exactly.
+    a few vectors, whose scores are far apart; and equal keys tie exactly. With pooling, the gates and their bias give
+    all the weight in a group to one of its keys.
     """
     count = len(metadata.rows.positions)
     size = sparsity.size
@@ -202,6 +208,12 @@ def _select(
     norm = Norm(Vector(_opaque(np.ones((2, size), np.float32)), layer=1), epsilon=1e-6)
     bias = None if sparsity.by_head else Vector(_opaque(np.zeros((2, size), np.float32)), layer=1)
     weights = IndexWeights(norm if sparsity.by_head else None, norm, bias, sparsity, interleaved=not sparsity.by_head)
+    if sparsity.pool > 1:
+        gates = drawn.generator.integers(0, 2, (count, 1)) * np.full(size, OPEN_GATE)
+        key = np.column_stack([key, gates.astype(np.float32)])
+        by_place = np.roll(np.arange(sparsity.pool, dtype=np.float32), 1) * (OPEN_GATE / sparsity.pool)
+        pool_bias = np.stack([-by_place, by_place]).repeat(size, axis=1)
+        weights = dataclasses.replace(weights, pool_bias=Vector(_opaque(pool_bias), layer=1))
     return kernels.select(_opaque((signs * wanted).reshape(count, -1)), _opaque(key), weights, keys, 1, metadata)
 
 

@@ -11,12 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from models.cache import KvShape, Sparsity
+from models.cache import DeltaShape, KvShape, Sparsity
 from models.kernels.cases import Case
 from models.kernels.interface import Kernels
 from models.kernels.reference.backend import ReferenceKernels
 from models.quant.formats import Format
 from models.quant.matrix import matrices_in
+from models.sharding import Shard
 
 TOLERANCE = 0.03  # Of the error's norm over the result's. Rounding to bfloat16 gives a quarter of this.
 
@@ -32,6 +33,8 @@ class KernelWorkload(NamedTuple):
     input_sizes: Collection[int] = ()  # Of its matrices.
     head_kv_shapes: Collection[KvShape] = ()  # Of a draft head, whose attention may be unlike the trunk's.
     sparsity: Sparsity | None = None
+    delta_shape: DeltaShape | None = None  # With the heads of all devices.
+    streams: int = 1  # Of the residual.
 
     @staticmethod
     def of(modules: Sequence[Any], kv_dtype: str) -> "KernelWorkload":
@@ -48,6 +51,8 @@ class KernelWorkload(NamedTuple):
             input_sizes={matrix.inputs for matrix in matrices},
             head_kv_shapes=[module.kv_shape for module in modules[1:] if hasattr(module, "kv_shape")],
             sparsity=trunk.sparsity,
+            delta_shape=config.delta_shape(Shard()),
+            streams=config.streams,
         )
 
 

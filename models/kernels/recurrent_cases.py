@@ -54,6 +54,12 @@ def delta_case(shape: DeltaShape, prompt: int = 20) -> Case:
     return case
 
 
+def shrunk(shape: DeltaShape) -> DeltaShape:
+    """Two of its key heads, and the heads that read them."""
+    key_heads = min(shape.key_heads, 2)
+    return shape._replace(heads=shape.heads // shape.key_heads * key_heads, key_heads=key_heads)
+
+
 def gate_case(kernels: Kernels) -> Array:
     """A gate for each value, and one for a whole row with a residual."""
     drawn = Drawn(kernels)

@@ -1,5 +1,6 @@
 """Adds paged attention to a call."""
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -16,6 +17,7 @@ from models.quant.matrix import LayerIndex
 MOST_SHARES = 128  # `MergeShares` has a thread for each.
 SPAN = 32  # `kSpan` in the CUDA.
 TILE_WORDS = 4  # `QueryTile` in the CUDA.
+WARP_FEATURES = 128  # Of a head, that one warp has room for when it attends.
 WIDE_TILE_ROWS = 1024  # From here on there are enough tiles to fill a card, even if each is twice as wide.
 
 
@@ -34,7 +36,7 @@ def plan_attention(call: Call, rows: Rows, frequencies: np.ndarray, shape: KvSha
     tile_queries = _tile_queries(shape, bucket)
     # A lane's rows are neighbours, and only their last tile is not full.
     tile_count = min(bucket, len(rows.block_tables)) + bucket * group // tile_queries
-    cos_sin = call.new(np.float32, bucket, 2, len(frequencies))
+    cos_sin = call.new(np.float32, bucket, 2, len(frequencies)) if len(frequencies) else None
     tiles = call.new(np.int32, tile_count, TILE_WORDS)
     call.launch(
         "plan_attention",
@@ -47,8 +49,9 @@ def plan_attention(call: Call, rows: Rows, frequencies: np.ndarray, shape: KvSha
         tile_count=tile_count,
         tiles=tiles,
     )
-    results = call.run(cos_sin, tiles, merges=False)  # Kernels read these before they await the launch before.
-    return AttentionMetadata(rows, cos_sin=results[0], tiles=results[1])
+    # Kernels read these before they await the launch before.
+    results = call.run(tiles, *([cos_sin] if cos_sin else []), merges=False)
+    return AttentionMetadata(rows, cos_sin=results[1] if cos_sin else jnp.zeros((bucket, 2, 0)), tiles=results[0])
 
 
 class LayerAttention:
@@ -82,7 +85,8 @@ class LayerAttention:
                 "key_norm_size": norms.keys.gain.size,
                 "epsilon": norms.queries.epsilon,
             }
-        queries = self._store("store_grouped", heads, qkv=qkv, size=shape.size, **gains)
+        kernel = "store_grouped_wide" if shape.size > WARP_FEATURES else "store_grouped"
+        queries = self._store(kernel, heads, qkv=qkv, size=shape.size, **gains)
         return self._finish(self._attend(queries, heads))
 
     def latent(self, compressed: Array, weights: LatentWeights) -> tuple[Array, Pool]:
@@ -189,4 +193,4 @@ class LayerAttention:
 def _tile_queries(shape: KvShape, rows: int) -> int:
     if shape.latent:
         return 32
-    return 128 if rows >= WIDE_TILE_ROWS else 64
+    return 128 if rows >= WIDE_TILE_ROWS and shape.size <= WARP_FEATURES else 64

@@ -8,15 +8,17 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from models.cache import KvShape
-from models.kernels.cuda import attention, fusion, indexer, layouts
+from models.kernels.cuda import attention, fusion, indexer, layouts, recurrent
 from models.kernels.cuda.call import Call
 from models.kernels.cuda.experts import Mixture
 from models.kernels.cuda.plan import Pointer
 from models.kernels.cuda.products import Lines, Products
 from models.kernels.cuda.tuning import Tuning
-from models.kernels.interface import Hidden, Inputs, Offload, Outputs, State
+from models.kernels.interface import Hidden, Inputs, Mixing, Offload, Outputs, State, Streams
 from models.kernels.operands import (
     PLAIN_GATING,
+    DeltaInputs,
+    DeltaWeights,
     Gating,
     IndexWeights,
     LatentWeights,
@@ -26,12 +28,14 @@ from models.kernels.operands import (
     QkNorms,
     RouterWeights,
     Routing,
+    StreamWeights,
 )
 from models.kernels.pool import Moves, Pool
 from models.kernels.rows import AttentionMetadata, Live, Rows, Selection, Streamed
 from models.kernels.sampling import Forbidden, Lanes, Sampled
 from models.kernels.storage import as_bits
 from models.kernels.swiglu import swiglu
+from models.kernels.tape import StatePool, Tape
 from models.limits import PAGE_SIZE
 from models.quant.formats import F32, WORD, Format
 from models.quant.matrix import LayerIndex, Layout, Matrix, RowMajor, Vector
@@ -120,6 +124,11 @@ class CudaKernels:
     ) -> Float[Array, "rows ... size"]:
         """Left to XLA. The usual MLP has it inside a product."""
         return swiglu(gate_up, gating)
+
+    def gate(
+        self, x: Hidden, gates: Float[Array, "rows #hidden"], live: Live, residual: Hidden | None = None
+    ) -> Hidden:
+        return recurrent.gate(self._products(len(x), live), x, gates, residual)
 
     def route(self, x: Hidden, router: RouterWeights, live: Live) -> Routing:
         products = self._products(len(x), live)
@@ -210,6 +219,19 @@ class CudaKernels:
     def move_lines(self, lines: Array, moves: Moves) -> Array:
         call = self._call()
         return call.run(_move(call, lines, moves, layers=1, slots=len(lines)))[0]
+
+    def delta_rule(
+        self, inputs: DeltaInputs, weights: DeltaWeights, pool: StatePool, layer: LayerIndex, tape: Tape
+    ) -> tuple[Float[Array, "rows heads*value_size"], StatePool]:
+        return recurrent.delta_rule(self._products(len(inputs.qkv), tape.live), inputs, weights, pool, layer, tape)
+
+    def read_streams(
+        self, x: Streams, logits: Float[Array, "rows logits"], weights: StreamWeights, live: Live
+    ) -> tuple[Hidden, Mixing]:
+        return recurrent.read_streams(self._products(len(x), live), x, logits, weights)
+
+    def write_streams(self, x: Streams, y: Hidden, mixing: Mixing, live: Live) -> Streams:
+        return recurrent.write_streams(self._products(len(x), live), x, y, mixing)
 
     def sample(
         self,

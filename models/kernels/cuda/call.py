@@ -10,7 +10,7 @@ from jaxtyping import Array
 from models.kernels.cuda.plan import Launch, LaunchPlan, Pointer, Space, run_plan
 from models.quant.matrix import LayerIndex
 
-# An array stands for a pointer to its start, and None for a null pointer.
+# An array stands for a pointer to its start, and None or an empty array for a null pointer.
 Argument = Pointer | Array | np.ndarray | int | float | None
 
 
@@ -44,7 +44,7 @@ class Call:
         given = (
             (name, value if isinstance(value, Pointer | int | float) else self.read(value))
             for name, value in arguments.items()
-            if value is not None
+            if value is not None and getattr(value, "size", None) != 0
         )
         self._launches.append(Launch(kernel, tuple(given)))
 

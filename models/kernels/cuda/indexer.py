@@ -31,9 +31,9 @@ def select(
     sparsity = weights.sparsity
     rows = products.rows
     arrays = [call.update(array).plus(byte_offset(array, layer * keys.pages)) for array in keys.arrays]
+    cache: Arguments = {"kv": arrays[0], "kv_scales": arrays[1] if keys.scaled else None, "kv_heads": keys.shape.heads}
     stored: Arguments = {
-        "kv": arrays[0],
-        "kv_scales": arrays[1] if keys.scaled else None,
+        **cache,
         "queries": call.new(np.uint16, rows, sparsity.heads, INDEX_SIZE),
         "heads": sparsity.heads,
     }
@@ -47,6 +47,7 @@ def select(
         scale=1.0,
         index_queries=queries,
         keys=key,
+        gates=call.read(key).plus((sparsity.size + sparsity.heads) * key.dtype.itemsize) if weights.pool_bias else None,
         key_stride=key.shape[1],
         size=sparsity.size,
         query_gain=products.vector(weights.query_norm.gain) if weights.query_norm else None,
@@ -55,13 +56,24 @@ def select(
         epsilon=weights.key_norm.epsilon,
         interleaved=weights.interleaved,
     )
+    if weights.pool_bias:
+        call.launch(
+            "pool_index",
+            **describe_rows(metadata.rows),
+            **cache,
+            padded=INDEX_SIZE,
+            first_visible=metadata.first_visible,
+            pool=sparsity.pool,
+            size=sparsity.size,
+            bias=products.vector(weights.pool_bias),
+        )
 
     # A draft head's rows may lie past the lane's pages.
     positions = metadata.rows.block_tables.shape[1] * PAGE_SIZE + metadata.rows.ancestors.shape[1]
-    most_blocks = ceil_div(positions, sparsity.block)
+    most_blocks = ceil_div(positions, sparsity.block * sparsity.pool)
     wave_rows = max(min(WAVE_SCORES // (sparsity.selections * most_blocks), rows), 1)
     scores = call.new(np.float32, wave_rows, sparsity.selections, most_blocks)
-    blocks = call.new(np.int32, rows, sparsity.selections, sparsity.top_k)
+    blocks = call.new(np.int32, rows, sparsity.selections, sparsity.listed)
     lengths = call.new(np.int32, rows)
     head_weights = None if sparsity.by_head else call.read(key).plus(sparsity.size * key.dtype.itemsize)
     for first in range(0, rows, wave_rows):
@@ -71,13 +83,14 @@ def select(
             "first_row": first,
             "wave_rows": min(wave_rows, rows - first),
             "selections": sparsity.selections,
-            "top_k": sparsity.top_k,
+            "top_k": sparsity.top_k // sparsity.pool,
             "block": sparsity.block,
             "local": sparsity.local,
+            "pool": sparsity.pool,
             "scores": scores,
             "most_blocks": most_blocks,
         }
-        spans = min(ceil_div(SCORING_BLOCKS, wave_rows), ceil_div(positions, SPAN_POSITIONS))
+        spans = min(ceil_div(SCORING_BLOCKS, wave_rows), ceil_div(positions, SPAN_POSITIONS * sparsity.pool))
         call.launch("score_index", **wave, **stored, head_weights=head_weights, weight_stride=key.shape[1], spans=spans)
         call.launch("pick_blocks", **wave, selected_blocks=blocks, selected_lengths=lengths)
     results = call.run(blocks, lengths, *arrays)

@@ -21,7 +21,7 @@ CHUNK = CHUNK_RUNS * RUN
 LOAD_BYTES = 16  # The most that a lane loads at once.
 CODE_PLANES = "codes", "high", "signs"
 
-HEAD_SIZES = 64, 128  # That attention is compiled for. Smaller heads are padded.
+HEAD_SIZES = 64, 128, 256  # That attention is compiled for. Smaller heads are padded.
 LATENT_RANK = 512
 LATENT_ROTATED = 64
 INDEX_SIZE = 128  # `kIndexSize` in the CUDA. Smaller index keys are padded.
@@ -81,7 +81,9 @@ def key_size(shape: KvShape) -> int:
     """Of a query or a key, with its padding."""
     if shape.access == "index":
         return INDEX_SIZE
-    return LATENT_RANK + LATENT_ROTATED if shape.latent else round_up(shape.size, HEAD_SIZES[0])
+    if shape.latent:
+        return LATENT_RANK + LATENT_ROTATED
+    return next((size for size in HEAD_SIZES if size >= shape.size), shape.size)
 
 
 def value_size(shape: KvShape) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from models.kernels import cases
+from models.kernels import cases, recurrent_cases
 from models.kernels.checks import KernelWorkload, find_faults, together
 from models.kernels.compilers import BuildError
 from models.kernels.cuda import layouts
@@ -58,7 +58,7 @@ def built_kernels(devices: Sequence[Any], formats: Collection[Format], cache_dir
 
 
 def unsupported(workload: KernelWorkload) -> str | None:
-    """What the kernels need and this workload lacks, if anything. Every released GLM and MiniMax has it all."""
+    """What the kernels need and this workload lacks, if anything. Every released GLM, MiniMax and Qwen has it all."""
     shape = workload.kv_shape
     for size in *sorted(workload.input_sizes), shape.size, shape.latent:
         if size % ALIGNMENT:
@@ -101,5 +101,11 @@ def checks_for(workload: KernelWorkload) -> dict[str, cases.Case]:
         checks[f"sparse attention ({workload.sparsity}, {shape}, {workload.kv_dtype})"] = cases.attention_case(
             shape, workload.kv_dtype, PROMPT_ROWS, workload.group, sparsity=cases.shrunk(workload.sparsity)
         )
+    if delta := workload.delta_shape:
+        few_heads = recurrent_cases.shrunk(delta)
+        checks[f"delta rule ({few_heads})"] = recurrent_cases.delta_case(few_heads)
+        checks["gate"] = recurrent_cases.gate_case
+    if workload.streams > 1:
+        checks[f"{workload.streams} residual streams"] = recurrent_cases.streams_case(workload.streams)
     checks["sampler"] = cases.sampler_case
     return checks

@@ -23,6 +23,7 @@ from models.heads.mtp import MtpHead
 from models.kernels.cpu.backend import CpuKernels
 from models.kernels.select import layouts_for
 from models.quant.formats import FORMATS
+from models.sharding import Shard
 from models.trunk import Trunk
 
 
@@ -42,6 +43,7 @@ def programs_of(devices, kernels, model, form, layers=2, last=False, experts=Non
         offload = SimpleNamespace(kernels=CpuKernels(SimpleNamespace(vector_width=16), "bfloat16"))
         load = dataclasses.replace(load, offloaded_layers=in_ram, offload=offload)
     abstract, _ = abstract_init(build, Assumed(FORMATS[form]), load)
+    fields.setdefault("states", 32 if config.delta_shape(Shard()) else 0)
     assignment = Assignment(range(end - layers, end), "bfloat16", pages, 16, 32768, devices=devices.count, **fields)
     return Programs([abstract], devices, kernels, assignment, streams=bool(in_ram))
 

@@ -71,6 +71,27 @@ DEVICE float add_squares(float total, Floats x) {
   return total;
 }
 
+// From bfloat16, in the order of memory.
+DEVICE FloatPair widened(u32 two) { return {{as_float(two << 16), as_float(two & 0xffff0000)}}; }
+
+DEVICE Floats widened(WordPair four) {
+  Floats x;
+  UNROLL for (int i = 0; i < 4; ++i) x.v[i] = widened(four.w[i / 2]).v[i % 2];
+  return x;
+}
+
+DEVICE Floats add_scaled(Floats total, Floats x, float factor) {
+  UNROLL for (int i = 0; i < 4; ++i) total.v[i] = fmaf(x.v[i], factor, total.v[i]);
+  return total;
+}
+
+DEVICE float sigmoid(float x) { return 1 / (1 + fast_exp2(-1.44269504f * x)); }
+
+DEVICE Floats sigmoid(Floats x) {
+  UNROLL for (int i = 0; i < 4; ++i) x.v[i] = sigmoid(x.v[i]);
+  return x;
+}
+
 // 1 / RMS of `size` values, a multiple of four. The whole block takes part.
 DEVICE float inverse_rms(Ptr<const float> x, int size, float epsilon) {
   float squares = 0;

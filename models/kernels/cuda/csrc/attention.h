@@ -5,8 +5,8 @@
 // follows. For a prompt, one block takes every share and merges as it goes. The sums are the same, and depend on
 // positions alone.
 //
-// A warp has 16 queries. A latent is too wide for one warp's registers, so there kSlices warps have the same queries,
-// and each has a slice of the features.
+// A warp has 16 queries. A latent or a head of 256 is too wide for one warp's registers, so there kSlices warps have the
+// same queries, and each has a slice of the features.
 #pragma once
 
 #include "kv_store.h"
@@ -90,10 +90,10 @@ class SpanLoader {
   float scales_[kEntries] = {};
 };
 
-// With one slice, a line is a key and then a value. With more, its first kValue features serve as the value.
+// A line is a key and then a value of the same size; or it is only a key, whose first kValue features serve as the value.
 template <int kKey, int kValue, int kSlices, bool kOneShare>
 struct Attend : Kernel<256> {
-  static constexpr bool kLatent = kSlices > 1;
+  static constexpr bool kLatent = kValue < kKey;
   static constexpr int kWarpQueries = 16;
   static constexpr int kKeySteps = kKey / kSlices / 16;
   static constexpr int kValueOctets = kValue / kSlices / 8;
@@ -125,7 +125,7 @@ struct Attend : Kernel<256> {
 
   dim3 grid() const { return dim3(tile_count, cache.kv_heads, kOneShare ? partials.shares : 1); }
   int threads() const { return tile_queries / kWarpQueries * kSlices * kWarp; }
-  int shared_bytes() const { return kExchangeOffset + (kLatent ? threads() * sizeof(Scores) : 0); }
+  int shared_bytes() const { return kExchangeOffset + (kSlices > 1 ? threads() * sizeof(Scores) : 0); }
 
   DEVICE void run() const {
     const QueryTile tile = selection.block ? tile_of_one_row() : load(tiles + blockIdx.x);
@@ -165,7 +165,7 @@ struct Attend : Kernel<256> {
       const bool takes_part = sees_any && first_of_warp() < tile.size;
       Scores scores = {};
       if (takes_part) score(scores, own_queries, lines);
-      if constexpr (kLatent) add_slices(scores, takes_part);
+      if constexpr (kSlices > 1) add_slices(scores, takes_part);
       if (takes_part) {
         soften(scores, share, pass.span, first_row, own_rows, last);
         weigh_values(share, scores, lines);

@@ -1,6 +1,7 @@
 // The handler, and the kernels that every model needs. `products.cu` has those that depend on a format.
 #include "attention.h"
 #include "copies.h"
+#include "delta.h"
 #include "fetch.h"
 #include "handler.h"
 #include "handover.h"
@@ -8,6 +9,7 @@
 #include "router.h"
 #include "routing.h"
 #include "sampler.h"
+#include "streams.h"
 
 const farstage::Catalogue& farstage::own_kernels() {
   static const Catalogue kernels = {
@@ -25,18 +27,26 @@ const farstage::Catalogue& farstage::own_kernels() {
       {"collect_rows", entry_of<CollectRows>},
       {"fetch_experts", entry_of<FetchExperts>},
       {"plan_attention", entry_of<PlanAttention>},
-      {"store_grouped", entry_of<StoreGrouped>},
+      {"store_grouped", entry_of<StoreGrouped<1>>},
+      {"store_grouped_wide", entry_of<StoreGrouped<2>>},
       {"store_latent", entry_of<StoreLatent>},
       {"store_index", entry_of<StoreIndex>},
+      {"pool_index", entry_of<PoolIndex>},
       {"score_index", entry_of<ScoreIndex>},
       {"pick_blocks", entry_of<PickBlocks>},
       {"attend_64", entry_of<Attend<64, 64, 1, false>>},
       {"attend_128", entry_of<Attend<128, 128, 1, false>>},
+      {"attend_256", entry_of<Attend<256, 256, 2, false>>},
       {"attend_576", entry_of<Attend<576, 512, 4, false>>},
       {"attend_share_64", entry_of<Attend<64, 64, 1, true>>},
       {"attend_share_128", entry_of<Attend<128, 128, 1, true>>},
+      {"attend_share_256", entry_of<Attend<256, 256, 2, true>>},
       {"attend_share_576", entry_of<Attend<576, 512, 4, true>>},
       {"merge_shares", entry_of<MergeShares>},
+      {"delta_rule", entry_of<DeltaRule>},
+      {"gate", entry_of<Gate>},
+      {"read_streams", entry_of<ReadStreams>},
+      {"write_streams", entry_of<WriteStreams>},
       {"sample", entry_of<Sample>},
   };
   return kernels;

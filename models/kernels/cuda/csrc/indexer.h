@@ -1,4 +1,7 @@
 // The indexer of sparse attention: it stores a key for each position, scores them, and selects each row's best blocks.
+//
+// With pooling, a slot has a key and then a gate. A *block* is then a whole group, which is scored by the key in its
+// last slot, and counted from the row's first visible position.
 #pragma once
 
 #include "kv_store.h"
@@ -8,11 +11,12 @@ namespace farstage {
 
 constexpr int kIndexSize = 128;  // Of a query and of a key, with padding.
 
-// A warp normalises and rotates one query, or the row's key.
+// A warp normalises and rotates one query, or the row's key. With pooling, one more copies the gate.
 struct StoreIndex : Kernel<kLineThreads> {
   HeadWriter writer;
   Ptr<const float> index_queries;
   Ptr<const float> keys;
+  Ptr<const float> gates;  // With the keys' stride, or null.
   int key_stride;
   int size;
   Ptr<const float> query_gain;  // Or null, if queries have no norm.
@@ -20,15 +24,16 @@ struct StoreIndex : Kernel<kLineThreads> {
   Ptr<const float> key_bias;  // With one, the key's norm is a LayerNorm.
   float epsilon;
   int interleaved;
-  ARGUMENTS(writer, index_queries, keys, key_stride, size, query_gain, key_gain, key_bias, epsilon, interleaved)
+  ARGUMENTS(writer, index_queries, keys, gates, key_stride, size, query_gain, key_gain, key_bias, epsilon, interleaved)
 
-  dim3 grid() const { return dim3(writer.rows.bucket, ceil_div(writer.heads + 1, HeadWriter::kWarps)); }
+  dim3 grid() const { return dim3(writer.rows.bucket, ceil_div(writer.heads + writer.cache.kv_heads, HeadWriter::kWarps)); }
 
   DEVICE void run() const {
     const int row = blockIdx.x;
     const int head = blockIdx.y * HeadWriter::kWarps + warp_index();
-    if (row >= load(writer.rows.live) || head > writer.heads) return leave_idle();
+    if (row >= load(writer.rows.live) || head >= writer.heads + writer.cache.kv_heads) return leave_idle();
     await_inputs();
+    if (head > writer.heads) return store_gate(row);
     const bool is_query = head < writer.heads;
     const Ptr<const float> x =
         is_query ? index_queries + (int64_t(row) * writer.heads + head) * size : keys + int64_t(row) * key_stride;
@@ -59,7 +64,72 @@ struct StoreIndex : Kernel<kLineThreads> {
       features[0].v[i] = fmaf(features[0].v[i], rotation.v[0], normalised(partner) * rotation.v[1]);
     }
     if (is_query) writer.write_query(row, head, features);
-    else writer.write_entry(writer.rows.own_slot(row), features);
+    else writer.write_entry(int64_t(writer.rows.own_slot(row)) * writer.cache.kv_heads, features);
+  }
+
+ private:
+  DEVICE void store_gate(int64_t row) const {
+    Floats features[1] = {};
+    UNROLL for (int i = 0; i < 4; ++i)
+      if (const int d = HeadWriter::first_feature(0) + i; d < size) features[0].v[i] = load(gates + (row * key_stride + d));
+    writer.write_entry(2 * int64_t(writer.rows.own_slot(row)) + 1, features);
+  }
+};
+
+// A warp has a row. If that ends a group, it replaces the row's key by the group's, which no other warp reads.
+struct PoolIndex : Kernel<kLineThreads> {
+  static constexpr int kBatch = 4;  // Members whose loads are in flight together.
+
+  HeadWriter writer;
+  Ptr<const int> first_visible;
+  int pool;
+  int size;
+  Ptr<const float> bias;  // [pool, size]
+  ARGUMENTS(writer, first_visible, pool, size, bias)
+
+  dim3 grid() const { return dim3(ceil_div(writer.rows.bucket, HeadWriter::kWarps)); }
+
+  DEVICE void run() const {
+    const int row = blockIdx.x * HeadWriter::kWarps + warp_index();
+    if (row >= load(writer.rows.live)) return leave_idle();
+    const int end = load(writer.rows.positions + row) + 1;
+    const int visible = end - (first_visible ? load(first_visible + row) : 0);
+    if (visible < pool || visible % pool) return leave_idle();
+    await_inputs();
+
+    // An online softmax for each feature.
+    Floats top = Floats{{1, 1, 1, 1}} * -INFINITY;
+    Floats weight = {};
+    Floats mean[1] = {};
+    UNROLL_BY(kBatch) for (int member = 0; member < pool; ++member) {
+      const int64_t slot = writer.rows.slot(row, end - pool + member);
+      const Floats key = read_entry(2 * slot);
+      const Floats gate = read_entry(2 * slot + 1);
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const int d = HeadWriter::first_feature(0) + i;
+        const float logit = (gate.v[i] + (d < size ? load(bias + (member * size + d)) : 0)) * 1.44269504f;
+        const float new_top = fmaxf(top.v[i], logit);
+        const float fade = fast_exp2(top.v[i] - new_top);
+        const float share = fast_exp2(logit - new_top);
+        top.v[i] = new_top;
+        weight.v[i] = fmaf(weight.v[i], fade, share);
+        mean[0].v[i] = fmaf(mean[0].v[i], fade, share * key.v[i]);
+      }
+    }
+    UNROLL for (int i = 0; i < 4; ++i) mean[0].v[i] /= weight.v[i];
+    sync_warp();  // Every lane has read the scale that one is about to replace.
+    writer.write_entry(2 * int64_t(writer.rows.own_slot(row)), mean);
+  }
+
+ private:
+  DEVICE Floats read_entry(int64_t entry) const {
+    const KvCache& cache = writer.cache;
+    const int64_t first = entry * kIndexSize + HeadWriter::first_feature(0);
+    if (!cache.kv_scales) return widened(load_as<WordPair>(cast<const u16>(cache.kv) + first));
+    const u32 codes = load_as<u32>(cache.kv + first);
+    Floats x;
+    UNROLL for (int i = 0; i < 4; ++i) x.v[i] = int8_t(codes >> 8 * i);
+    return x * load(cache.kv_scales + entry);
   }
 };
 
@@ -73,13 +143,17 @@ struct IndexWave {
   int top_k;
   int block;
   int local;
+  int pool;  // The positions of a group, or 1. `top_k` counts groups.
   Ptr<float> scores;  // [wave_rows, selections, most_blocks]
   int most_blocks;
-  ARGUMENTS(rows, first_visible, first_row, wave_rows, selections, top_k, block, local, scores, most_blocks)
+  ARGUMENTS(rows, first_visible, first_row, wave_rows, selections, top_k, block, local, pool, scores, most_blocks)
 
   DEVICE int row() const { return first_row + blockIdx.x; }
-  DEVICE int first_block() const { return first_visible ? load(first_visible + row()) / block : 0; }
-  DEVICE int end_block() const { return load(rows.positions + row()) / block + 1; }
+  DEVICE int position() const { return load(rows.positions + row()); }
+  DEVICE int first_position() const { return first_visible ? load(first_visible + row()) : 0; }
+  DEVICE int origin() const { return pool > 1 ? first_position() : 0; }  // Where block 0 starts.
+  DEVICE int first_block() const { return pool > 1 ? 0 : first_position() / block; }
+  DEVICE int end_block() const { return pool > 1 ? (position() + 1 - origin()) / pool : position() / block + 1; }
   DEVICE Ptr<float> scores_of(int selection) const {
     return scores + (int64_t(blockIdx.x) * selections + selection) * most_blocks;
   }
@@ -123,13 +197,15 @@ struct ScoreIndex : Kernel<128> {
       weights[i / 2][i % 2] = head_weights && head < heads ? load(head_weights + (int64_t(row) * weight_stride + head)) : 0;
     }
 
-    const int last = load(wave.rows.positions + row);
+    const int last = wave.pool > 1 ? wave.end_block() - 1 : wave.position();
+    const int first_scored = wave.origin() + wave.pool - 1;
     UNROLL_BY(1) for (int run = blockIdx.y * kWarps + warp_index(); run < runs; run += spans * kWarps) {
       float best[2 * kHeadTiles];
       UNROLL for (int i = 0; i < 2 * kHeadTiles; ++i) best[i] = -INFINITY;
       UNROLL_BY(2) for (int first = run * run_size; first < (run + 1) * run_size; first += kOctet) {
         Words key[kPieces];
-        read_key(wave.rows.slot(row, min(first + fragment_row(), last)), key);
+        const int64_t slot = wave.rows.slot(row, first_scored + min(first + fragment_row(), last) * wave.pool);
+        read_key(slot * cache.kv_heads, key);
         float products[kHeadTiles][4] = {};
         UNROLL for (int tile = 0; tile < kHeadTiles; ++tile)
           if (2 * kOctet * tile < heads) multiply(products[tile], own[tile], key);
@@ -141,14 +217,14 @@ struct ScoreIndex : Kernel<128> {
   }
 
  private:
-  DEVICE void read_key(int64_t slot, Words (&key)[kPieces]) const {
-    const int64_t first = slot * kIndexSize + fragment_column() * kPieces * kPiece;
+  DEVICE void read_key(int64_t entry, Words (&key)[kPieces]) const {
+    const int64_t first = entry * kIndexSize + fragment_column() * kPieces * kPiece;
     if (!cache.kv_scales) {
       UNROLL for (int piece = 0; piece < kPieces; ++piece)
         key[piece] = load_as<Words>(cast<const u16>(cache.kv) + (first + piece * kPiece));
       return;
     }
-    const float scale = load(cache.kv_scales + slot);
+    const float scale = load(cache.kv_scales + entry);
     UNROLL for (int piece = 0; piece < kPieces; ++piece) {
       const WordPair codes = load_as<WordPair>(cache.kv + (first + piece * kPiece));
       UNROLL for (int i = 0; i < 4; ++i) {
@@ -206,12 +282,19 @@ struct PickBlocks : Kernel<256> {
     await_inputs();
     const int first = wave.first_block();
     const int count = wave.end_block() - first;
+    const int kept = min(count, wave.top_k);
+    const int pool = wave.pool;
+    const int origin = wave.origin();
+    const int unfinished = (wave.position() + 1 - origin) % pool;
     if (thread_index() == 0 && blockIdx.y == 0)
       store(selected_lengths + row,
-            (min(count, wave.top_k) - 1) * wave.block + load(wave.rows.positions + row) % wave.block + 1);
-    const Ptr<int> list = selected_blocks + (int64_t(row) * wave.selections + blockIdx.y) * wave.top_k;
+            pool > 1 ? kept * pool + unfinished : (kept - 1) * wave.block + wave.position() % wave.block + 1);
+    // A group is listed as its positions, and those of the unfinished one come last.
+    const int list_size = (wave.top_k + 1) * pool - 1;
+    const Ptr<int> list = selected_blocks + (int64_t(row) * wave.selections + blockIdx.y) * list_size;
+    if (thread_index() < unfinished) store(list + (kept * pool + thread_index()), origin + count * pool + thread_index());
     if (count <= wave.top_k) {
-      for (int i = thread_index(); i < count; i += kThreads) store(list + i, first + i);
+      for (int i = thread_index(); i < count * pool; i += kThreads) store(list + i, origin + first + i);
       return;
     }
 
@@ -228,8 +311,12 @@ struct PickBlocks : Kernel<256> {
     const u64 before = block_scan(counts).before;
     u32 equal = before >> 32;
     int listed = u32(before) + min(equal, ties);
-    for (int i = begin; i < end; ++i)
-      if (key_of(i) == least ? equal++ < ties : key_of(i) > least) store(list + listed++, first + i);
+    for (int i = begin; i < end; ++i) {
+      if (key_of(i) == least ? equal++ >= ties : key_of(i) < least) continue;
+      UNROLL_BY(1) for (int member = 0; member < pool; ++member)
+        store(list + (listed * pool + member), origin + (first + i) * pool + member);
+      ++listed;
+    }
   }
 
  private:

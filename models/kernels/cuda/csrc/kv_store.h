@@ -79,7 +79,8 @@ DEVICE Floats finite_or_zero(Floats x) {
 }
 
 // Grouped-query attention. A row of `qkv` is its query heads, its key heads and its value heads, and a block has heads
-// of one of those kinds. All but `qkv` is loaded before `await_inputs`.
+// of one of those kinds. All but `qkv` is loaded before `await_inputs`. A head has at most kParts * 128 features.
+template <int kParts>
 struct StoreGrouped : Kernel<kLineThreads> {
   static constexpr int kWarps = HeadWriter::kWarps;
 
@@ -112,33 +113,42 @@ struct StoreGrouped : Kernel<kLineThreads> {
     const int norm_size = is_value ? 0 : is_query ? query_norm_size : key_norm_size;
     const Ptr<const float> gain = (is_query ? query_gain : key_gain) + (norm_size > size ? head * size : 0);
 
-    const int first = HeadWriter::first_feature(0);
-    const bool has_features = has_head && first < size;
+    // A lane's features are numbered i, four for each part.
+    const auto feature = [](int i) { return HeadWriter::first_feature(i / 4) + i % 4; };
+    const auto has_part = [&](int part) { return has_head && feature(4 * part) < size; };
     const int pairs = is_value ? 0 : writer.pairs;
-    const auto is_rotated = [&](int i) { return has_features && first + i < 2 * pairs; };
-    const auto partner = [&](int i) { return first + i + (first + i < pairs ? pairs : -pairs); };
-    Floats own_factors = has_features && norm_size ? load_as<Floats>(gain + first) : Floats{{1, 1, 1, 1}};
-    Floats partner_factors = {};
-    UNROLL for (int i = 0; i < 4; ++i) {
+    const auto is_rotated = [&](int i) { return has_head && feature(i) < 2 * pairs; };
+    const auto partner = [&](int i) { return feature(i) + (feature(i) < pairs ? pairs : -pairs); };
+    Floats own_factors[kParts];
+    Floats partner_factors[kParts] = {};
+    UNROLL for (int part = 0; part < kParts; ++part)
+      own_factors[part] = has_part(part) && norm_size ? load_as<Floats>(gain + feature(4 * part)) : Floats{{1, 1, 1, 1}};
+    UNROLL for (int i = 0; i < 4 * kParts; ++i) {
       if (!is_rotated(i)) continue;
-      const FloatPair rotation = writer.rotation(row, min(first + i, partner(i)), first + i >= pairs);
-      own_factors.v[i] *= rotation.v[0];
-      partner_factors.v[i] = (norm_size ? load(gain + partner(i)) : 1) * rotation.v[1];
+      const FloatPair rotation = writer.rotation(row, min(feature(i), partner(i)), feature(i) >= pairs);
+      own_factors[i / 4].v[i % 4] *= rotation.v[0];
+      partner_factors[i / 4].v[i % 4] = (norm_size ? load(gain + partner(i)) : 1) * rotation.v[1];
     }
     const int64_t slot = is_query ? 0 : writer.rows.own_slot(row);
     await_inputs();
 
     const Ptr<const float> x = projection + head * size;
-    const Floats own = has_features ? load_as<Floats>(x + first) : Floats{};
-    Floats partners = {};
-    UNROLL for (int i = 0; i < 4; ++i)
-      if (is_rotated(i)) partners.v[i] = load(x + partner(i));
+    Floats features[kParts];
+    Floats partners[kParts] = {};
+    UNROLL for (int part = 0; part < kParts; ++part)
+      features[part] = has_part(part) ? load_as<Floats>(x + feature(4 * part)) : Floats{};
+    UNROLL for (int i = 0; i < 4 * kParts; ++i)
+      if (is_rotated(i)) partners[i / 4].v[i % 4] = load(x + partner(i));
+    float squares = 0;
+    UNROLL for (int part = 0; part < kParts; ++part) squares = add_squares(squares, features[part]);
     float factor = 1;
     if (norm_size > size) factor = inverse_rms(projection, norm_size, epsilon);
-    else if (norm_size) factor = rsqrtf(warp_sum(add_squares(0, own)) / size + epsilon);
+    else if (norm_size) factor = rsqrtf(warp_sum(squares) / size + epsilon);
     if (!has_head) return;
-    const Floats rotated = (own * own_factors + partners * partner_factors) * factor;
-    const Floats features[1] = {is_value ? finite_or_zero(own) : rotated};
+    UNROLL for (int part = 0; part < kParts; ++part) {
+      const Floats rotated = (features[part] * own_factors[part] + partners[part] * partner_factors[part]) * factor;
+      features[part] = is_value ? finite_or_zero(features[part]) : rotated;
+    }
     if (is_query) writer.write_query(row, head, features);
     else writer.write_entry((slot * kv_heads + head) * 2 + is_value, features);
   }
