@@ -104,7 +104,7 @@ class LayerAttention:
             "store_latent",
             heads,
             absorbed=products.linear(products.inputs(plain_parts), [weights.keys], by_head),
-            projected=projected,
+            projected=projected if self._metadata.cos_sin.size else None,  # Otherwise its scratch is free by now.
             plain=plain,
             compressed=self._call.read(compressed).plus(query_rank * compressed.dtype.itemsize),
             compressed_stride=compressed.shape[1],

@@ -121,7 +121,8 @@ def test_the_narrowest_products_and_the_most_experts_equal_the_reference(cuda):
 
     sizes = (1, 16384, 24), (1, 128, 1), (9, 128, 1)
     products = together(*(cases.linear_case(BF16, rows, 0, inputs, outputs) for rows, inputs, outputs in sizes))
-    assert max(disagreement(products, cuda), disagreement(experts, cuda)) < TOLERANCE
+    assert disagreement(products, cuda) < TOLERANCE
+    assert disagreement(experts, cuda) < TOLERANCE
 
 
 @pytest.mark.parametrize("family", ["qwen3.5-moe", "glm-5-next"])
@@ -130,7 +131,6 @@ def test_the_emulator_matches_transformers_and_has_the_same_bits_when_split(alig
     tokens, emulated = random_tokens(33), {"device": "cuda-emulator", "dtype": "bfloat16"}
     ids, logprobs = Stages(aligned(family), cache_dir, buckets=(40,), **emulated).top(tokens, [33])
     expected = np.take_along_axis(tiny.logprobs_of(writers.oracle_of(aligned(family)), tokens), ids, axis=1)
-    print(np.abs(logprobs - expected).max(axis=1))
     assert np.median(np.abs(logprobs - expected).max(axis=1)) < 0.1
     split = Stages(aligned(family), cache_dir, [2], buckets=(1, 24), **emulated)
     np.testing.assert_array_equal(split.top(tokens, [24, 7, 1, 1]), (ids, logprobs))

@@ -5,8 +5,8 @@
 // follows. For a prompt, one block takes every share and merges as it goes. The sums are the same, and depend on
 // positions alone.
 //
-// A warp has 16 queries. A latent or a head of 256 is too wide for one warp's registers, so there kSlices warps have the
-// same queries, and each has a slice of the features.
+// A warp has 16 queries. A latent or a head of 256 is too wide for one warp's registers, so there kSlices warps have
+// the same queries, and each has a slice of the features.
 #pragma once
 
 #include "kv_store.h"
@@ -90,7 +90,7 @@ class SpanLoader {
   float scales_[kEntries] = {};
 };
 
-// A line is a key and then a value of the same size; or it is only a key, whose first kValue features serve as the value.
+// A line is a key and then a value of the same size; or only a key, whose first kValue features serve as the value.
 template <int kKey, int kValue, int kSlices, bool kOneShare>
 struct Attend : Kernel<256> {
   static constexpr bool kLatent = kValue < kKey;

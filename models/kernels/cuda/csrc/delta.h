@@ -27,7 +27,8 @@ struct alignas(16) TapeEntry {
   int target;
 };
 
-// As in cache.py. A state is its matrix, as [key_size, value_size], and then the history, as [taps - 1, channels].
+// As in cache.py. A state is its matrix, as [key_size / 4, value_size / 16, 4 keys, 16 columns], and then the history,
+// as [taps - 1, channels].
 struct DeltaShape {
   int heads;
   int key_heads;
@@ -134,9 +135,9 @@ struct DeltaRule : Kernel<256> {
   static DEVICE int feature() { return 4 * lane_index(); }
   static DEVICE int slice() { return lane_index() % kSlices; }
   static DEVICE int column_quad() { return thread_index() / kSlices; }
-  static DEVICE int key_of(int line) { return 4 * (line / 4 * kSlices + slice()) + line % 4; }
+  static DEVICE int key_quad(int own) { return own * kSlices + slice(); }
 
-  static DEVICE Ptr<Floats> shared(int index, int quad) { return shared_memory<Floats>() + (index * kEntryQuads + quad); }
+  static DEVICE Ptr<Floats> shared(int index, int at) { return shared_memory<Floats>() + (index * kEntryQuads + at); }
   static DEVICE Ptr<Floats> shared_part(int index, int part, int quad) { return shared(index, part * kWarp + quad); }
   static DEVICE Ptr<FloatPair> shared_scalars(int index) { return cast<FloatPair>(shared_part(index, kScalars, 0)); }
   static DEVICE Ptr<TapeEntry> shared_entry(int index) { return cast<TapeEntry>(shared(index, kEntryOffset)); }
@@ -160,7 +161,7 @@ struct DeltaRule : Kernel<256> {
     return (place >= 0 ? states : temporaries) + (line * shape.heads + head()) * shape.state_size;
   }
 
-  DEVICE Ptr<u16> record_at(int64_t record) const { return records + (record * shape.heads + head()) * shape.record_size; }
+  DEVICE Ptr<u16> record_at(int64_t line) const { return records + (line * shape.heads + head()) * shape.record_size; }
 
   DEVICE HeadWeights read_weights() const {
     HeadWeights own = {};
@@ -190,7 +191,8 @@ struct DeltaRule : Kernel<256> {
     } else if (entry.source >= 0) {
       constexpr int kStep = kCacheLineBytes / sizeof(float);
       const Ptr<float> state = state_at(entry.source);
-      UNROLL_BY(1) for (int i = kStep * lane_index(); i < shape.state_size; i += kStep * kWarp) prefetch_to_l2(state + i);
+      UNROLL_BY(1) for (int i = kStep * lane_index(); i < shape.state_size; i += kStep * kWarp)
+        prefetch_to_l2(state + i);
     }
     return entry;
   }
@@ -240,8 +242,10 @@ struct DeltaRule : Kernel<256> {
       }
 
       if (entry.source != kHeld)
-        UNROLL for (int tap = 0; tap < kMostTaps - 1; ++tap)
-          history[tap] = entry.source == kNoPlace || tap < missing ? Floats{} : load_as<Floats>(history_at(entry.source, tap));
+        UNROLL for (int tap = 0; tap < kMostTaps - 1; ++tap) {
+          const bool is_stored = entry.source != kNoPlace && tap >= missing;
+          history[tap] = is_stored ? load_as<Floats>(history_at(entry.source, tap)) : Floats{};
+        }
       Floats total = {};
       UNROLL for (int tap = 0; tap < kMostTaps; ++tap) {
         const Floats x = tap < kMostTaps - 1 ? history[tap] : newest;
@@ -295,21 +299,23 @@ struct DeltaRule : Kernel<256> {
   // The only exchange on the way to the next entry is the sum of what the slices recall.
   DEVICE void advance(int index, Matrix& matrix) const {
     const TapeEntry entry = load(shared_entry(index));
-    const auto line_at = [&](Ptr<float> state, int line) {
-      return state + (key_of(line) * shape.value_size + 4 * column_quad());
+    const auto line_at = [&](Ptr<float> state, int quad, int i) {
+      const int first = key_quad(quad) * shape.value_size + 16 * warp_index() + column_quad() % 4;
+      return cast<Floats>(state) + first + 4 * i;
     };
     if (entry.source != kHeld) {
       const Ptr<float> from = state_at(entry.source == kNoPlace ? 0 : entry.source);
       const int stored_keys = entry.source == kNoPlace ? 0 : shape.key_size;
-      UNROLL for (int line = 0; line < 4 * kSliceQuads; ++line)
-        matrix[line] = key_of(line) < stored_keys ? load_as<Floats>(line_at(from, line)) : Floats{};
+      UNROLL for (int quad = 0; quad < kSliceQuads; ++quad)
+        UNROLL for (int i = 0; i < 4; ++i)
+          matrix[4 * quad + i] = 4 * key_quad(quad) < stored_keys ? load(line_at(from, quad, i)) : Floats{};
     }
 
     Floats keys[kSliceQuads];
     Floats recalled = {};
     UNROLL for (int quad = 0; quad < kSliceQuads; ++quad) {
-      keys[quad] = load(shared_part(index, kKey, quad * kSlices + slice()));
-      const Floats own_decays = load(shared_part(index, kDecays, quad * kSlices + slice()));
+      keys[quad] = load(shared_part(index, kKey, key_quad(quad)));
+      const Floats own_decays = load(shared_part(index, kDecays, key_quad(quad)));
       UNROLL for (int i = 0; i < 4; ++i) {
         Floats& line = matrix[4 * quad + i];
         line = line * own_decays.v[i];
@@ -324,7 +330,7 @@ struct DeltaRule : Kernel<256> {
 
     Floats output = {};
     UNROLL for (int quad = 0; quad < kSliceQuads; ++quad) {
-      const Floats queries = load(shared_part(index, kQuery, quad * kSlices + slice()));
+      const Floats queries = load(shared_part(index, kQuery, key_quad(quad)));
       UNROLL for (int i = 0; i < 4; ++i) {
         Floats& line = matrix[4 * quad + i];
         line = add_scaled(line, update, keys[quad].v[i]);
@@ -335,8 +341,9 @@ struct DeltaRule : Kernel<256> {
 
     if (entry.target == kNoPlace) return;
     const Ptr<float> to = state_at(entry.target);
-    UNROLL for (int line = 0; line < 4 * kSliceQuads; ++line)
-      if (key_of(line) < shape.key_size) store_as(line_at(to, line), matrix[line]);
+    UNROLL for (int quad = 0; quad < kSliceQuads; ++quad)
+      if (4 * key_quad(quad) < shape.key_size)
+        UNROLL for (int i = 0; i < 4; ++i) store(line_at(to, quad, i), matrix[4 * quad + i]);
   }
 
   DEVICE void finish(int64_t row, Floats gate, const HeadWeights& weights) const {

@@ -26,12 +26,13 @@ struct StoreIndex : Kernel<kLineThreads> {
   int interleaved;
   ARGUMENTS(writer, index_queries, keys, gates, key_stride, size, query_gain, key_gain, key_bias, epsilon, interleaved)
 
-  dim3 grid() const { return dim3(writer.rows.bucket, ceil_div(writer.heads + writer.cache.kv_heads, HeadWriter::kWarps)); }
+  HOST_DEVICE int warps() const { return writer.heads + writer.cache.kv_heads; }
+  dim3 grid() const { return dim3(writer.rows.bucket, ceil_div(warps(), HeadWriter::kWarps)); }
 
   DEVICE void run() const {
     const int row = blockIdx.x;
     const int head = blockIdx.y * HeadWriter::kWarps + warp_index();
-    if (row >= load(writer.rows.live) || head >= writer.heads + writer.cache.kv_heads) return leave_idle();
+    if (row >= load(writer.rows.live) || head >= warps()) return leave_idle();
     await_inputs();
     if (head > writer.heads) return store_gate(row);
     const bool is_query = head < writer.heads;
@@ -71,7 +72,8 @@ struct StoreIndex : Kernel<kLineThreads> {
   DEVICE void store_gate(int64_t row) const {
     Floats features[1] = {};
     UNROLL for (int i = 0; i < 4; ++i)
-      if (const int d = HeadWriter::first_feature(0) + i; d < size) features[0].v[i] = load(gates + (row * key_stride + d));
+      if (const int d = HeadWriter::first_feature(0) + i; d < size)
+        features[0].v[i] = load(gates + (row * key_stride + d));
     writer.write_entry(2 * int64_t(writer.rows.own_slot(row)) + 1, features);
   }
 };
@@ -292,7 +294,8 @@ struct PickBlocks : Kernel<256> {
     // A group is listed as its positions, and those of the unfinished one come last.
     const int list_size = (wave.top_k + 1) * pool - 1;
     const Ptr<int> list = selected_blocks + (int64_t(row) * wave.selections + blockIdx.y) * list_size;
-    if (thread_index() < unfinished) store(list + (kept * pool + thread_index()), origin + count * pool + thread_index());
+    if (thread_index() < unfinished)
+      store(list + (kept * pool + thread_index()), origin + count * pool + thread_index());
     if (count <= wave.top_k) {
       for (int i = thread_index(); i < count * pool; i += kThreads) store(list + i, origin + first + i);
       return;

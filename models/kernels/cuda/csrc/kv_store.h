@@ -122,7 +122,8 @@ struct StoreGrouped : Kernel<kLineThreads> {
     Floats own_factors[kParts];
     Floats partner_factors[kParts] = {};
     UNROLL for (int part = 0; part < kParts; ++part)
-      own_factors[part] = has_part(part) && norm_size ? load_as<Floats>(gain + feature(4 * part)) : Floats{{1, 1, 1, 1}};
+      own_factors[part] =
+          has_part(part) && norm_size ? load_as<Floats>(gain + feature(4 * part)) : Floats{{1, 1, 1, 1}};
     UNROLL for (int i = 0; i < 4 * kParts; ++i) {
       if (!is_rotated(i)) continue;
       const FloatPair rotation = writer.rotation(row, min(feature(i), partner(i)), feature(i) >= pairs);
@@ -160,7 +161,7 @@ struct StoreLatent : Kernel<kLineThreads> {
 
   HeadWriter writer;
   Ptr<const float> absorbed;   // [rows, heads, rank]: each query's plain features times its head's key matrix.
-  Ptr<const float> projected;  // [rows, heads, plain + 2 * pairs]: the queries.
+  Ptr<const float> projected;  // [rows, heads, plain + 2 * pairs]: the queries. Null if there are no pairs.
   int plain;
   Ptr<const float> compressed;  // Each row's latent, and then its key.
   int compressed_stride;

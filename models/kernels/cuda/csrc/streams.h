@@ -1,4 +1,4 @@
-// What joins half a layer to the residual: a gate, or the hyper-connections that `StreamWeights` in operands.py describes.
+// What joins half a layer to the residual: a gate, or hyper-connections, as in `StreamWeights` in operands.py.
 #pragma once
 
 #include "activations.h"
