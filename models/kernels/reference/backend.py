@@ -162,7 +162,8 @@ class ReferenceKernels(UnfusedKernels):
     ) -> tuple[Selection, Pool]:
         live = metadata.rows.live
         sparsity = weights.sparsity
-        key, head_weights, gate = jnp.split(key, [sparsity.size, sparsity.size + sparsity.heads], axis=1)
+        key, others = jnp.split(key, [sparsity.size], axis=1)
+        head_weights = others[:, : sparsity.heads]
         if weights.query_norm is not None:
             queries = self.rms_norm(queries, weights.query_norm, live)
         if weights.key_bias is None:
@@ -178,7 +179,9 @@ class ReferenceKernels(UnfusedKernels):
         if weights.pool_bias is None:
             keys = _store(keys, first_page, metadata.rows, key)
             return sparse.select(queries, head_weights, keys, first_page, metadata, sparsity, self.einsum), keys
-        keys = _store(keys, first_page, metadata.rows, jnp.concatenate([key, gate[:, None]], axis=1))
+        keys = _store(
+            keys, first_page, metadata.rows, jnp.concatenate([key, others[:, None, sparsity.heads :]], axis=1)
+        )
         keys = _store(keys, first_page, metadata.rows, pooled.entries(keys, first_page, metadata, weights))
         return pooled.select(queries, head_weights, keys, first_page, metadata, sparsity, self.einsum), keys
 
