@@ -48,7 +48,7 @@ def report(given: dict[str, Any]) -> list[str]:
     settings = flags.read_settings(shared | {"local_stages": hosts.count})
     planner, head = _open(settings)
     plan = planner.plan(hosts.capabilities, links=hosts.links(range(hosts.count)))
-    lines = [*plan.lines(), *_memory(plan, head), *_speeds(plan, head)]
+    lines = [*plan.lines(), *_memory(plan, head, settings.max_batch), *_speeds(plan, head)]
     if not settings.split:
         lines += _fewer_stages(plan, planner, hosts)
     if hosts.count == 1:
@@ -78,7 +78,7 @@ def _open(settings: Settings) -> tuple["Planner", "Head | None"]:
     return Planner(model, settings, head, boundaries=boundaries_for(head, settings.speculation, model.config)), head
 
 
-def _memory(plan: "Plan", head: "Head | None") -> Iterator[str]:
+def _memory(plan: "Plan", head: "Head | None", max_batch: int) -> Iterator[str]:
     from engine.planner.load import gib
 
     own = plan.assignments[-1]
@@ -100,7 +100,7 @@ def _memory(plan: "Plan", head: "Head | None") -> Iterator[str]:
     if requests * context > capacity:
         yield f"the pool cannot hold {requests} such requests, so some would wait"
     if requests > own.lanes:
-        limit = "the states have room for" if own.states and own.states < 2 * requests else "--max-batch is"
+        limit = "the states have room for" if own.lanes < max_batch else "--max-batch is"
         yield f"{limit} {own.lanes}, so some of {requests} requests would wait"
 
 

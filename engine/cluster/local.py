@@ -1,17 +1,21 @@
 """Workers as child processes of stage 0, each behind an emulated link if one is asked for."""
 
+import contextlib
 import logging
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 from engine.config.settings import HostSettings, Settings, claim_platform
 from engine.errors import SettingsError, StageError
 from models.errors import ModelError
 from transport.emulator import Emulator
+
+SAVING_SECONDS = 3.0  # That a worker gets at the end, to write the pages that it has not yet saved.
 
 
 class LocalStages:
@@ -57,7 +61,13 @@ class LocalStages:
         for emulator in self.emulators:
             emulator.close()
         with self._closing:
+            for process in self.processes:
+                assert process.stdin
+                process.stdin.close()
+            deadline = time.monotonic() + (SAVING_SECONDS if self._addresses else 0)
             while self.processes:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self.processes[-1].wait(max(deadline - time.monotonic(), 0))
                 _end(self.processes.pop())
 
     def _start(self, address: str) -> subprocess.Popen[bytes]:
@@ -92,6 +102,9 @@ def _child() -> None:
         return
     print("listening", worker.address, flush=True)
     sys.stdin.buffer.read()
+    saving = threading.Thread(target=worker.finish_steps, daemon=True)
+    saving.start()
+    saving.join(SAVING_SECONDS)
     os._exit(0)
 
 

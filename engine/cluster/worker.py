@@ -122,7 +122,7 @@ class Worker:
         self._free_stage()
 
     def _free_stage(self) -> None:
-        self._finish_steps()
+        self.finish_steps()
         self._loader.drop()
 
     def _serve(self, opening: pb.Open, stream: Stream) -> None:
@@ -212,7 +212,7 @@ class Worker:
         if not self._epoch:
             with self._device:
                 if not self._epoch:  # One may have begun while we waited.
-                    self._finish_steps()
+                    self.finish_steps()
                     self._loader.load(assignment, progress)
                     return
         if not self._host.followers:  # They can do nothing else while they serve.
@@ -260,7 +260,7 @@ class Worker:
         serving = None
         stage = None
         with self._device, self._reporting_progress(epoch.control) as progress:
-            self._finish_steps()
+            self.finish_steps()
             if message.download_only:
                 self._host.download(assignment, progress)
             else:
@@ -295,7 +295,7 @@ class Worker:
             loaded.arithmetic, loaded.weights = stage.provenance
         return pb.Frame(loaded=loaded)
 
-    def _finish_steps(self) -> None:
+    def finish_steps(self) -> None:
         if steps := self._steps:
             steps.join()  # The last epoch's windows may still be on the device.
             self._steps = None

@@ -33,6 +33,8 @@ def bottleneck(snapshot: Snapshot, settings: Settings, strategy: str) -> str:
 
 
 def _for_queue(scheduler: SchedulerSnapshot, settings: Settings) -> str:
+    if scheduler.most_running >= scheduler.lanes < settings.max_batch:
+        return f"the recurrent states have room for {scheduler.lanes} requests; add memory, or lower --kv-cache-gib"
     if scheduler.most_running >= settings.max_batch:
         return f"raise --max-batch from {settings.max_batch}"
     return "raise --kv-cache-gib" + (", or give --kv-dtype int8" if settings.kv_dtype != "int8" else "")

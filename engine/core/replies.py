@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from engine.core.request_queue import Delivery, Post, RequestQueue
 from engine.errors import ReplyError, RequestError, StageError, log_fault
-from engine.scheduler.request import Request
 from engine.text.generation import Generation, Piece
 
 
@@ -54,7 +53,7 @@ class Replies:
             return None
         if piece.finish_reason:
             del self._unfinished[request]
-            self._end(request)  # The engine does not know of a stop string, or of a parser that has enough.
+            self._end(generation)  # The engine does not know of a stop string, or of a parser that has enough.
         return index, piece
 
     def pause(self) -> None:
@@ -65,11 +64,14 @@ class Replies:
         self._queue.resume(self._unfinished)
 
     def cancel(self) -> None:
-        for request in self._unfinished:
-            self._end(request)
+        for _, generation in self._unfinished.values():
+            self._end(generation)
         self._unfinished.clear()
 
-    def _end(self, request: Request) -> None:
+    def _end(self, generation: Generation) -> None:
+        request = generation.request
         self._queue.cancel(request)
+        if generation.token_count:
+            self._queue.note_read(request, generation.token_count)
         if request.lease:
             request.lease.close()

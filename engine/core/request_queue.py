@@ -28,8 +28,9 @@ Post = Callable[[Delivery], None]  # Runs on the engine's thread, so it must onl
 
 
 class Command(NamedTuple):
-    action: Literal["submit", "cancel", "pause", "resume"]
+    action: Literal["submit", "cancel", "pause", "resume", "note read"]
     request: Request
+    tokens: int = 0  # That its client has read.
 
 
 class RequestQueue:
@@ -81,6 +82,11 @@ class RequestQueue:
             self._commands.append(Command("cancel", request))
         self._wake()
 
+    def note_read(self, request: Request, tokens: int) -> None:
+        """After `cancel`. See `Scheduler.note_read`."""
+        self._commands.append(Command("note read", request, tokens))
+        self._wake()
+
     def pause(self, requests: Iterable[Request]) -> None:
         with self._lock:
             for request in requests:
@@ -126,9 +132,12 @@ class RequestQueue:
         if not self._commands:
             return False
         while self._commands:
-            action, request = self._commands.popleft()
+            action, request, tokens = self._commands.popleft()
             if action == "cancel":
                 scheduler.cancel(request)
+                continue
+            if action == "note read":
+                scheduler.note_read(request, tokens)
                 continue
             if action != "submit":
                 scheduler.set_paused(request, action == "pause")

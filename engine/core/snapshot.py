@@ -41,6 +41,7 @@ class SchedulerSnapshot:
     keeps_pages: bool  # On the stages' disks.
     running: Sequence[RequestSnapshot]
     most_running: int
+    lanes: int
     spent: Sequence[TimeSpent]  # By the open requests, and by the last few that have ended.
 
 
@@ -74,6 +75,7 @@ def snapshot_scheduler(scheduler: Scheduler) -> SchedulerSnapshot:
         keeps_pages=scheduler.kv.disk is not None,
         running=[_snapshot_request(sequence) for sequence in running],
         most_running=queues.most_running,
+        lanes=scheduler.kv.lanes,
         spent=[*scheduler.lately_spent.copy(), *(sequence.spent for sequence in running), *waiting],
     )
 

@@ -39,9 +39,9 @@ ATTENDED_BYTES = 8  # That a card keeps within a step for each feature of a quer
 RESERVED_FOR_ATTENTION = 512 << 20  # Of `RESERVE`. Only GLM-5's 64 latent heads take more.
 PICK_FLOATS = 4  # Times the hidden size: what a CPU keeps for each of a row's experts within a step.
 DELTA_PASSES = 4  # The products for each value of a state: to recall, to read, to decay and to update.
-STATES_FOR_EACH_LANE = 2  # The fewest that the scheduler takes.
-MOST_STATES_FOR_EACH_LANE = 4  # Its own, its two newest, and the one at its prompt's end.
-LEAST_STATES = 4  # A model fits only with room for these: one request's own, and those that it keeps.
+STATES_FOR_EACH_LANE = 3  # Its own, and its two newest.
+MOST_STATES_FOR_EACH_LANE = 4  # With the one at its prompt's end.
+LEAST_STATES = 2 * STATES_FOR_EACH_LANE  # A model fits only with room for these.
 
 
 def storage_dtype(config: ModelConfig, settings: Settings) -> str:
@@ -56,7 +56,7 @@ def residual_dtype(config: ModelConfig, settings: Settings) -> str:
 
 
 def draft_model_states(config: ModelConfig, lanes: int) -> int:
-    return LEAST_STATES + STATES_FOR_EACH_LANE * lanes if config.delta_shape(Shard()) else 0
+    return LEAST_STATES + 2 * lanes if config.delta_shape(Shard()) else 0
 
 
 def cpu_window_rows(config: ModelConfig) -> int:

@@ -75,7 +75,7 @@ def size_pool(config: ModelConfig, settings: Settings, loads: Sequence[StageLoad
 
 
 def _states(loads: Sequence[StageLoad], tokens: int, max_batch: int) -> int:
-    """For recurrent layers. Where there is no room for two in each lane, fewer requests run at once."""
+    """For recurrent layers. Where there is no room for every lane's, fewer requests run at once."""
     counts = []
     for load in loads:
         room = STATES_SHARE * max(load.spare - tokens * load.slot, 0)

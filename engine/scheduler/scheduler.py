@@ -74,6 +74,7 @@ class Scheduler:
         self._head_record = HeadRecord()
         self._masks = MaskTable()
         self._sequences: dict[Request, Sequence] = {}
+        self._ended: dict[Request, Sequence] = {}  # The last few, if their readers may yet ask for a state to be kept.
         self._failures: list[Update] = []
         self._stale_rows: list[tuple[int, int]] = []
         self._own_seconds = 0.0  # Spent here since the last window was sent.
@@ -96,6 +97,15 @@ class Scheduler:
             self._collect_stale_rows(sequence)
             sequence.stop_running(is_over=True)
             self.lately_spent.append(sequence.spent)
+            if TARGET in self.kv.states:
+                self._ended[request] = sequence
+                if len(self._ended) > RECENT_REQUESTS + self.kv.lanes:
+                    del self._ended[next(iter(self._ended))]
+
+    def note_read(self, request: Request, tokens: int) -> None:
+        """The client of a request that has ended got only so many tokens, and its next turn will go on from those."""
+        if (sequence := self._ended.pop(request, None)) and sequence.prompt_length + tokens < len(sequence.tokens):
+            self.kv.states[TARGET].keep_for(sequence, sequence.prompt_length + tokens)
 
     def set_paused(self, request: Request, is_paused: bool) -> None:
         """A paused request waits in the queue, where it holds no lane and no page."""
@@ -309,7 +319,7 @@ class Scheduler:
         if self._streamed_prompt:
             for sequence in prompts:
                 self.kv.prefixes.match(sequence)
-                sequence.choose_streamed(self._streamed_prompt)
+                sequence.choose_streamed(self._streamed_prompt, self.kv.prefixes.retry_point(sequence))
             if any(sequence.unsent_streamed for sequence in prompts):
                 widest = self._prompt_rows  # Copying the experts takes as long for a narrow window.
         free = min(decode_rows - sum(len(entry.segment.tokens) for entry in scheduled), widest)

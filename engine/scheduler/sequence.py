@@ -73,16 +73,16 @@ class Sequence:
         """How many of the next tokens have their experts brought to the card."""
         return max(self._streamed_end - self.sent, 0)
 
-    def choose_streamed(self, least: int) -> None:
+    def choose_streamed(self, least: int, retry_point: int) -> None:
         """A card and a CPU round differently, so the choice depends on no window: only on how long the prompt is.
 
-        Its last page is never streamed, since the same prompt sent again would compute that page alone. After a
+        Nothing past `retry_point` is streamed, since the same prompt sent again would compute that alone. After a
         pre-emption its own tokens go the way that they went. A cached prefix that is lost may go either way.
         """
         sent = self.sent
         end = self._first_computed
         if end is None:
-            end = (self.prompt_length - 1) // PAGE_SIZE * PAGE_SIZE
+            end = retry_point
             self._first_computed = sent
         if end - sent >= least:
             self._streamed_end = max(self._streamed_end, end)

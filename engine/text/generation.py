@@ -127,7 +127,7 @@ class Generation:
         self._length = 0  # Characters of the whole reply, its reasoning and markup included.
         self._answer = TextStream(sampling.stop)
         self._parser = parser or ReplyParser("never", None, {})
-        self._token_count = 0
+        self.token_count = 0
         self._accepted_count = 0
         self._reasoning_count = 0
         self._calls = 0  # That have been sent.
@@ -156,7 +156,7 @@ class Generation:
             self._prompt_logprobs += [Logprob.of(score, self._prompt_alternatives) for score in update.scores]
         if not update.tokens and not update.finish:
             return self._progress(update, arrived)
-        if self._token_count == 0:
+        if self.token_count == 0:
             self._first_at = arrived
 
         tokens: list[Token] = []
@@ -188,7 +188,7 @@ class Generation:
         )
 
     def _progress(self, update: Update, arrived: float) -> Piece | None:
-        if not self.request.reports_progress or self._token_count:
+        if not self.request.reports_progress or self.token_count:
             return None
         milliseconds = 1000 * (arrived - update.started)
         return Piece(
@@ -198,7 +198,7 @@ class Generation:
     def _add(self, token: Token) -> list[ReplyPart]:
         if self._alternatives is not None:
             self._held_logprobs.append((self._answer.length, Logprob.of(token, self._alternatives, self._length)))
-        self._token_count += 1
+        self.token_count += 1
         if token.source is not None:
             self._accepted_count += 1
         text = self._decoder.decode(self._spell(token.id))
@@ -217,7 +217,7 @@ class Generation:
         for part in parsed:
             is_answer = part.kind == "text"
             if is_answer:
-                self._answer.add(part.text, may_stop=self._token_count > self.request.min_tokens)
+                self._answer.add(part.text, may_stop=self.token_count > self.request.min_tokens)
             if text := self._answer.take(final=not is_answer):
                 parts.append(ReplyPart("text", text))
             if self._answer.stop:
@@ -258,9 +258,9 @@ class Generation:
         return Timings(
             prompt_n=len(self.request.prompt),
             prompt_ms=1000 * (self._first_at - update.started),
-            predicted_n=self._token_count,
+            predicted_n=self.token_count,
             predicted_ms=1000 * seconds,
-            predicted_per_second=(self._token_count - 1) / seconds if seconds else 0.0,
+            predicted_per_second=(self.token_count - 1) / seconds if seconds else 0.0,
             draft_n=update.drafted,
             draft_n_accepted=self._accepted_count,
             round_trips=update.trips,

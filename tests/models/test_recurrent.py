@@ -174,8 +174,8 @@ def test_glm_5_3_flash_plans_at_full_size_with_its_states_and_its_wide_rows(tmp_
 def test_a_card_with_no_room_for_every_lanes_states_runs_fewer_requests(tmp_path):
     plan = plan_of(tmp_path, "qwen3.6-35b", [Capabilities("gpu", 24 << 30, 1e12)])
     (own,), (load,) = plan.assignments, plan.loads
-    assert 2 <= own.lanes == own.states // 2 < 16
-    assert (own.states - 4) * load.state + own.pages * 16 * load.slot <= load.spare
+    assert 2 <= own.lanes == own.states // 3 < 16
+    assert (own.states - 6) * load.state + own.pages * 16 * load.slot <= load.spare
     assert f"for {own.lanes} requests at once" in plan.lines()[0]
 
 

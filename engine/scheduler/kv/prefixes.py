@@ -11,7 +11,7 @@ from typing import Literal
 from engine.scheduler.kv.allocation import DRAFT_MODEL, TARGET, CacheCursor
 from engine.scheduler.kv.disk_cache import DiskCache, LoadInFlight
 from engine.scheduler.kv.page_pool import PagePool
-from engine.scheduler.kv.states import LEAST_PARTING, SPACING, StateManager, state_key
+from engine.scheduler.kv.states import LEAST_PARTING, SPACING, StateManager, resume_point, state_key
 from engine.scheduler.sequence import Sequence
 from engine.window import PageTransfer
 from models.limits import PAGE_SIZE
@@ -27,6 +27,11 @@ class PrefixCache:
     def held_pages(self, sequence: Sequence) -> int:
         """How many of the pages that it would skip are held by other sequences."""
         return sum(map(self.pool.is_held, self._cached_pages(sequence, self._reach(sequence))))
+
+    def retry_point(self, sequence: Sequence) -> int:
+        """From where the same prompt would be computed, if it were sent again."""
+        length = sequence.prompt_length
+        return resume_point(length) if TARGET in self.states else (length - 1) // PAGE_SIZE * PAGE_SIZE
 
     def match(self, sequence: Sequence) -> None:
         """Skips as much of what is left of its prompt as the pool holds, or as has been loaded from disk."""

@@ -22,6 +22,9 @@ from models.limits import NO_PLACE, PAGE_SIZE
 SPACING = 2 * PAGE_SIZE  # States are kept at multiples of this.
 MARGIN = 16  # A text that continues another may part from it so many tokens before its end.
 RECENT_STATES = 2  # A lane's newest. Wherever its text ends, one of them is at `resume_point`.
+MOST_RECENT_STATES = (
+    8  # Where the pool has room. A reply may run that far past a stop string before its reader sees it.
+)
 SAVED_SPACING = 4096  # States at multiples of this go to disk too, for a stage that is lost in a long text.
 LEAST_PARTING = 64  # Tokens whose pages were cached and had to be read again, for which a state is kept at their end.
 MAX_REPLAY = 128  # How far a draft may be from the root, and so the most records that are replayed on the way to it.
@@ -38,7 +41,9 @@ def state_key(sequence: Sequence, position: int) -> bytes:
 
 class StateManager:
     def __init__(self, states: int, records: int) -> None:
-        """It takes two states for each lane, since a lane that loads one may hold another."""
+        """It takes two states for each lane, since a lane that loads one may hold another. With fewer than three,
+        lanes evict each other's newest.
+        """
         self.pool = PagePool(states)
         self.records = records
         self.free_records = list(range(records))
@@ -98,6 +103,12 @@ class StateManager:
             self._save(sequence, reached[-1])
         return bool(folds)
 
+    def keep_for(self, sequence: Sequence, length: int) -> None:
+        """A sequence has left, and its client's text ends sooner than its own."""
+        if position := self.nearest(sequence, 0, resume_point(length)):
+            self._passed.pop(state_key(sequence, position), None)
+            self._save(sequence, position)
+
     def free(self, sequence: Sequence, lane: LaneState) -> None:
         self._let_go(lane)
         if lane.loading is not None:
@@ -122,12 +133,12 @@ class StateManager:
         self, sequence: Sequence, lane: LaneState, inputs: abc.Sequence[tuple[int, int]], window: int
     ) -> list[TapeEntry]:
         """A state is kept only once the token after it is committed too, so none of its rows can yet be skipped."""
-        end = lane.folded + len(inputs)
+        newest = min(lane.folded + len(inputs) - RECENT_STATES * SPACING, sequence.prompt_length)
         lasting = resume_point(sequence.prompt_length), lane.parting
         entries = []
         for row, record in inputs:
             at = lane.folded
-            if not at % SPACING and (at in lasting or not at % SAVED_SPACING or end - at <= RECENT_STATES * SPACING):
+            if not at % SPACING and (at in lasting or at >= newest or not at % SAVED_SPACING):
                 self._keep(sequence, lane, window)
             source = lane.state
             if not lane.is_own:
@@ -140,20 +151,22 @@ class StateManager:
         return entries
 
     def _keep(self, sequence: Sequence, lane: LaneState, window: int) -> None:
-        if not lane.is_own:
-            return
         position = lane.folded
+        is_lasting = position in (resume_point(sequence.prompt_length), lane.parting)
+        if not position or not (lane.is_own or is_lasting):
+            return
         key = state_key(sequence, position)
-        if self.pool.find(key) is None:
+        if lane.is_own and self.pool.find(key) is None:
             self.pool.share(lane.state, key, window)
             lane.is_own = False
         self._passed.pop(key, None)
-        is_lasting = position in (resume_point(sequence.prompt_length), lane.parting)
         if is_lasting or not position % SAVED_SPACING:
             self._save(sequence, position)
         if not is_lasting:
             lane.recent.append(position)
-        while len(lane.recent) > (0 if is_lasting else RECENT_STATES):
+        for_each_lane = self.pool.count // (self.pool.count - self.pool.free)
+        most = 0 if is_lasting else min(max(for_each_lane - 2, RECENT_STATES), MOST_RECENT_STATES)
+        while len(lane.recent) > most:
             self._passed[state_key(sequence, lane.recent.pop(0))] = None
 
     def _save(self, sequence: Sequence, position: int) -> None:

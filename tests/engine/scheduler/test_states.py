@@ -26,12 +26,12 @@ def text(seed, length):
     return random.Random(seed).choices(range(23), k=length)
 
 
-def restart(world):
+def restart(world, pages=200):
     scheduler = world.scheduler
     scheduler.interrupt()
     sizes = [(own.pool.count, own.records) for own in scheduler.kv.states.values()]
     scheduler.start_over(
-        lanes=4, pages=200, prompt_rows=64, has_page=world.has_page, recurrent=[StateSizes(*own) for own in sizes]
+        lanes=4, pages=pages, prompt_rows=64, has_page=world.has_page, recurrent=[StateSizes(*own) for own in sizes]
     )
 
 
@@ -186,3 +186,41 @@ def test_a_recurrent_draft_model_resumes_too():
     world.submit([*whole, 1, 2, 3], 50, "draft")
     world.step()
     assert world.scheduler.queues.running[0].kv.cursors[DRAFT_MODEL].sent > 400
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_follow_up_goes_on_from_a_stop_string_that_the_reply_ran_past(seed):
+    world = world_of(copying, link=0.05, states=20, pages=400)
+    world.model = copying
+    for other in range(25):  # They fill the pool.
+        world.submit(text(100 + other, 60), 1)
+    prompt, stop = text(seed, 200) + CIRCLE * 2, random.Random(seed).randint(300, 600)
+    request = world.run().submit(prompt, stop + (40 if seed % 2 else 999), "ngram")
+    while len(world.tokens[request]) < stop + 40:
+        world.step()
+    world.scheduler.cancel(request)
+    world.scheduler.note_read(request, stop)
+    known = prompt + world.run().tokens[request][:stop]
+    restart(world, pages=400)
+    assert read_again(world, [*known, 99], len(known)) < 48
+
+
+@pytest.mark.parametrize("turn", range(12, 29, 4))
+def test_a_state_is_saved_for_a_prompt_that_resumed_at_it(turn):
+    world = world_of(repetitive)
+    world.model = repetitive
+    request = world.submit(text(0, 100), 130)
+    prompt = text(0, 100) + world.run().tokens[request] + text(1, turn)
+    world.submit(prompt, 40)
+    restart(world.run())
+    assert read_again(world, [*prompt[:-2], 99], len(prompt) - 2) < 48
+
+
+@pytest.mark.parametrize("length", [300, 316, 321])
+def test_a_prompt_that_is_sent_again_computes_no_row_that_was_streamed(length):
+    world = world_of(repetitive)
+    world.scheduler.start_over(lanes=4, pages=200, prompt_rows=64, streamed_prompt=128, recurrent=[StateSizes(8, 256)])
+    world.submit(text(0, length), 1)
+    streamed = sum(own.streamed for window in world.run().windows for own in window.segments)
+    again = world.submit(text(0, length), 1)
+    assert 0 < streamed <= world.run().last[again].cached
