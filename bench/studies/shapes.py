@@ -1,7 +1,7 @@
 """Race other engines' `llama-bench` on this CPU, at a released model's dimensions, with random weights in Q4_K_M.
 
 Every figure is what two more layers add, since llama.cpp skips its last layer's experts for a prompt. A model with
-recurrent layers repeats every four, and eight would not fit, so its figures are a quarter of all that four layers take.
+recurrent layers repeats every four, and so gets four more. Where eight do not fit, `--layers 0` races four alone.
 """
 
 import collections
@@ -59,7 +59,7 @@ def main() -> None:
         metavar="N,…",
         help="besides a short one (default: 8192)",
     )
-    add("--layers", type=flags.positive, metavar="N", help="to which two are added (default: 2)")
+    add("--layers", type=int, choices=range(9), metavar="N", help="to which two or four are added (default: as many)")
     add("--threads", type=flags.positive, default=usable_cores(), metavar="N", help="default: every core")
     add("--repeats", type=flags.positive, default=3, metavar="N", help="of which the fastest counts (default: 3)")
     given = vars(parser.parse_args())
@@ -71,12 +71,13 @@ def main() -> None:
                 raise SettingsError(f"--peer {peer}: give a name, `=`, and the command of a llama-bench")
             racers.append((name, functools.partial(_peer, [*shlex.split(command), "-t", str(given["threads"])])))
         events = [Event(False, SHORT), *(Event(kind, size) for size in given["contexts"] for kind in (True, False))]
-        is_recurrent = given["shape"] in released.RECURRENT
-        if is_recurrent and given["layers"]:
-            raise SettingsError(f"--layers does not apply to {given['shape']}, which is raced with {PERIOD}")
-        depths = [PERIOD] if is_recurrent else [(given["layers"] or 2) + more for more in (0, 2)]
+        added = PERIOD if given["shape"] in released.RECURRENT else 2
+        layers = given.get("layers", added)
+        if not layers and added != PERIOD:
+            raise SettingsError("--layers 0 is for a model with recurrent layers")
+        depths = [layers, layers + added] if layers else [added]
         files = [random_model(given["folder"], given["shape"], depth) for depth in depths]
-        for line in _table(_race(racers, files, events, given["repeats"]), events):
+        for line in _table(_race(racers, files, added, events, given["repeats"]), events):
             print(line, flush=True)
 
 
@@ -90,7 +91,7 @@ def random_model(folder: Path, shape: str, layers: int) -> Path:
 
 
 def _race(
-    racers: Sequence[tuple[str, Racer]], files: Sequence[Path], events: Sequence[Event], repeats: int
+    racers: Sequence[tuple[str, Racer]], files: Sequence[Path], added: int, events: Sequence[Event], repeats: int
 ) -> dict[str, Seconds]:
     """The seconds of one layer. A difference doubles the noise, which only adds, so each side of it is the least."""
     runs = collections.defaultdict[tuple[int, Path], list[Seconds]](list)
@@ -102,7 +103,7 @@ def _race(
     for number, (name, _) in enumerate(racers):
         for event in events:
             *fewer, more = (min(run[event] for run in runs[number, file]) for file in files)
-            seconds = (more - fewer[0]) / 2 if fewer else more / PERIOD
+            seconds = (more - sum(fewer)) / added
             best.setdefault(name, {})[event] = min(seconds, best.get(name, {}).get(event, seconds))
     return best
 
