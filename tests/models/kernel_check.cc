@@ -6,6 +6,7 @@
 #include "tile_model.h"
 #endif
 #include "attention.h"
+#include "delta.h"
 #include "indexer.h"
 #include "matmul.h"
 #include "sampling.h"
@@ -269,9 +270,44 @@ void check_indexer() {
   std::vector<int16_t> codes(3 * kPage * size);
   std::vector<float> scales(3 * kPage);
   const Rows rows{count, positions.data(), lanes.data(), paged.data(), nullptr, pages.data(), 0, 3};
-  const Index index{queries.data(), keys.data(), nullptr, gain.data(), bias.data(), heads, size, size + heads, 0, top_k, 1};
+  const Index index{queries.data(), keys.data(), nullptr, gain.data(), bias.data(), nullptr, heads, size, size + heads, 0, top_k, 1, 1};
   Indexer(index, Pool<int16_t>{codes.data(), scales.data(), 1, size, size}, rows).run(blocks.data(), lengths.data());
   for (int n = 3 * top_k * top_k; n < count * top_k; ++n) expect("indexer", blocks[n], n % top_k * 3);
+}
+
+// One head with a convolution of two taps, through more rows than one run of the tape.
+void check_delta_rule() {
+  const int count = 20, size = 32, channels = 3 * size;
+  const DeltaShape shape{1, 1, size, size, 2, true, false};
+  const auto qkv = drawn(count * channels), decays = drawn(count * size), betas = drawn(count), gates = drawn(count * size);
+  const auto taps = drawn(2 * channels), bias = drawn(size), gain = drawn(size);
+  const float log_rate = 0;
+  std::vector<float> state(shape.state_size()), y(count * size);
+  std::vector<TapeEntry> tape;
+  for (int row = 0; row < count; ++row) tape.push_back({row, -1, row ? 0 : kNoPlace, 0});
+  delta_rule<Bfloat16>({shape, qkv.data(), decays.data(), betas.data(), gates.data(), taps.data(), &log_rate, bias.data(),
+                        gain.data(), 1e-6f, -1, false, state.data(), nullptr, y.data()}, tape.data(), count);
+
+  const auto logistic = [](double x) { return 1 / (1 + std::exp(-x)); };
+  double matrix[size][size] = {};
+  for (int row = 0; row < count; ++row) {
+    double x[channels], output[size] = {};
+    for (int i = 0; i < channels; ++i) {
+      x[i] = qkv[row * channels + i] * taps[2 * i + 1] + (row ? qkv[(row - 1) * channels + i] * taps[2 * i] : 0);
+      x[i] *= logistic(x[i]);
+    }
+    const double *q = x, *k = x + size, *v = x + 2 * size;
+    const double q_length = std::sqrt(std::inner_product(q, k, q, 1e-6)), k_length = std::sqrt(std::inner_product(k, v, k, 1e-6));
+    for (int j = 0; j < size; ++j) {
+      double update = v[j];
+      for (int i = 0; i < size; ++i)
+        update -= k[i] / k_length * (matrix[i][j] *= std::exp(-logistic(decays[row * size + i] + bias[i])));
+      for (int i = 0; i < size; ++i)
+        output[j] += q[i] / q_length / std::sqrt(size) * (matrix[i][j] += k[i] / k_length * update * logistic(betas[row]));
+    }
+    const double rms = std::sqrt(std::inner_product(output, output + size, output, 0.) / size + 1e-6);
+    for (int j = 0; j < size; ++j) expect("delta rule", y[row * size + j], output[j] / rms * gain[j] * logistic(gates[row * size + j]));
+  }
 }
 
 void check_rowwise() {
@@ -291,7 +327,7 @@ int main(int arguments, char**) {
   Threads::shared().resize(3);
   check_matmul<float>(), check_matmul<Bfloat16>(), check_attention<float>(), check_attention<int16_t>(), check_rowwise();
   check_codes(kInteger), check_codes(kTable), check_grid(), check_fp8(), check_nvfp4(), check_attention<int16_t>(true), check_indexer();
-  check_rounded(4), check_rounded(5), check_rounded(8);
+  check_rounded(4), check_rounded(5), check_rounded(8), check_delta_rule();
   if (MatrixUnit<1>::request()) check_matrix_unit();
   if (arguments > 1) check_many_threads();
   if (!faults) std::printf("width %d, a matrix unit of %d rows: all agree\n", kWidth, MatrixUnit<1>::kRows);
