@@ -65,7 +65,7 @@ class Factors {
 
   INLINE void read_scales() {
     left_ = blocks_ - 1;
-    __builtin_prefetch(scales_ + 16 * kPanel, 0, 2);
+    __builtin_prefetch(scales_ + 16 * kPanel, 0, kCodesLocality);
     UNROLL for (int n = 0; n < 2; ++n) {
       const Scale* bits = scales_ + n * kWidth;
       if constexpr (Form == Subscales::kE4m3) block_scale_[n] = load(bits) * kFp8Unit;
@@ -80,7 +80,7 @@ class Factors {
   template <class T>
   static INLINE void take(const T*& plane, Vec* to) {
     if (!plane) return;
-    __builtin_prefetch(plane + 16 * kPanel, 0, 2);
+    __builtin_prefetch(plane + 16 * kPanel, 0, kCodesLocality);
     load_panel(plane, to);
     plane += kPanel;
   }
@@ -89,7 +89,7 @@ class Factors {
     if constexpr (Form == Subscales::kBytes) {
       take(plane, to);
     } else if constexpr (Form == Subscales::kE4m3) {
-      __builtin_prefetch(plane + 32 * kPanel, 0, 2);
+      __builtin_prefetch(plane + 32 * kPanel, 0, kCodesLocality);
       load_e4m3(plane, to);
       plane += kPanel;
     } else {
@@ -100,7 +100,7 @@ class Factors {
         to[n] = to_floats(Form == Subscales::kOddNibbles ? nibbles + nibbles + 1 : nibbles);
       }
       if (!upper) return;
-      __builtin_prefetch(plane + 16 * kPanel, 0, 2);
+      __builtin_prefetch(plane + 16 * kPanel, 0, kCodesLocality);
       plane += kPanel;
     }
   }

@@ -12,6 +12,13 @@ constexpr int kPanel = 2 * kWidth;
 constexpr int kTileRows = kRegisters == 32 ? 10 : 6;
 constexpr int kBlockInputs = 32;  // Quantised weights are decoded so many inputs at a time.
 constexpr int64_t kPrefetchBytes = 4096;
+// A product reads its codes and scales once. On Zen 5 they come a tenth sooner if they are fetched as non-temporal.
+// SSE4A marks AMD's cores; on older ones and on Intel's it has not been measured.
+#if defined(__AVX512F__) && defined(__SSE4A__)
+constexpr int kCodesLocality = 0;
+#else
+constexpr int kCodesLocality = 2;
+#endif
 
 enum Kind : int64_t { kFloat32, kBfloat16, kFloat16, kFp8, kInteger, kTable, kGrid, kE8m0 };
 
@@ -70,7 +77,7 @@ INLINE Shorts to_halves(Shorts codes) { return codes >> 1 & int16_t(0xbf80); }
 template <int Count>
 INLINE void prefetch(const uint32_t* words, int64_t ahead = kPrefetchBytes) {
   UNROLL for (int line = 0; line < 4 * Count; line += 64)
-    __builtin_prefetch(reinterpret_cast<const char*>(words) + ahead + line, 0, 2);
+    __builtin_prefetch(reinterpret_cast<const char*>(words) + ahead + line, 0, kCodesLocality);
 }
 
 }  // namespace farstage
