@@ -55,9 +55,9 @@ class PageFile:
         try:
             with self.path.open("rb", buffering=0) as file:
                 spans = _contents(file).spans
-                if not all(_label(name) in spans for name in sizes):
-                    return None
                 for name, size in sizes.items():
+                    if _label(name) not in spans:  # The others are still checked, or a damaged one would be kept.
+                        continue
                     start, length = spans[_label(name)]
                     sealed = memoryview(os.pread(file.fileno(), SEAL_BYTES + size, start))
                     if not len(sealed) == length == SEAL_BYTES + size:
@@ -68,7 +68,7 @@ class PageFile:
             return None
         except OSError:
             return None
-        return records
+        return records if len(records) == len(sizes) else None
 
     def append(self, records: Records) -> None:
         """Raises OSError."""

@@ -86,6 +86,17 @@ def test_a_damaged_page_on_any_stage_is_only_a_miss_and_is_written_again(model, 
     assert once(model, homes) == (expected, PAGES)
 
 
+def test_a_file_that_lacks_a_record_and_has_a_damaged_one_is_written_anew(tmp_path):
+    ours, other = (page_file.PageFile(tmp_path / "model", bytes([number]) * 32) for number in (1, 2))
+    for file in ours, other:
+        file.append({"kv/0": b"0"})
+    shutil.copy(other.path, ours.path)
+    sizes = {"kv/0": 1, "kv/1": 1}
+    assert ours.read(sizes) is None
+    ours.append(dict.fromkeys(ours.missing(sizes), b"1"))
+    assert ours.read(sizes) == dict.fromkeys(sizes, b"1")
+
+
 def test_pages_are_sealed_and_their_owners_alone(model, homes, fake):
     with engine_on(model, homes[:2]) as llm:
         ask(llm, cache_salt="one")
